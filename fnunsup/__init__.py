@@ -1,0 +1,42 @@
+"""Unsupervised, self-supervised and generative learning as pure functions on torch.func."""
+
+from fnunsup import data, models, nn, objectives, optim, plot, random, stats, tree
+from fnunsup.train.api import fit, sweep
+from fnunsup.train.compilation import PerformanceWarning
+from fnunsup.train.composition import alternate, map_params, repeat
+from fnunsup.train.descent import descend, mean_gradient
+from fnunsup.train.expectation import em
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.runs import Run, Runs
+from fnunsup.train.step import unroll
+from fnunsup.train.stopping import plateau
+from fnunsup.version import __version__
+
+__all__ = [
+    "Algorithm",
+    "Info",
+    "PerformanceWarning",
+    "Run",
+    "Runs",
+    "State",
+    "__version__",
+    "alternate",
+    "data",
+    "descend",
+    "em",
+    "fit",
+    "map_params",
+    "mean_gradient",
+    "models",
+    "nn",
+    "objectives",
+    "optim",
+    "plateau",
+    "plot",
+    "random",
+    "repeat",
+    "stats",
+    "sweep",
+    "tree",
+    "unroll",
+]

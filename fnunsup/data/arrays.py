@@ -1,0 +1,97 @@
+"""Tensors, NumPy arrays and DataFrames as checked tensors, without a copy where possible."""
+
+import hashlib
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, tree
+from fnunsup._numerics import row_blocks
+from fnunsup.tree import Tree
+
+
+def as_tensors(data: Tree, name: str = "data") -> Tree:
+    """`data` with tensors for leaves, all finite and with one row count. Errors call it `name`."""
+    converted = {_label(name, path): to_tensor(leaf, _label(name, path)) for path, leaf in tree.paths(data).items()}
+    if not converted:
+        raise ValueError(f"`{name}` is empty; pass an array with at least one row")
+    for label, x in converted.items():
+        if x.ndim == 0 or x.numel() == 0:
+            raise ValueError(f"`{label}` is empty or has no rows (shape {tuple(x.shape)}); pass [rows, ...] values")
+        _check_finite(x, label)
+    counts = {label: len(x) for label, x in converted.items()}
+    if len(set(counts.values())) > 1:
+        raise ValueError(f"the arrays in `{name}` have different row counts, {counts}; give each one row per example")
+    return tree.flatten(data)[1](list(converted.values()))
+
+
+def as_matrix(x: Any, name: str = "x", *, features: int | None = None) -> Tensor:
+    """One checked [rows, features] tensor, in the dtype that it came in."""
+    matrix = as_tensors(to_tensor(x, name), name)
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"`{name}` must be [rows, features], not {tuple(matrix.shape)}; use {name}.reshape(len({name}), -1)"
+        )
+    if features is not None and matrix.shape[1] != features:
+        raise ValueError(f"`{name}` has {matrix.shape[1]} features, but the model has {features}")
+    return matrix
+
+
+def to_tensor(x: Any, name: str) -> Tensor:
+    """One array as a tensor, with its values unchecked."""
+    if isinstance(x, Tensor):
+        return x
+    if hasattr(x, "iloc"):
+        x = _from_pandas(x, name)
+    if not isinstance(x, np.ndarray):
+        raise TypeError(
+            f"`{name}` must be a tensor, a NumPy array or a DataFrame, not {type(x).__name__}; "
+            "turn a list of numbers into one with torch.tensor"
+        )
+    if x.dtype.kind not in "biuf":
+        raise TypeError(f"`{name}` has dtype {x.dtype}; convert it to real numbers")
+    if np.ma.is_masked(x):
+        raise ValueError(f"`{name}` has masked values; drop those rows or fill them in")
+    if not x.dtype.isnative or any(stride < 0 or stride % x.itemsize for stride in x.strides):
+        x = x.astype(x.dtype.newbyteorder("="), order="C")  # layouts that torch cannot view
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing writes to data
+        return torch.from_numpy(x)
+
+
+def fingerprint(x: Tensor) -> str:
+    """A SHA-256 of the dtype, shape and values."""
+    digest = hashlib.sha256(f"{x.dtype}{tuple(x.shape)}".encode())
+    for block in row_blocks(torch.atleast_1d(x.detach())) if x.numel() else ():
+        digest.update(block.cpu().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _from_pandas(table: Any, name: str) -> np.ndarray:
+    dtypes = list(table.dtypes.items()) if table.ndim == 2 else [(table.name, table.dtype)]
+    if wrong := {column: str(dtype) for column, dtype in dtypes if dtype.kind not in "biuf"}:
+        raise TypeError(f"`{name}` has columns that are not numeric, {wrong}; convert or drop them")
+    if table.size == 0 or table.isna().to_numpy().any():
+        return table.to_numpy(np.float64, na_value=np.nan)
+    common = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for _, dtype in dtypes))
+    return np.ascontiguousarray(table.to_numpy(common))
+
+
+def _check_finite(x: Tensor, name: str) -> None:
+    if x.is_complex():
+        raise TypeError(f"`{name}` has dtype {x.dtype}; convert it to real numbers")
+    if not x.is_floating_point() or not _checks.readable():
+        return
+    values = _checks.plain(x)
+    if all(bound.isfinite() for block in row_blocks(values) for bound in block.aminmax()):
+        return
+    row = torch.cat([~block.isfinite().reshape(len(block), -1).all(1) for block in row_blocks(values)]).nonzero()[0]
+    where = f", first in row {row.item()}" if values.shape == x.shape else ""
+    raise ValueError(f"`{name}` has NaN or infinite values{where}; drop those rows or fill them in")
+
+
+def _label(name: str, path: str) -> str:
+    return f"{name}/{path}" if path else name

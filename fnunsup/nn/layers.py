@@ -1,0 +1,105 @@
+"""Dense layers, layer norm and dropout."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import Scalar, cast, widen
+from fnunsup.nn.activations import relu
+from fnunsup.nn.net import Layer, Net, sequential
+from fnunsup.random import Key
+from fnunsup.tree import Tree
+
+
+def linear(inputs: int, outputs: int, *, bias: bool = True, dtype: torch.dtype | None = None) -> Net:
+    """x @ weight + bias, with `weight` of shape [inputs, outputs] and the input cast to its dtype.
+
+    Both start uniform within ±1/√inputs, as in `torch.nn.Linear`.
+    """
+    inputs, outputs = _checks.count("inputs", inputs), _checks.count("outputs", outputs)
+    shapes = {"weight": (inputs, outputs), "bias": (outputs,)} if bias else {"weight": (inputs, outputs)}
+    bound = inputs**-0.5
+
+    def init(key: Key) -> Tree:
+        return {
+            name: random.uniform(k, shape, low=-bound, high=bound, dtype=dtype)
+            for (name, shape), k in zip(shapes.items(), random.split(key, len(shapes)), strict=True)
+        }
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        _check_width("linear", x, inputs)
+        y = x.to(params["weight"].dtype) @ params["weight"]
+        return y + params["bias"] if bias else y
+
+    return Net(init, apply)
+
+
+def layer_norm(features: int, *, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
+    """Standardise the last axis, then apply a trained scale and bias."""
+    features = _checks.count("features", features)
+
+    def init(key: Key) -> Tree:
+        scale = torch.ones(features, dtype=dtype, device=key.device)
+        return {"scale": scale, "bias": torch.zeros_like(scale)}
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        _check_width("layer_norm", x, features)
+        x = widen(x)
+        centered = x - x.mean(-1, keepdim=True)
+        standard = centered * (centered.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return standard.to(params["scale"].dtype) * params["scale"] + params["bias"]
+
+    return Net(init, apply)
+
+
+def dropout(rate: Scalar) -> Net:
+    """With a key, zero each element with probability `rate` and rescale the rest. Without one, do nothing."""
+    _checks.within("rate", rate, 0, 1)
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        if key is None:
+            return x
+        x = x if x.is_floating_point() else widen(x)
+        return torch.where(random.bernoulli(key, rate, x.shape), 0, x / cast(1 - rate, x))
+
+    return Net(lambda key: {}, apply)
+
+
+def mlp(
+    sizes: Sequence[int],
+    *,
+    activation: Layer = relu,
+    norm: bool = False,
+    dropout_rate: Scalar | None = None,
+    dtype: torch.dtype | None = None,
+) -> Net:
+    """Linear layers through `sizes`, input first.
+
+    Each hidden layer is followed by layer norm (if `norm`), the activation, and dropout (if it has a rate).
+
+    >>> net = mlp([4, 16, 2])
+    >>> net.apply(net.init(random.key(0)), torch.zeros(5, 4)).shape
+    torch.Size([5, 2])
+    """
+    if len(sizes) < 2:
+        raise ValueError(f"`sizes` must list the input and output widths at least, not {sizes}")
+    layers: list[Layer] = []
+    for inputs, outputs in pairwise(sizes[:-1]):
+        layers.append(linear(inputs, outputs, dtype=dtype))
+        if norm:
+            layers.append(layer_norm(outputs, dtype=dtype))
+        layers.append(activation)
+        if dropout_rate is not None:
+            layers.append(dropout(dropout_rate))
+    return sequential(*layers, linear(sizes[-2], sizes[-1], dtype=dtype))
+
+
+def _check_width(layer: str, x: Tensor, width: int) -> None:
+    if x.shape[-1:] != (width,):
+        raise ValueError(
+            f"`{layer}` was built for {width} features but got data of shape {tuple(x.shape)}; "
+            "build the model with the width of the data"
+        )

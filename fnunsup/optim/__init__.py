@@ -1,0 +1,22 @@
+"""Optimizers as pure functions. Every rate may be a number, a tensor with a value per run, or a schedule."""
+
+from fnunsup.optim.optimizer import Optimizer, apply_updates, chain, clip_by_global_norm, clip_by_value
+from fnunsup.optim.rules import adam, adamw, rmsprop, sgd
+from fnunsup.optim.schedules import Schedule, cosine, linear, warmup, warmup_cosine
+
+__all__ = [
+    "Optimizer",
+    "Schedule",
+    "adam",
+    "adamw",
+    "apply_updates",
+    "chain",
+    "clip_by_global_norm",
+    "clip_by_value",
+    "cosine",
+    "linear",
+    "rmsprop",
+    "sgd",
+    "warmup",
+    "warmup_cosine",
+]

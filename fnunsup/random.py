@@ -1,0 +1,135 @@
+"""Random numbers as pure functions of a key.
+
+A key is an int64 scalar tensor. The generator is SplitMix64 (Steele, Lea and Flood, 2014) used as a
+counter-based one: element i of a draw is output number `key ^ i` of its sequence. That takes only
+integer tensor operations, so the bits are the same eager, under `vmap` and compiled.
+
+Use a key once: draw from it, or derive new keys with `split` and `fold_in`.
+
+>>> first, second = split(key(0))
+>>> normal(first, (2, 3)).shape
+torch.Size([2, 3])
+"""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup._numerics import Scalar
+
+Key: TypeAlias = Tensor
+Shape: TypeAlias = int | Sequence[int]
+
+
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63
+
+
+_GAMMA, _MIX_1, _MIX_2 = map(_signed, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+# Digits of pi, which send each use of one key to a distant part of the sequence.
+_SEED, _SPLIT, _FOLD = 0x243F6A8885A308D3, 0x13198A2E03707344, 0x452821E638D01377
+
+
+def key(seed: int | Tensor, *, device: torch.device | str | None = None) -> Key:
+    """The key of an integer seed. Draws are made on the key's device."""
+    return _splitmix(torch.as_tensor(_word("seed", seed), device=device) ^ _SEED)
+
+
+def split(key: Key, n: int = 2) -> Key:
+    """`n` independent keys, stacked. The first ones do not depend on `n`."""
+    return bits(checked(key) ^ _SPLIT, _checks.count("n", n, minimum=0))
+
+
+def fold_in(key: Key, i: int | Tensor) -> Key:
+    """An independent key for the integer `i`, or one for each element of an integer tensor."""
+    return _splitmix(checked(key) ^ _FOLD ^ _word("i", i))
+
+
+def bits(key: Key, shape: Shape = ()) -> Tensor:
+    """64 random bits for each element, as int64."""
+    sizes = [_checks.count("shape", n, minimum=0) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    counter = torch.arange(math.prod(sizes), device=checked(key).device).reshape(sizes)
+    # XOR, not addition: Inductor miscompiles a product that is linear in `arange` and overflows.
+    return _splitmix(key ^ counter)
+
+
+def uniform(
+    key: Key, shape: Shape = (), *, low: Scalar = 0.0, high: Scalar = 1.0, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Uniform between `low` and `high`. On the default interval it is never 0 or 1."""
+    dtype = dtype or torch.get_default_dtype()
+    digits = -round(math.log2(torch.finfo(dtype).eps))
+    # Midpoints of 2**digits cells are exact in `dtype`, so none rounds to an end.
+    unit = (_shift(bits(key, shape), 64 - digits).to(dtype) + 0.5) * 2.0**-digits
+    return (low + (high - low) * unit).to(dtype)
+
+
+def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype | None = None) -> Tensor:
+    """Standard normal, by the Box-Muller transform."""
+    words = bits(key, shape)
+    # Kernels differ in the last digit of log and cos; in float64 that is lost when rounding to float32.
+    radius = (-2 * ((_shift(words, 32).double() + 0.5) * 2.0**-32).log()).sqrt()
+    angle = ((words & 0xFFFFFFFF).double() + 0.5) * (math.pi * 2.0**-32)
+    return (radius * angle.cos()).to(dtype or torch.get_default_dtype())
+
+
+def bernoulli(key: Key, p: Scalar = 0.5, shape: Shape | None = None) -> Tensor:
+    """True with probability `p`, in the shape of `p` unless one is given."""
+    if shape is None:
+        shape = p.shape if isinstance(p, Tensor) else ()
+    return uniform(key, shape, dtype=torch.float64) < p
+
+
+def randint(key: Key, shape: Shape, low: int | Tensor, high: int | Tensor) -> Tensor:
+    """Integers from `low` up to, but not including, `high`."""
+    _checks.within("high - low", high - low, 1, 2**48)  # beyond that the remainder has a visible bias
+    return low + _shift(bits(key, shape), 1) % (high - low)
+
+
+def categorical(key: Key, logits: Tensor, shape: Shape | None = None) -> Tensor:
+    """Indices into the last axis of `logits`, by the Gumbel-max trick.
+
+    `shape` is that of the result, and the other axes of `logits` broadcast to it.
+    """
+    sizes = logits.shape[:-1] if shape is None else shape if isinstance(shape, Sequence) else [shape]
+    noise = uniform(key, (*sizes, logits.shape[-1]), dtype=torch.float64)
+    return (logits.expand_as(noise) - (-noise.log()).log()).argmax(-1)
+
+
+def permutation(key: Key, n: int) -> Tensor:
+    """The integers below `n` in random order."""
+    return bits(key, _checks.count("n", n, minimum=0)).argsort()
+
+
+def _splitmix(counter: Tensor) -> Tensor:
+    z = counter * _GAMMA
+    z = (z ^ _shift(z, 30)) * _MIX_1
+    z = (z ^ _shift(z, 27)) * _MIX_2
+    return z ^ _shift(z, 31)
+
+
+def _shift(words: Tensor, places: int) -> Tensor:
+    """A logical right shift; torch's is arithmetic."""
+    return (words >> places) & ((1 << (64 - places)) - 1)
+
+
+def _word(name: str, value: int | Tensor) -> int | Tensor:
+    if isinstance(value, Tensor) and not value.is_floating_point():
+        return value.long()
+    if isinstance(value, Integral) and -(2**63) <= int(value) < 2**64:
+        return _signed(int(value))
+    raise TypeError(f"`{name}` must be an integer of at most 64 bits, not {value!r}")
+
+
+def checked(key: Key) -> Key:
+    """`key` itself, or an error if it is not one key."""
+    if not isinstance(key, Tensor) or key.dtype != torch.int64:
+        raise TypeError(f"`key` must come from fu.random.key(seed), split or fold_in, not be {key!r}")
+    if key.ndim:
+        raise ValueError(f"`key` is a stack of keys, shape {tuple(key.shape)}; take one, or vmap over them")
+    return key

@@ -1,0 +1,5 @@
+"""Statistics over seeds."""
+
+from fnunsup.stats.intervals import Estimate, mean
+
+__all__ = ["Estimate", "mean"]

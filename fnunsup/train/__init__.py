@@ -1,0 +1,1 @@
+"""The protocol, its combinators and the one training loop. The public names are exported as `fu.<name>`."""

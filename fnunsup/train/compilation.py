@@ -1,0 +1,88 @@
+"""Compile a function of tensor trees: trace it to a graph, and compile each distinct graph once.
+
+Tracing first is what lets `vmap` and `grad` compile as one program, and any number of different
+sweeps run in one process. A graph is specialised to its shapes and to the Python values that it met,
+so the cache is keyed by the graph itself. Tensors that the function closes over become inputs.
+"""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fnunsup import tree
+from fnunsup.tree import Tree
+
+
+class PerformanceWarning(UserWarning):
+    """The results are right, but could come sooner."""
+
+
+class Trace(NamedTuple):
+    graph: GraphModule  # of the constants, then the leaves of the arguments
+    constants: list[Tensor]
+    rebuild: Callable[[Sequence[Tensor]], Tree]
+
+
+def trace(fn: Callable[..., Tree], *args: Tree) -> Trace:
+    leaves, rebuild_args = tree.flatten(args)
+    rebuilders = []
+
+    def flat_fn(*leaves: Tensor) -> list[Tensor]:
+        results, rebuild = tree.flatten(fn(*rebuild_args(leaves)))
+        rebuilders.append(rebuild)
+        return [x.contiguous() for x in results]  # they are fed back in, so their strides must not drift
+
+    # A new object for each leaf: the tracer would take one tensor that is passed twice for one input.
+    graph = make_fx(flat_fn)(*[x.detach() for x in leaves])
+    graph.graph.eliminate_dead_code()
+    first, constants = next(iter(graph.graph.nodes)), []
+    for node in graph.graph.find_nodes(op="get_attr"):
+        constant = operator.attrgetter(node.target)(graph)
+        if isinstance(constant, Tensor):
+            with graph.graph.inserting_before(first):
+                node.replace_all_uses_with(graph.graph.placeholder(f"constant_{len(constants)}"))
+            graph.graph.erase_node(node)
+            constants.append(constant.detach())
+    graph.recompile()
+    return Trace(graph, constants, rebuilders[0])
+
+
+def compiled(fn: Callable[..., Tree], *args: Tree) -> Callable[..., Tree]:
+    """`fn` as machine code, for arguments with the shapes, strides and dtypes of `args`."""
+    graph, constants, rebuild = trace(fn, *args)
+    inputs = [*constants, *tree.leaves(args)]
+    identity = (graph.code, tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs), torch.get_num_threads())
+    if identity not in _programs:
+        _programs[identity] = _compile(graph, inputs)
+    program = _programs[identity]
+    return lambda *args: rebuild(program(*constants, *tree.leaves(args)))
+
+
+_programs: dict[Any, Callable[..., Any]] = {}
+
+
+def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    return torch.compile(graph, fullgraph=True, dynamic=False)
+
+
+@functools.cache
+def has_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except (RuntimeError, OSError):
+        return False
+    return True
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    warnings.warn(message, PerformanceWarning, stacklevel=2)

@@ -1,0 +1,42 @@
+"""Metrics on all of the held-out data, in bounded memory."""
+
+import torch
+from torch import Tensor
+
+from fnunsup import random, tree
+from fnunsup.random import Key
+from fnunsup.train.protocol import Evaluate, Info, as_info, averaged, per_row
+from fnunsup.tree import Tree
+
+_ROWS_AT_ONCE = 1 << 13  # over all runs; it changes speed and memory, never a figure
+
+
+def evaluate(measure: Evaluate, params: Tree, key: Key, data: Tree, *, size: int, runs: int) -> Info:
+    """The mean of each metric over every row, in float64.
+
+    `measure` sees `size` rows at a time, the size of a training batch, so a loss that couples rows
+    means what it did in training. If it gives something other than a value per row, such as a scalar,
+    that is a measure of the whole set and is taken on all rows at once.
+    """
+    rows = tree.rows(data)
+    if rows <= size:
+        return averaged(tree.map(Tensor.double, as_info(measure(params, key, data))))
+    whole_set: set[str] = set()
+
+    def total(start: Tensor) -> Info:
+        # The last batch reaches back to be full, and the rows that it repeats are not counted again.
+        index = start.clamp(max=rows - size) + torch.arange(size, device=key.device)
+        info = as_info(measure(params, random.fold_in(key, start), tree.take(data, index)))
+        whole_set.update(name for name, value in info.items() if value.shape[:1] != (size,))
+        return {name: torch.where(index >= start, x.double(), 0).sum() for name, x in per_row(info, size).items()}
+
+    starts, together = torch.arange(0, rows, size, device=key.device), _ROWS_AT_ONCE // (size * runs)
+    if together > 1 and runs > 1:
+        totals = torch.func.vmap(total, chunk_size=together)(starts)
+    else:
+        totals = tree.stack([total(start) for start in starts])
+    means = {name: value.sum() / rows for name, value in totals.items()}
+    if whole_set:
+        info = averaged(measure(params, key, data))
+        means.update({name: info[name].double() for name in whole_set})
+    return means

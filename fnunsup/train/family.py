@@ -1,0 +1,75 @@
+"""Runs that differ only in tensors, as functions of all of them at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnunsup import tree
+from fnunsup.train.evaluation import evaluate
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import Keys, Window, take_step
+from fnunsup.tree import Tree
+
+
+class Seats(NamedTuple):
+    """What tells runs apart, stacked: their keys and their grid values."""
+
+    keys: Keys
+    grid: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Family:
+    """`make(**grid)` gives a run's algorithm. Arguments and results have a first axis of runs, except data."""
+
+    make: Callable[..., Algorithm]
+    batched: bool = True  # `fit` runs without vmap, so that print and a debugger see plain tensors
+
+    def algorithm(self, grid: dict[str, Tensor]) -> Algorithm:
+        algorithm = self.make(**grid)
+        if not isinstance(algorithm, Algorithm):
+            raise TypeError(f"expected an Algorithm, such as fu.descend(...), not {type(algorithm).__name__}")
+        return algorithm
+
+    def init(self, seats: Seats, data: Tree, params: Tree) -> State:
+        def one(seat: Seats, *params: Tree) -> State:
+            return _only_tensors(State(*self.algorithm(seat.grid).init(seat.keys.init, data, *params or [None])))
+
+        return self._over_runs(one, seats, *([] if params is None else [params]))
+
+    def step(
+        self, seats: Seats, states: State, windows: Window, step: Tensor, data: Tree, *, size: int, shuffle: bool
+    ) -> tuple[State, Info, Tensor]:
+        """The new states, the metrics, and for each run a sum that is finite if all of those are."""
+
+        def one(seat: Seats, state: State, window: Window) -> tuple[State, Info, Tensor]:
+            algorithm = self.algorithm(seat.grid)
+            state, info = take_step(algorithm, seat.keys, state, step, data, window, size=size, shuffle=shuffle)
+            floats = [x for x in tree.leaves(_only_tensors((state, info))) if x.is_floating_point()]
+            return state, info, sum((x.sum() for x in floats), start=torch.zeros((), device=step.device))
+
+        return self._over_runs(one, seats, states, windows)
+
+    def evaluate(self, seats: Seats, params: Tree, held_out: Tree, *, size: int) -> Info:
+        def one(seat: Seats, params: Tree) -> Info:
+            measure = self.algorithm(seat.grid).evaluate
+            if measure is None:
+                raise ValueError("`held_out` was given, but the algorithm has no `evaluate`; pass one to `descend`")
+            return evaluate(measure, params, seat.keys.evaluation, held_out, size=size, runs=tree.rows(seats))
+
+        return {f"val/{name}": value for name, value in self._over_runs(one, seats, params).items()}
+
+    def _over_runs(self, fn: Callable[..., Any], *args: Tree) -> Any:
+        if self.batched:
+            return torch.func.vmap(fn)(*args)
+        return tree.map(lambda x: x[None], fn(*tree.take(args, 0)))
+
+
+def _only_tensors(state: Tree) -> Tree:
+    if not all(isinstance(x, Tensor) for x in tree.leaves(state)):
+        wrong = {path: x for path, x in tree.paths(state).items() if not isinstance(x, Tensor)}
+        raise TypeError(f"a State must hold only tensors, but has {wrong}; use () for an empty carry")
+    return state

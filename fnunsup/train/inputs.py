@@ -1,0 +1,121 @@
+"""The data, held-out data and starting params of each run. Equal arrays are held once."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fnunsup import tree
+from fnunsup.data import as_tensors
+from fnunsup.data.arrays import fingerprint, to_tensor
+from fnunsup.train.configs import Config
+from fnunsup.train.step import Window
+from fnunsup.tree import Tree
+
+T = TypeVar("T")
+
+
+class Inputs(NamedTuple):
+    """Those of one run. Runs with equal arrays hold the very same tensors."""
+
+    data: Tree
+    held_out: Tree
+    params: Tree
+    fingerprints: dict[str, str]  # of the data and the held-out data, by path
+
+
+class Sources:
+    """A sweep's `data`, `held_out` and `params`, each a value or a function of a run's config."""
+
+    def __init__(self, data: Any, held_out: Any, params: Any) -> None:
+        self._given = {"data": data, "held_out": held_out, "params": params}
+        self._shared = _Store()
+        self._fixed = {name: self._shared.add(name, x) for name, x in self._given.items() if not callable(x)}
+
+    def load(self, configs: Sequence[Config]) -> list[Inputs]:
+        """The inputs of some runs. Per-run arrays are freed when the result is dropped."""
+        store, loaded = _Store(), []
+        for config in configs:
+            try:
+                own = {name: store.add(name, fn(dict(config))) for name, fn in self._given.items() if callable(fn)}
+            except Exception as error:
+                error.add_note(f"This is about the run with config {config}.")
+                raise
+            (data, data_prints), (held_out, held_prints), (params, _) = map(
+                (self._fixed | own).__getitem__, self._given
+            )
+            if held_out is not None:
+                _check_alike(data, held_out)
+            loaded.append(Inputs(data, held_out, params, data_prints | held_prints))
+        return loaded
+
+
+class _Store:
+    """Checks arrays, and maps equal ones to one tensor."""
+
+    def __init__(self) -> None:
+        self._by_print: dict[str, Tensor] = {}
+        self._print_at: dict[Hashable, str] = {}  # spares a pass over an array that is handed in again
+        self._checked: set[tuple[str, ...]] = set()
+
+    def add(self, name: str, value: Tree) -> tuple[Tree, dict[str, str]]:
+        if value is None and name != "data":
+            return None, {}
+        labels = [f"{name}/{path}".rstrip("/") for path in tree.paths(value)]
+        leaves, rebuild = tree.flatten(value)
+        prints = [self._print(to_tensor(x, label).detach()) for label, x in zip(labels, leaves, strict=True)]
+        value = rebuild([self._by_print[digest] for digest in prints])
+        if (name, *prints) not in self._checked:
+            _check_params(value) if name == "params" else as_tensors(value, name)
+            self._checked.add((name, *prints))
+        return value, dict(zip(labels, prints, strict=True))
+
+    def _print(self, x: Tensor) -> str:
+        place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
+        digest = self._print_at.get(place) or fingerprint(x)
+        if digest not in self._by_print:
+            self._by_print[digest], self._print_at[place] = x, digest
+        return digest
+
+
+def pool(datasets: Sequence[Tree]) -> tuple[Tree, Window]:
+    """The distinct arrays of each leaf end to end, and every run's window on them."""
+    device = tree.leaves(datasets[0])[0].device
+    by_path = [tree.paths(data) for data in datasets]
+    joined, starts = {}, {}
+    for path in by_path[0]:
+        distinct = {id(leaves[path]): leaves[path] for leaves in by_path}
+        if len(distinct) > 1:
+            lengths = torch.tensor([len(x) for x in distinct.values()])
+            start_of = dict(zip(distinct, (lengths.cumsum(0) - lengths).tolist(), strict=True))
+            joined[path] = torch.cat(list(distinct.values()))
+            starts[path] = torch.tensor([start_of[id(leaves[path])] for leaves in by_path], device=device)
+    rows = torch.tensor([tree.rows(data) for data in datasets], device=device)
+    return tree.replace(datasets[0], joined), Window(rows, starts)
+
+
+def identity(data: Tree) -> Hashable:
+    """Equal for the inputs of runs that share every array."""
+    return tuple(map(id, tree.leaves(data)))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def _check_params(params: Tree) -> None:
+    if wrong := [path for path, x in tree.paths(params).items() if not x.isfinite().all()]:
+        raise ValueError(f"`params` has NaN or infinite values at {wrong}; start from finite ones")
+
+
+def _check_alike(data: Tree, held_out: Tree) -> None:
+    train, held = ({path: tuple(x.shape[1:]) for path, x in tree.paths(d).items()} for d in (data, held_out))
+    if any(train[path] != held[path] for path in train.keys() & held.keys()):
+        raise ValueError(
+            f"the rows of `held_out` have shape {list(held.values())}, but those of `data` {list(train.values())}; "
+            "prepare both in the same way"
+        )

@@ -1,0 +1,135 @@
+"""Start every run and try one step, so that mistakes surface before any training."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fnunsup import tree
+from fnunsup.train.configs import Config, grid_tensor
+from fnunsup.train.family import Family, Seats
+from fnunsup.train.inputs import Inputs, grouped, identity, pool
+from fnunsup.train.options import Options
+from fnunsup.train.protocol import Info, State
+from fnunsup.train.step import check_batch_size, on_device_of
+from fnunsup.train.stopping import check_metric
+
+
+class Chunk(NamedTuple):
+    """Consecutive runs with the same static values, whose inputs are in memory together."""
+
+    family: Family
+    configs: list[Config]
+    seats: Seats
+
+
+class Plan(NamedTuple):
+    """The runs of a chunk that can be stacked, at their initial states."""
+
+    members: list[int]
+    seats: Seats
+    states: State
+    metrics: tuple[Info, Info]  # examples of the training and held-out metrics
+
+
+def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
+    for own in inputs:
+        check_batch_size(options.batch_size, tree.rows(own.data))
+    generator = torch.get_rng_state()
+    try:
+        plans = _plan(chunk, inputs, options)
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        if names := _unbatchable(chunk, inputs, options):
+            raise ValueError(
+                f"{names} in `grid` cannot be batched: a grid value reaches `make` as a tensor, so it cannot set "
+                "a shape or be used as a Python number, in `if` or in `range`; move it to `static`"
+            ) from error
+        raise
+    if not torch.equal(generator, torch.get_rng_state()):
+        torch.set_rng_state(generator)
+        raise ValueError("the algorithm uses torch's global random numbers; draw from its key with fu.random instead")
+    return plans
+
+
+def _plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
+    seats = chunk.seats
+    device = on_device_of(seats.keys.init[0], inputs[0].data).device
+    seats = tree.map(lambda x: x.to(device), seats)
+
+    def initial(members: list[int]) -> tuple[list[int], State]:
+        first = inputs[members[0]]
+        params = None if first.params is None else tree.stack([inputs[i].params for i in members])
+        return members, chunk.family.init(tree.take(seats, torch.tensor(members)), first.data, params)
+
+    def shapes(started: tuple[list[int], State]) -> Hashable:
+        data = inputs[started[0][0]].data
+        rows = slice(None if options.batch_size is None else 1)  # minibatches may come from sets of any length
+        return tree.signature(tree.take(data, rows)), tree.signature(tree.take(started[1], 0))
+
+    def sharing(i: int) -> Hashable:
+        return identity(inputs[i].data), None if inputs[i].params is None else tree.signature(inputs[i].params)
+
+    plans = []
+    # One call of `init` for each distinct data set, which it sees whole and uncopied.
+    for group in grouped(map(initial, grouped(range(len(inputs)), sharing)), shapes):
+        members = [i for own_members, _ in group for i in own_members]
+        states = tree.map(lambda *xs: torch.cat(xs).contiguous(), *(states for _, states in group))
+        own_seats = tree.take(seats, torch.tensor(members))
+        metrics = _try(chunk.family, own_seats, states, [inputs[i] for i in members], options)
+        plans.append(Plan(members, own_seats, states, metrics))
+    return plans
+
+
+def _try(family: Family, seats: Seats, states: State, inputs: Sequence[Inputs], options: Options) -> tuple[Info, Info]:
+    """The metrics of one step of one run, and of an evaluation on each held-out set."""
+    size = options.batch_size or tree.rows(inputs[0].data)
+    for i, own in enumerate(inputs):
+        seat, state = tree.take((seats, states), slice(i, i + 1))
+        data, window = pool([own.data])
+        step = torch.zeros_like(window.rows[0])
+        try:
+            new, metrics, _ = family.step(seat, state, window, step, data, size=size, shuffle=bool(options.batch_size))
+            break
+        except torch.linalg.LinAlgError:  # this run will be marked as diverged
+            if i == len(inputs) - 1:
+                raise
+    _check_stable(tree.take(state, 0), tree.take(new, 0))
+    evals: Info = {}
+    for first, *_ in grouped(inputs, lambda own: identity(own.held_out)):
+        if first.held_out is not None:
+            evals = family.evaluate(seat, state.params, first.held_out, size=size)
+    if evals and any(own.held_out is None for own in inputs):
+        raise ValueError("`held_out` gives None for some runs; give held-out data to all runs or to none")
+    if options.keep_best:
+        check_metric("keep_best", options.keep_best[0], [*metrics, *evals])
+    if options.stop:
+        check_metric("stop", options.stop.metric, [*metrics, *evals])
+    return metrics, evals
+
+
+def _check_stable(before: State, after: State) -> None:
+    old, new = ({path: (tuple(x.shape), x.dtype) for path, x in tree.paths(s).items()} for s in (before, after))
+    for path in {**old, **new}:
+        if old.get(path) != new.get(path):
+            raise ValueError(
+                f"a step changed {path!r} in the state from {old.get(path)} to {new.get(path)}; "
+                "`init` (or `params`) must give each leaf the shape and dtype that `step` returns"
+            )
+
+
+def _unbatchable(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[str]:
+    """The grid names that fail as tensors where plain values work."""
+    config, seats = chunk.configs[0], tree.take(chunk.seats, slice(1))
+
+    def works(batched: list[str]) -> bool:
+        plain = {name: config[name] for name in seats.grid if name not in batched}
+        family = Family(functools.partial(chunk.family.make, **plain))
+        grid = {name: grid_tensor(name, [config[name]]) for name in batched}
+        try:
+            _plan(Chunk(family, [config], seats._replace(grid=grid)), inputs[:1], options)
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return False
+        return True
+
+    return [name for name in seats.grid if not works([name])] if seats.grid and works([]) else []

@@ -1,0 +1,36 @@
+"""The progress bar, and the hint that compiling would pay. The clock decides nothing else."""
+
+import time
+
+from tqdm.auto import tqdm
+
+from fnunsup.train import compilation
+from fnunsup.train.options import Options
+
+_WORTH_COMPILING = 120.0  # seconds of eager training: a few times what a cold compilation takes
+_WATCH = 3.0  # seconds before the pace is trusted
+
+
+class Progress:
+    """Counts steps, each weighted by the share of all runs that takes it."""
+
+    def __init__(self, runs: int, options: Options) -> None:
+        self._runs, self._steps, self._done = runs, options.steps, 0
+        self._may_hint = not options.compile
+        self._start = time.monotonic()
+        label = f"{runs} runs" if runs > 1 else None
+        self._bar = tqdm(total=options.steps, desc=label, unit="step", disable=not options.progress)
+        self._may_project = options.stop is None
+
+    def add(self, run_steps: int) -> None:
+        self._done += run_steps
+        self._bar.update(self._done // self._runs - self._bar.n)
+        if self._may_hint and (elapsed := time.monotonic() - self._start) > _WATCH:
+            expected = elapsed * self._runs * self._steps / max(1, self._done) if self._may_project else elapsed
+            if expected > _WORTH_COMPILING:
+                self._may_hint = False
+                if compilation.has_compiler():
+                    compilation.say_once("this is a long eager run; `compile=True` would probably make it faster")
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,0 +1,89 @@
+"""The one training step, which `fit`, `sweep` and `unroll` share."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, random, tree
+from fnunsup.data import as_tensors
+from fnunsup.random import Key
+from fnunsup.train.batches import batch_indices
+from fnunsup.train.protocol import Algorithm, Info, State, averaged
+from fnunsup.tree import Tree
+
+
+class Keys(NamedTuple):
+    """The four streams of a run."""
+
+    init: Key
+    batches: Key
+    steps: Key
+    evaluation: Key
+
+
+def run_keys(key: Key) -> Keys:
+    return Keys(*random.split(key, 4))
+
+
+class Window(NamedTuple):
+    """Where a run's rows are in data that several runs share: their number, and the first in each leaf."""
+
+    rows: Tensor
+    starts: dict[str, Tensor]  # by path; a leaf that is not listed belongs to the run as a whole
+
+
+def take_step(
+    algorithm: Algorithm,
+    keys: Keys,
+    state: State,
+    step: Tensor,
+    data: Tree,
+    window: Window,
+    *,
+    size: int,
+    shuffle: bool,
+) -> tuple[State, Info]:
+    """Draw a run's batch of `size` rows for step number `step`, and train on it."""
+    if shuffle:
+        index = batch_indices(keys.batches, step, window.rows, size)
+        batch = tree.replace(
+            data, {path: x[index + window.starts.get(path, 0)] for path, x in tree.paths(data).items()}
+        )
+    else:
+        leaves = tree.paths(data)
+        index = torch.arange(size if window.starts else 0, device=step.device)
+        batch = tree.replace(data, {path: leaves[path][index + start] for path, start in window.starts.items()})
+    new_state, info = algorithm.step(random.fold_in(keys.steps, step), state, batch)
+    return State(*new_state), averaged(info)
+
+
+def unroll(
+    key: Key, algorithm: Algorithm, data: Tree, *, steps: int, batch_size: int | None = None, params: Tree = None
+) -> tuple[State, Info]:
+    """The final state and history of `fit`, as a function that works under `grad` and `vmap`.
+
+    It does not evaluate, stop early or watch for divergence.
+    """
+    steps = _checks.count("steps", steps)
+    data = as_tensors(data)
+    rows = tree.rows(data)
+    check_batch_size(batch_size, rows)
+    key = on_device_of(key, data)
+    keys, window = run_keys(key), Window(torch.full((), rows, device=key.device), {})
+    state, infos = State(*algorithm.init(keys.init, data, params)), []
+    for step in torch.arange(steps, device=key.device):
+        state, info = take_step(
+            algorithm, keys, state, step, data, window, size=batch_size or rows, shuffle=bool(batch_size)
+        )
+        infos.append(info)
+    return state, tree.stack(infos)
+
+
+def check_batch_size(batch_size: int | None, rows: int) -> None:
+    if batch_size is not None and _checks.count("batch_size", batch_size) > rows:
+        raise ValueError(f"`batch_size` is {batch_size}, but the data has {rows} rows; lower it, or leave it out")
+
+
+def on_device_of(key: Key, data: Tree) -> Key:
+    return random.checked(key).to(tree.leaves(data)[0].device)
