@@ -36,19 +36,27 @@ def paths(tree: Tree) -> dict[str, Any]:
     >>> paths({"encoder": [{"weight": 1}], "scale": 2})
     {'encoder/0/weight': 1, 'scale': 2}
     """
-    flat, _ = _pytree.tree_flatten_with_path(tree)
-    named = {"/".join(builtins.map(_key_name, path)): leaf for path, leaf in flat}
-    if len(named) < len(flat):
-        raise ValueError("two leaves have the same path; rename the dict key that contains '/'")
-    return named
+    return edit(tree)[0]
 
 
 def replace(tree: Tree, new: Mapping[str, Any]) -> Tree:
     """A copy of `tree` with the leaves at the given paths replaced."""
-    old = paths(tree)
-    if unknown := new.keys() - old.keys():
-        raise ValueError(f"no leaf at {sorted(unknown)}; the paths are {list(old)}")
-    return flatten(tree)[1]([new.get(path, leaf) for path, leaf in old.items()])
+    return edit(tree)[1](new)
+
+
+def edit(tree: Tree) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], Tree]]:
+    """`paths`, and `replace` as a function of the new leaves, from one pass over the tree."""
+    flat, structure = _pytree.tree_flatten_with_path(tree)
+    old = {"/".join(builtins.map(_key_name, path)): leaf for path, leaf in flat}
+    if len(old) < len(flat):
+        raise ValueError("two leaves have the same path; rename the dict key that contains '/'")
+
+    def replaced(new: Mapping[str, Any]) -> Tree:
+        if unknown := new.keys() - old.keys():
+            raise ValueError(f"no leaf at {sorted(unknown)}; the paths are {list(old)}")
+        return structure.unflatten([new.get(path, leaf) for path, leaf in old.items()])
+
+    return dict(old), replaced
 
 
 def stack(trees: Sequence[Tree]) -> Tree:

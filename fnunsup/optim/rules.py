@@ -116,7 +116,7 @@ def _average(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
 
 def _root(square: Tensor) -> Tensor:
     # The smallest normal number keeps hypergradients finite where a gradient is zero.
-    return (square + torch.finfo(square.dtype).tiny).sqrt()
+    return (square + torch.finfo(square.dtype).tiny).sqrt_()
 
 
 def _add_scaled(x: Tensor, scale: Scalar, y: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train import compilation
+from fnunsup.train import compilation, cpu
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
 from fnunsup.train.ledger import Ledger
@@ -59,7 +59,8 @@ class Cohort:
         arguments = self.seats, self.states, self.windows, step, self.data
         try:
             self._program = self._program or compilation.compiled(self._eager, *arguments)
-            states, info, sums = self._program(*arguments)
+            with cpu.fast_products():
+                states, info, sums = self._program(*arguments)
         except torch.linalg.LinAlgError:
             # One singular matrix makes a factorisation raise for the whole batch.
             failed = torch.tensor([self._raises_alone(seat, step) for seat in self.seat_of_live.tolist()])
@@ -120,7 +121,8 @@ class Cohort:
 
     def _raises_alone(self, seat: int, step: Tensor) -> bool:
         try:
-            self._eager(*tree.take((self.seats, self.states, self.windows), slice(seat, seat + 1)), step, self.data)
+            seats, states, windows = tree.take((self.seats, self.states, self.windows), slice(seat, seat + 1))
+            self._eager(seats, states, windows, step, self.data)
         except torch.linalg.LinAlgError:
             return True
         return False

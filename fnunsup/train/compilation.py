@@ -42,7 +42,8 @@ def trace(fn: Callable[..., Tree], *args: Tree) -> Trace:
     # A new object for each leaf: the tracer would take one tensor that is passed twice for one input.
     graph = make_fx(flat_fn)(*[x.detach() for x in leaves])
     graph.graph.eliminate_dead_code()
-    first, constants = next(iter(graph.graph.nodes)), []
+    first = next(iter(graph.graph.nodes))
+    constants: list[Tensor] = []
     for node in graph.graph.find_nodes(op="get_attr"):
         constant = operator.attrgetter(node.target)(graph)
         if isinstance(constant, Tensor):
@@ -69,7 +70,10 @@ _programs: dict[Any, Callable[..., Any]] = {}
 
 
 def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    return torch.compile(graph, fullgraph=True, dynamic=False)
+    # The back end of torch.compile. Its front end would trace the graph again and add guards to every call.
+    from torch import _inductor
+
+    return _inductor.compile(graph, list(inputs))
 
 
 @functools.cache

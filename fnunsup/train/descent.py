@@ -51,20 +51,21 @@ def descend(
     def start(key: Key, data: Tree, params: Tree = None) -> State:
         params = starting_params(init, key, data, params)
         count = torch.zeros((), dtype=torch.int64, device=key.device)
-        return State(params, {"count": count, "optimizer": optimizer.init(trained_leaves(params, wrt))})
+        return State(params, {"count": count, "optimizer": optimizer.init(trained_leaves(tree.paths(params), wrt))})
 
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         params, carry = state
         scheduled = {name: schedule(carry["count"]) for name, schedule in (schedules or {}).items()}
-        trained = trained_leaves(params, wrt)
+        leaves, replaced = tree.edit(params)
+        trained = trained_leaves(leaves, wrt)
 
         def trained_loss(leaves: Tree, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
-            losses, info, new = checked_result(loss(tree.replace(params, leaves), key, batch, **scheduled))
+            losses, info, new = checked_result(loss(replaced(leaves), key, batch, **scheduled))
             return losses, info, {path: x for path, x in tree.paths(new).items() if path not in trained}
 
         grads, (losses, info, untrained) = gradient(trained_loss, trained, key, batch)
         updates, moments = optimizer.update(grads, carry["optimizer"], trained)
-        params = tree.replace(params, {**untrained, **apply_updates(trained, updates)})
+        params = replaced({**untrained, **apply_updates(trained, updates)})
         return State(params, {"count": carry["count"] + 1, "optimizer": moments}), _with_loss(losses, info, averaged)
 
     def evaluate_loss(params: Tree, key: Key, data: Tree) -> Info:
@@ -75,9 +76,8 @@ def descend(
     return Algorithm(start, step, evaluate or (None if schedules else evaluate_loss), description)
 
 
-def trained_leaves(params: Tree, wrt: str | Sequence[str] | None = None) -> dict[str, Tensor]:
-    """The leaves of `params` that take gradients, by path."""
-    leaves = tree.paths(params)
+def trained_leaves(leaves: dict[str, Tensor], wrt: str | Sequence[str] | None = None) -> dict[str, Tensor]:
+    """Of the leaves of params by path, those that take gradients."""
     if wrong := [path for path, x in leaves.items() if not isinstance(x, Tensor)]:
         raise TypeError(f"params must hold only tensors, but those at {wrong} are not; close over other values")
     leaves = {path: x for path, x in leaves.items() if x.is_floating_point() and "buffers" not in path.split("/")}

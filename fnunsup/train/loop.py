@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from fnunsup import tree
-from fnunsup.train import compilation
+from fnunsup.train import compilation, cpu
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.inputs import Inputs, Sources
 from fnunsup.train.options import Options
@@ -28,6 +28,7 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options) -> list[R
         compilation.say_once("`compile=True` needs a C++ compiler, such as g++, and found none; running eagerly")
         options = dataclasses.replace(options, compile=False)
 
+    cpu.keep_freed_memory()
     runs: list[Run] = []
     with contextlib.closing(Progress(sum(len(chunk.configs) for chunk in chunks), options)) as progress:
         while planned:

@@ -45,15 +45,13 @@ def take_step(
     shuffle: bool,
 ) -> tuple[State, Info]:
     """Draw a run's batch of `size` rows for step number `step`, and train on it."""
+    leaves, replaced = tree.edit(data)
     if shuffle:
         index = batch_indices(keys.batches, step, window.rows, size)
-        batch = tree.replace(
-            data, {path: x[index + window.starts.get(path, 0)] for path, x in tree.paths(data).items()}
-        )
+        batch = replaced({path: x[index + window.starts.get(path, 0)] for path, x in leaves.items()})
     else:
-        leaves = tree.paths(data)
         index = torch.arange(size if window.starts else 0, device=step.device)
-        batch = tree.replace(data, {path: leaves[path][index + start] for path, start in window.starts.items()})
+        batch = replaced({path: leaves[path][index + start] for path, start in window.starts.items()})
     new_state, info = algorithm.step(random.fold_in(keys.steps, step), state, batch)
     return State(*new_state), averaged(info)
 
