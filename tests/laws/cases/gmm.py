@@ -1,0 +1,18 @@
+from fnunsup.models import gmm
+from tests.helpers import blobs
+from tests.laws.case import Case
+
+x = blobs(90, spread=2.0)[0]
+LIKELIHOOD = "log_likelihood"
+
+CASES = [
+    Case("gmm", lambda: gmm.algorithm(2), x, rises=LIKELIHOOD, offset_free=LIKELIHOOD, compile=True),
+    Case(
+        "gmm-stepwise",
+        lambda rate: gmm.algorithm(2, rate=rate),
+        x,
+        {"rate": [0.2, 0.6]},
+        batch_size=45,
+        offset_free=LIKELIHOOD,
+    ),
+]
