@@ -1,0 +1,62 @@
+"""Time contenders fairly: each in a process of its own, taking turns, so that a slow spell hits all alike."""
+
+import contextlib
+import gzip
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+FASHION = Path(os.environ.get("FNUNSUP_FASHION", "/usr/share/datasets/fashion-mnist"))
+
+
+class Timing(NamedTuple):
+    seconds: float
+    result: Any
+    peak_mb: float  # of the whole process so far, with its libraries and data
+
+
+def fashion_images(rows: int = 60_000) -> np.ndarray:
+    """Fashion-MNIST's first training images, as float32 rows in [0, 1]."""
+    with gzip.open(FASHION / "train-images-idx3-ubyte.gz") as file:
+        pixels = np.frombuffer(file.read(16 + rows * 784), np.uint8, offset=16)
+    return pixels.reshape(-1, 784).astype(np.float32) / 255
+
+
+@contextlib.contextmanager
+def workers(contenders: dict[str, Callable[[], Callable]]) -> Iterator[Callable[..., Timing]]:
+    """Give `call(name, *arguments)`, which times the function that `contenders[name]()` made in its process."""
+    spawn = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
+        for name, make in contenders.items():
+            pools[name].submit(_set_up, make).result()
+        yield lambda name, *arguments: pools[name].submit(_timed, *arguments).result()
+
+
+def write_metrics(folder: Path, metrics: dict[str, float]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2))
+
+
+_contender = None
+
+
+def _set_up(make: Callable[[], Callable]) -> None:
+    global _contender
+    _contender = make()
+
+
+def _timed(*arguments: Any) -> Timing:
+    start = time.perf_counter()
+    result = _contender(*arguments)
+    seconds = time.perf_counter() - start
+    # Not ru_maxrss, which a new process inherits from its parent.
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return Timing(seconds, result, int(peak.split()[1]) / 1024)
