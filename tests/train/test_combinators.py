@@ -1,0 +1,118 @@
+import pytest
+import torch
+
+import fnunsup as fu
+from tests.helpers import assert_close, mean_finder, normal
+
+KEY = fu.random.key(0)
+X = normal(0, 12, 2)
+
+
+def fit(algorithm, data=X, **options):
+    return fu.fit(KEY, algorithm, data, progress=False, **options)
+
+
+def test_descend_follows_the_closed_form():
+    run = fit(mean_finder(0.1), steps=7, params={"mean": torch.zeros(2)})
+    assert_close(run.params["mean"], X.mean(0) * (1 - 0.9**7))
+    assert run.history["loss"][0] == pytest.approx(0.5 * X.square().sum(1).mean())
+
+
+def test_descend_trains_only_what_it_should_and_takes_the_rest_from_the_loss():
+    one = torch.tensor(1.0)
+    params = {"enc": {"w": one, "buffers": {"seen": one}, "calls": torch.tensor(0)}, "encoder": one, "frozen": one}
+
+    def loss(params, key, x):
+        enc = params["enc"]
+        value = enc["w"] + enc["buffers"]["seen"] + params["encoder"] + params["frozen"]
+        new = {"w": 99 * one, "buffers": {"seen": enc["buffers"]["seen"] * 2}, "calls": enc["calls"] + 1}
+        return value.expand(len(x)), {}, {"enc": new, "encoder": params["encoder"] + 10}
+
+    run = fit(fu.descend(loss, None, fu.optim.sgd(0.25), wrt="enc"), steps=3, params=params)
+    got = {path: x.item() for path, x in fu.tree.paths(run.params).items()}
+    assert got == {"enc/w": 0.25, "enc/buffers/seen": 8, "enc/calls": 3, "encoder": 31, "frozen": 1}
+
+
+def counting(name):
+    def loss(params, key, x, count):
+        return params[name] * torch.ones(len(x)), {"count": count, "noise": fu.random.normal(key), "first": x[0, 0]}
+
+    return fu.descend(loss, None, fu.optim.sgd(1.0), wrt=name, schedules={"count": lambda count: count})
+
+
+def test_parts_have_their_own_counts_keys_and_prefixes_and_run_in_order():
+    algorithm = fu.alternate(
+        lambda key, x: dict.fromkeys("abc", torch.tensor(0.0)),
+        b=fu.repeat(counting("b"), 3, split=True),
+        a=counting("a"),
+        copy=fu.map_params(lambda params, key, x: {**params, "c": params["a"] + params["b"]}),
+    )
+    run = fit(algorithm, steps=2)
+    assert {name: x.item() for name, x in run.params.items()} == {"a": -2, "b": -6, "c": -8}
+    assert run.history["a/count"].tolist() == [0, 1]
+    assert run.history["b/count"].tolist() == [1, 4]
+    assert run.history["b/first"][0] == pytest.approx(X[::4, 0].mean())
+    assert len(torch.cat([run.history["a/noise"], run.history["b/noise"]]).unique()) == 4
+
+
+def test_each_repeat_has_its_own_key():
+    shift = fu.map_params(lambda p, key, x: torch.cat([p[1:], fu.random.normal(key, 1)]))
+    assert len(fit(fu.repeat(shift, 4), steps=1, params=torch.zeros(4)).params.unique()) == 4
+
+
+def averaging(**options):
+    def e_step(params, key, x):
+        return {"sum": x.sum(0)}, {"first": x[:, 0]}
+
+    return fu.em(lambda key, x: torch.zeros(2), e_step, lambda params, sums, rows: sums["sum"] / rows, **options)
+
+
+@pytest.mark.parametrize("block", [None, 5, 4096])
+def test_em_sums_over_blocks_of_rows(block):
+    run = fit(averaging(block=block), steps=1, held_out=X[:7])
+    assert_close(run.params, X.mean(0))
+    assert run.final("first") == pytest.approx(X[:, 0].mean())
+    assert run.final("val/first") == pytest.approx(X[:7, 0].mean())
+
+
+def test_stepwise_em_with_a_harmonic_rate_averages_an_epoch_exactly():
+    assert_close(fit(averaging(rate=lambda count: 1 / (count + 1)), steps=4, batch_size=3).params, X.mean(0))
+
+
+def test_stepwise_em_starts_at_the_first_batch():
+    assert_close(fit(averaging(rate=0.1), steps=1).params, X.mean(0))
+
+
+def test_unroll_has_the_closed_form_hypergradient():
+    def final(lr):
+        state, _ = fu.unroll(KEY, mean_finder(lr), X, steps=5, params={"mean": torch.zeros(2)})
+        return state.params["mean"][0]
+
+    assert torch.func.grad(final)(torch.tensor(0.1)) == pytest.approx(X[:, 0].mean() * 5 * 0.9**4, rel=1e-5)
+
+
+def descending(loss, **options):
+    return fu.descend(loss, lambda key, x: {"w": torch.ones(())}, fu.optim.sgd(0.1), **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: descending(lambda p, key, x: p["w"] * x[:, 0]), r"must return \(losses, info\)"),
+        (lambda: descending(lambda p, key, x: (p["w"] * x, {})), "one value per row"),
+        (lambda: descending(lambda p, key, x: (p["w"], None)), "info must be a dict"),
+        (lambda: descending(lambda p, key, x: (p["w"], {}, {"v": p["w"]})), r"no leaf at \['v'\]"),
+        (lambda: descending(lambda p, key, x: (p["w"], {}), wrt="v"), r"`wrt`.*\['w'\]"),
+        (lambda: descending(lambda p, key, x: (p["w"] * torch.randn(4), {})), "global random"),
+        (lambda: fu.descend(None, None, fu.optim.adam), "`optimizer` must come from"),
+        (lambda: fu.descend(None, None, fu.optim.adam()), "`init` is None"),
+        (averaging, "`rate` for stepwise EM"),
+        (lambda: averaging(rate=1.5), "`rate`"),
+        (lambda: fu.repeat(mean_finder(), 5, split=True), "raise `batch_size`"),
+        (lambda: fu.alternate(None, a=print), "each an Algorithm"),
+        (lambda: fu.alternate(lambda k, x: x[0], a=fu.map_params(lambda p, k, x: p.double())), "a step changed 'params'"),
+    ],
+)
+def test_bad_input(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(make(), steps=1, batch_size=4)

@@ -1,0 +1,110 @@
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+import fnunsup as fu
+from fnunsup.train import compilation, cpu, progress
+from tests.helpers import ROOT, assert_close, mean_finder, normal
+
+X = normal(0, 40, 2)
+
+
+def sweep(make=mean_finder, data=X, **options):
+    return fu.sweep(make, data, **{"seeds": 2, "steps": 4, "progress": False, **options})
+
+
+def assert_compiled_equals_eager(**options):
+    runs = sweep(compile=True, **options), sweep(**options)
+    assert [group[0].record["compile"] for group in runs] == [True, False]
+    assert_close(*(group.map(lambda run: (run.state, run.history)) for group in runs))
+    assert [run.status for run in runs[0]] == [run.status for run in runs[1]]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Every graph that is handed to the compiler. They are run as they are, which is quick."""
+    handed = []
+    monkeypatch.setattr(compilation, "_programs", {})
+    monkeypatch.setattr(compilation, "_compile", lambda graph, inputs: handed.append(graph) or graph)
+    return handed
+
+
+def pulled_towards(target):
+    def loss(params, key, x):
+        return (x + target - params).square().sum(1), {}
+
+    return fu.descend(loss, lambda key, x: torch.zeros(2), fu.optim.sgd(0.1))
+
+
+def test_other_seeds_grid_values_data_and_closed_over_tensors_reuse_the_program(graphs):
+    for i in range(2):
+        target = torch.full((2,), float(i))
+        assert_compiled_equals_eager(make=lambda scale: pulled_towards(scale * target), data=X + i, seeds=[i, 5], grid={"scale": [i + 0.5]}, steps=3 + i)  # noqa: B023
+    assert len(graphs) == 1
+
+
+def test_another_constant_batch_size_or_dtype_is_another_program(graphs):
+    for target, batch_size, data in (1.0, 8, X), (2.0, 8, X), (2.0, 9, X), (2.0, 9, X.double()):
+        assert_compiled_equals_eager(make=pulled_towards, static={"target": [target]}, batch_size=batch_size, data=data)
+    assert len(graphs) == 4
+
+
+def test_one_tensor_in_two_places_stays_two_inputs():
+    x = torch.ones(2)
+    graph, constants, _ = compilation.trace(lambda a, b: a - 3 * b, x, x)
+    assert graph(*constants, x, 2 * x)[0].tolist() == [-5, -5]
+
+
+def test_runs_end_one_by_one_in_a_compiled_sweep():
+    def rows_of(config):
+        return X[: 30 + config["seed"]]
+
+    stop = fu.plateau("loss", "min", tol=0.05)
+    assert_compiled_equals_eager(data=rows_of, grid={"lr": [1e12, 0.9, 0.2]}, batch_size=30, steps=9, every=1, stop=stop)
+
+
+@pytest.mark.slow
+def test_twenty_different_sweeps_in_one_process():
+    before = len(compilation._programs)
+    for i in range(20):
+        assert_compiled_equals_eager(make=pulled_towards, static={"target": [i / 7]}, seeds=2 + i % 3)
+    assert len(compilation._programs) == before + 20
+
+
+def test_without_a_compiler_it_says_so_once_and_runs_eagerly():
+    program = """
+import warnings
+from tests.train.test_compilation import sweep
+warnings.simplefilter("always")
+print([sweep(compile=flag)[0].final("loss") == sweep()[0].final("loss") for flag in (True, True)], sweep(compile=True)[0].record["compile"])
+"""
+    environment = {**os.environ, "CXX": "/no/such/compiler"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "[True, True] False\n", done.stderr
+    assert done.stderr.count("needs a C++ compiler") == 1
+
+
+@pytest.mark.parametrize(("seconds_per_step", "compile", "hints"), [(0.01, False, 0), (60, False, 1), (60, True, 0)])
+def test_a_long_eager_run_says_once_that_compiling_would_pay(seconds_per_step, compile, hints, monkeypatch, graphs):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(progress, "monotonic", lambda: seconds_per_step * next(ticks))
+    compilation.say_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sweep(compile=compile)
+        sweep(compile=compile)
+    assert sum("`compile=True`" in str(warning.message) for warning in caught) == hints
+
+
+@pytest.mark.parametrize("shape", [(3, 64, 784), (1, 300, 300), (40, 17, 33)])
+def test_fast_products_keep_float32_and_restore_the_setting(shape):
+    x, before = normal(0, *shape), torch.backends.mkldnn.matmul.fp32_precision
+    with pytest.raises(KeyError), cpu.fast_products():
+        product = x @ x.mT
+        raise KeyError
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+    assert (product - x.double() @ x.double().mT).abs().max() < 1e-5 * shape[-1]
