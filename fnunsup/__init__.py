@@ -10,6 +10,7 @@ from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.runs import Run, Runs
 from fnunsup.train.step import unroll
 from fnunsup.train.stopping import plateau
+from fnunsup.train.storage.saving import load, save
 from fnunsup.version import __version__
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "descend",
     "em",
     "fit",
+    "load",
     "map_params",
     "mean_gradient",
     "models",
@@ -35,6 +37,7 @@ __all__ = [
     "plot",
     "random",
     "repeat",
+    "save",
     "stats",
     "sweep",
     "tree",

@@ -4,10 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from fnunsup import _checks
+
 
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
-        return "<tensor>"  # under vmap it has no single value; the run's config holds that
+        has_value = value.numel() == 1 and _checks.readable() and _checks.plain(value) is value  # not under vmap
+        return f"{value.item():.7g}" if has_value else "<tensor>"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name}: {describe(item)}" for name, item in value.items()) + "}"
     return getattr(value, "description", None) or getattr(value, "__name__", None) or repr(value)

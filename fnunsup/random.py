@@ -40,6 +40,14 @@ def key(seed: int | Tensor, *, device: torch.device | str | None = None) -> Key:
     return _splitmix(torch.as_tensor(_word("seed", seed), device=device) ^ _SEED)
 
 
+def seed_of(key: Key) -> int:
+    """The seed whose key this is. Every key has one, since each stage of the generator can be undone."""
+    word = int(checked(key)) % 2**64
+    for places, factor in (31, _MIX_2), (27, _MIX_1), (30, _GAMMA):
+        word = (word ^ word >> places ^ word >> 2 * places) * pow(factor, -1, 2**64) % 2**64
+    return _signed(word ^ _SEED)
+
+
 def split(key: Key, n: int = 2) -> Key:
     """`n` independent keys, stacked. The first ones do not depend on `n`."""
     return bits(checked(key) ^ _SPLIT, _checks.count("n", n, minimum=0))

@@ -7,7 +7,8 @@ from tests.helpers import run_script
 def test_the_demo_trades_reconstruction_against_kl(tmp_path):
     metrics = run_script("beta_vae.py", tmp_path)
     elbo, reconstruction, kl = (
-        [metrics[f"beta={beta}/lr=0.003/val/{name}"] for beta in (0.25, 1, 4)] for name in ("elbo", "reconstruction", "kl")
+        [metrics[f"beta={beta}/lr=0.003/val/{name}"] for beta in (0.25, 1, 4)]
+        for name in ("elbo", "reconstruction", "kl")
     )
     assert reconstruction == sorted(reconstruction, reverse=True)
     assert kl == sorted(kl, reverse=True)

@@ -68,12 +68,17 @@ def test_every_rate_may_be_batched_and_leaves_the_dtype_alone(make, peer, settin
 
 @pytest.mark.parametrize(
     ("clip", "peer"),
-    [(optim.clip_by_global_norm, torch.nn.utils.clip_grad_norm_), (optim.clip_by_value, torch.nn.utils.clip_grad_value_)],
+    [
+        (optim.clip_by_global_norm, torch.nn.utils.clip_grad_norm_),
+        (optim.clip_by_value, torch.nn.utils.clip_grad_value_),
+    ],
 )
 def test_clipping_in_a_chain(clip, peer):
     limits = torch.tensor([0.5, 2.5], dtype=torch.float64)
     got = torch.func.vmap(lambda limit: ours(optim.chain(clip(limit), optim.sgd(0.05, momentum=0.5))))(limits)
-    wanted = [theirs(partial(SGD, lr=0.05, momentum=0.5), lambda p, limit=limit: peer(p, limit)) for limit in (0.5, 2.5)]
+    wanted = [
+        theirs(partial(SGD, lr=0.05, momentum=0.5), lambda p, limit=limit: peer(p, limit)) for limit in (0.5, 2.5)
+    ]
     assert_close(got, tree.stack(wanted), rtol=1e-5)
 
 
@@ -85,7 +90,12 @@ def test_clipping_survives_zero_and_huge_gradients():
 
 def test_cosine_agrees_with_torchs_scheduler():
     schedule = partial(lr_scheduler.CosineAnnealingLR, T_max=STEPS, eta_min=0.01)
-    assert_close(ours(optim.adamw(optim.cosine(0.1, STEPS, end=0.01))), theirs(partial(AdamW, lr=0.1), schedule=schedule), 1e-9, 1e-12)
+    assert_close(
+        ours(optim.adamw(optim.cosine(0.1, STEPS, end=0.01))),
+        theirs(partial(AdamW, lr=0.1), schedule=schedule),
+        1e-9,
+        1e-12,
+    )
 
 
 def test_schedules_at_known_points():

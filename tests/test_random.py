@@ -29,6 +29,11 @@ def test_bits_are_splitmix64():
     assert words == list(splitmix64(0, 1000))
 
 
+@pytest.mark.parametrize("seed", [0, 1, -1, 12345, 2**63 - 1, -(2**63)])
+def test_a_key_gives_back_its_seed(seed):
+    assert random.seed_of(random.key(seed)) == seed
+
+
 def chain(n):
     keys = [KEY]
     for _ in range(n - 1):
@@ -43,7 +48,9 @@ FAMILIES = {
     "fold_in by powers of two": lambda n: random.fold_in(KEY, torch.arange(n) << 32),
     "a chain of splits": chain,
     "seeds by steps": lambda n: vmap(lambda k: random.fold_in(k, torch.arange(n // 16)))(random.key(torch.arange(16))),
-    "split beside fold_in": lambda n: torch.stack([random.split(KEY, n // 2), random.fold_in(KEY, torch.arange(n // 2))], 1),
+    "split beside fold_in": lambda n: torch.stack(
+        [random.split(KEY, n // 2), random.fold_in(KEY, torch.arange(n // 2))], 1
+    ),
     "parent beside child": lambda n: vmap(lambda k: torch.stack([k, random.split(k)[0]]))(random.split(KEY, n // 2)),
 }
 
@@ -85,7 +92,9 @@ def test_discrete_distributions():
     counts = random.categorical(KEY, p.log(), n).bincount(minlength=4)
     assert counts[3] == 0
     assert stats.chisquare(counts[:3], n * p[:3]).pvalue > SIGNIFICANCE
-    orders, counts = vmap(lambda k: random.permutation(k, 4))(random.split(KEY, 12_000)).unique(dim=0, return_counts=True)
+    orders, counts = vmap(lambda k: random.permutation(k, 4))(random.split(KEY, 12_000)).unique(
+        dim=0, return_counts=True
+    )
     assert len(orders) == 24
     assert stats.chisquare(counts).pvalue > SIGNIFICANCE
 

@@ -22,12 +22,16 @@ from fnunsup.tree import Tree
 
 
 class Model(NamedTuple):
-    """The encoder gives 2·`latent` numbers per row: the means, then the log-variances."""
+    """The encoder gives 2·`latent` numbers per row: the means, then the log-variances.
+
+    Each batch is divided by `divide_by`, so that uint8 images need no float copy: use 255.
+    """
 
     encoder: nn.Net
     decoder: nn.Net
     latent: int
     likelihood: Likelihood = "bernoulli"
+    divide_by: float = 1
 
 
 class Params(NamedTuple):
@@ -36,13 +40,20 @@ class Params(NamedTuple):
 
 
 def mlp(
-    features: int, hidden: Sequence[int], latent: int, *, likelihood: Likelihood = "bernoulli", **layers: Any
+    features: int,
+    hidden: Sequence[int],
+    latent: int,
+    *,
+    likelihood: Likelihood = "bernoulli",
+    divide_by: float = 1,
+    **layers: Any,
 ) -> Model:
     """An MLP encoder and its mirror image. `layers` are options of `nn.mlp`."""
     latent = _checks.count("latent", latent)
     hidden = _checks.widths("hidden", hidden)
+    _checks.within("divide_by", divide_by, 0, open_low=True)
     encoder = nn.mlp([features, *hidden, 2 * latent], **layers)
-    return Model(encoder, nn.mlp([latent, *reversed(hidden), features], **layers), latent, likelihood)
+    return Model(encoder, nn.mlp([latent, *reversed(hidden), features], **layers), latent, likelihood, divide_by)
 
 
 def init(model: Model, key: Key) -> Params:
@@ -52,7 +63,7 @@ def init(model: Model, key: Key) -> Params:
 
 def encode(model: Model, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and log-variance of q(z|x)."""
-    return _halves(model.encoder.apply(params.encoder, as_tensors(x, "x")))
+    return _halves(model.encoder.apply(params.encoder, _scaled(model, as_tensors(x, "x"))))
 
 
 def decode(model: Model, params: Params, z: Tensor) -> Tensor:
@@ -112,6 +123,7 @@ def algorithm(
 def _loss(
     model: Model, params: Params, x: Tensor, beta: Scalar, key: Key, encoder_key: Key | None, decoder_key: Key | None
 ) -> tuple[Tensor, Info, Params]:
+    x = _scaled(model, x)
     code, encoder = nn.forward(model.encoder, params.encoder, x, encoder_key)
     decoder = params.decoder
 
@@ -127,6 +139,10 @@ def _loss(
     return -value, {"elbo": reconstruction - kl, "reconstruction": reconstruction, "kl": kl}, Params(encoder, decoder)
 
 
+def _scaled(model: Model, x: Tensor) -> Tensor:
+    return x if model.divide_by == 1 else x / model.divide_by
+
+
 def _halves(code: Tensor) -> tuple[Tensor, Tensor]:
     mean, log_variance = code.chunk(2, dim=-1)
     return mean, log_variance
@@ -136,9 +152,9 @@ def _check_range(model: Model, x: Tensor, name: str) -> None:
     _checks.one_array(name, x)
     if model.likelihood == "bernoulli" and _checks.readable():
         bounds = torch.stack([torch.stack(block.aminmax()) for block in row_blocks(_checks.plain(x))])
-        low, high = float(bounds.min()), float(bounds.max())
+        low, high = float(bounds.min()) / model.divide_by, float(bounds.max()) / model.divide_by
         if low < 0 or high > 1:
             raise ValueError(
                 f"a Bernoulli likelihood needs values in [0, 1], but `{name}` has some from {low:g} to {high:g}; "
-                "rescale them, or use likelihood='gaussian'"
+                "rescale them (for uint8 images, with divide_by=255), or use likelihood='gaussian'"
             )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from fnunsup.train import configs
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Sources
 from fnunsup.train.loop import train
-from fnunsup.train.options import Options
+from fnunsup.train.memory import check_fits
+from fnunsup.train.options import Callback, Options
 from fnunsup.train.planning import Chunk
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.runs import Run, Runs
@@ -33,6 +35,9 @@ def fit(
     every: int | None = None,
     keep_best: tuple[str, str] | None = None,
     stop: Plateau | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    save_every: int | None = None,
+    callback: Callback | None = None,
     compile: bool = False,
     progress: bool = True,
 ) -> Run:
@@ -46,11 +51,25 @@ def fit(
         every: Steps between readings: by default 100 with minibatches, and 1 without.
         keep_best: `(metric, "min" or "max")`; the params at the best reading become `best_params`.
         stop: A rule from `plateau`.
+        checkpoint: A folder to save to. The same call resumes from it, also with more `steps`.
+        save_every: Steps between saves: by default `every` if that is given, or else 100.
+        callback: Gets `(config, step, metrics)` for each run at each reading.
         compile: Compile the whole step. Results then differ from eager ones by rounding.
     """
-    options = Options(steps, batch_size, every, keep_best, stop, compile, progress)
+    options = Options(
+        steps=steps,
+        batch_size=batch_size,
+        every=every,
+        keep_best=keep_best,
+        stop=stop,
+        checkpoint=checkpoint,
+        save_every=save_every,
+        callback=callback,
+        compile=compile,
+        progress=progress,
+    )
     seats = Seats(tree.stack([run_keys(key)]), {})
-    chunk = Chunk(Family(lambda: algorithm, batched=False), [{}], seats)
+    chunk = Chunk(Family(lambda: algorithm, batched=False), [{"seed": random.seed_of(key)}], seats)
     return train([chunk], Sources(data, held_out, params), options)[0]
 
 
@@ -62,6 +81,7 @@ def sweep(
     grid: Mapping[str, Iterable[Any]] | None = None,
     static: Mapping[str, Iterable[Any]] | None = None,
     chunk: int | None = None,
+    memory: float | None = None,
     held_out: Any = None,
     params: Any = None,
     **fit_options: Any,
@@ -77,6 +97,8 @@ def sweep(
         grid: Numbers that reach `make` as tensors, all in one batched program.
         static: Values of any kind that reach `make` as they are, with one program for each.
         chunk: The most runs to train at once, to bound memory.
+        memory: The bytes that the sweep may use, by default those that are free. One that needs more is
+            refused, with a `chunk` that would fit. `math.inf` skips the estimate.
         fit_options: The other options of `fit`.
     """
     options = Options(**fit_options)
@@ -88,13 +110,16 @@ def sweep(
         {name: configs.grid_tensor(name, [config[name] for config in batched]) for name in grid_axes},
     )
     size = len(batched) if chunk is None else _checks.count("chunk", chunk)
+    families = [(setting, Family(functools.partial(make, **setting))) for setting in configs.product(static_axes)]
     chunks = [
         Chunk(
-            Family(functools.partial(make, **setting)),
+            family,
             [{**setting, **config} for config in batched[start : start + size]],
             tree.take(seats, slice(start, start + size)),
         )
-        for setting in configs.product(static_axes)
+        for setting, family in families
         for start in range(0, len(batched), size)
     ]
-    return Runs(train(chunks, Sources(data, held_out, params), options))
+    sources = Sources(data, held_out, params)
+    check_fits(chunks, sources, options, memory)
+    return Runs(train(chunks, sources, options))

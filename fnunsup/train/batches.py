@@ -6,7 +6,8 @@ from torch import Tensor
 from fnunsup import random
 from fnunsup.random import Key
 
-_ROUNDS = 3
+_ROUNDS = 4
+_ODD = 0x2545F4914F6CDD1D  # the multiplier of Vigna's xorshift64*
 
 
 def batch_indices(key: Key, step: Tensor, rows: Tensor, batch_size: int) -> Tensor:
@@ -25,20 +26,18 @@ def shuffled(key: Key, positions: Tensor, n: Tensor) -> Tensor:
     This is a Feistel network on a nearly square grid of n cells, whose last line may be short. Each
     round turns every column, then every line, by an amount hashed from its index.
     """
-    keys = random.split(key, 2 * _ROUNDS + 1)
+    last_key, *keys = random.split(key, 2 * _ROUNDS + 1)
     width = n.double().sqrt().ceil().long()
     full_lines, last_width = n // width, n % width
     line, column = positions // width, positions % width
-    for i in range(_ROUNDS):
-        line = _turned(line, random.fold_in(keys[2 * i], column), full_lines + (column < last_width))
-        column = _turned(
-            column, random.fold_in(keys[2 * i + 1], line), torch.where(line < full_lines, width, last_width)
-        )
+    for line_key, column_key in zip(keys[::2], keys[1::2], strict=True):
+        line = (line + _hashed(line_key, column)) % (full_lines + (column < last_width))
+        column = (column + _hashed(column_key, line)) % torch.where(line < full_lines, width, last_width)
     # The short line mixes less than the others; one turn of the whole makes every row equally likely.
-    return (line * width + column + (keys[-1] & (2**62 - 1))) % n
+    return (line * width + column + (last_key >> 2)) % n
 
 
-def _turned(index: Tensor, word: Tensor, length: Tensor) -> Tensor:
-    """(index + a random amount) mod length, without a division."""
-    moved = index + (((word & (2**31 - 1)) * length) >> 31)
-    return torch.where(moved < length, moved, moved - length)
+def _hashed(key: Key, index: Tensor) -> Tensor:
+    """Half the operations of `fold_in`, which counts in eager steps. The rounds make up for it."""
+    word = (key ^ index) * _ODD
+    return ((word ^ (word >> 32)) * _ODD) >> 24

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +11,10 @@ from fnunsup import tree
 from fnunsup.train import compilation, cpu
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
-from fnunsup.train.ledger import Ledger
+from fnunsup.train.ledger import Ledger, Series, Standing
 from fnunsup.train.options import Options
 from fnunsup.train.protocol import Info, State
 from fnunsup.tree import Tree
-
-
-class Ending(NamedTuple):
-    status: str
-    steps: int
-    state: State
 
 
 class Cohort:
@@ -41,8 +35,7 @@ class Cohort:
         metrics: tuple[Info, Info],
     ) -> None:
         self.family, self.options = family, options
-        self.ledger = Ledger(options, *metrics, states.params)
-        self.endings: dict[int, Ending] = {}
+        self.ledger = Ledger(options, *metrics, states)
         self.steps = 0
         self.data, windows = pool([own.data for own in inputs])
         self.held_out = [own.held_out for own in inputs]
@@ -53,8 +46,12 @@ class Cohort:
         self._eager = functools.partial(family.step, size=self.size, shuffle=options.batch_size is not None)
         self._program: Callable[..., Any] | None = None if options.compile else self._eager
 
-    def advance(self) -> None:
-        """One step of every live run, and a reading if one is due."""
+    @property
+    def done(self) -> bool:
+        return self.steps >= self.options.steps or not len(self.live)
+
+    def advance(self) -> Tensor | None:
+        """One step of every live run. If a reading is due, it gives the runs that were read."""
         step = torch.full((), self.steps, device=self.live.device)
         arguments = self.seats, self.states, self.windows, step, self.data
         try:
@@ -67,7 +64,7 @@ class Cohort:
             if not failed.any():
                 raise
             self._end(failed.to(step.device), "diverged")
-            return
+            return None
         info = tree.take(info, self.seat_of_live)
         self.ledger.add_step(self.steps, self.live, info)
         if sums.isfinite().all():
@@ -75,23 +72,38 @@ class Cohort:
         else:  # a sum may merely have overflowed, so look at the values
             self._end(~_finite((tree.take(states, self.seat_of_live), info)), "diverged", then=states)
         self.steps += 1
-        if len(self.live) and (self.steps % self.options.interval == 0 or self.steps == self.options.steps):
-            self._read()
+        return self._read() if len(self.live) and self.steps % self.options.interval == 0 else None
 
-    def _read(self) -> None:
+    def close(self) -> Tensor | None:
+        """Finish the live runs, with a last reading if they are between two. It gives the runs that were read."""
+        read = self._read() if len(self.live) and self.steps % self.options.interval else None
+        self._end(torch.ones_like(self.live, dtype=torch.bool), "finished")
+        return read
+
+    def standing(self) -> Standing:
+        self.ledger.set(self.live, "unfinished", self.steps, self.states, self.seat_of_live)
+        return self.ledger.standing
+
+    def restore(self, series: Series, standing: Standing) -> None:
+        self.ledger.restore(series, standing)
+        self.steps = int(standing.steps.max())
+        self.live = self.ledger.runs_that_are("unfinished").nonzero()[:, 0]
+        self._seat(self.ledger.standing.states, self.live)
+
+    def _read(self) -> Tensor:
         evals = self._evaluate()
         if evals and not (finite := _finite(evals)).all():
             self._end(~finite, "diverged")
             evals = tree.take(evals, finite)
-        converged = self.ledger.add_reading(self.steps, self.live, evals, self.states.params, self.seat_of_live)
+        read = self.live
+        converged = self.ledger.add_reading(self.steps, read, evals, self.states.params, self.seat_of_live)
         if converged.any():
             self._end(converged, "converged")
-        if self.steps == self.options.steps:
-            self._end(torch.ones_like(self.live, dtype=torch.bool), "finished")
+        return read
 
     def _evaluate(self) -> Info:
         """Held-out metrics of the live runs, in one call for each distinct held-out set."""
-        evals = {name: x.new_empty(len(self.live)) for name, x in self.ledger.evals.items()}
+        evals = {name: x.new_empty(len(self.live)) for name, x in self.ledger.series.evals.items()}
         held_out = [self.held_out[run] for run in self.live.tolist()] if evals else []
         for group in grouped(range(len(held_out)), lambda i: identity(held_out[i])):
             seats, params = tree.take((self.seats, self.states.params), self.seat_of_live[group])
@@ -101,18 +113,16 @@ class Cohort:
 
     def _end(self, which: Tensor, status: str, then: State | None = None) -> None:
         """End the live runs marked in `which` at their present state. The others go on from `then`, if given."""
-        for run, seat in zip(self.live[which].tolist(), self.seat_of_live[which].tolist(), strict=True):
-            self.endings[run] = Ending(status, self.steps, tree.map(lambda x, i=seat: x[i].clone(), self.states))
+        self.ledger.set(self.live[which], status, self.steps, self.states, self.seat_of_live[which])
         self.live = self.live[~which]
-        self.seat(self.states if then is None else then, self.seat_of_live[~which])
+        self._seat(self.states if then is None else then, self.seat_of_live[~which])
 
-    def seat(self, states: State, positions: Tensor) -> None:
-        """Seat the live runs, which are at `positions` in `states`. The layout depends on the endings alone."""
+    def _seat(self, states: State, positions: Tensor) -> None:
+        """Seat the live runs, which are at `positions` in `states`. The layout depends on the statuses alone."""
         if not len(self.live):
             self.seat_of_live = positions
             return
-        given_up = {run for run, end in self.endings.items() if end.status == "converged" and not self.options.compile}
-        kept = torch.tensor([run for run in range(len(self.held_out)) if run not in given_up], device=self.live.device)
+        kept = (~self.ledger.runs_that_are("converged") | bool(self.options.compile)).nonzero()[:, 0]
         self.seat_of_live = torch.searchsorted(kept, self.live)
         source = torch.zeros_like(kept)
         source[self.seat_of_live] = torch.arange(len(self.live), device=kept.device)

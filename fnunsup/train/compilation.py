@@ -89,4 +89,4 @@ def has_compiler() -> bool:
 
 @functools.cache
 def say_once(message: str) -> None:
-    warnings.warn(message, PerformanceWarning, stacklevel=2)
+    warnings.warn(message, PerformanceWarning, stacklevel=1)

@@ -45,13 +45,14 @@ class Family:
     ) -> tuple[State, Info, Tensor]:
         """The new states, the metrics, and for each run a sum that is finite if all of those are."""
 
-        def one(seat: Seats, state: State, window: Window) -> tuple[State, Info, Tensor]:
+        def one(seat: Seats, state: State, window: Window) -> tuple[State, Info]:
             algorithm = self.algorithm(seat.grid)
-            state, info = take_step(algorithm, seat.keys, state, step, data, window, size=size, shuffle=shuffle)
-            floats = [x for x in tree.leaves(_only_tensors((state, info))) if x.is_floating_point()]
-            return state, info, sum((x.sum() for x in floats), start=torch.zeros((), device=step.device))
+            return _only_tensors(take_step(algorithm, seat.keys, state, step, data, window, size=size, shuffle=shuffle))
 
-        return self._over_runs(one, seats, states, windows)
+        states, info = self._over_runs(one, seats, states, windows)
+        floats = [x for x in tree.leaves((states, info)) if x.is_floating_point()]
+        sums = [x.sum(tuple(range(1, x.ndim))) if x.ndim > 1 else x for x in floats]
+        return states, info, sum(sums, start=torch.zeros_like(windows.rows))
 
     def evaluate(self, seats: Seats, params: Tree, held_out: Tree, *, size: int) -> Info:
         def one(seat: Seats, params: Tree) -> Info:

@@ -50,6 +50,21 @@ class Sources:
             loaded.append(Inputs(data, held_out, params, data_prints | held_prints))
         return loaded
 
+    def reload(self, configs: Sequence[Config], fingerprints: Sequence[dict[str, str]]) -> list[Inputs]:
+        """The inputs of runs that were checked and started on data with these fingerprints."""
+        inputs = self.load(configs)
+        if fingerprints != [own.fingerprints for own in inputs]:
+            raise ValueError(
+                "`data` or `held_out` gave other values when called again with the same config; "
+                "draw any randomness in it from config['seed']"
+            )
+        return inputs
+
+    def own_bytes(self, inputs: Sequence[Inputs]) -> int:
+        """The size of the distinct arrays that were made for these runs."""
+        made = [getattr(own, name) for own in inputs for name in self._given if name not in self._fixed]
+        return sum({id(x): x.nbytes for x in tree.leaves(made) if x is not None}.values())
+
 
 class _Store:
     """Checks arrays, and maps equal ones to one tensor."""

@@ -1,65 +1,124 @@
-"""What has been measured for runs that train together, and how each one ended."""
+"""What has been measured for runs that train together, and where each one stands."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fnunsup import tree
+from fnunsup.train.configs import Config
 from fnunsup.train.options import Options
-from fnunsup.train.protocol import Info
+from fnunsup.train.protocol import Info, State
+from fnunsup.train.runs import Run
 from fnunsup.train.stopping import sign
 from fnunsup.tree import Tree
 
+STATUSES = ("unfinished", "finished", "converged", "diverged")
+
+
+class Series(NamedTuple):
+    history: Info  # [steps, runs]
+    evals: Info  # [readings, runs]
+
+
+class Standing(NamedTuple):
+    """Every tensor has a first axis of runs."""
+
+    states: State
+    status: Tensor  # an index into STATUSES
+    steps: Tensor
+    readings: Tensor
+    best_params: Tree  # () without `keep_best`
+    best_cost: Tensor
+    plateau_cost: Tensor
+    stale: Tensor
+
 
 class Ledger:
-    """Tensors have an axis of all the runs; the `runs` argument of a method says which rows it is given."""
+    """The `runs` argument of a method says which runs the rows of its other arguments belong to."""
 
-    def __init__(self, options: Options, metrics: Info, held_out_metrics: Info, params: Tree) -> None:
-        count, steps = tree.rows(params), options.steps
-        device = tree.leaves(params)[0].device
-        self.options = options
-        self.history = {name: x.new_empty(steps, count) for name, x in metrics.items()}
-        readings = -(-steps // options.interval)
-        self.evals = {name: x.new_empty(readings, count) for name, x in held_out_metrics.items()}
-        self.best_params = tree.map(torch.clone, params) if options.keep_best else None
-        self.best_cost = torch.full((count,), torch.inf, dtype=torch.float64, device=device)
-        self.plateau_cost = self.best_cost.clone()
-        self.stale = torch.zeros(count, dtype=torch.int64, device=device)
-        self.readings = torch.zeros_like(self.stale)
+    def __init__(self, options: Options, metrics: Info, held_out_metrics: Info, states: State) -> None:
+        count, self.options = tree.rows(states), options
+        self.series = Series(
+            {name: x.new_empty(options.steps, count) for name, x in metrics.items()},
+            {name: x.new_empty(self._readings(options.steps), count) for name, x in held_out_metrics.items()},
+        )
+        zeros = torch.zeros(count, dtype=torch.int64, device=tree.leaves(states)[0].device)
+        worst = torch.full_like(zeros, torch.inf, dtype=torch.float64)
+        best_params = states.params if options.keep_best else ()
+        self.standing = tree.map(torch.clone, Standing(states, zeros, zeros, zeros, best_params, worst, worst, zeros))
+
+    def runs_that_are(self, status: str) -> Tensor:
+        return self.standing.status == STATUSES.index(status)
 
     def add_step(self, step: int, runs: Tensor, info: Info) -> None:
-        for name, values in info.items():
-            self.history[name][step, runs] = values
+        for name, column in self.series.history.items():
+            if step % self.options.interval == 0:  # the cells of runs that have ended are saved too
+                column[step : step + self.options.interval] = torch.nan
+            column[step, runs] = info[name]
 
     def add_reading(self, steps: int, runs: Tensor, evals: Info, params: Tree, seats: Tensor) -> Tensor:
-        """Note the reading after `steps` steps, and say which of `runs` have converged.
-
-        `seats` says where each of them is in `params`.
-        """
-        options = self.options
-        for name, values in evals.items():
-            self.evals[name][(steps - 1) // options.interval, runs] = values
-        self.readings[runs] += 1
-
-        def read(metric: str) -> Tensor:
-            if metric in evals:
-                return evals[metric]
-            return self.history[metric][max(0, steps - options.interval) : steps, runs].double().mean(0)
-
+        """Note the reading after `steps` steps, and say which runs have converged. They are at `seats` in `params`."""
+        options, standing = self.options, self.standing
+        for name, column in self.series.evals.items():
+            column[self._readings(steps) - 1] = torch.nan
+            column[self._readings(steps) - 1, runs] = evals[name]
+        standing.readings[runs] += 1
         if options.keep_best:
-            cost = sign(options.keep_best[1]) * read(options.keep_best[0])
-            better = cost < self.best_cost[runs]
-            self.best_cost[runs[better]] = cost[better]
-            tree.map(lambda best, new: best.index_copy_(0, runs[better], new[seats[better]]), self.best_params, params)
+            cost = sign(options.keep_best[1]) * self.reading(options.keep_best[0], steps)[runs]
+            better = cost < standing.best_cost[runs]
+            standing.best_cost[runs[better]] = cost[better]
+            _put(standing.best_params, runs[better], params, seats[better])
         if options.stop is None or steps % options.interval:
             return torch.zeros_like(runs, dtype=torch.bool)
-        self.plateau_cost[runs], self.stale[runs] = options.stop.update(
-            self.plateau_cost[runs], self.stale[runs], read(options.stop.metric), steps
+        standing.plateau_cost[runs], standing.stale[runs] = options.stop.update(
+            standing.plateau_cost[runs], standing.stale[runs], self.reading(options.stop.metric, steps)[runs], steps
         )
-        return self.stale[runs] >= options.stop.patience
+        return standing.stale[runs] >= options.stop.patience
 
-    def of_run(self, run: int, steps: int) -> tuple[Info, Info, Tree]:
-        """The history, held-out readings and best params of a run that has taken `steps` steps."""
-        readings = int(self.readings[run])
-        history = {name: x[:steps, run].clone() for name, x in self.history.items()}
-        evals = {name: x[:readings, run].clone() for name, x in self.evals.items()}
-        return history, evals, tree.map(lambda x: x[run].clone(), self.best_params) if self.options.keep_best else None
+    def reading(self, metric: str, steps: int) -> Tensor:
+        """Of every run, after `steps` steps."""
+        if metric in self.series.evals:
+            return self.series.evals[metric][self._readings(steps) - 1]
+        return self.series.history[metric][max(0, steps - self.options.interval) : steps].double().mean(0)
+
+    def set(self, runs: Tensor, status: str, steps: int, states: State, seats: Tensor) -> None:
+        """Note where `runs` stand. They are at `seats` in `states`."""
+        self.standing.status[runs], self.standing.steps[runs] = STATUSES.index(status), steps
+        _put(self.standing.states, runs, states, seats)
+
+    def so_far(self) -> Series:
+        steps, readings = int(self.standing.steps.max()), int(self.standing.readings.max())
+        return Series(tree.take(self.series.history, slice(steps)), tree.take(self.series.evals, slice(readings)))
+
+    def restore(self, series: Series, standing: Standing) -> None:
+        """Leaves are matched by path, so a class that has moved since the save does not matter."""
+        saved, steps = tree.paths(standing), int(standing.steps.max())
+        for path, own in tree.paths(self.standing).items():
+            own.copy_(saved[path])
+        for columns, saved_columns in zip(self.series, series, strict=True):
+            for name, rows in saved_columns.items():
+                columns[name][: len(rows)] = rows
+        for column in self.series.history.values():
+            column[steps : steps + self.options.interval] = torch.nan
+
+    def _readings(self, steps: int) -> int:
+        return -(-steps // self.options.interval)
+
+
+def as_runs(series: Series, standing: Standing, configs: Sequence[Config], records: Sequence[Any]) -> list[Run]:
+    def one(run: int) -> Run:
+        own = tree.map(lambda x: x[run].clone(), standing)
+        history = {name: x[: own.steps, run].clone() for name, x in series.history.items()}
+        evals = {name: x[: own.readings, run].clone() for name, x in series.evals.items()}
+        record = copy.deepcopy(records[run]) | {"steps_taken": int(own.steps)}
+        best_params = own.best_params if record["keep_best"] else None
+        return Run(own.states, best_params, history, evals, STATUSES[own.status], configs[run], record)
+
+    return [one(run) for run in range(len(configs))]
+
+
+def _put(target: Tree, rows: Tensor, source: Tree, seats: Tensor) -> None:
+    tree.map(lambda into, x: into.index_copy_(0, rows, x[seats]), target, source)

@@ -1,24 +1,32 @@
 """The options of `fit` and `sweep`, checked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from os import PathLike
+from typing import Any, TypeAlias
 
 from fnunsup import _checks
 from fnunsup.train.stopping import Plateau, sign
 
+Callback: TypeAlias = Callable[[dict[str, Any], int, dict[str, float]], object]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     steps: int
     batch_size: int | None = None
     every: int | None = None
     keep_best: tuple[str, str] | None = None
     stop: Plateau | None = None
+    checkpoint: str | PathLike[str] | None = None
+    save_every: int | None = None
+    callback: Callback | None = None
     compile: bool = False
     progress: bool = True
 
     def __post_init__(self) -> None:
         _checks.count("steps", self.steps)
-        for name in ("batch_size", "every"):
+        for name in ("batch_size", "every", "save_every"):
             if getattr(self, name) is not None:
                 _checks.count(name, getattr(self, name))
         if self.keep_best is not None:
@@ -29,8 +37,26 @@ class Options:
             sign(self.keep_best[1])
         if self.stop is not None and not isinstance(self.stop, Plateau):
             raise TypeError(f"`stop` must come from fu.plateau, not be {self.stop!r}")
+        if not isinstance(self.checkpoint, str | PathLike | None):
+            raise TypeError(f"`checkpoint` must be the path of a folder, not {self.checkpoint!r}")
+        if self.callback is not None and not callable(self.callback):
+            raise TypeError(f"`callback` must be a function of (config, step, metrics), not {self.callback!r}")
+
+    def settings(self) -> dict[str, Any]:
+        """Those that affect the result of a given number of steps, as plain data."""
+        return {
+            "batch_size": self.batch_size and int(self.batch_size),
+            "every": self.interval,
+            "keep_best": list(self.keep_best) if self.keep_best else None,
+            "stop": self.stop._asdict() if self.stop else None,
+            "compile": bool(self.compile),
+        }
+
+    @property
+    def save_interval(self) -> int:
+        return self.save_every or self.every or 100
 
     @property
     def interval(self) -> int:
         """Steps between readings. The default does not depend on `steps`, so a longer run extends a shorter one."""
-        return self.every or (1 if self.batch_size is None else 100)
+        return int(self.every or (1 if self.batch_size is None else 100))

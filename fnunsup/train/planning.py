@@ -15,6 +15,8 @@ from fnunsup.train.protocol import Info, State
 from fnunsup.train.step import check_batch_size, on_device_of
 from fnunsup.train.stopping import check_metric
 
+_GLOBAL_RANDOMNESS = "the algorithm uses torch's global random numbers; draw from its key with fu.random instead"
+
 
 class Chunk(NamedTuple):
     """Consecutive runs with the same static values, whose inputs are in memory together."""
@@ -30,7 +32,8 @@ class Plan(NamedTuple):
     members: list[int]
     seats: Seats
     states: State
-    metrics: tuple[Info, Info]  # examples of the training and held-out metrics
+    tried: int  # the position of a run whose first step works
+    metrics: tuple[Info, Info]  # its training and held-out metrics
 
 
 def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
@@ -40,6 +43,8 @@ def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]
     try:
         plans = _plan(chunk, inputs, options)
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        if "randomness error mode" in str(error):  # from vmap
+            raise ValueError(_GLOBAL_RANDOMNESS) from error
         if names := _unbatchable(chunk, inputs, options):
             raise ValueError(
                 f"{names} in `grid` cannot be batched: a grid value reaches `make` as a tensor, so it cannot set "
@@ -48,7 +53,7 @@ def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]
         raise
     if not torch.equal(generator, torch.get_rng_state()):
         torch.set_rng_state(generator)
-        raise ValueError("the algorithm uses torch's global random numbers; draw from its key with fu.random instead")
+        raise ValueError(_GLOBAL_RANDOMNESS)
     return plans
 
 
@@ -76,13 +81,15 @@ def _plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan
         members = [i for own_members, _ in group for i in own_members]
         states = tree.map(lambda *xs: torch.cat(xs).contiguous(), *(states for _, states in group))
         own_seats = tree.take(seats, torch.tensor(members))
-        metrics = _try(chunk.family, own_seats, states, [inputs[i] for i in members], options)
-        plans.append(Plan(members, own_seats, states, metrics))
+        tried, metrics = _try(chunk.family, own_seats, states, [inputs[i] for i in members], options)
+        plans.append(Plan(members, own_seats, states, tried, metrics))
     return plans
 
 
-def _try(family: Family, seats: Seats, states: State, inputs: Sequence[Inputs], options: Options) -> tuple[Info, Info]:
-    """The metrics of one step of one run, and of an evaluation on each held-out set."""
+def _try(
+    family: Family, seats: Seats, states: State, inputs: Sequence[Inputs], options: Options
+) -> tuple[int, tuple[Info, Info]]:
+    """Take one step of one run and evaluate it on each held-out set. Gives that run and its metrics."""
     size = options.batch_size or tree.rows(inputs[0].data)
     for i, own in enumerate(inputs):
         seat, state = tree.take((seats, states), slice(i, i + 1))
@@ -105,7 +112,7 @@ def _try(family: Family, seats: Seats, states: State, inputs: Sequence[Inputs], 
         check_metric("keep_best", options.keep_best[0], [*metrics, *evals])
     if options.stop:
         check_metric("stop", options.stop.metric, [*metrics, *evals])
-    return metrics, evals
+    return i, (metrics, evals)
 
 
 def _check_stable(before: State, after: State) -> None:

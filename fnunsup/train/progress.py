@@ -1,6 +1,6 @@
 """The progress bar, and the hint that compiling would pay. The clock decides nothing else."""
 
-import time
+from time import monotonic
 
 from tqdm.auto import tqdm
 
@@ -15,18 +15,25 @@ class Progress:
     """Counts steps, each weighted by the share of all runs that takes it."""
 
     def __init__(self, runs: int, options: Options) -> None:
-        self._runs, self._steps, self._done = runs, options.steps, 0
+        self._runs, self._steps = runs, options.steps
+        self._done = self._skipped = 0
         self._may_hint = not options.compile
-        self._start = time.monotonic()
+        self._start = monotonic()
         label = f"{runs} runs" if runs > 1 else None
         self._bar = tqdm(total=options.steps, desc=label, unit="step", disable=not options.progress)
         self._may_project = options.stop is None
 
+    def skip(self, run_steps: int) -> None:
+        """Count steps that cost no time: those in a checkpoint, or after a run's end."""
+        self._skipped += run_steps
+        self.add(run_steps)
+
     def add(self, run_steps: int) -> None:
         self._done += run_steps
         self._bar.update(self._done // self._runs - self._bar.n)
-        if self._may_hint and (elapsed := time.monotonic() - self._start) > _WATCH:
-            expected = elapsed * self._runs * self._steps / max(1, self._done) if self._may_project else elapsed
+        if self._may_hint and (elapsed := monotonic() - self._start) > _WATCH:
+            share = (self._done - self._skipped) / max(1, self._runs * self._steps - self._skipped)
+            expected = elapsed / share if self._may_project and share else elapsed
             if expected > _WORTH_COMPILING:
                 self._may_hint = False
                 if compilation.has_compiler():

@@ -8,21 +8,15 @@ over the turns. Start-up is the time of the short call: cold, with an empty comp
 
 import argparse
 import contextlib
-import gzip
-import json
-import multiprocessing
 import os
-import resource
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import harness
 import numpy as np
 
-FASHION = Path("/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz")
 RATE = 1e-3
 
 
@@ -38,15 +32,13 @@ class Case(NamedTuple):
         return f"{self.features}-{self.hidden}-{self.latent}, {self.batch}, {self.seeds}"
 
 
-CASES = [Case(8, 32, 2, 64, 256, 1000), Case(64, 128, 8, 64, 32, 1000), Case(784, 256, 16, 128, 8, 300)]
+CASES = [Case(8, 32, 2, 64, 256, 600), Case(64, 128, 8, 64, 32, 600), Case(784, 256, 16, 128, 8, 200)]
 
 
-def load(case: Case, fashion: Path) -> np.ndarray:
+def load(case: Case) -> np.ndarray:
     """Fashion-MNIST for 784 features, the digits for 64, and the fourth line of each digit for 8."""
     if case.features == 784:
-        with gzip.open(fashion) as file:
-            pixels = np.frombuffer(file.read(16 + 10_000 * 784), np.uint8, offset=16)
-        return pixels.reshape(-1, 784).astype(np.float32) / 255
+        return harness.fashion_images(10_000)
     from sklearn.datasets import load_digits
 
     x = (load_digits().data / 16).astype(np.float32)
@@ -169,42 +161,24 @@ SHORT = 10  # steps
 LOOP_SEEDS = 8  # the loop's seeds run one after another, so its time for more of them is a multiple
 
 
-train = None  # the contender of this process
-
-
-def set_up(name: str, case: Case, x: np.ndarray, cache: str) -> None:
-    global train
+def contender(name: str, case: Case, x: np.ndarray, cache: str):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-    train = CONTENDERS[name](case, x)
-
-
-def timed_call(steps: int) -> tuple[float, np.ndarray, float]:
-    """Seconds, each seed's ELBO over the last 100 steps, and the peak megabytes of the process."""
-    start = time.perf_counter()
-    losses = train(steps)
-    seconds = time.perf_counter() - start
-    return seconds, -losses[:, -100:].mean(1), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return CONTENDERS[name](case, x)
 
 
 def measure(case: Case, x: np.ndarray, turns: int) -> dict[str, dict[str, float]]:
     seeds = {name: min(case.seeds, LOOP_SEEDS) if name.startswith("loop") else case.seeds for name in CONTENDERS}
-    with contextlib.ExitStack() as stack:
-        cache, spawn = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
-        workers = {
-            name: stack.enter_context(ProcessPoolExecutor(1, spawn, set_up, (name, case._replace(seeds=n), x, cache)))
-            for name, n in seeds.items()
-        }
-
-        def call(name, steps):
-            return workers[name].submit(timed_call, steps).result()
-
-        cold = {name: call(name, SHORT)[0] for name in CONTENDERS}
-        call("jax", case.steps)  # it compiles once for each length
-        calls = [{name: (call(name, SHORT), call(name, case.steps)) for name in CONTENDERS} for _ in range(turns)]
+    with tempfile.TemporaryDirectory() as cache:
+        makers = {name: partial(contender, name, case._replace(seeds=n), x, cache) for name, n in seeds.items()}
+        with harness.workers(makers) as call:
+            cold = {name: call(name, SHORT).seconds for name in CONTENDERS}
+            call("jax", case.steps)  # it compiles once for each length
+            calls = [{name: (call(name, SHORT), call(name, case.steps)) for name in CONTENDERS} for _ in range(turns)]
     results = {}
     for name in CONTENDERS:
-        short, long = (np.array([turn[name][i][0] for turn in calls]) for i in (0, 1))
-        _, elbos, peak = calls[-1][name][1]
+        short, long = (np.array([turn[name][i].seconds for turn in calls]) for i in (0, 1))
+        _, losses, peak = calls[-1][name][1]
+        elbos = -losses[:, -100:].mean(1)
         results[name] = {
             "ms_per_step": 1000 * np.median(long - short) / (case.steps - SHORT) * case.seeds / seeds[name],
             "cold_start_s": cold[name],
@@ -220,14 +194,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", type=int, nargs="+", choices=range(len(CASES)), default=range(len(CASES)))
     parser.add_argument("--turns", type=int, default=3, help="timings of each contender")
-    parser.add_argument("--fashion", type=Path, default=FASHION, help="the IDX file of training images")
     parser.add_argument("--quick", action="store_true", help="a tiny case, to see that the script works")
     parser.add_argument("--out", type=Path, default=Path("out/bench-sweep"), help="folder for metrics.json")
     args = parser.parse_args()
 
     metrics, disagree = {}, []
     for case in [Case(8, 8, 2, 16, 8, 100)] if args.quick else [CASES[i] for i in args.cases]:
-        results = measure(case, load(case, args.fashion), 1 if args.quick else args.turns)
+        results = measure(case, load(case), 1 if args.quick else args.turns)
         print(f"\n{case}: {case.steps} steps")
         print(f"{'':20}{'ms/step':>9}{'× loop':>8}{'× jax':>7}{'cold s':>8}{'warm s':>8}{'peak MB':>9}   ELBO ± s.e.")
         loop = results["loop"]
@@ -244,8 +217,7 @@ def main() -> None:
             metrics.update({f"{case}/{name}/{key}": value for key, value in own.items()})
             if not abs(own["elbo"] - loop["elbo"]) <= 4 * np.hypot(own["elbo_error"], loop["elbo_error"]):
                 disagree.append(f"{name} on {case}")
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
+    harness.write_metrics(args.out, metrics)
     if disagree:
         raise SystemExit(f"the ELBO is over four standard errors from the loop's for: {', '.join(disagree)}")
 

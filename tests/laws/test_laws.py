@@ -105,7 +105,9 @@ def test_a_failing_run_fails_alone(case):
 
         def step(key, state, batch):
             carry, count = state.carry
-            spoilt = fu.tree.map(lambda x: torch.where(count == at, torch.nan, x) if x.is_floating_point() else x, state.params)
+            spoilt = fu.tree.map(
+                lambda x: torch.where(count == at, torch.nan, x) if x.is_floating_point() else x, state.params
+            )
             (params, carry), info = inner.step(key, fu.State(spoilt, carry), batch)
             return fu.State(params, (carry, count + 1)), info
 
@@ -132,7 +134,9 @@ def test_the_objective_never_worsens(case):
 def test_float32_at_an_offset_gets_the_float64_answer(case):
     shifted = fu.tree.map(lambda x: x + 4096 if x.is_floating_point() else x, case.data)
     exact = fu.tree.map(lambda x: x.double() - 4096 if x.is_floating_point() else x, shifted)
-    got, wanted = (sweep(case._replace(data=x)).map(lambda run: run.history[case.offset_free].double()) for x in (shifted, exact))
+    got, wanted = (
+        sweep(case._replace(data=x)).map(lambda run: run.history[case.offset_free].double()) for x in (shifted, exact)
+    )
     assert_close(got, wanted, rtol=5e-4)
 
 

@@ -10,6 +10,7 @@ from tests.helpers import normal
 KEY = fu.random.key(0)
 
 
+@pytest.mark.slow
 def test_it_learns_a_gaussian_and_reaches_the_value_of_the_equilibrium():
     x, model = 0.5 * normal(0, 2000, 1) + 2, gan.mlp(1, [16], 2)
 
@@ -28,7 +29,9 @@ def test_one_step_of_the_generator_by_hand(loss, slope):
     """The generator gives a constant g = 0, and the frozen critic the logit g − log 3, so D = 1/4."""
     constant = fu.nn.Net(lambda key: torch.zeros(1), lambda g, z, key=None: g.expand(len(z), 1))
     critic = fu.nn.Net(lambda key: torch.tensor(-math.log(3)), lambda bias, x, key=None: x + bias)
-    algorithm = gan.algorithm(gan.Model(constant, critic, 1), fu.optim.sgd(1.0), critic_optimizer=fu.optim.sgd(0.0), loss=loss)
+    algorithm = gan.algorithm(
+        gan.Model(constant, critic, 1), fu.optim.sgd(1.0), critic_optimizer=fu.optim.sgd(0.0), loss=loss
+    )
     run = fu.fit(KEY, algorithm, torch.zeros(4, 1), steps=1, progress=False)
     assert run.params.generator == pytest.approx(slope)
     assert run.final("critic/loss") == pytest.approx(-math.log(1 / 4) - math.log(3 / 4))

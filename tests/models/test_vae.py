@@ -17,7 +17,7 @@ def test_a_linear_model_reaches_the_exact_log_likelihood():
     exact = MultivariateNormal(x.mean(0), covariance).log_prob(x).mean()
     algorithm = vae.algorithm(vae.mlp(3, [], 1, likelihood="gaussian"), fu.optim.adam(fu.optim.cosine(0.1, 300)))
     run = fu.fit(KEY, algorithm, x, steps=300, every=300, held_out=x.repeat(50, 1), progress=False)
-    assert run.final("val/elbo") == pytest.approx(exact, abs=0.03)
+    assert run.final("val/elbo") == pytest.approx(exact.item(), abs=0.03)
 
 
 def test_annealing_weights_the_loss_and_leaves_the_reported_elbo_alone():
@@ -41,7 +41,9 @@ def test_the_networks_state_is_carried_in_training_and_evaluation_has_no_dropout
     model = vae.Model(*(fu.nn.sequential(net, fu.nn.dropout(0.5), counter) for net in plain[:2]), 2)
     encoder, decoder = params = fu.fit(KEY, vae.algorithm(model, fu.optim.adam()), x, steps=3, progress=False).params
     assert encoder[2]["buffers"] == decoder[2]["buffers"] == 3
-    torch.testing.assert_close(vae.evaluate(model, params, KEY, x), vae.evaluate(plain, vae.Params(encoder[0], decoder[0]), KEY, x))
+    torch.testing.assert_close(
+        vae.evaluate(model, params, KEY, x), vae.evaluate(plain, vae.Params(encoder[0], decoder[0]), KEY, x)
+    )
 
 
 def test_samples_and_codes():

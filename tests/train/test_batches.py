@@ -41,7 +41,7 @@ def test_batches_of_sorted_data_vary_as_random_samples_do():
     batches = vmap(lambda step: batch_indices(KEY, step, torch.tensor(rows), size))(torch.arange(6000))
     for feature in torch.arange(rows).double(), (torch.arange(rows) % 39).double():  # 39 is the grid's width
         expected = feature.var() / size * (1 - size / rows)
-        assert feature[batches].mean(1).var() == pytest.approx(expected, rel=0.08)
+        assert feature[batches].mean(1).var() == pytest.approx(expected.item(), rel=0.08)
     assert batches.flatten().bincount().min() > 0.9 * 6000 * size / rows  # no row is always the one left over
 
 

@@ -30,7 +30,7 @@ def test_descend_trains_only_what_it_should_and_takes_the_rest_from_the_loss():
 
     run = fit(fu.descend(loss, None, fu.optim.sgd(0.25), wrt="enc"), steps=3, params=params)
     got = {path: x.item() for path, x in fu.tree.paths(run.params).items()}
-    assert got == {"enc/w": 0.25, "enc/buffers/seen": 8, "enc/calls": 3, "encoder": 31, "frozen": 1}
+    assert got == pytest.approx({"enc/w": 0.25, "enc/buffers/seen": 8, "enc/calls": 3, "encoder": 31, "frozen": 1})
 
 
 def counting(name):
@@ -48,7 +48,7 @@ def test_parts_have_their_own_counts_keys_and_prefixes_and_run_in_order():
         copy=fu.map_params(lambda params, key, x: {**params, "c": params["a"] + params["b"]}),
     )
     run = fit(algorithm, steps=2)
-    assert {name: x.item() for name, x in run.params.items()} == {"a": -2, "b": -6, "c": -8}
+    assert {name: x.item() for name, x in run.params.items()} == pytest.approx({"a": -2, "b": -6, "c": -8})
     assert run.history["a/count"].tolist() == [0, 1]
     assert run.history["b/count"].tolist() == [1, 4]
     assert run.history["b/first"][0] == pytest.approx(X[::4, 0].mean())
@@ -88,7 +88,7 @@ def test_unroll_has_the_closed_form_hypergradient():
         state, _ = fu.unroll(KEY, mean_finder(lr), X, steps=5, params={"mean": torch.zeros(2)})
         return state.params["mean"][0]
 
-    assert torch.func.grad(final)(torch.tensor(0.1)) == pytest.approx(X[:, 0].mean() * 5 * 0.9**4, rel=1e-5)
+    assert_close(torch.func.grad(final)(torch.tensor(0.1)), X[:, 0].mean() * 5 * 0.9**4)
 
 
 def descending(loss, **options):
@@ -110,7 +110,10 @@ def descending(loss, **options):
         (lambda: averaging(rate=1.5), "`rate`"),
         (lambda: fu.repeat(mean_finder(), 5, split=True), "raise `batch_size`"),
         (lambda: fu.alternate(None, a=print), "each an Algorithm"),
-        (lambda: fu.alternate(lambda k, x: x[0], a=fu.map_params(lambda p, k, x: p.double())), "a step changed 'params'"),
+        (
+            lambda: fu.alternate(lambda k, x: x[0], a=fu.map_params(lambda p, k, x: p.double())),
+            "a step changed 'params'",
+        ),
     ],
 )
 def test_bad_input(make, message):

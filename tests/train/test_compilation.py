@@ -41,9 +41,12 @@ def pulled_towards(target):
 
 
 def test_other_seeds_grid_values_data_and_closed_over_tensors_reuse_the_program(graphs):
-    for i in range(2):
-        target = torch.full((2,), float(i))
-        assert_compiled_equals_eager(make=lambda scale: pulled_towards(scale * target), data=X + i, seeds=[i, 5], grid={"scale": [i + 0.5]}, steps=3 + i)  # noqa: B023
+    def check(i):
+        target, options = torch.full((2,), float(i)), {"seeds": [i, 5], "grid": {"scale": [i + 0.5]}, "steps": 3 + i}
+        assert_compiled_equals_eager(make=lambda scale: pulled_towards(scale * target), data=X + i, **options)
+
+    check(0)
+    check(1)
     assert len(graphs) == 1
 
 
@@ -64,7 +67,9 @@ def test_runs_end_one_by_one_in_a_compiled_sweep():
         return X[: 30 + config["seed"]]
 
     stop = fu.plateau("loss", "min", tol=0.05)
-    assert_compiled_equals_eager(data=rows_of, grid={"lr": [1e12, 0.9, 0.2]}, batch_size=30, steps=9, every=1, stop=stop)
+    assert_compiled_equals_eager(
+        data=rows_of, grid={"lr": [1e12, 0.9, 0.2]}, batch_size=30, steps=9, every=1, stop=stop
+    )
 
 
 @pytest.mark.slow
@@ -80,11 +85,12 @@ def test_without_a_compiler_it_says_so_once_and_runs_eagerly():
 import warnings
 from tests.train.test_compilation import sweep
 warnings.simplefilter("always")
-print([sweep(compile=flag)[0].final("loss") == sweep()[0].final("loss") for flag in (True, True)], sweep(compile=True)[0].record["compile"])
+runs = [sweep(compile=flag)[0] for flag in (True, True, False)]
+print([run.record["compile"] for run in runs], len({run.final("loss") for run in runs}))
 """
     environment = {**os.environ, "CXX": "/no/such/compiler"}
     done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout == "[True, True] False\n", done.stderr
+    assert done.stdout == "[False, False, False] 1\n", done.stderr
     assert done.stderr.count("needs a C++ compiler") == 1
 
 

@@ -89,7 +89,12 @@ def test_per_run_inputs_equal_separate_fits(batch_size, chunk, programs, cohorts
 
 def test_stepwise_em_scales_to_each_runs_own_row_count():
     def make():
-        return fu.em(lambda key, x: torch.zeros(()), lambda p, key, x: (torch.ones(len(x)).sum(), {}), lambda p, s, n: s, rate=0.5)
+        return fu.em(
+            lambda key, x: torch.zeros(()),
+            lambda p, key, x: (torch.ones(len(x)).sum(), {}),
+            lambda p, s, n: s,
+            rate=0.5,
+        )
 
     assert sweep(make, rows_of, seeds=4, batch_size=5).map(lambda run: run.params.item()) == [20, 20, 25, 25]
 
@@ -167,7 +172,10 @@ def branching(lr, wide):
         ({"grid": {"lr": []}}, "is empty"),
         ({"grid": {"lr": ["high", "low"]}}, r"`grid\['lr'\]`.*move it to `static`"),
         ({"grid": {"lr": [[1], [1, 2]]}}, r"`grid\['lr'\]`.*move it to `static`"),
-        ({"make": small_vae, "data": X.sigmoid(), "grid": {"beta": [1], "latent": [2, 4]}}, r"\['latent'\] in `grid`.*`static`"),
+        (
+            {"make": small_vae, "data": X.sigmoid(), "grid": {"beta": [1], "latent": [2, 4]}},
+            r"\['latent'\] in `grid`.*`static`",
+        ),
         ({"make": branching, "grid": {"lr": [1], "wide": [True, False]}}, r"\['wide'\] in `grid`.*`static`"),
         ({"keep_best": ("los", "min")}, r"`keep_best` names the unknown metric 'los'; use one of \['loss'\]"),
         ({"stop": fu.plateau("val/loss", "min", tol=0)}, "`stop` names.*pass `held_out`"),
@@ -176,6 +184,7 @@ def branching(lr, wide):
         ({"make": lambda: mean_finder()._replace(evaluate=None), "held_out": X}, "no `evaluate`"),
         ({"make": mean_finder()}, "pass `lambda: algorithm`"),
         ({"make": lambda: None}, "expected an Algorithm"),
+        ({"make": lambda: fu.map_params(lambda p, key, x: torch.rand(())), "params": X[0, 0]}, "fu.random"),
         ({"seeds": 0}, "`seeds` must be at least 1"),
         ({"seeds": [1, 1]}, "`seeds` repeats"),
         ({"steps": 1e3}, "`steps` must be a Python int"),

@@ -1,0 +1,1 @@
+"""Saving, loading and checkpoints. docs/storage.md describes the format."""

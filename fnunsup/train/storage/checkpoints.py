@@ -1,0 +1,98 @@
+"""A folder in which a call saves its cohorts as they train, and from which the same call resumes."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from fnunsup import tree
+from fnunsup.train.cohort import Cohort
+from fnunsup.train.ledger import Series, Standing, as_runs
+from fnunsup.train.runs import Run, Runs
+from fnunsup.train.storage import files, identity
+
+_CALL = "call.safetensors"
+# The history is sealed into files of this many rows, so that a save does not slow down as it grows.
+_SEGMENT = 1000
+
+
+@contextlib.contextmanager
+def opened(folder: Path, call: dict[str, Any]) -> Iterator[None]:
+    """Hold the folder for this call, or refuse it if another call uses it or has used it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / "lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise RuntimeError(f"`checkpoint` {folder} is in use by another run; wait, or use another folder") from None
+    with held:
+        if (folder / _CALL).exists():
+            if differences := identity.differences(files.read(folder / _CALL)[1], call):
+                listed = "".join(f"\n- {difference}" for difference in differences)
+                raise ValueError(
+                    f"`checkpoint` {folder} belongs to a different call, and was left as it is. Use another folder, "
+                    f"or undo these changes:{listed}"
+                )
+        elif any(folder.glob("cohort-*.safetensors")):
+            raise ValueError(f"`checkpoint` {folder} has runs but no {_CALL} to say whose; use another folder")
+        else:
+            files.write(folder / _CALL, "call", call)
+        for left_over in folder.glob(f".*{files.PARTIAL}"):
+            left_over.unlink()
+        yield
+
+
+class Slot:
+    """The files of one cohort. `who` gives its runs' places in the sweep, configs and records."""
+
+    def __init__(self, folder: Path, number: int, who: dict[str, Any]) -> None:
+        self._path, self._who = folder / f"cohort-{number}.safetensors", who
+        self._sealed = {"history": 0, "evals": 0}
+
+    def save(self, cohort: Cohort, resume: Standing | None = None) -> None:
+        """`resume` is the standing to go on from, if that is not the present one."""
+        standings, tails = {"standing": cohort.standing()._asdict(), "resume": resume and resume._asdict()}, {}
+        for name, columns in cohort.ledger.so_far()._asdict().items():
+            # The last row is never sealed: if it is a closing reading, a longer call replaces it.
+            while columns and (start := self._sealed[name] * _SEGMENT) + _SEGMENT < tree.rows(columns):
+                rows = tree.take(columns, slice(start, start + _SEGMENT))
+                files.write(_segment(self._path, name, self._sealed[name]), "rows", rows)
+                self._sealed[name] += 1
+            tails[name] = tree.take(columns, slice(self._sealed[name] * _SEGMENT, None))
+        files.write(self._path, "cohort", {**standings, "sealed": self._sealed, "tails": tails, **self._who})
+
+    def resume(self, cohort: Cohort) -> None:
+        """Bring a new cohort to where it was saved, if it was."""
+        if not self._path.exists():
+            return
+        saved, series = _read(self._path)
+        standing, steps = Standing(**(saved["resume"] or saved["standing"])), cohort.options.steps
+        if (reached := int(standing.steps.max())) > steps:
+            raise ValueError(f"`steps` is {steps}, but `checkpoint` has reached step {reached}; ask for at least that")
+        self._sealed = saved["sealed"]
+        cohort.restore(series, standing)
+
+
+def load(folder: Path) -> Runs:
+    """The runs that have been saved, in the order of their sweep."""
+    placed: dict[int, Run] = {}
+    for saved, series in map(_read, folder.glob("cohort-*.safetensors")):
+        runs = as_runs(series, Standing(**saved["standing"]), saved["configs"], saved["records"])
+        placed.update(zip(saved["places"], runs, strict=True))
+    if not placed:
+        raise FileNotFoundError(f"{folder} holds no saved runs")
+    return Runs(placed[place] for place in sorted(placed))
+
+
+def _read(path: Path) -> tuple[dict[str, Any], Series]:
+    saved, series = files.read(path)[1], {}
+    for name, tail in saved["tails"].items():
+        segments = [files.read(_segment(path, name, i))[1] for i in range(saved["sealed"][name])]
+        series[name] = tree.map(lambda *parts: torch.cat(parts), *segments, tail)
+    return saved, Series(**series)
+
+
+def _segment(path: Path, name: str, index: int) -> Path:
+    return path.with_stem(f"{path.stem.replace('cohort', name)}-{index}")
