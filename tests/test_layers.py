@@ -1,0 +1,30 @@
+"""Imports point one way: an objective knows no model, and the loop names none."""
+
+import ast
+
+import pytest
+
+from tests.helpers import ROOT
+
+LAYERS = [
+    ["version", "_checks", "_describe", "_numerics", "random", "tree"],
+    ["objectives", "nn", "optim"],
+    ["metrics", "stats", "data"],
+    ["train"],
+    ["per_example"],
+    ["models"],
+    ["evaluate"],
+    ["plot", "testing"],
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+PACKAGE = ROOT / "fnunsup"
+
+
+@pytest.mark.parametrize("part", sorted({path.stem for path in PACKAGE.glob("[!.]*")} - {"__init__", "__pycache__", "py"}))
+def test_a_part_imports_only_from_its_own_layer_and_those_before(part):
+    imported = set()
+    for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("fnunsup"):
+                imported |= {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names}
+    assert {name for name in imported if LEVEL[name] > LEVEL[part]} == set()
