@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks
 from fnunsup._numerics import row_sums, safe_sqrt, widen
+from fnunsup.objectives import _arguments
 
 
 def minimax(real_logits: Float[Tensor, " rows"], fake_logits: Float[Tensor, " rows"]) -> Tensor:
@@ -16,7 +16,7 @@ def minimax(real_logits: Float[Tensor, " rows"], fake_logits: Float[Tensor, " ro
 
     Logits of shape [rows, 1] work too.
     """
-    _checks.same_shape(real_logits=real_logits, fake_logits=fake_logits)
+    _arguments.matching(real_logits=real_logits, fake_logits=fake_logits)
     if real_logits.shape[1:] not in ((), (1,)):
         raise ValueError(f"`real_logits` must hold one logit per row, not {tuple(real_logits.shape)}")
     return -row_sums(F.softplus(-widen(real_logits), threshold=40) + F.softplus(widen(fake_logits), threshold=40))
@@ -32,9 +32,17 @@ def gradient_penalty(
 
     `mix` is uniform noise. The critic must score each row on its own, so it cannot use batch norm.
     """
-    _checks.same_shape(real=real, fake=fake)
-    if len(mix) != len(real) or mix.numel() != len(real):
+    _arguments.matching(real=real, fake=fake)
+    _arguments.tensors(mix=mix)
+    if mix.shape[:1] != real.shape[:1] or mix.numel() != len(real):
         raise ValueError(f"`mix` must hold one number for each of {len(real)} rows, not {tuple(mix.shape)}")
     mix = mix.reshape(-1, *[1] * (real.ndim - 1))
-    slopes = torch.func.grad(lambda x: critic(x).sum())(mix * real + (1 - mix) * fake)
+    given_dtype = next(x.dtype for x in (fake, real, widen(mix)) if x.is_floating_point())
+
+    def total_score(x: Tensor) -> Tensor:
+        scores = critic(x)
+        _arguments.per_row("critic", scores, len(x))  # a mean would shrink every slope
+        return scores.sum()
+
+    slopes = torch.func.grad(total_score)((mix * widen(real) + (1 - mix) * widen(fake)).to(given_dtype))
     return (safe_sqrt(row_sums(widen(slopes).square())) - 1).square()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import Scalar, cast, widen
+from fnunsup.objectives import _arguments
 
 
 def nt_xent(z1: Float[Tensor, "rows width"], z2: Float[Tensor, "rows width"], temperature: Scalar) -> Tensor:
@@ -14,7 +15,8 @@ def nt_xent(z1: Float[Tensor, "rows width"], z2: Float[Tensor, "rows width"], te
     Row i of `z1` and of `z2` are two views of one example, and all other rows of both are negatives,
     so each value depends on the whole batch. A zero row has cosine 0 with everything.
     """
-    _checks.same_shape(z1=z1, z2=z2)
+    _arguments.matching(z1=z1, z2=z2)
+    _arguments.one_number("temperature", temperature)
     _checks.within("temperature", temperature, 0, open_low=True)
     if z1.ndim != 2:
         raise ValueError(f"`z1` and `z2` must be [rows, width], not {tuple(z1.shape)}")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import random
-from fnunsup.testing._subject import Subject
+from fnunsup.testing._subject import Subject, in_float64
 from fnunsup.testing._verdicts import must_run
 
 _DIRECTIONS = 3
@@ -79,7 +79,8 @@ def _value_and_gradients(subject: Subject, changes: Mapping[str, Tensor], *, exa
         value = subject({**changes, **point}, exact=exact)
         return value.sum(), value
 
-    point = {path: changes.get(path, x).to(torch.float64 if exact else x.dtype) for path, x in subject.floats.items()}
+    changes = in_float64(changes) if exact else changes
+    point = {path: changes.get(path, x.double() if exact else x) for path, x in subject.floats.items()}
     grads, value = torch.func.grad(total, has_aux=True)(point) if point else ({}, total({})[1])
     return {"The value": value, **{f"The gradient with respect to `{path}`": x for path, x in grads.items()}}
 

@@ -38,7 +38,7 @@ def traced(trial: Trial) -> None:
     grid = {name: configs.grid_tensor(name, [run.config[name] for run in runs]).to(keys.device) for name in trial.grid}
     states = tree.stack([run.state for run in runs])
     here = keys, states, grid, trial.batch()
-    there = *tree.map(lambda x: x.flip(0), (keys, states, grid)), trial.batch(last=True)
+    there = tree.map(lambda x: x.flip(0), here)
     remedy = "Look for a tensor's value read into Python, by `float`, `.item()`, `.tolist()` or NumPy."
     with torch.no_grad():
         with must_run(f"The step cannot be traced, as `compile=True` needs. {remedy}"):

@@ -21,6 +21,7 @@ from fnunsup.tree import Tree
 class Subject:
     objective: Callable[..., Any]
     inputs: dict[str, Tree]  # by the objective's own names, in order
+    exact_inputs: dict[str, Tree]  # the same in float64; a module cannot be converted inside `grad`
     reference: Callable[..., Any] | None
     invariant: Mapping[str, Callable[..., Any]]
     shared: list[str]
@@ -29,10 +30,9 @@ class Subject:
     scalar: bool
 
     def arguments(self, changes: Mapping[str, Tensor], *, exact: bool = False) -> list[Tree]:
-        """Fresh inputs with the tensors at some paths changed; if `exact`, in float64."""
-        inputs = copied(self.inputs)
-        inputs = tree.replace(inputs, {path: x.clone() for path, x in changes.items()})
-        return list((tree.map(_double, inputs) if exact else inputs).values())
+        """Fresh inputs, in float64 if `exact`, with the tensors at some paths changed."""
+        inputs = tree.replace(self.exact_inputs if exact else self.inputs, changes)
+        return list(tree.map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs).values())
 
     def __call__(self, changes: Mapping[str, Tensor], *, exact: bool = False) -> Tensor:
         return first(self.objective(*self.arguments(changes, exact=exact)))
@@ -95,8 +95,11 @@ def first(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def _double(x: Any) -> Any:
-    return x.double() if isinstance(x, torch.nn.Module) or (isinstance(x, Tensor) and x.is_floating_point()) else x
+def in_float64(inputs: Tree) -> Tree:
+    def one(x: Any) -> Any:
+        return x.double() if isinstance(x, torch.nn.Module) or (isinstance(x, Tensor) and x.is_floating_point()) else x
+
+    return tree.map(one, copied(inputs))
 
 
 def _name(path: str) -> str:

@@ -46,9 +46,8 @@ class Trial:
     def start(self) -> State:
         return State(*self.algorithm.init(self.key(0), copied(self.data)))
 
-    def batch(self, last: bool = False) -> Tree:
-        size = self.batch_size or tree.rows(self.data)
-        return copied(tree.take(self.data, slice(-size, None) if last else slice(size)))
+    def batch(self) -> Tree:
+        return copied(tree.take(self.data, slice(self.batch_size)))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -57,7 +56,9 @@ class Trial:
         return {"steps": steps, "every": steps, "batch_size": self.batch_size, "held_out": held_out, "progress": False}
 
     def sweep(self, **changes: Any) -> Runs:
-        return sweep(**{"make": self.make, "data": self.data, "seeds": SEEDS, "grid": self.grid} | self.options | changes)
+        return sweep(
+            **{"make": self.make, "data": self.data, "seeds": SEEDS, "grid": self.grid} | self.options | changes
+        )
 
     @cached_property
     def runs(self) -> Runs:

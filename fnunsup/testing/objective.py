@@ -10,8 +10,8 @@ from torch import Tensor
 from fnunsup import tree
 from fnunsup.testing import _calculus
 from fnunsup.testing._keys import keys_used_once
-from fnunsup.testing._purity import require_pure
-from fnunsup.testing._subject import Subject, first, named
+from fnunsup.testing._purity import copied, require_pure
+from fnunsup.testing._subject import Subject, first, in_float64, named
 from fnunsup.testing._verdicts import Names, difference, must_run, names, require_close, run_checks
 
 _EXACT = {"rtol": 1e-6, "atol": 1e-12}  # float64, with room for a constant that was rounded to float32
@@ -47,11 +47,12 @@ def check_objective(
         raise TypeError(f"`objective` must be a function of the inputs, not a {type(objective).__name__}")
     if not isinstance(invariant, Mapping | None):
         raise TypeError("`invariant` must be a dict from names to functions, such as {'negating': lambda x: -x}")
-    given = named(objective, inputs)
+    given = copied(named(objective, inputs))
     if not any(isinstance(x, Tensor) for x in tree.leaves(given)):
         raise ValueError("`inputs` has no array; pass example inputs after the objective: check_objective(f, x, y)")
     shared, fixed = names("shared", shared, given), names("fixed", fixed, given)
-    run_checks(_CHECKS, Subject(objective, given, reference, invariant or {}, shared, fixed, coupled, scalar), skip)
+    subject = Subject(objective, given, in_float64(given), reference, invariant or {}, shared, fixed, coupled, scalar)
+    run_checks(_CHECKS, subject, skip)
 
 
 def _pure(subject: Subject) -> None:

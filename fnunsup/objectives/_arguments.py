@@ -1,0 +1,41 @@
+"""Argument checks that the objectives share."""
+
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup._numerics import Scalar
+
+
+def tensors(**arguments: Tensor) -> None:
+    """An array is not converted silently, because one that comes from a network has lost its gradient."""
+    for name, x in arguments.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"`{name}` must be a tensor, not {type(x).__name__}; convert an array with torch.as_tensor")
+
+
+def matching(**arguments: Tensor) -> None:
+    tensors(**arguments)
+    _checks.same_shape(**arguments)
+
+
+def one_number(name: str, value: Scalar) -> None:
+    if isinstance(value, Tensor) and value.shape not in ((), (1,)):
+        raise ValueError(f"`{name}` must be one number, not shape {tuple(value.shape)}; vmap over several")
+
+
+def per_row(name: str, result: Tensor, rows: int) -> None:
+    """What a callable gave must not have been reduced over the batch."""
+    tensors(**{name: result})
+    if result.shape[:1] != (rows,):
+        raise ValueError(
+            f"`{name}` must give a result for each of {rows} rows, not shape {tuple(result.shape)}; "
+            "leave out any mean or sum over the batch"
+        )
+
+
+def bounds(x: Tensor) -> tuple[float, float] | None:
+    """The least and greatest value of all runs, or None where values cannot be read."""
+    if not _checks.readable() or not x.numel():
+        return None
+    low, high = _checks.plain(x.detach()).aminmax()
+    return low.item(), high.item()
