@@ -38,13 +38,15 @@ def traced(trial: Trial) -> None:
     grid = {name: configs.grid_tensor(name, [run.config[name] for run in runs]).to(keys.device) for name in trial.grid}
     states = tree.stack([run.state for run in runs])
     here = keys, states, grid, trial.batch()
-    there = tree.map(lambda x: x.flip(0), here)
+    # The rows of a full batch keep their order, on which sequences and per-row params rely.
+    there = *tree.map(lambda x: x.flip(0), here[:3]), tree.map(lambda x: x.flip(0) if trial.batch_size else x, here[3])
     remedy = "Look for a tensor's value read into Python, by `float`, `.item()`, `.tolist()` or NumPy."
     with torch.no_grad():
         with must_run(f"The step cannot be traced, as `compile=True` needs. {remedy}"):
             graph, constants, rebuild = compilation.trace(step, *here)
         got = rebuild(graph(*constants, *tree.leaves(there)))
-        require_close(got, step(*there), f"Compiling would freeze a value that the step reads. {remedy}", **ROUNDING)
+        problem = f"The traced step, which `compile=True` runs, differs from the eager one. {remedy}"
+        require_close(got, step(*there), problem, **ROUNDING)
 
 
 def compiled(trial: Trial) -> None:

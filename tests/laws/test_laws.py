@@ -13,6 +13,8 @@ CASES = [
     for module in pkgutil.iter_modules(cases.__path__)
     for case in importlib.import_module(f"{cases.__name__}.{module.name}").CASES
 ]
+# A metric that is free of offsets must be free of units too, unless a setting of its case has units.
+HAS_UNITS = {"likelihood"}  # its prior is on the scale of the data
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -25,7 +27,7 @@ def test_laws(case):
         rises=case.rises,
         falls=case.falls,
         offset_free=case.offset_free,
-        unit_free=case.offset_free,  # a classical method owes both
+        unit_free=None if case.name in HAS_UNITS else case.offset_free,
     )
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fnunsup as fu
+from fnunsup import _checks
 from fnunsup.testing import check_algorithm
 from fnunsup.testing.algorithm import _CHECKS
 from fnunsup.train import compilation
@@ -178,9 +179,10 @@ def test_an_absolute_ridge():
     fails(r"^\[units\] Multiplying", gaussian(ridge=1e-6), offset_free="log_prob", unit_free="log_prob")
 
 
-def test_a_value_that_tracing_would_freeze():
+def test_a_step_that_reads_a_value_into_python():
     fails(r"^\[trace\].*cannot be traced", custom(lambda key, mean, x: mean / 2 + float(x.mean())))
-    fails(r"^\[trace\].*would freeze", custom(lambda key, mean, x: mean / 2 + x.tolist()[0][0]))
+    reads_when_it_can = custom(lambda key, mean, x: mean / 2 + (float(x.mean()) if _checks.readable() else 0))
+    fails(r"^\[trace\].*differs from the eager one", reads_when_it_can)
 
 
 @pytest.mark.filterwarnings("ignore::fnunsup.PerformanceWarning")
