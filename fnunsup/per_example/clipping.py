@@ -1,0 +1,59 @@
+"""Per-example clipping and noise: the step of Abadi et al. (2016), without its sampling or accounting."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, _describe, random, tree
+from fnunsup._numerics import Scalar, cast, safe_sqrt
+from fnunsup.per_example._jacobian import check_options, jacobian
+from fnunsup.random import Key
+from fnunsup.train.descent import Gradient, Loss
+from fnunsup.tree import Tree
+
+# The loss gets the step's key as it is, so the noise takes a stream that no loss will fold in by chance.
+_NOISE_STREAM = 0x3F84D5B5B5470917
+
+
+def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chunk: int = 16) -> Gradient:
+    """A `gradient=` for `descend`: (Σᵢ gᵢ·min(1, max_norm / ‖gᵢ‖) + noise·max_norm·N(0, I)) / rows.
+
+    It adds the metric "clipped", the share of rows whose norm was above `max_norm`. It gives no privacy
+    guarantee: batches are not Poisson samples, and keys are not secret. See `gradients` for the options.
+    """
+    _checks.within("max_norm", max_norm, 0, open_low=True)
+    _checks.within("noise", noise, 0)
+    check_options(method, chunk)
+    if not isinstance(max_norm * noise, Tensor) and max_norm * noise == torch.inf:
+        raise ValueError("`noise` is in units of `max_norm`, so both must be finite; lower `max_norm` or drop `noise`")
+
+    def gradient(loss: Loss, params: Tree, key: Key, batch: Tree) -> tuple[Tree, tuple[Any, ...]]:
+        leaves, replaced = tree.edit(params)
+        slopes, (losses, info, *rest) = jacobian(
+            lambda leaves, key, batch: loss(replaced(leaves), key, batch), leaves, key, batch, method, chunk
+        )
+        if "clipped" in info:
+            raise ValueError("the info of `loss` has an entry 'clipped', which `clipped` adds itself; rename it")
+        excess = safe_sqrt(slopes.squared_norms()) / max_norm
+        grads = slopes.weighted_sum(1 / (len(losses) * excess.clamp(min=1)))
+        if isinstance(noise, Tensor) or noise != 0:
+            grads = _noised(grads, random.fold_in(key, _NOISE_STREAM), _spread(noise, max_norm) / len(losses))
+        return replaced(grads), (losses, {**info, "clipped": (excess > 1).float()}, *rest)
+
+    gradient.description = _describe.call("clipped", max_norm, noise=noise)  # type: ignore[attr-defined]
+    return gradient
+
+
+def _spread(noise: Scalar, max_norm: Scalar) -> Scalar:
+    if not isinstance(noise, Tensor):
+        return noise * max_norm
+    limit = max_norm + torch.zeros_like(noise, dtype=torch.float64)
+    return noise * torch.where((noise == 0) & limit.isinf(), 0, limit)  # a grid's baseline is 0·∞
+
+
+def _noised(grads: dict[str, Tensor], key: Key, spread: Scalar) -> dict[str, Tensor]:
+    return {
+        path: g + cast(spread, g) * random.normal(own_key, g.shape, dtype=g.dtype)
+        for (path, g), own_key in zip(grads.items(), random.split(key, len(grads)), strict=True)
+    }
