@@ -89,8 +89,7 @@ def check_options(method: str, chunk: int) -> None:
 
 
 def squared_norm(gradient: Leaves) -> Tensor:
-    # In float32 the squares of exploding gradients overflow, just when clipping is needed.
-    return torch.stack([g.double().square().sum() for g in gradient.values()]).sum()
+    return torch.cat([_row_squares(g[None]) for g in gradient.values()]).sum()
 
 
 def _one_per_row(losses: Tensor, rows: int) -> Tensor:
@@ -104,15 +103,20 @@ def _one_per_row(losses: Tensor, rows: int) -> Tensor:
 
 def _squared_norms(part: Factors | Tensor) -> Tensor:
     if not isinstance(part, Factors):
-        return row_sums(part.double().square())
-    left, right = part.left.double(), part.right.double()
-    uses, inputs, outputs = *left.shape[1:], right.shape[2]
+        return _row_squares(part)
+    uses, inputs, outputs = *part.left.shape[1:], part.right.shape[2]
     if uses == 1:
-        return row_sums(left.square()) * row_sums(right.square())
-    # Whichever is cheaper is also smaller than the factors themselves.
+        return _row_squares(part.left) * _row_squares(part.right)
+    left, right = part.left.double(), part.right.double()  # the uses may nearly cancel
+    # Whichever is cheaper is also no larger than the factors themselves.
     if uses * (inputs + outputs) < inputs * outputs:
         return row_sums((left @ left.mT) * (right @ right.mT)).clamp(min=0)
-    return row_sums((left.mT @ right).square())
+    return _row_squares(left.mT @ right)
+
+
+def _row_squares(x: Tensor) -> Tensor:
+    # In float32 the squares of exploding gradients overflow, just when clipping is needed.
+    return torch.linalg.vector_norm(x.reshape(len(x), -1).double(), dim=1).square()
 
 
 def _weighted_sum(part: Factors | Tensor, weights: Tensor) -> Tensor:
@@ -120,4 +124,6 @@ def _weighted_sum(part: Factors | Tensor, weights: Tensor) -> Tensor:
         part = widen(part)
         return torch.tensordot(weights.to(part.dtype), part, 1)
     left, right = widen(part.left), widen(part.right)
-    return left.flatten(0, 1).T @ (right * weights.to(right.dtype)[:, None, None]).flatten(0, 1)
+    weights = weights.to(left.dtype)[:, None, None]
+    left, right = (left * weights, right) if left.numel() < right.numel() else (left, right * weights)
+    return left.flatten(0, 1).T @ right.flatten(0, 1)

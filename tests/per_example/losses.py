@@ -129,7 +129,8 @@ NOT_PROVEN = {
 }
 # Each keeps the rows apart along axis 1 and mixes them along axis 0.
 ALONG = {
-    **{name: getattr(torch, name) for name in "sum mean var std amax amin logsumexp softmax log_softmax cumsum".split()},
+    **{fn.__name__: fn for fn in (torch.sum, torch.mean, torch.var, torch.std, torch.amax, torch.amin)},
+    **{fn.__name__: fn for fn in (torch.logsumexp, torch.softmax, torch.log_softmax, torch.cumsum)},
     "max": lambda h, axis: h.max(axis).values,
     "min": lambda h, axis: h.min(axis).values,
     "norm": lambda h, axis: torch.linalg.vector_norm(h, dim=axis),

@@ -6,7 +6,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup import per_example
-from tests.helpers import assert_close, assert_equal, normal
+from tests.helpers import assert_close, assert_equal
 from tests.per_example.losses import KEY
 
 METHODS = pytest.mark.parametrize("method", ["dense", "general"])

@@ -29,7 +29,9 @@ def check(loss, params=PARAMS, x=X, **options):
     wanted = looped(loss, params, KEY, x)
     norms = flat(wanted).norm(dim=1)
     max_norm = float(norms.mean()) + 1e-3
-    assert_close(results(loss, params, x, max_norm, **options), (wanted, norms, clipped_mean(wanted, max_norm)), **EXACT)
+    assert_close(
+        results(loss, params, x, max_norm, **options), (wanted, norms, clipped_mean(wanted, max_norm)), **EXACT
+    )
 
 
 def check_refused_but_right(loss, params=PARAMS):
@@ -58,7 +60,8 @@ def test_the_axis_decides(name):
 
 
 def test_elementwise_operations_are_dense():
-    unary = [getattr(torch, name) for name in "neg abs sqrt rsqrt reciprocal exp expm1 log log1p cos erf clone".split()]
+    unary = [torch.neg, torch.abs, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.exp, torch.expm1, torch.log]
+    unary += [torch.log1p, torch.cos, torch.erf, torch.clone]
     unary += [F.relu, F.leaky_relu, F.elu, F.gelu, F.silu, F.mish, F.hardtanh, F.logsigmoid, F.softplus]
     unary += [lambda p: 1 - p, lambda p: p.clamp(0.4, 0.6), lambda p: p.clamp_min(0.5), lambda p: p.clamp_max(0.5)]
     unary += [lambda p: p.maximum(X), lambda p: p.minimum(X), lambda p: p.masked_fill(X > 0, 1), lambda p: p**p]
@@ -127,6 +130,14 @@ def test_sequences_short_and_long(rows, uses):
     net = fu.nn.mlp([9, 12, 7], norm=True, dtype=torch.float64)
     x = normal(0, rows, uses, 9, dtype=torch.float64)
     check(lambda params, key, x: (net.apply(params, x).square().sum((1, 2)), {}), net.init(KEY), x, method="dense")
+
+
+def test_uses_that_nearly_cancel_keep_their_float32_norm():
+    def loss(w, key, x):
+        return (x @ w - (x + 2**-10) @ w).sum(1), {}
+
+    norms = per_example.norms(loss, torch.ones(9, 9), KEY, normal(0, 3, 9).mul(100).round(), method="dense")
+    assert_close(norms, torch.full((3,), 9 * 2**-10), atol=0)
 
 
 def test_tied_scalar_weights():
