@@ -73,6 +73,29 @@ def factored_gradients(losses: Tensor, leaves: dict[str, Tensor]) -> dict[str, F
     return {path: _joined(own) for path, own in parts.items()}
 
 
+def repair_cdist(losses: Tensor) -> None:
+    """Under a `vmap` over gradients alone, as in `jacrev`, the backward of `torch.cdist` is silently wrong."""
+    pending = [losses.grad_fn] if losses.grad_fn else []
+    seen: set[Any] = {None}
+    while pending:
+        node: Any = pending.pop()
+        sources = {source for source, _ in node.next_functions} - seen
+        seen |= sources
+        pending += sources
+        if node.name() == "CdistBackward0":
+            saved = node._saved_x1, node._saved_x2, node._saved_p, node._saved_result.detach()
+            node.register_hook(functools.partial(_cdist_backward, *saved))
+
+
+def _cdist_backward(x: Tensor, y: Tensor, p: float, distances: Tensor, wrong: Any, slopes: Any) -> tuple[Any, ...]:
+    distances = distances + torch.zeros_like(slopes[0])  # it is right once these are batched too
+    sides = (slopes[0], x, y, distances), (slopes[0].mT, y, x, distances.mT.contiguous())
+    return tuple(
+        None if old is None else torch.ops.aten._cdist_backward(g.contiguous(), a, b, p, d).sum_to_size(a.shape)
+        for old, (g, a, b, d) in zip(wrong, sides, strict=True)
+    )
+
+
 def _arriving_gradients(losses: Tensor, nodes: list[Any]) -> list[Tensor]:
     # Stopping at the layers' outputs skips the products that give the ordinary gradients of the weights.
     edges = [GradientEdge(node, 0) for node in nodes]

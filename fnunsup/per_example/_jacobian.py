@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fnunsup import _checks, tree
 from fnunsup._numerics import row_sums, widen
-from fnunsup.per_example._graph import Factors, Unproven, factored_gradients
+from fnunsup.per_example._graph import Factors, Unproven, factored_gradients, repair_cdist
 from fnunsup.random import Key
 from fnunsup.train.descent import Loss, checked_result
 from fnunsup.tree import Tree
@@ -70,14 +70,9 @@ def jacobian(
 
     def forward(leaves: Leaves) -> tuple[Tensor, tuple[Any, ...]]:
         result = loss(leaves, key, batch)
-        checked = checked_result(result)[: len(result)]
-        losses = _one_per_row(checked[0], tree.rows(batch))
-        try:
-            return losses, (checked, {} if method == "general" else factored_gradients(losses, leaves))
-        except Unproven as reason:
-            if method == "dense":
-                raise ValueError(f"`method` 'dense' does not fit this loss: {reason}; leave `method` out") from None
-            return losses, (checked, {})
+        losses, info, new_params = checked_result(result)
+        _check_one_per_row(losses, tree.rows(batch))
+        return losses, ((losses, info, new_params)[: len(result)], _dense_parts(losses, leaves, method))
 
     losses, pull_back, (result, parts) = torch.func.vjp(forward, leaves, has_aux=True)  # type: ignore[misc]
     return Dense(parts, leaves, losses) if parts else General(pull_back, losses, chunk), result
@@ -92,13 +87,24 @@ def squared_norm(gradient: Leaves) -> Tensor:
     return torch.cat([_row_squares(g[None]) for g in gradient.values()]).sum()
 
 
-def _one_per_row(losses: Tensor, rows: int) -> Tensor:
+def _dense_parts(losses: Tensor, leaves: Leaves, method: str) -> dict[str, Factors | Tensor]:
+    """Empty if the general method is to be used."""
+    try:
+        if method != "general":
+            return factored_gradients(losses, leaves)
+    except Unproven as reason:
+        if method == "dense":
+            raise ValueError(f"`method` 'dense' does not fit this loss: {reason}; leave `method` out") from None
+    repair_cdist(losses)
+    return {}
+
+
+def _check_one_per_row(losses: Tensor, rows: int) -> None:
     if losses.shape != (rows,):
         raise ValueError(
             f"per-example gradients need one loss for each of the {rows} rows, but `loss` gave shape "
             f"{tuple(losses.shape)}; leave out the mean over rows. A loss of the batch as a whole has no such gradients"
         )
-    return losses
 
 
 def _squared_norms(part: Factors | Tensor) -> Tensor:

@@ -89,7 +89,7 @@ def test_coupling_that_is_invisible_at_the_start_is_still_found():
     assert_close(rebuild(graph(*constants, *PARAMS.values())), looped(loss, PARAMS, KEY, X), **EXACT)
 
 
-@pytest.mark.parametrize("name", ["tied by F.linear", "3-D input", "batch norm by hand"])
+@pytest.mark.parametrize("name", ["tied by F.linear", "3-D input", "batch norm by hand", "cdist"])
 def test_under_vmap_and_tracing(name):
     loss, method = as_loss({**APART, **NOT_PROVEN}[name]), "dense" if name in APART else "auto"
     batched = torch.func.vmap(lambda params, limit: results(loss, params, X, limit, method=method, chunk=3))
@@ -112,6 +112,12 @@ def test_each_row_keeps_its_noise_and_the_mean_is_the_ordinary_gradient(make, op
     ordinary = fu.mean_gradient(loss, params, KEY, x)[0]
     assert_close(fu.tree.map(lambda g: g.mean(0), gradients), ordinary, **EXACT)
     assert_close(unclipped, ordinary, **EXACT)
+
+
+def test_cdist_where_only_the_limit_is_batched():
+    loss, limits = as_loss(NOT_PROVEN["cdist"]), torch.tensor([0.5, 2.0])
+    got = torch.func.vmap(lambda limit: per_example.clipped(limit)(loss, PARAMS, KEY, X)[0])(limits)
+    assert_close(got, fu.tree.stack([clipped_mean(looped(loss, PARAMS, KEY, X), c) for c in limits]), **EXACT)
 
 
 def test_a_gradient_penalty():

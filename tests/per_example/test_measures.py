@@ -58,15 +58,17 @@ def test_self_influence_draws_anew_for_each_batch_and_checkpoint():
 
 
 def test_self_influence_finds_scrambled_digits():
-    x, net = fu.data.digits().x[:300].clone(), fu.nn.mlp([64, 32, 8, 32, 64])
+    x, net = fu.data.digits().x[:300].clone(), fu.nn.sequential(fu.nn.linear(64, 8), fu.nn.linear(8, 64))
     x[:10] = x[:10, fu.random.permutation(KEY, 64)]
 
     def loss(params, key, x):
         return (net.apply(params, x) - x).square().sum(1), {}
 
     algorithm = fu.descend(loss, lambda key, x: net.init(key), fu.optim.adam(1e-2))
-    checkpoints = [fu.fit(KEY, algorithm, x, steps=steps, progress=False).params for steps in (20, 40)]
-    assert roc_auc_score(torch.arange(300) < 10, per_example.self_influence(loss, checkpoints, KEY, x)) > 0.95
+    sweeps = [fu.sweep(lambda: algorithm, x, seeds=3, steps=steps, progress=False) for steps in (50, 100)]
+    for runs in zip(*sweeps, strict=True):
+        scores = per_example.self_influence(loss, [run.params for run in runs], KEY, x)
+        assert roc_auc_score(torch.arange(300) < 10, scores) > 0.95
 
 
 @pytest.mark.parametrize("params", [PARAMS, fu.nn.mlp([4, 3, 4]).init(KEY), losses.regularized_vae()[1], []])
