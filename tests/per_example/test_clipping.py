@@ -79,6 +79,18 @@ def test_a_sweep_over_the_limit_and_the_noise():
     assert {run.status for run in runs.select(limit=math.inf, noise=0.1)} == {"diverged"}
 
 
+@METHODS
+def test_a_noisy_run_resumes_only_with_the_same_limit(method, tmp_path):
+    def fit(max_norm, **options):
+        algorithm = mean_finder(gradient=per_example.clipped(max_norm, noise=0.5, method=method))
+        return fu.fit(KEY, algorithm, torch.arange(4.0)[:, None], progress=False, **options)
+
+    fit(1.0, steps=2, checkpoint=tmp_path)
+    assert_equal(fit(1.0, steps=4, checkpoint=tmp_path).state, fit(1.0, steps=4).state)
+    with pytest.raises(ValueError, match="differ"):
+        fit(2.0, steps=6, checkpoint=tmp_path)
+
+
 def test_the_record_names_the_settings():
     assert "clipped(2.0, noise=0.5)" in mean_finder(gradient=per_example.clipped(2.0, noise=0.5)).description
 

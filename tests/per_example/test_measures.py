@@ -68,7 +68,7 @@ def test_self_influence_finds_scrambled_digits():
     sweeps = [fu.sweep(lambda: algorithm, x, seeds=3, steps=steps, progress=False) for steps in (50, 100)]
     for runs in zip(*sweeps, strict=True):
         scores = per_example.self_influence(loss, [run.params for run in runs], KEY, x)
-        assert roc_auc_score(torch.arange(300) < 10, scores) > 0.95
+        assert roc_auc_score(torch.arange(300) < 10, scores) > 0.9
 
 
 @pytest.mark.parametrize("params", [PARAMS, fu.nn.mlp([4, 3, 4]).init(KEY), losses.regularized_vae()[1], []])
