@@ -1,6 +1,6 @@
 """Unsupervised, self-supervised and generative learning as pure functions on torch.func."""
 
-from fnunsup import data, models, nn, objectives, optim, plot, random, stats, tree
+from fnunsup import data, models, nn, objectives, optim, per_example, plot, random, stats, testing, tree
 from fnunsup.train.api import fit, sweep
 from fnunsup.train.compilation import PerformanceWarning
 from fnunsup.train.composition import alternate, map_params, repeat
@@ -33,6 +33,7 @@ __all__ = [
     "nn",
     "objectives",
     "optim",
+    "per_example",
     "plateau",
     "plot",
     "random",
@@ -40,6 +41,7 @@ __all__ = [
     "save",
     "stats",
     "sweep",
+    "testing",
     "tree",
     "unroll",
 ]

@@ -35,10 +35,10 @@ def within(name: str, value: Any, low: float, high: float = math.inf, *, open_lo
     """A number in [low, high), or a tensor that holds one for each run."""
     if isinstance(value, Tensor):
         numbers = plain(value).flatten().tolist() if readable() else []
-    elif isinstance(value, Real):
+    elif isinstance(value, Real) and not math.isnan(value):
         numbers = [value]
     else:
-        raise TypeError(f"`{name}` must be a number or a tensor, not {type(value).__name__}")
+        raise TypeError(f"`{name}` must be a number or a tensor, not {value!r}")
     for number in numbers:
         if number < low or (open_low and number == low) or (number >= high and high < math.inf):
             raise ValueError(f"`{name}` must be in {'(' if open_low else '['}{low}, {high}), not {number:g}")

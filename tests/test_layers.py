@@ -20,7 +20,9 @@ LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 PACKAGE = ROOT / "fnunsup"
 
 
-@pytest.mark.parametrize("part", sorted({path.stem for path in PACKAGE.glob("[!.]*")} - {"__init__", "__pycache__", "py"}))
+@pytest.mark.parametrize(
+    "part", sorted({path.stem for path in PACKAGE.glob("[!.]*")} - {"__init__", "__pycache__", "py"})
+)
 def test_a_part_imports_only_from_its_own_layer_and_those_before(part):
     imported = set()
     for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:

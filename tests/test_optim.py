@@ -133,6 +133,7 @@ def test_updates_change_no_argument():
     [
         (lambda: optim.adam(-1), "`lr`"),
         (lambda: optim.adam("1e-3"), "`lr` must be a number"),
+        (lambda: optim.adam(float("nan")), "`lr` must be a number"),
         (lambda: optim.adam(b2=1), "`b2`"),
         (lambda: optim.clip_by_global_norm(0), "`max_norm`"),
         (lambda: optim.warmup_cosine(1, 20, 10), "warmup_steps"),

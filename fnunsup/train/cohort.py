@@ -42,7 +42,7 @@ class Cohort:
         self.size = options.batch_size or tree.rows(inputs[0].data)
         self._all_runs = seats, windows
         self.seats, self.windows, self.states = seats, windows, states
-        self.live = self.seat_of_live = torch.arange(len(inputs), device=windows.rows.device)
+        self.live = self.seat_of_live = self._owners = torch.arange(len(inputs), device=windows.rows.device)
         self._eager = functools.partial(family.step, size=self.size, shuffle=options.batch_size is not None)
         self._program: Callable[..., Any] | None = None if options.compile else self._eager
 
@@ -103,13 +103,13 @@ class Cohort:
 
     def _evaluate(self) -> Info:
         """Held-out metrics of the live runs, in one call for each distinct held-out set."""
-        evals = {name: x.new_empty(len(self.live)) for name, x in self.ledger.series.evals.items()}
-        held_out = [self.held_out[run] for run in self.live.tolist()] if evals else []
-        for group in grouped(range(len(held_out)), lambda i: identity(held_out[i])):
-            seats, params = tree.take((self.seats, self.states.params), self.seat_of_live[group])
+        evals = {name: x.new_empty(len(self._owners)) for name, x in self.ledger.series.evals.items()}
+        held_out = [self.held_out[run] for run in self._owners.tolist()] if evals else []
+        for group in grouped(range(len(held_out)), lambda seat: identity(held_out[seat])):
+            seats, params = tree.take((self.seats, self.states.params), torch.tensor(group))
             for name, values in self.family.evaluate(seats, params, held_out[group[0]], size=self.size).items():
                 evals[name][group] = values
-        return evals
+        return tree.take(evals, self.seat_of_live)
 
     def _end(self, which: Tensor, status: str, then: State | None = None) -> None:
         """End the live runs marked in `which` at their present state. The others go on from `then`, if given."""
@@ -122,10 +122,10 @@ class Cohort:
         if not len(self.live):
             self.seat_of_live = positions
             return
-        kept = (~self.ledger.runs_that_are("converged") | bool(self.options.compile)).nonzero()[:, 0]
-        self.seat_of_live = torch.searchsorted(kept, self.live)
-        source = torch.zeros_like(kept)
-        source[self.seat_of_live] = torch.arange(len(self.live), device=kept.device)
+        self._owners = (~self.ledger.runs_that_are("converged") | bool(self.options.compile)).nonzero()[:, 0]
+        self.seat_of_live = torch.searchsorted(self._owners, self.live)
+        source = torch.zeros_like(self._owners)
+        source[self.seat_of_live] = torch.arange(len(self.live), device=source.device)
         self.states = tree.map(lambda x: x[positions[source]].contiguous(), states)
         self.seats, self.windows = tree.take(self._all_runs, self.live[source])
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fnunsup as fu
+from fnunsup.models import vae
 from fnunsup.train import evaluation
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
@@ -117,6 +118,20 @@ def test_a_diverged_run_keeps_its_last_finite_state_and_is_counted():
     assert_equal(*([(run.state, run.history) for run in sweep[3:]] for sweep in (runs, train(0.2))))
     assert runs.summary("loss")[["runs", "failures"]].to_numpy().tolist() == [[3, 3], [3, 0]]
     assert runs.best("loss", "max").config["lr"] == 0.1
+
+
+def test_a_failure_leaves_the_bits_of_the_others_held_out_metrics():
+    def train(lr):
+        def make(lr):
+            return vae.algorithm(vae.mlp(2, [], 2, likelihood="gaussian"), fu.optim.sgd(lr))
+
+        return fu.sweep(
+            make, X, seeds=1, grid={"lr": [lr, 0.01]}, steps=6, every=2, batch_size=8, held_out=X, progress=False
+        )
+
+    failed, survivor = train(1e20)
+    assert failed.status == "diverged"
+    assert_equal(survivor.evals, train(0.02)[1].evals)
 
 
 def test_large_finite_values_are_not_divergence():

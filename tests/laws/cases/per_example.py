@@ -9,7 +9,7 @@ x = blobs(24, 4)[0]
 
 def dense(max_norm, noise):
     gradient = per_example.clipped(max_norm, noise=noise, method="dense")
-    return vae.algorithm(vae.mlp(4, [], 2), fu.optim.sgd(0.1), gradient=gradient)._replace(evaluate=None)
+    return vae.algorithm(vae.mlp(4, [], 2), fu.optim.sgd(0.1), gradient=gradient)
 
 
 def coupled(max_norm):
