@@ -1,0 +1,129 @@
+"""A DataFrame as Markdown, LaTeX or CSV, in which no label is read as markup or as a formula.
+
+An index is written only if it has a name or holds something other than row numbers.
+"""
+
+import csv
+import html
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+from fnunsup import _checks
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x85\u2028\u2029]")
+_LATEX = {
+    **{char: "\\" + char for char in "&%$#_{}"},
+    **{char: "{" + char + "}" for char in "[]*"},  # at the start of a row, the previous row's \\ would take them
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    # pdfLaTeX has Greek only in mathematics, and there no omicron.
+    **{
+        char: "$\\" + unicodedata.name(char).split()[-1].lower().replace("lamda", "lambda") + "$"
+        for char in "αβγδεζηθικλμνξπρστυφχψω"
+    },
+}
+
+
+def to_markdown(frame: "DataFrame", *, digits: int = 4) -> str:
+    """A pipe table. Numbers have `digits` significant digits, or more if a row's `low` and `high` need them."""
+    header, rows = _cells(frame)
+    lines = [[_markdown(name) for name in header], *(_formatted(header, row, digits, _markdown) for row in rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    right = _numeric_columns(header, rows)
+    lines.insert(1, ["-" * (width - 1) + (":" if r else "-") for width, r in zip(widths, right, strict=True)])
+    justify = [str.rjust if r else str.ljust for r in right]
+    return "".join(
+        "| " + " | ".join(pad(cell, width) for pad, cell, width in zip(justify, line, widths, strict=True)) + " |\n"
+        for line in lines
+    )
+
+
+def to_latex(frame: "DataFrame", *, digits: int = 4) -> str:
+    """A `tabular` for the booktabs package, with numbers as in `to_markdown`."""
+    import pandas
+
+    header, rows = _cells(frame)
+    text = pandas.DataFrame([_formatted(header, row, digits, _latex) for row in rows], columns=[*map(_latex, header)])
+    alignment = "".join("r" if right else "l" for right in _numeric_columns(header, rows))
+    return text.to_latex(index=False, escape=False, column_format=alignment)
+
+
+def to_csv(frame: "DataFrame") -> str:
+    """Numbers in full, and text in quotes. Text that a spreadsheet would run as a formula gets a leading '."""
+    import pandas
+
+    header, rows = _cells(frame)
+    cells = [[_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    inert = pandas.DataFrame(cells, columns=[*map(_inert, header)], dtype=object)
+    return inert.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+
+
+def _cells(frame: "DataFrame") -> tuple[list[str], list[list[Any]]]:
+    """The header, and rows whose cells are int, float, str, or None where a value is missing."""
+    import pandas
+
+    if not isinstance(frame, pandas.DataFrame):
+        raise TypeError(f"`frame` must be a DataFrame, such as runs.summary(metric), not {type(frame).__name__}")
+    if any(name is not None for name in frame.index.names) or frame.index.dtype.kind not in "iu":
+        frame = frame.reset_index(allow_duplicates=True)
+
+    def cell(value: Any) -> Any:
+        if pandas.isna(value) is True:
+            return None
+        if isinstance(value, bool) or not isinstance(value, Real):
+            return str(value)
+        return int(value) if isinstance(value, Integral) else float(value)
+
+    header = [" ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name) for name in frame.columns]
+    return header, [[*map(cell, row)] for row in frame.itertuples(index=False, name=None)]
+
+
+def _numeric_columns(header: list[str], rows: list[list[Any]]) -> list[bool]:
+    return [not any(isinstance(row[i], str) for row in rows) for i in range(len(header))]
+
+
+def _formatted(header: list[str], row: list[Any], digits: int, escape: Callable[[str], str]) -> list[str]:
+    least = _checks.count("digits", digits)
+    named = dict(zip(header, row, strict=True))
+    low, high = named.get("low"), named.get("high")
+    if isinstance(low, float) and isinstance(high, float) and 0 < high - low < math.inf:
+        least = max(least, _exponent(max(abs(low), abs(high))) - _exponent(high - low) + 2)
+
+    def text(cell: Any) -> str:
+        if isinstance(cell, float):
+            whole = _exponent(cell) + 1 if 1 <= abs(cell) < 1e9 else 0  # 12345.6 is 12346, not 1.235e+04
+            return f"{cell:.{max(least, whole)}g}"
+        return escape(cell) if isinstance(cell, str) else "" if cell is None else str(cell)
+
+    return [*map(text, row)]
+
+
+def _exponent(number: float) -> int:
+    return math.floor(math.log10(abs(number)))
+
+
+def _markdown(text: str) -> str:
+    # Renderers disagree on a backslash before a pipe, but all read an entity.
+    escaped = html.escape(text, quote=False).replace("\\", "&#92;")
+    return _LINE_BREAK.sub("<br>", re.sub(r"[`*_\[\]|~$]", r"\\\g<0>", escaped))
+
+
+def _latex(text: str) -> str:
+    escaped = "".join(_LATEX.get(char, char) for char in _LINE_BREAK.sub(" ", text))
+    return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # no ligatures: -- is not a dash
+
+
+def _inert(text: str) -> str:
+    return "'" + text if re.match(r"[\t\r\n]|\s*[-=+@]", text) else text
