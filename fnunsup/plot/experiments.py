@@ -1,34 +1,145 @@
-"""Figures of the results of a sweep."""
+"""Figures of the results of a sweep. Failed runs are left out, and counted in a label."""
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fnunsup import stats
 from fnunsup.plot import _style
-from fnunsup.train.runs import Runs, label
+from fnunsup.train.configs import Config
+from fnunsup.train.contrasts import contrasts
+from fnunsup.train.runs import Metric, Runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def curves(runs: Runs, metric: str, *, ax: "Axes | None" = None, level: float = 0.95) -> "Axes":
-    """For each setting, the mean of `metric` over seeds against the step, with its interval as a band.
+def curves(
+    runs: Runs, metric: str, *, statistic: str = "mean", level: float = 0.95, ax: "Axes | None" = None
+) -> "Axes":
+    """For each setting, `metric` over seeds against the step, with its interval as a band.
 
-    Diverged runs are left out and counted in the legend. A run that converged keeps its last value.
+    A run that converged keeps its last value.
     """
-    ax = _style.axes(ax)
-    lines, names = [], []
-    for i, (setting, group) in enumerate(runs.by_setting()):
-        readings = [run.curve(metric) for run in group if run.status != "diverged"]
-        steps = max((steps for steps, _ in readings), key=len, default=np.empty(0))
-        values = [np.pad(values.cpu().numpy(), (0, len(steps) - len(values)), "edge") for _, values in readings]
-        mean, low, high = np.reshape([stats.mean(column, level=level) for column in np.transpose(values)], (-1, 3)).T
-        lines += ax.plot(steps, mean, marker="o" if len(steps) == 1 else None, **_style.line(i))
+    bands = []
+    for setting, group in runs.by_setting():
+        steps, values = _readings(group, metric)
+        name = (runs.labels.text(setting) or statistic) + _failures(len(group) - len(values), len(group), "diverged")
+        bands.append((name, steps, stats.estimate(values, statistic, level=level)))
+    ax, lines = _style.axes(ax), []
+    for i, (_, steps, (center, low, high)) in enumerate(bands):
+        lines += ax.plot(steps, center, marker="o" if len(steps) == 1 else None, **_style.line(i))
         ax.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.25, linewidth=0)
-        name = ", ".join(f"{key}={label(value)}" for key, value in setting.items()) or "mean"
-        failures = len(group) - len(readings)
-        names.append(_style.text(name + (f" ({failures} of {len(group)} diverged)" if failures else "")))
     ax.set(xlabel="step", ylabel=_style.text(metric))
-    ax.legend(lines, names, fontsize="small", title=f"band: {level:.0%} interval over seeds", title_fontsize="small")
+    _legend(ax, lines, [name for name, *_ in bands], statistic, level)
     return ax
+
+
+def sensitivity(
+    runs: Runs, metric: Metric, against: str, *, statistic: str = "mean", level: float = 0.95, ax: "Axes | None" = None
+) -> "Axes":
+    """The final `metric` against the hyperparameter `against`, with a line for each setting of the others.
+
+    Positive values that are spaced more evenly on a logarithmic axis get one. Other than numbers are categories.
+    """
+    groups = runs.by_setting()
+    if not groups or not all(against in setting for setting, _ in groups):
+        names = list(dict.fromkeys(name for setting, _ in groups for name in setting))
+        raise ValueError(f"`against` must name a hyperparameter of every run, not {against!r}; the names are {names}")
+    cells = list(dict.fromkeys(runs.labels.of(against, setting[against]) for setting, _ in groups))
+    numeric = not any(isinstance(cell, str | bool) or not math.isfinite(cell) for cell in cells)
+    places = {cell: cell if numeric else i for i, cell in enumerate(cells)}
+    series: dict[str, list[tuple[float, ...]]] = {}
+    for setting, group in groups:
+        scores = [score for score in group.scores(metric) if math.isfinite(score)]
+        place = places[runs.labels.of(against, setting[against])]
+        others = runs.labels.text({name: value for name, value in setting.items() if name != against})
+        point = place, *stats.estimate(scores, statistic, level=level), len(group) - len(scores), len(group)
+        series.setdefault(others or statistic, []).append(point)
+
+    ax, lines, names = _style.axes(ax), [], []
+    for i, (name, points) in enumerate(series.items()):
+        x, center, low, high, failed, total = np.transpose(sorted(points))
+        look = _style.line(i)
+        if not numeric:  # side by side, and with no line, for there is nothing between two categories
+            x, look = x + 0.4 * ((i + 0.5) / len(series) - 0.5), {**look, "linestyle": "none"}
+        lines.append(ax.errorbar(x, center, (center - low, high - center), marker="o", capsize=3, **look))
+        names.append(name + _failures(int(failed.sum()), int(total.sum()), "failed"))
+    if numeric and _geometric(sorted(cells)):
+        ax.set_xscale("log")
+    if not numeric or len(cells) <= 8:
+        ax.set_xticks(list(places.values()), [f"{cell:.4g}" if numeric else _style.text(cell) for cell in cells])
+        ax.set_xticks([], minor=True)
+    ax.set(xlabel=_style.text(against), ylabel=_name(metric))
+    _legend(ax, lines, names, statistic, level)
+    return ax
+
+
+def differences(
+    runs: Runs,
+    metric: Metric,
+    mode: str,
+    *,
+    baseline: Config | Runs | None = None,
+    level: float = 0.95,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Each row of `runs.compare`: the difference on every seed, and their mean with its corrected interval."""
+    family = contrasts(runs, metric, baseline)
+    results = [stats.paired(c.scores, c.baseline, mode, level=level, comparisons=len(family)) for c in family]
+    ax, names = _style.axes(ax), []
+    for i, (contrast, result) in enumerate(zip(family, results, strict=True)):
+        gaps = np.array([a - b for a, b in zip(contrast.scores, contrast.baseline, strict=True)])
+        gaps = gaps[np.isfinite(gaps)]
+        dots = ax.scatter(gaps, i + np.linspace(0.12, 0.3, len(gaps)), s=12, color=_style.COLORS[1], linewidths=0)
+        margin = result.high - result.difference
+        bar = ax.errorbar(result.difference, i, xerr=margin, marker="o", capsize=3, color=_style.COLORS[0])
+        failures = _failures(result.failures, len(contrast.scores), "pairs failed")
+        names.append(_style.text(f"{runs.labels.text(contrast.setting) or 'runs'}\nvs {contrast.versus}{failures}"))
+    ax.axvline(0, color=_style.COLORS[-1], linewidth=0.8, zorder=0)
+    ax.set_yticks(range(len(family)), names, fontsize="small")
+    better = "higher" if mode == "max" else "lower"
+    ax.set(ylim=(len(family) - 0.4, -0.5), xlabel=f"difference in {_name(metric)} ({better} is better)")
+    interval = f"mean, {_percent(level)} {'simultaneous ' if len(family) > 1 else ''}interval"
+    above: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 2, "frameon": False}
+    handles: list[Any] = [dots, bar]
+    ax.legend(handles, ["one seed", interval], fontsize="small", **above)
+    return ax
+
+
+def _readings(group: Runs, metric: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps, and the readings [runs, steps] of the runs that did not diverge."""
+    read = [(run, *run.curve(metric)) for run in group]
+    read = [reading for reading in read if reading[0].status != "diverged"]
+    steps = max((own.numpy() for _, own, _ in read), key=len, default=np.empty(0))
+    for run, own, _ in read:
+        if not np.array_equal(own, steps[: len(own)] if run.status == "converged" else steps):
+            raise ValueError("runs of one setting were read at different steps; give them the same `steps` and `every`")
+    values = [np.pad(own.double().cpu().numpy(), (0, len(steps) - len(own)), "edge") for *_, own in read]
+    return steps, np.reshape(values, (len(read), len(steps)))
+
+
+def _geometric(values: list[float]) -> bool:
+    if len(values) < 3 or values[0] <= 0:
+        return False
+    logarithmic, linear = (gaps.min() / gaps.sum() for gaps in (np.diff(np.log(values)), np.diff(values)))
+    return bool(logarithmic > linear)
+
+
+def _legend(ax: "Axes", handles: list[Any], names: list[str], statistic: str, level: float) -> None:
+    title = f"{statistic}, {_percent(level)} interval over seeds"
+    ax.legend(handles, [_style.text(name) for name in names], fontsize="small", title=title, title_fontsize="small")
+
+
+def _failures(count: int, total: int, what: str) -> str:
+    return f" ({count} of {total} {what})" if count else ""
+
+
+def _percent(level: float) -> str:
+    return f"{100 * level:g}%"
+
+
+def _name(metric: Metric) -> str:
+    name = metric if isinstance(metric, str) else getattr(metric, "__name__", "score")
+    return _style.text("score" if name == "<lambda>" else name)

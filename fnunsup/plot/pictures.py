@@ -1,28 +1,43 @@
 """Figures of images."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup.data.arrays import to_tensor
 from fnunsup.plot import _style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def images(x: Tensor, *, columns: int = 10, ax: "Axes | None" = None) -> "Axes":
-    """Grey images of shape [n, height, width], with values in [0, 1], as one grid."""
-    if x.ndim != 3:
-        raise ValueError(f"`x` must be [n, height, width], not {tuple(x.shape)}; reshape it first")
-    n, height, width = x.shape
-    lines = math.ceil(n / _checks.count("columns", columns))
-    # NaN is drawn as background, which separates the tiles.
-    tiles = torch.nn.functional.pad(x.detach().cpu().float(), (0, 1, 0, 1, 0, lines * columns - n), value=math.nan)
-    sheet = tiles.view(lines, columns, height + 1, width + 1).transpose(1, 2).flatten(2).flatten(0, 1)
+def images(x: Any, *, columns: int = 10, limits: tuple[float, float] | None = None, ax: "Axes | None" = None) -> "Axes":
+    """Images of shape [n, height, width], or [n, 1 or 3, height, width], as one grid.
+
+    `limits` are the values drawn as black and white: 0 and 255 for uint8, and otherwise 0 and 1, widened
+    to hold every value.
+    """
+    x = to_tensor(x, "x").detach().cpu()
+    if not x.numel() or not (x.ndim == 3 or (x.ndim == 4 and x.shape[1] in (1, 3))):
+        raise ValueError(
+            f"`x` must be [n, height, width] or [n, 1 or 3, height, width], not {tuple(x.shape)}; reshape it first"
+        )
+    white, x = 255 if x.dtype == torch.uint8 else 1, x.double()
+    finite = x.nan_to_num(0, 0, 0)
+    low, high = limits or (min(0, float(finite.min())), max(white, float(finite.max())))
+    if not low < high:
+        raise ValueError(f"`limits` must be (black, white) with black below white, not {limits}")
+    x = ((x - low) / (high - low)).clamp(0, 1).reshape(len(x), -1, *x.shape[-2:])
+    n, _, height, width = x.shape
+    columns = min(n, _checks.count("columns", columns))
+    lines = math.ceil(n / columns)
+    # What is padded, or NaN, is transparent, which separates the tiles.
+    rgba = torch.cat([x.nan_to_num().expand(-1, 3, -1, -1), ~x.isnan().any(1, keepdim=True)], 1)
+    tiles = torch.nn.functional.pad(rgba, (0, 1, 0, 1, 0, 0, 0, lines * columns - n))
+    sheet = tiles.view(lines, columns, 4, height + 1, width + 1).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     ax = _style.axes(ax)
-    ax.imshow(sheet[:-1, :-1], cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+    ax.imshow(sheet[:-1, :-1].numpy(), interpolation="nearest")
     ax.set_axis_off()
     return ax
