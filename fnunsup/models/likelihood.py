@@ -1,0 +1,119 @@
+"""Maximum likelihood and MAP for any log-density: the params that maximise Σᵢ log p(xᵢ | θ) + log p(θ).
+
+The method is Newton's, with a line search, so it has no rate to tune and the units do not matter.
+`log_density(params, x)` gives a value for each row and `log_prior(params)` a scalar; they get
+params and data in float64. The metrics "log_likelihood" and "log_posterior" are per row.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, _describe, random, tree
+from fnunsup.data import as_tensors
+from fnunsup.models import _newton
+from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.random import Key
+from fnunsup.stats.information import LogDensity, flat, in_float64, log_densities, unvalidated
+from fnunsup.train.api import sweep
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.stopping import plateau
+from fnunsup.tree import Tree
+
+LogPrior: TypeAlias = Callable[[Tree], Tensor]
+
+
+def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None = None) -> Algorithm:
+    """Newton's method on all rows, from `init`: a tree of numbers or arrays, or a function `(key, x)` giving one."""
+
+    def start(key: Key, data: Tree, params: Tree = None) -> State:
+        params = _start(init, key, in_float64(data)) if params is None else in_float64(params, key.device)
+        count = torch.zeros((), dtype=torch.int64, device=key.device)
+        return State(params, {"count": count, "rows": count + tree.rows(data)})
+
+    def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
+        rows, carry = tree.rows(batch), state.carry
+        if _checks.readable() and (_checks.plain(carry["rows"]) != rows).any():
+            raise ValueError("Newton's method needs all rows in each step; leave out `batch_size`, or use fu.descend")
+        vector, rebuild = flat(state.params)
+        x = in_float64(batch)
+        with unvalidated():
+            new, terms = _newton.step(
+                lambda v: _terms(log_density, log_prior, rebuild(v), x), vector, rows + 1, carry["count"]
+            )
+        info = {"log_likelihood": terms[:-1].mean()} | ({"log_posterior": terms.sum() / rows} if log_prior else {})
+        return State(rebuild(new), {**carry, "count": carry["count"] + 1}), info
+
+    def evaluate(params: Tree, key: Key, x: Tree) -> Info:
+        with unvalidated():
+            return {"log_likelihood": log_densities(log_density, params, in_float64(x))}
+
+    return Algorithm(start, step, evaluate, _describe.call("likelihood", log_density, log_prior=log_prior))
+
+
+def fit(
+    key: Key,
+    x: Tree,
+    log_density: LogDensity,
+    init: Any,
+    *,
+    log_prior: LogPrior | None = None,
+    restarts: int | None = None,
+    steps: int = 500,
+) -> Tree:
+    """The best params of all restarts, shaped like `init`, in float64. It warns unless they are at a maximum.
+
+    Restarts differ only if `init` is a function of a key; then there are 4 by default.
+    """
+    x = in_float64(as_tensors(x, "x"))
+    restarts = (4 if callable(init) else 1) if restarts is None else _checks.count("restarts", restarts)
+    if restarts > 1 and not callable(init):
+        raise ValueError("`restarts` would all start at `init`; make it a function (key, x) that draws a start")
+    seeds = random.split(key, restarts)
+    example = _start(init, seeds[0].to(tree.leaves(x)[0].device), x)
+    log_densities(log_density, example, x)  # once with validation, which refuses data outside the support
+    vector, rebuild = flat(example)
+
+    def terms(vector: Tensor) -> Tensor:
+        with unvalidated():
+            return _terms(log_density, log_prior, rebuild(vector), x)
+
+    # A step tries one parameter alone, in turn, so progress has ended only when each has had its turn.
+    metric = "log_posterior" if log_prior else "log_likelihood"
+    stop = plateau(metric, "max", tol=1e-14, relative=True, patience=min(len(vector), 16) + 2)
+    method = algorithm(log_density, init, log_prior=log_prior)
+    runs = sweep(lambda: method, x, seeds=seeds.tolist(), steps=steps, stop=stop, progress=False)
+    if all(run.status == "diverged" for run in runs):
+        where = "where the search went" if any(run.record["steps_taken"] for run in runs) else "at `init`"
+        raise ValueError(
+            f"the log-density is not finite {where}; start from params under which every row is possible, "
+            "for example with an `init(key, x)` that uses the mean and spread of x"
+        )
+    best = runs.best(lambda run: terms(flat(run.params)[0]).sum(), "max")
+    if best.status != "converged":
+        problem = f"not converged after {steps} steps; raise `steps`, or add a `log_prior` if there is no maximum"
+    elif not _newton.is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):
+        problem = (
+            "stopped where the gradient is not zero: at a kink, at the edge of the support, or on the way to a "
+            "maximum at infinity; check the result, start nearer, or add a `log_prior`"
+        )
+    else:
+        return best.params
+    warnings.warn(problem, ConvergenceWarning, stacklevel=2)
+    return best.params
+
+
+def _start(init: Any, key: Key, x: Tree) -> Tree:
+    return in_float64(init(key, x) if callable(init) else init, key.device)
+
+
+def _terms(log_density: LogDensity, log_prior: LogPrior | None, params: Tree, x: Tree) -> Tensor:
+    """What is summed: the log-density of each row, and last the log-prior."""
+    values = log_densities(log_density, params, x).double()
+    prior = values.new_zeros(()) if log_prior is None else log_prior(params)
+    if not isinstance(prior, Tensor) or prior.numel() != 1:
+        raise ValueError("`log_prior` must give one number, as a tensor; sum it over the parameters")
+    return torch.cat([values, prior.reshape(1)])
