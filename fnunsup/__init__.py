@@ -7,7 +7,8 @@ from fnunsup.train.composition import alternate, map_params, repeat
 from fnunsup.train.descent import descend, mean_gradient
 from fnunsup.train.expectation import em
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.runs import Run, Runs
+from fnunsup.train.run import Run
+from fnunsup.train.runs import Runs
 from fnunsup.train.step import unroll
 from fnunsup.train.stopping import plateau
 from fnunsup.train.storage.saving import load, save

@@ -11,7 +11,8 @@ from fnunsup.testing._purity import copied
 from fnunsup.testing._verdicts import must_run
 from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm, State
-from fnunsup.train.runs import Run, Runs
+from fnunsup.train.run import Run
+from fnunsup.train.runs import Runs
 from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 

@@ -17,7 +17,8 @@ from fnunsup.train.memory import check_fits
 from fnunsup.train.options import Callback, Options
 from fnunsup.train.planning import Chunk
 from fnunsup.train.protocol import Algorithm
-from fnunsup.train.runs import Run, Runs
+from fnunsup.train.run import Run
+from fnunsup.train.runs import Runs
 from fnunsup.train.step import run_keys
 from fnunsup.train.stopping import Plateau
 from fnunsup.tree import Tree

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
-from fnunsup._describe import describe
 
 Config: TypeAlias = dict[str, Any]
 
@@ -80,29 +79,6 @@ def same(a: Any, b: Any) -> bool:
 def is_plain(value: Any) -> bool:
     """Whether a config value is data, and not an object such as a function."""
     return all(isinstance(x, int | float | str | Tensor | np.ndarray | np.generic | None) for x in tree.leaves(value))
-
-
-def storable(configs: Sequence[Config]) -> list[Config]:
-    """The configs with a name for each object. Distinct objects with one name are numbered."""
-    seen: dict[tuple[str, str], list[Any]] = {}
-
-    def stored(name: str, value: Any) -> Any:
-        if is_plain(value):
-            return value
-        namesakes = seen.setdefault((name, label(value)), [])
-        if not any(same(value, other) for other in namesakes):
-            namesakes.append(value)
-        number = [same(value, other) for other in namesakes].index(True)
-        return f"{label(value)} ({number + 1})" if number else label(value)
-
-    return [{name: stored(name, value) for name, value in config.items()} for config in configs]
-
-
-def label(value: Any) -> Any:
-    """A config value as a table cell: numbers and text as they are, anything else as short text."""
-    if isinstance(value, int | float | str):
-        return value
-    return str(value.tolist()) if hasattr(value, "tolist") else describe(value)
 
 
 def _values(label: str, values: Iterable[Any]) -> list[Any]:

@@ -2,13 +2,13 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fnunsup._describe import describe
-from fnunsup.train.configs import Config, same
+from fnunsup.train.configs import Config, is_plain, same
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -59,6 +59,12 @@ class Labels:
             | {f"{name}_" if name in names else name: value for name, value in measured.items()}
             for config, measured in listed
         )
+
+
+def storable(configs: Sequence[Config]) -> list[Config]:
+    """The configs with each object, such as a function, replaced by its label."""
+    labels = Labels(configs)
+    return [{name: x if is_plain(x) else labels.of(name, x) for name, x in config.items()} for config in configs]
 
 
 def label(value: Any) -> Any:

@@ -11,7 +11,7 @@ from fnunsup import tree
 from fnunsup.train.configs import Config
 from fnunsup.train.options import Options
 from fnunsup.train.protocol import Info, State
-from fnunsup.train.runs import Run
+from fnunsup.train.run import Run
 from fnunsup.train.stopping import sign
 from fnunsup.tree import Tree
 

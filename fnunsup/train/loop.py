@@ -11,14 +11,15 @@ from torch import Tensor
 from fnunsup import tree
 from fnunsup.train import compilation, cpu, signals
 from fnunsup.train.cohort import Cohort
-from fnunsup.train.configs import Config, storable
+from fnunsup.train.configs import Config
 from fnunsup.train.inputs import Sources
+from fnunsup.train.labels import storable
 from fnunsup.train.ledger import as_runs
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, plan
 from fnunsup.train.progress import Progress
 from fnunsup.train.record import records
-from fnunsup.train.runs import Run
+from fnunsup.train.run import Run
 from fnunsup.train.storage import checkpoints, identity
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from fnunsup import tree
-from fnunsup.train.configs import label
 from fnunsup.train.inputs import Inputs
+from fnunsup.train.labels import label
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, Plan
 from fnunsup.version import __version__

@@ -15,7 +15,7 @@ from fnunsup.tree import Tree
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """One trained model. `status` is "finished", "converged" or "diverged".
+    """One trained model. `status` is "finished", "converged", "diverged", or in a checkpoint "unfinished".
 
     `history` has each training metric at every step taken, and `evals` each held-out metric at
     `eval_steps`. A diverged run holds its last finite state.
@@ -56,9 +56,9 @@ class Run:
         return steps, means[: len(steps)]
 
     def final(self, metric: str) -> float:
-        """The last reading of `metric`, or NaN if the run diverged."""
+        """The last reading of `metric`, or NaN if the run diverged or has none yet."""
         readings = self.curve(metric)[1]
-        return math.nan if self.status == "diverged" else float(readings[-1])
+        return math.nan if self.status == "diverged" or not len(readings) else float(readings[-1])
 
     def _reading_steps(self) -> Tensor:
         taken, every = self.record["steps_taken"], self.record["every"]

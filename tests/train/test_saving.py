@@ -59,7 +59,7 @@ def test_runs_come_back_whole(path):
         assert (after.status, after.record, type(after.params)) == (before.status, before.record, vae.Params)
     columns = ["lr", "mean", "low", "runs", "failures"]
     pd.testing.assert_frame_equal(loaded.summary("val/elbo")[columns], runs.summary("val/elbo")[columns])
-    assert len(loaded.select(hidden=[4], activation="<lambda> (2)")) == 4
+    assert len(loaded.select(hidden=[4], activation="<lambda> #2")) == 4
     fu.save(path, runs[0])
     assert fu.load(path).final("val/elbo") == runs[0].final("val/elbo")
 

@@ -11,7 +11,8 @@ import torch
 from fnunsup import tree
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.ledger import Series, Standing, as_runs
-from fnunsup.train.runs import Run, Runs
+from fnunsup.train.run import Run
+from fnunsup.train.runs import Runs
 from fnunsup.train.storage import files, identity
 
 _CALL = "call.safetensors"

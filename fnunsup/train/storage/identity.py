@@ -12,8 +12,9 @@ import torch
 from fnunsup import tree
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train import compilation
-from fnunsup.train.configs import Config, is_plain, label
+from fnunsup.train.configs import Config, is_plain
 from fnunsup.train.inputs import Inputs, pool
+from fnunsup.train.labels import label
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, Plan
 from fnunsup.train.record import versions

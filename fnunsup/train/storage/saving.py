@@ -5,8 +5,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fnunsup.train.configs import storable
-from fnunsup.train.runs import Run, Runs
+from fnunsup.train.labels import storable
+from fnunsup.train.run import Run
+from fnunsup.train.runs import Runs
 from fnunsup.train.storage import checkpoints, files
 
 
