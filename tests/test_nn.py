@@ -83,6 +83,7 @@ def test_sequential_carries_state():
     ("call", "message"),
     [
         (lambda: nn.linear(0, 3), "`inputs` must be at least 1"),
+        (lambda: nn.sequential(torch.nn.Linear(2, 2)), "never be trained"),
         (lambda: nn.mlp([3]), "`sizes`"),
         (lambda: nn.dropout(1.0), "`rate`"),
         (lambda: nn.sequential("relu"), "a layer must be"),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, nn, objectives, optim, random
-from fnunsup._numerics import Scalar, row_blocks
+from fnunsup._numerics import Scalar, row_blocks, widen
 from fnunsup.data import as_tensors
 from fnunsup.objectives.variational import Likelihood
 from fnunsup.optim.schedules import Rate
@@ -151,7 +151,7 @@ def _halves(code: Tensor) -> tuple[Tensor, Tensor]:
 def _check_range(model: Model, x: Tensor, name: str) -> None:
     _checks.one_array(name, x)
     if model.likelihood == "bernoulli" and _checks.readable():
-        bounds = torch.stack([torch.stack(block.aminmax()) for block in row_blocks(_checks.plain(x))])
+        bounds = torch.stack([torch.stack(widen(block).aminmax()) for block in row_blocks(_checks.plain(x))])
         low, high = float(bounds.min()) / model.divide_by, float(bounds.max()) / model.divide_by
         if low < 0 or high > 1:
             raise ValueError(

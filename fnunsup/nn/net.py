@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
+from torch.nn import Module
 
 from fnunsup import random
 from fnunsup.random import Key
@@ -36,6 +37,8 @@ def activation(fn: Callable[[Tensor], Tensor]) -> Net:
     """A net without params, from a function of one tensor."""
     if not callable(fn):
         raise TypeError(f"a layer must be a Net or a function of one tensor, such as torch.tanh, not {fn!r}")
+    if isinstance(fn, Module) and fn.state_dict():
+        raise TypeError(f"the weights of a torch.nn.{type(fn).__name__} would never be trained; use a layer of fu.nn")
     return Net(lambda key: {}, lambda params, x, key=None: fn(x))
 
 

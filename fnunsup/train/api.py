@@ -1,6 +1,7 @@
 """`fit` and `sweep`."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from typing import Any
@@ -71,7 +72,11 @@ def fit(
     )
     seats = Seats(tree.stack([run_keys(key)]), {})
     chunk = Chunk(Family(lambda: algorithm, batched=False), [{"seed": random.seed_of(key)}], seats)
-    return train([chunk], Sources(data, held_out, params), options)[0]
+    (run,) = train([chunk], Sources(data, held_out, params), options)
+    if run.status == "diverged":
+        message = f"the run diverged after {run.record['steps_taken']} steps: its state or one of {run.metrics} was not finite"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return run
 
 
 def sweep(

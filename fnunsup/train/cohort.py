@@ -67,6 +67,8 @@ class Cohort:
             return None
         info = tree.take(info, self.seat_of_live)
         self.ledger.add_step(self.steps, self.live, info)
+        if self.ledger.keeps_before_step:
+            self.ledger.keep_best(self.steps + 1, self.live, self.states.params, self.seat_of_live)
         if sums.isfinite().all():
             self.states = states
         else:  # a sum may merely have overflowed, so look at the values

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 
 from fnunsup import tree
 from fnunsup.tree import Tree
@@ -30,12 +31,27 @@ class Trace(NamedTuple):
     rebuild: Callable[[Sequence[Tensor]], Tree]
 
 
+class _NoReading(TorchFunctionMode):
+    """A value that leaves torch while a step is traced would be frozen into the graph."""
+
+    _READERS = frozenset(["numpy", "tolist", "item", "__array__", "__dlpack__", "__bool__", "__float__", "__int__"])
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in self._READERS:
+            raise ValueError(
+                f"`compile` and `checkpoint` trace the step, so it cannot read a tensor's value, as {func.__name__} "
+                "does; use tensor operations, such as torch.where in place of `if`"
+            )
+        return func(*args, **(kwargs or {}))
+
+
 def trace(fn: Callable[..., Tree], *args: Tree) -> Trace:
     leaves, rebuild_args = tree.flatten(args)
     rebuilders = []
 
     def flat_fn(*leaves: Tensor) -> list[Tensor]:
-        results, rebuild = tree.flatten(fn(*rebuild_args(leaves)))
+        with _NoReading():
+            results, rebuild = tree.flatten(fn(*rebuild_args(leaves)))
         rebuilders.append(rebuild)
         return [x.contiguous() for x in results]  # they are fed back in, so their strides must not drift
 

@@ -6,6 +6,7 @@ import torch
 
 from fnunsup import _checks, _describe, random, tree
 from fnunsup.random import Key
+from fnunsup.train.evaluation import in_parts
 from fnunsup.train.protocol import Algorithm, Info, Init, State, averaged, starting_params
 from fnunsup.tree import Tree
 
@@ -49,18 +50,21 @@ def repeat(algorithm: Algorithm, times: int, *, split: bool = False) -> Algorith
     """
     times = _checks.count("times", times)
 
+    def slices(rows: int) -> list[slice]:
+        return [slice(i * rows // times, (i + 1) * rows // times) for i in range(times)]
+
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         rows = tree.rows(batch)
         if split and rows < times:
             raise ValueError(f"cannot split a batch of {rows} rows {times} `times`; raise `batch_size`")
         infos = []
-        for i, own_key in enumerate(random.split(key, times)):
-            part = tree.take(batch, slice(i * rows // times, (i + 1) * rows // times)) if split else batch
-            state, info = algorithm.step(own_key, state, part)
+        for own_rows, own_key in zip(slices(rows), random.split(key, times), strict=True):
+            state, info = algorithm.step(own_key, state, tree.take(batch, own_rows) if split else batch)
             infos.append(averaged(info))
         return state, tree.map(torch.mean, tree.stack(infos))
 
-    return algorithm._replace(step=step, description=_describe.call("repeat", algorithm, times, split=split))
+    evaluate = in_parts(algorithm.evaluate, slices) if split and algorithm.evaluate else algorithm.evaluate
+    return Algorithm(algorithm.init, step, evaluate, _describe.call("repeat", algorithm, times, split=split))
 
 
 def map_params(fn: Callable[[Tree, Key, Tree], Tree]) -> Algorithm:

@@ -37,7 +37,10 @@ def grid_tensor(name: str, values: Sequence[Any]) -> Tensor:
     try:
         if any(isinstance(value, Tensor | np.ndarray) for value in values):
             return torch.stack([torch.as_tensor(value) for value in values])
-        return torch.tensor(values)
+        tensor = torch.tensor(values)
+        # Whole numbers become floats, as they do in Python's arithmetic: on integer tensors, 10**-3 is 0.
+        exact = tensor.dtype == torch.int64 and tensor.abs().max() <= 2**24
+        return tensor.to(torch.get_default_dtype()) if exact else tensor
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"`grid[{name!r}]` must hold numbers, or arrays of one shape; move it to `static`, which takes any values"

@@ -55,9 +55,10 @@ def descend(
 
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         params, carry = state
-        scheduled = {name: schedule(carry["count"]) for name, schedule in (schedules or {}).items()}
         leaves, replaced = tree.edit(params)
         trained = trained_leaves(leaves, wrt)
+        dtype = torch.promote_types(next(iter(trained.values())).dtype, torch.float32)
+        scheduled = {name: _rounded(schedule(carry["count"]), dtype) for name, schedule in (schedules or {}).items()}
 
         def trained_loss(leaves: Tree, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
             losses, info, new = checked_result(loss(replaced(leaves), key, batch, **scheduled))
@@ -101,6 +102,11 @@ def checked_result(result: Any) -> tuple[Tensor, Info, Tree]:
             "sum over the features, and look for accidental broadcasting"
         )
     return result[0], as_info(result[1]), result[2] if len(result) == 3 else {}
+
+
+def _rounded(value: Any, dtype: torch.dtype) -> Any:
+    """Under vmap a float64 scalar would promote what it meets, which it does not in `fit`."""
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _with_loss(losses: Tensor, info: Info, reduce: Callable[[Info], Info]) -> Info:

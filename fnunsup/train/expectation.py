@@ -10,6 +10,7 @@ from fnunsup import _checks, _describe, random, tree
 from fnunsup._numerics import cast, widen
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
+from fnunsup.train.evaluation import in_parts
 from fnunsup.train.protocol import Algorithm, Evaluate, Info, Init, State, averaged, per_row, starting_params
 from fnunsup.tree import Tree
 
@@ -76,7 +77,13 @@ def em(
         return per_row(e_step(params, key, data)[1], tree.rows(data))
 
     step = full_step if rate is None else stepwise_step
-    return Algorithm(start, step, evaluate or evaluate_info, _describe.call("em", e_step, m_step, rate=rate))
+    in_blocks = in_parts(evaluate or evaluate_info, lambda rows: _blocks(rows, block))
+    return Algorithm(start, step, in_blocks, _describe.call("em", e_step, m_step, rate=rate))
+
+
+def _blocks(rows: int, block: int | None) -> list[slice]:
+    size = block or rows
+    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def _summed(e_step: EStep, params: Tree, key: Key, batch: Tree, block: int | None) -> tuple[Tree, Info]:
@@ -85,10 +92,9 @@ def _summed(e_step: EStep, params: Tree, key: Key, batch: Tree, block: int | Non
     if block is None or rows <= block:
         statistics, info = e_step(params, key, batch)
         return statistics, averaged(info)
-    starts = range(0, rows, block)
-    total = None
-    for start, own_key in zip(starts, random.split(key, len(starts)), strict=True):
-        part = tree.take(batch, slice(start, start + block))
+    blocks, total = _blocks(rows, block), None
+    for own_rows, own_key in zip(blocks, random.split(key, len(blocks)), strict=True):
+        part = tree.take(batch, own_rows)
         statistics, info = e_step(params, own_key, part)
         result = statistics, {name: value * (tree.rows(part) / rows) for name, value in averaged(info).items()}
         total = result if total is None else tree.map(torch.add, total, result)

@@ -1,5 +1,6 @@
 """Runs that differ only in tensors, as functions of all of them at once."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,8 +29,12 @@ class Family:
     make: Callable[..., Algorithm]
     batched: bool = True  # `fit` runs without vmap, so that print and a debugger see plain tensors
 
+    @functools.cached_property
+    def _only_algorithm(self) -> Algorithm:
+        return self.make()
+
     def algorithm(self, grid: dict[str, Tensor]) -> Algorithm:
-        algorithm = self.make(**grid)
+        algorithm = self.make(**grid) if grid else self._only_algorithm
         if not isinstance(algorithm, Algorithm):
             raise TypeError(f"expected an Algorithm, such as fu.descend(...), not {type(algorithm).__name__}")
         return algorithm
@@ -49,10 +54,13 @@ class Family:
             algorithm = self.algorithm(seat.grid)
             return _only_tensors(take_step(algorithm, seat.keys, state, step, data, window, size=size, shuffle=shuffle))
 
-        states, info = self._over_runs(one, seats, states, windows)
-        floats = [x for x in tree.leaves((states, info)) if x.is_floating_point()]
+        stepped, info = self._over_runs(one, seats, states, windows)
+        (old, replaced), new = tree.edit(states), tree.paths(stepped)
+        _check_stable(old, new)
+        floats = [x for x in (*new.values(), *info.values()) if x.is_floating_point()]
         sums = [x.sum(tuple(range(1, x.ndim))) if x.ndim > 1 else x for x in floats]
-        return states, info, sum(sums, start=torch.zeros_like(windows.rows))
+        # In the old structure: a compiled step is fed its leaves by position, and a step may reorder a dict.
+        return replaced(new), info, sum(sums, start=torch.zeros_like(windows.rows))
 
     def evaluate(self, seats: Seats, params: Tree, held_out: Tree, *, size: int) -> Info:
         def one(seat: Seats, params: Tree) -> Info:
@@ -67,6 +75,16 @@ class Family:
         if self.batched:
             return torch.func.vmap(fn)(*args)
         return tree.map(lambda x: x[None], fn(*tree.take(args, 0)))
+
+
+def _check_stable(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:
+    for path in old | new:
+        before, after = ((own[path].shape[1:], own[path].dtype) if path in own else None for own in (old, new))
+        if before != after:
+            raise ValueError(
+                f"a step changed {path!r} in the state from {before} to {after}; "
+                "`init` (or `params`) must give each leaf the shape and dtype that `step` returns"
+            )
 
 
 def _only_tensors(state: Tree) -> Tree:

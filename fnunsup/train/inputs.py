@@ -30,8 +30,8 @@ class Sources:
 
     def __init__(self, data: Any, held_out: Any, params: Any) -> None:
         self._given = {"data": data, "held_out": held_out, "params": params}
-        self._shared = _Store()
-        self._fixed = {name: self._shared.add(name, x) for name, x in self._given.items() if not callable(x)}
+        store = _Store()
+        self._fixed = {name: store.add(name, x) for name, x in self._given.items() if not callable(x)}
 
     def load(self, configs: Sequence[Config]) -> list[Inputs]:
         """The inputs of some runs. Per-run arrays are freed when the result is dropped."""
@@ -42,12 +42,10 @@ class Sources:
             except Exception as error:
                 error.add_note(f"This is about the run with config {config}.")
                 raise
-            (data, data_prints), (held_out, held_prints), (params, _) = map(
-                (self._fixed | own).__getitem__, self._given
-            )
-            if held_out is not None:
+            data, held_out, params = map((self._fixed | own).__getitem__, self._given)
+            if held_out.value is not None:
                 _check_alike(data, held_out)
-            loaded.append(Inputs(data, held_out, params, data_prints | held_prints))
+            loaded.append(Inputs(data.value, held_out.value, params.value, data.fingerprints | held_out.fingerprints))
         return loaded
 
     def reload(self, configs: Sequence[Config], fingerprints: Sequence[dict[str, str]]) -> list[Inputs]:
@@ -66,6 +64,12 @@ class Sources:
         return sum({id(x): x.nbytes for x in tree.leaves(made) if x is not None}.values())
 
 
+class _Stored(NamedTuple):
+    value: Tree
+    fingerprints: dict[str, str]
+    columns: dict[str, list[Any]]  # of the leaves that were DataFrames
+
+
 class _Store:
     """Checks arrays, and maps equal ones to one tensor."""
 
@@ -74,17 +78,18 @@ class _Store:
         self._print_at: dict[Hashable, str] = {}  # spares a pass over an array that is handed in again
         self._checked: set[tuple[str, ...]] = set()
 
-    def add(self, name: str, value: Tree) -> tuple[Tree, dict[str, str]]:
+    def add(self, name: str, value: Tree) -> _Stored:
         if value is None and name != "data":
-            return None, {}
+            return _Stored(None, {}, {})
         labels = [f"{name}/{path}".rstrip("/") for path in tree.paths(value)]
+        columns = {path: list(x.columns) for path, x in tree.paths(value).items() if hasattr(x, "columns")}
         leaves, rebuild = tree.flatten(value)
         prints = [self._print(to_tensor(x, label).detach()) for label, x in zip(labels, leaves, strict=True)]
         value = rebuild([self._by_print[digest] for digest in prints])
         if (name, *prints) not in self._checked:
             _check_params(value) if name == "params" else as_tensors(value, name)
             self._checked.add((name, *prints))
-        return value, dict(zip(labels, prints, strict=True))
+        return _Stored(value, dict(zip(labels, prints, strict=True)), columns)
 
     def _print(self, x: Tensor) -> str:
         place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
@@ -127,8 +132,14 @@ def _check_params(params: Tree) -> None:
         raise ValueError(f"`params` has NaN or infinite values at {wrong}; start from finite ones")
 
 
-def _check_alike(data: Tree, held_out: Tree) -> None:
-    train, held = ({path: tuple(x.shape[1:]) for path, x in tree.paths(d).items()} for d in (data, held_out))
+def _check_alike(data: _Stored, held_out: _Stored) -> None:
+    for path in data.columns.keys() & held_out.columns.keys():
+        if data.columns[path] != held_out.columns[path]:
+            raise ValueError(
+                f"`held_out` has the columns {held_out.columns[path]}, but `data` has {data.columns[path]}; "
+                "pass held_out[data.columns]"
+            )
+    train, held = ({path: tuple(x.shape[1:]) for path, x in tree.paths(d.value).items()} for d in (data, held_out))
     if any(train[path] != held[path] for path in train.keys() & held.keys()):
         raise ValueError(
             f"the rows of `held_out` have shape {list(held.values())}, but those of `data` {list(train.values())}; "

@@ -45,6 +45,8 @@ class Ledger:
             {name: x.new_empty(options.steps, count) for name, x in metrics.items()},
             {name: x.new_empty(self._readings(options.steps), count) for name, x in held_out_metrics.items()},
         )
+        # A reading of one step's training metric describes the params from before that step.
+        self.keeps_before_step = options.keep_best and options.keep_best[0] in metrics and options.interval == 1
         zeros = torch.zeros(count, dtype=torch.int64, device=tree.leaves(states)[0].device)
         worst = torch.full_like(zeros, torch.inf, dtype=torch.float64)
         best_params = states.params if options.keep_best else ()
@@ -66,17 +68,22 @@ class Ledger:
             column[self._readings(steps) - 1] = torch.nan
             column[self._readings(steps) - 1, runs] = evals[name]
         standing.readings[runs] += 1
-        if options.keep_best:
-            cost = sign(options.keep_best[1]) * self.reading(options.keep_best[0], steps)[runs]
-            better = cost < standing.best_cost[runs]
-            standing.best_cost[runs[better]] = cost[better]
-            _put(standing.best_params, runs[better], params, seats[better])
+        if options.keep_best and not self.keeps_before_step:
+            self.keep_best(steps, runs, params, seats)
         if options.stop is None or steps % options.interval:
             return torch.zeros_like(runs, dtype=torch.bool)
         standing.plateau_cost[runs], standing.stale[runs] = options.stop.update(
             standing.plateau_cost[runs], standing.stale[runs], self.reading(options.stop.metric, steps)[runs], steps
         )
         return standing.stale[runs] >= options.stop.patience
+
+    def keep_best(self, steps: int, runs: Tensor, params: Tree, seats: Tensor) -> None:
+        assert self.options.keep_best
+        metric, mode = self.options.keep_best
+        cost = sign(mode) * self.reading(metric, steps)[runs]
+        better = cost.isfinite() & (cost < self.standing.best_cost[runs])
+        self.standing.best_cost[runs[better]] = cost[better]
+        _put(self.standing.best_params, runs[better], params, seats[better])
 
     def reading(self, metric: str, steps: int) -> Tensor:
         """Of every run, after `steps` steps."""
@@ -114,7 +121,7 @@ def as_runs(series: Series, standing: Standing, configs: Sequence[Config], recor
         history = {name: x[: own.steps, run].clone() for name, x in series.history.items()}
         evals = {name: x[: own.readings, run].clone() for name, x in series.evals.items()}
         record = copy.deepcopy(records[run]) | {"steps_taken": int(own.steps)}
-        best_params = own.best_params if record["keep_best"] else None
+        best_params = own.best_params if record["keep_best"] and own.best_cost.isfinite() else None
         return Run(own.states, best_params, history, evals, STATUSES[own.status], configs[run], record)
 
     return [one(run) for run in range(len(configs))]

@@ -91,6 +91,7 @@ def _run(cohort: Cohort, configs: list[Config], progress: Progress, slot: checkp
     progress.skip((options.steps - cohort.steps) * len(configs))
 
 
+@torch.enable_grad()  # a callback may train a probe
 def _report(cohort: Cohort, configs: list[Config], read: Tensor | None) -> None:
     """Hand the latest reading of the runs in `read` to the callback."""
     callback, ledger = cohort.options.callback, cohort.ledger

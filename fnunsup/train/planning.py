@@ -1,9 +1,11 @@
 """Start every run and try one step, so that mistakes surface before any training."""
 
 import functools
+import random
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from fnunsup import tree
@@ -15,7 +17,7 @@ from fnunsup.train.protocol import Info, State
 from fnunsup.train.step import check_batch_size, on_device_of
 from fnunsup.train.stopping import check_metric
 
-_GLOBAL_RANDOMNESS = "the algorithm uses torch's global random numbers; draw from its key with fu.random instead"
+_GLOBAL_RANDOMNESS = "the algorithm uses global random numbers; draw from its key with fu.random instead"
 
 
 class Chunk(NamedTuple):
@@ -39,7 +41,7 @@ class Plan(NamedTuple):
 def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
     for own in inputs:
         check_batch_size(options.batch_size, tree.rows(own.data))
-    generator = torch.get_rng_state()
+    generators = _global_generators()
     try:
         plans = _plan(chunk, inputs, options)
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
@@ -51,8 +53,7 @@ def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]
                 "a shape or be used as a Python number, in `if` or in `range`; move it to `static`"
             ) from error
         raise
-    if not torch.equal(generator, torch.get_rng_state()):
-        torch.set_rng_state(generator)
+    if generators != _global_generators():
         raise ValueError(_GLOBAL_RANDOMNESS)
     return plans
 
@@ -96,12 +97,11 @@ def _try(
         data, window = pool([own.data])
         step = torch.zeros_like(window.rows[0])
         try:
-            new, metrics, _ = family.step(seat, state, window, step, data, size=size, shuffle=bool(options.batch_size))
+            _, metrics, _ = family.step(seat, state, window, step, data, size=size, shuffle=bool(options.batch_size))
             break
         except torch.linalg.LinAlgError:  # this run will be marked as diverged
             if i == len(inputs) - 1:
                 raise
-    _check_stable(tree.take(state, 0), tree.take(new, 0))
     evals: Info = {}
     for first, *_ in grouped(inputs, lambda own: identity(own.held_out)):
         if first.held_out is not None:
@@ -115,14 +115,9 @@ def _try(
     return i, (metrics, evals)
 
 
-def _check_stable(before: State, after: State) -> None:
-    old, new = ({path: (tuple(x.shape), x.dtype) for path, x in tree.paths(s).items()} for s in (before, after))
-    for path in {**old, **new}:
-        if old.get(path) != new.get(path):
-            raise ValueError(
-                f"a step changed {path!r} in the state from {old.get(path)} to {new.get(path)}; "
-                "`init` (or `params`) must give each leaf the shape and dtype that `step` returns"
-            )
+def _global_generators() -> Hashable:
+    _, words, position, *cached = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), np.asarray(words).tobytes(), position, *cached, random.getstate()
 
 
 def _unbatchable(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[str]:

@@ -75,10 +75,11 @@ class Runs(Sequence[Run]):
         return [fn(run) for run in self]
 
     def scores(self, metric: Metric) -> list[float]:
-        """Each run's final `metric`, with NaN for a run that diverged."""
-        if callable(metric):
-            return self.map(lambda run: math.nan if run.status == "diverged" else float(metric(run)))
-        return self.map(lambda run: run.final(metric))
+        """Each run's final `metric`, with NaN for a run that diverged or is unfinished."""
+        score = metric if callable(metric) else lambda run: run.final(metric)
+        if isinstance(metric, str) and self._runs:
+            self[0].curve(metric)  # an unknown name is an error, even if no run is read
+        return self.map(lambda run: math.nan if run.status in ("diverged", "unfinished") else float(score(run)))
 
     def best(self, metric: Metric, mode: str) -> Run:
         """The run with the lowest ("min") or highest ("max") final `metric`, among those that did not fail."""

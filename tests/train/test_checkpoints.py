@@ -65,6 +65,19 @@ def test_resuming_and_extending_give_the_bits_of_one_long_call(chunk, tmp_path, 
     assert_same_runs(sweep(steps=20, checkpoint=tmp_path, callback=crashing_at(18), **options), wanted)
 
 
+def test_an_interrupted_extension_is_not_averaged_with_the_shorter_runs(tmp_path):
+    def crash(config, step, metrics):
+        if config["seed"] == 1:
+            raise Crash
+
+    sweep(seeds=3, chunk=1, steps=3, checkpoint=tmp_path)
+    with pytest.raises(Crash):
+        sweep(seeds=3, chunk=1, steps=9, checkpoint=tmp_path, callback=crash)
+    runs = fu.load(tmp_path)
+    assert [run.status for run in runs] == ["finished", "unfinished", "unfinished"]
+    assert runs.summary("loss")["mean"][0] == runs[0].final("loss")
+
+
 def test_a_compiled_sweep_resumes(tmp_path):
     options = {"grid": {"lr": [0.7, 300.0, 0.02]}, "stop": fu.plateau("loss", "min", tol=0.01), "compile": True}
     sweep(steps=10, checkpoint=tmp_path, **options)
@@ -112,7 +125,7 @@ def saved(tmp_path_factory):
     [
         ({"data": X.flip(0)}, "- data: was"),
         ({"held_out": X[:6]}, "- held_out: was"),
-        ({"seeds": [0, 2]}, r"- seeds: was \['0', '1'\], is now \['0', '2'\]"),
+        ({"seeds": [0, 2]}, r"- seeds: was \['0', '1'\], is now \['0', '2'\]$"),
         ({"grid": {"scale": [1.0, 3.0]}}, "- grid: was .*'2.0'.*is now .*'3.0'"),
         ({"batch_size": 9}, "- batch_size: was 8, is now 9"),
         ({"every": 2}, "- every: was 3, is now 2"),
@@ -143,7 +156,7 @@ def test_new_function_objects_and_equal_arrays_are_the_same_call(saved):
 
 def test_a_step_that_cannot_be_traced_is_refused(tmp_path):
     algorithm = fu.map_params(lambda p, key, x: p + x.sum().item())
-    with pytest.raises(ValueError, match="`checkpoint` recognises the training step by tracing"):
+    with pytest.raises(ValueError, match="`checkpoint` trace the step"):
         fu.fit(fu.random.key(0), algorithm, X, params=X[0], steps=1, checkpoint=tmp_path)
 
 

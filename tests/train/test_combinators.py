@@ -55,6 +55,14 @@ def test_parts_have_their_own_counts_keys_and_prefixes_and_run_in_order():
     assert len(torch.cat([run.history["a/noise"], run.history["b/noise"]]).unique()) == 4
 
 
+def test_a_scheduled_value_has_the_dtype_of_the_params():
+    def loss(params, key, x, share):
+        return torch.lerp(x[:, 0], params["w"] * x[:, 1], share), {"share": share}
+
+    algorithm = descending(loss, schedules={"share": fu.optim.linear(0, 1, 2)})
+    assert fu.sweep(lambda: algorithm, X, seeds=2, steps=3, progress=False)[1].history["share"].tolist() == [0, 0.5, 1]
+
+
 def test_each_repeat_has_its_own_key():
     shift = fu.map_params(lambda p, key, x: torch.cat([p[1:], fu.random.normal(key, 1)]))
     assert len(fit(fu.repeat(shift, 4), steps=1, params=torch.zeros(4)).params.unique()) == 4

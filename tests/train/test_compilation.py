@@ -3,6 +3,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -54,6 +55,20 @@ def test_another_constant_batch_size_or_dtype_is_another_program(graphs):
     for target, batch_size, data in (1.0, 8, X), (2.0, 8, X), (2.0, 9, X), (2.0, 9, X.double()):
         assert_compiled_equals_eager(make=pulled_towards, static={"target": [target]}, batch_size=batch_size, data=data)
     assert len(graphs) == 4
+
+
+def test_a_step_may_reorder_a_dict(graphs):
+    average = fu.map_params(
+        lambda p, key, x: {"target": 0.9 * p["target"] + 0.1 * p["online"], "online": p["online"] + 1}
+    )
+    assert_compiled_equals_eager(make=lambda: average, params={"online": X[0], "target": X[1]})
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.numpy, torch.Tensor.tolist, np.asarray, float, bool])
+def test_a_value_that_tracing_would_freeze_is_refused(read):
+    algorithm = fu.map_params(lambda p, key, x: torch.tensor(np.cos(read(p))).float())
+    with pytest.raises(ValueError, match="cannot read a tensor's value"):
+        fu.fit(fu.random.key(0), algorithm, X, params=X[0, 0], steps=2, compile=True, progress=False)
 
 
 def test_one_tensor_in_two_places_stays_two_inputs():

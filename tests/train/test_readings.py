@@ -48,6 +48,41 @@ def test_a_loss_that_couples_rows_is_evaluated_at_the_training_batch_size(reduce
     assert run.final("val/loss") == pytest.approx(torch.tensor(15.0).log())
 
 
+def test_sorted_held_out_rows_are_mixed_as_training_rows_are():
+    algorithm = scripted([0.0], lambda params, key, x: {"spread": x.var().expand(len(x))})
+    run = fit(algorithm, steps=1, batch_size=20, held_out=torch.arange(400.0)[:, None].expand(-1, 2) // 200)
+    assert run.final("val/spread") == pytest.approx(0.25, abs=0.02)
+
+
+def test_a_split_batch_is_evaluated_split():
+    algorithm = scripted([0.0] * 4, lambda params, key, x: {"rows": torch.full((len(x),), len(x)), "all": len(x)})
+    run = fit(fu.repeat(algorithm, 4, split=True), steps=1, batch_size=20, held_out=X)
+    assert (run.final("val/rows"), run.final("val/all")) == (5, 40)
+
+
+def test_em_evaluates_in_blocks():
+    algorithm = fu.em(lambda key, x: X[0], lambda p, key, x: (x.sum(0), {"rows": len(x)}), lambda p, s, n: s, block=8)
+    assert fit(algorithm, steps=1, held_out=X).final("val/rows") == 8
+
+
+def test_a_measure_of_each_feature_is_not_taken_for_one_of_each_row():
+    run = fit(scripted([0.0], lambda params, key, x: {"top": x.amax(0)}), steps=1, batch_size=2, held_out=X)
+    assert run.final("val/top") == pytest.approx(X.amax(0).mean().item())
+
+
+def test_the_best_params_by_the_loss_of_a_step_have_that_loss():
+    algorithm = fu.descend(
+        lambda w, key, x: (w * w, {}), lambda key, x: torch.ones(()), fu.optim.sgd(0.1, momentum=0.9)
+    )
+    run = fit(algorithm, steps=20, keep_best=("loss", "min"))
+    assert run.best_params**2 == run.history["loss"].min()
+
+
+def test_a_fit_that_fails_at_once_warns_and_has_no_best_params():
+    with pytest.warns(RuntimeWarning, match="diverged after 0 steps"):
+        assert fit(scripted([torch.nan]), steps=1, keep_best=("m", "min")).best_params is None
+
+
 def test_how_many_rows_are_evaluated_at_once_changes_no_figure(monkeypatch):
     def figures():
         options = {"steps": 1, "batch_size": 4, "held_out": X[:31], "progress": False}
@@ -94,6 +129,7 @@ def test_plateau(rule, steps, mode):
     assert (run.status, run.params, len(run.history["m"])) == ("converged", steps, steps)
 
 
+@pytest.mark.filterwarnings("ignore:the run diverged")
 def test_runs_stop_one_by_one_just_as_they_would_alone():
     options = {"steps": 25, "held_out": X[:9], "keep_best": ("val/loss", "min"), "progress": False}
     options["stop"] = fu.plateau("loss", "min", tol=1e-3, patience=2)

@@ -50,6 +50,11 @@ def test_grid_values_arrive_as_tensors_and_static_ones_as_they_are(cohorts):
     assert len(cohorts) == 2
 
 
+def test_whole_numbers_in_a_grid_do_pythons_arithmetic():
+    runs = sweep(lambda exponent: mean_finder(10**exponent), grid={"exponent": [-2, -1]})
+    assert_close(runs[-1].params, sweep(lambda: mean_finder(0.1))[-1].params)
+
+
 def test_summary_is_students_interval():
     runs = sweep(seeds=5, grid={"lr": [0.1, 0.2]}, batch_size=8, steps=6, every=4)
     losses = [run.history["loss"][2:].double().mean() for run in runs.select(lr=0.2)]
@@ -185,6 +190,9 @@ def branching(lr, wide):
         ({"make": mean_finder()}, "pass `lambda: algorithm`"),
         ({"make": lambda: None}, "expected an Algorithm"),
         ({"make": lambda: fu.map_params(lambda p, key, x: torch.rand(())), "params": X[0, 0]}, "fu.random"),
+        ({"make": lambda lr: mean_finder(lr * np.random.rand()), "grid": {"lr": [1]}}, "fu.random"),
+        ({"data": pd.DataFrame(X.numpy()), "held_out": pd.DataFrame(X.numpy())[[1, 0]]}, r"columns \[1, 0\]"),
+        ({"make": small_vae, "data": np.full((4, 2), 300, "u2")}, "from 300 to 300"),
         ({"seeds": 0}, "`seeds` must be at least 1"),
         ({"seeds": [1, 1]}, "`seeds` repeats"),
         ({"steps": 1e3}, "`steps` must be a Python int"),

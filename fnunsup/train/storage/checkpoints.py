@@ -1,6 +1,7 @@
 """A folder in which a call saves its cohorts as they train, and from which the same call resumes."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,14 @@ def load(folder: Path) -> Runs:
         placed.update(zip(saved["places"], runs, strict=True))
     if not placed:
         raise FileNotFoundError(f"{folder} holds no saved runs")
-    return Runs(placed[place] for place in sorted(placed))
+    # A longer call that was cut short has not reached every cohort.
+    steps = max(run.record["steps_taken"] for run in placed.values())
+    return Runs(
+        dataclasses.replace(run, status="unfinished")
+        if run.status == "finished" and run.record["steps"] < steps
+        else run
+        for _, run in sorted(placed.items())
+    )
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Series]:

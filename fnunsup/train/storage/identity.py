@@ -46,24 +46,26 @@ def of_call(
 ) -> dict[str, Any]:
     configs, grid = [config for chunk in chunks for config in chunk.configs], chunks[0].seats.grid
     static = [name for name in configs[0] if name != "seed" and name not in grid]
-    facts = {
+    runs = {
         "seeds": _distinct(configs, "seed"),
         "grid": {name: _distinct(configs, name) for name in grid},
         "order of the grid": list(grid),
         "static": {name: _distinct(configs, name) for name in static},
-        "chunk": len(chunks[0].configs) if len(chunks) > 1 else None,
-        **{
-            name: _digest(digest for own in fingerprints for path, digest in own.items() if path.startswith(name))
-            for name in ("data", "held_out")
-        },
-        **options.settings(),
+        "number of runs": len(configs),
     }
-    return {"facts": facts, "cohorts": cohorts, "versions": versions()}
+    inputs = {
+        name: _digest(digest for own in fingerprints for path, digest in own.items() if path.startswith(name))
+        for name in ("data", "held_out")
+    }
+    chunked = len(chunks) > 1 and chunks[1].family is chunks[0].family
+    settings = {"chunk": len(chunks[0].configs) if chunked else None, **options.settings()}
+    return {"runs": runs, "inputs": inputs, "settings": settings, "cohorts": cohorts, "versions": versions()}
 
 
 def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """How `now` differs from the `saved` call, in words."""
-    found = _compared(saved["facts"], now["facts"])
+    """How `now` differs from the `saved` call, in words. What follows from an earlier difference is left out."""
+    found = _compared(saved["runs"], now["runs"]) or _compared(saved["inputs"], now["inputs"])
+    found += _compared(saved["settings"], now["settings"])
     for before, after in zip(saved["cohorts"], now["cohorts"], strict=False) if not found else ():
         if found := _compared(before["facts"], after["facts"]):
             # Descriptions and versions decide nothing, but they often explain a different graph.
@@ -76,13 +78,7 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _program(name: str, fn: Callable[..., Tree], *args: Tree) -> dict[str, Any]:
-    try:
-        graph, constants, _ = compilation.trace(fn, *args)
-    except RuntimeError as error:
-        raise ValueError(
-            f"`checkpoint` recognises the {name} by tracing it, which failed; "
-            "it must not read a tensor's value, as .item() and `if` do"
-        ) from error
+    graph, constants, _ = compilation.trace(fn, *args)
     return {
         f"the {name} (its loss, a rate or the model)": graph.code,
         f"the tensors that the {name} closes over": _digest(map(fingerprint, constants)),
