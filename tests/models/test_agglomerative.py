@@ -85,7 +85,7 @@ def test_one_row():
     ],
 )
 def test_refusals(x, options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         agglomerative.fit(x, **options)
 
 

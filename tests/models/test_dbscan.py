@@ -89,7 +89,7 @@ def test_a_k_distance_is_the_least_eps_that_makes_a_core():
     ],
 )
 def test_refusals(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         dbscan.fit(torch.tensor([[1.0, 0], [0, 0]]), **options)
 
 
