@@ -74,7 +74,8 @@ def fit(
     chunk = Chunk(Family(lambda: algorithm, batched=False), [{"seed": random.seed_of(key)}], seats)
     (run,) = train([chunk], Sources(data, held_out, params), options)
     if run.status == "diverged":
-        message = f"the run diverged after {run.record['steps_taken']} steps: its state or one of {run.metrics} was not finite"
+        taken = run.record["steps_taken"]
+        message = f"the run diverged after {taken} steps: its state or one of {run.metrics} was not finite"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return run
 
