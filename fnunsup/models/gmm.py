@@ -1,134 +1,162 @@
-"""A mixture of Gaussians, fitted by EM (Dempster, Laird and Rubin, 1977).
+"""A mixture of Gaussians, fitted by EM (Dempster, Laird and Rubin, 1977) or by variational Bayes.
 
-p(x) = Σₖ wₖ·N(x | μₖ, Σₖ). The metric "log_likelihood" is per row. Params are always float64.
+p(x) = Σₖ wₖ·N(x | μₖ, Σₖ). Params are always float64, and the shape of Σ tells its kind.
+
+>>> x = torch.tensor([[0.0], [1.0], [2.0], [100.0], [102.0]])
+>>> fit(random.key(0), x, 2).means.flatten().sort().values.round().tolist()
+[1.0, 101.0]
 """
 
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random, tree
-from fnunsup._numerics import Scalar, row_blocks, widen
+from fnunsup import _checks, random
+from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
-from fnunsup.models import kmeans
-from fnunsup.models._restarts import best_restart
-from fnunsup.optim.schedules import Rate
+from fnunsup.models import _gaussians
+from fnunsup.models._gaussian_passes import expanding_is_accurate, expanding_pays
+from fnunsup.models._gaussian_start import measure
+from fnunsup.models._likeliest import CollapseWarning, likeliest, warn_of_faults
+from fnunsup.models._mixture_em import Params, algorithm, checked, over_log_joint
+from fnunsup.models._mixture_priors import Prior
 from fnunsup.random import Key
-from fnunsup.train.expectation import em
-from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.stopping import plateau
+from fnunsup.train.runs import Run
 
-
-class Params(NamedTuple):
-    weights: Float[Tensor, " k"]
-    means: Float[Tensor, "k features"]
-    covariances: Float[Tensor, "k features features"]
+__all__ = [
+    "CollapseWarning",
+    "Params",
+    "Prior",
+    "aic",
+    "algorithm",
+    "assign",
+    "bic",
+    "covariance_matrices",
+    "fit",
+    "free_parameters",
+    "log_prob",
+    "responsibilities",
+    "sample",
+]
 
 
 def log_prob(params: Params, x: Any) -> Tensor:
     """log p(x) for each row."""
-    x = as_matrix(x, features=params.means.shape[1])
-    return torch.cat([_log_joint(params, block).logsumexp(1) for block in row_blocks(x)]).to(widen(x[:1]).dtype)
+    x = as_matrix(x)
+    return over_log_joint(params, x, lambda log_joint: log_joint.logsumexp(0)).to(widen(x[:1]).dtype)
+
+
+def responsibilities(params: Params, x: Any) -> Float[Tensor, "rows k"]:
+    """p(component | x) for each row."""
+    x = as_matrix(x)
+    return over_log_joint(params, x, lambda log_joint: log_joint.softmax(0).T.to(widen(x[:1]).dtype))
 
 
 def assign(params: Params, x: Any) -> Tensor:
     """The most probable component of each row."""
-    x = as_matrix(x, features=params.means.shape[1])
-    return torch.cat([_log_joint(params, block).argmax(1) for block in row_blocks(x)])
+    return over_log_joint(params, x, lambda log_joint: log_joint.max(0).indices)
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
+    weights, gaussian = checked(params)
     component_key, noise_key = random.split(key)
-    components = random.categorical(component_key, params.weights.log(), (n,))
-    noise = random.normal(noise_key, (n, params.means.shape[1]), dtype=params.means.dtype)
-    draws = params.means[components]
-    for i, factor in enumerate(_cholesky(params.covariances)):
-        draws = draws + (components == i)[:, None] * (noise @ factor.T)
-    return draws
-
-
-def algorithm(k: int, *, covariance: str = "full", ridge: Scalar = 1e-6, rate: Rate | None = None) -> Algorithm:
-    """EM from k-means++ means, or with a `rate` stepwise EM for minibatches.
-
-    `ridge` times each column's variance is added to the covariances, so that none becomes singular.
-    """
-    k = _checks.count("k", k)
-    _checks.choice("covariance", covariance, ("full",))
-    _checks.within("ridge", ridge, 0)
-
-    # Moments are taken about the mean of the data, so that no offset cancels. The carry holds that
-    # mean and the columns' variances.
-    def about(origin: Tensor, variances: Tensor) -> Algorithm:
-        def init(key: Key, x: Tensor) -> Params:
-            means = kmeans.plus_plus(key, x, k).centers.double()
-            return Params(means.new_full((k,), 1 / k), means, torch.diag_embed(variances).expand(k, -1, -1) / k)
-
-        def e_step(params: Params, key: Key, x: Tensor) -> tuple[tuple[Tensor, ...], Info]:
-            log_joint, centered = _log_joint(params, x), x - origin
-            q = log_joint.softmax(1).T
-            second = (q[:, None, :] * centered.T) @ centered
-            return (q.sum(1), q @ centered, second), {"log_likelihood": log_joint.logsumexp(1)}
-
-        def m_step(params: Params, statistics: tuple[Tensor, ...], rows: Tensor) -> Params:
-            counts, first, second = statistics
-            counts = counts + 1e-15  # a component with no rows stays finite
-            means = first / counts[:, None]
-            spread = second / counts[:, None, None] - means[:, :, None] * means[:, None, :]
-            covariances = 0.5 * (spread + spread.mT) + torch.diag_embed(ridge * variances)
-            return Params(counts / counts.sum(), means + origin, covariances)
-
-        return em(init, e_step, m_step, rate=rate)
-
-    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
-        frame = _mean_and_variances(as_matrix(data, "data"))
-        params, carry = about(*frame).init(key, data, params and tree.map(Tensor.double, params))
-        return State(params, (frame, carry))
-
-    def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
-        frame, carry = state.carry
-        (params, carry), info = about(*frame).step(key, State(state.params, carry), batch)
-        return State(params, (frame, carry)), info
-
-    def evaluate(params: Params, key: Key, x: Tensor) -> Info:
-        return {"log_likelihood": _log_joint(params, x).logsumexp(1)}
-
-    return Algorithm(start, step, evaluate, _describe.call("gmm", k, covariance=covariance, ridge=ridge, rate=rate))
-
-
-def fit(key: Key, x: Any, k: int, *, restarts: int = 4, steps: int = 500, tol: float = 1e-8, **options: Any) -> Params:
-    """The most likely of all restarts. `tol` is in nats per row, and `options` are those of `algorithm`."""
-    x = as_matrix(x)
-    return best_restart(
-        key,
-        algorithm(k, **options),
-        x,
-        restarts=restarts,
-        steps=steps,
-        stop=plateau("log_likelihood", "max", tol=tol),
-        score=lambda params: log_prob(params, x).sum(dtype=torch.float64),
+    return _gaussians.draw(
+        gaussian, noise_key, random.categorical(component_key, weights.log(), _checks.count("n", n, 0))
     )
 
 
-def _log_joint(params: Params, x: Tensor) -> Float[Tensor, "rows k"]:
-    weights, means, covariances = tree.map(Tensor.double, params)
-    factors = _cholesky(covariances)
-    whitened = torch.linalg.solve_triangular(factors, (x - means[:, None, :]).mT, upper=False)
-    log_scales = factors.diagonal(dim1=1, dim2=2).log().sum(1) + 0.5 * x.shape[1] * math.log(2 * math.pi)
-    return weights.log() - log_scales - 0.5 * whitened.square().sum(1).T
+def covariance_matrices(params: Params) -> Float[Tensor, "k features features"]:
+    """Covariances of any kind as one matrix for each component."""
+    return _gaussians.as_matrices(checked(params)[1])
 
 
-def _cholesky(matrices: Tensor) -> Tensor:
-    """NaN for a matrix that is not positive definite, where `cholesky` would raise for every run."""
-    factors, failed = torch.linalg.cholesky_ex(matrices)
-    return torch.where(failed[:, None, None] == 0, factors, torch.nan)
+def free_parameters(params: Params) -> int:
+    weights, gaussian = checked(params)
+    return len(weights) - 1 + _gaussians.free_parameters(gaussian)
 
 
-def _mean_and_variances(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each column. A constant column gets variance 1, so that the ridge is never zero."""
-    first = x[0].double()
-    mean = first + sum((block - first).sum(0) for block in row_blocks(x)) / len(x)
-    variances = torch.stack([(block - mean).square().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
-    return mean, torch.where(variances > 0, variances, 1)
+def bic(params: Params, x: Any) -> Tensor:
+    """−2·log L + free parameters·log(rows), in float64. Lower is better."""
+    x = as_matrix(x)
+    return _deviance(params, x) + free_parameters(params) * math.log(len(x))
+
+
+def aic(params: Params, x: Any) -> Tensor:
+    """−2·log L + 2·free parameters, in float64. Lower is better."""
+    return _deviance(params, x) + 2 * free_parameters(params)
+
+
+def _deviance(params: Params, x: Any) -> Tensor:
+    return -2 * over_log_joint(params, x, lambda log_joint: log_joint.logsumexp(0)).sum()
+
+
+def fit(
+    key: Key,
+    x: Any,
+    k: int,
+    *,
+    covariance: str = "full",
+    prior: Prior | None = None,
+    variational: bool = False,
+    restarts: int = 10,
+    init: Params | list[Params] | None = None,
+    steps: int = 1000,
+    tol: float = 1e-7,
+    ridge: float = _gaussians.RIDGE,
+) -> Params:
+    """The restart with the highest bound, of those in which no component has collapsed.
+
+    With `variational`, `k` is an upper limit, and only the components in use are returned. `init` is
+    where to start, or a list with a start for each restart. `tol` is in nats per row, and 0 takes all
+    `steps`. The other options are those of `algorithm`.
+    """
+    x, kind = as_matrix(x), _gaussians.kind_of(covariance)
+    _checks.within("ridge", ridge, 0, open_low=True)
+    floor = ridge * measure(x).local
+
+    def collapsed(params: Params) -> bool:
+        weights, gaussian = checked(params)
+        return prior is None and not variational and _gaussians.has_collapsed(gaussian, weights, floor)
+
+    def train(expand: bool) -> Run:
+        method = algorithm(k, covariance=kind, prior=prior, variational=variational, ridge=ridge, expand=expand)
+        best = functools.partial(likeliest, key, method, x, "bound", restarts=restarts, collapsed=collapsed)
+        return _pruned(best, init, len(x), steps, tol) if variational else best(init=init, steps=steps, tol=tol)
+
+    expand = expanding_pays(kind, x)
+    run = train(expand)
+    if expand and not expanding_is_accurate(checked(run.params)[1], x):
+        run = train(False)
+    warn_of_faults(run, steps, collapsed=collapsed(run.params), remedy="lower `k`, or pass prior=gmm.Prior()")
+    if not variational:
+        return run.params
+    weights, means, covariances = run.params
+    used = _in_use(weights, len(x))
+    return Params(
+        weights[used] / weights[used].sum(), means[used], covariances if kind == "tied" else covariances[used]
+    )
+
+
+def _pruned(best: Callable[..., Run], init: Any, rows: int, steps: int, tol: float) -> Run:
+    """Variational Bayes, deleting components for as long as that raises the bound.
+
+    Left alone, two components that share a cluster take a number of steps to merge that grows with the
+    rows. So each round tries every deletion as a run of its own, beside one that deletes nothing.
+    """
+    roughly = {"steps": min(steps, 100), "tol": max(tol, 1e-5)}
+    params = best(init=init, **roughly).params
+    while len(used := _in_use(params.weights, rows)) > 1:
+        rests = [params.weights.index_fill(0, i, 0) for i in used]
+        params = best(init=[params, *(params._replace(weights=w / w.sum()) for w in rests)], **roughly).params
+        if len(_in_use(params.weights, rows)) >= len(used):
+            break
+    return best(init=params, steps=steps, tol=tol)
+
+
+def _in_use(weights: Tensor, rows: int) -> Tensor:
+    return (weights * rows >= 0.5).nonzero()[:, 0]

@@ -9,10 +9,18 @@ CASES = [
     Case("gmm", lambda: gmm.algorithm(2), x, rises=LIKELIHOOD, offset_free=LIKELIHOOD, compile=True),
     Case(
         "gmm-stepwise",
-        lambda rate: gmm.algorithm(2, rate=rate),
+        lambda rate: gmm.algorithm(2, covariance="diagonal", prior=gmm.Prior(), rate=rate),
         x,
         {"rate": [0.2, 0.6]},
         batch_size=45,
         offset_free=LIKELIHOOD,
+    ),
+    Case(
+        "gmm-variational",
+        lambda concentration: gmm.algorithm(4, prior=gmm.Prior(concentration), variational=True, expand=True),
+        x,
+        {"concentration": [0.125, 1.0]},
+        rises="bound",
+        offset_free="bound",
     ),
 ]

@@ -1,0 +1,157 @@
+"""The steps of a hidden Markov model."""
+
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import _checks, _describe, random
+from fnunsup._numerics import Scalar
+from fnunsup.models import _emissions, _gaussians
+from fnunsup.models._chain_scan import LOG, RAREST, SCALED, Arithmetic, Chain, Layout, can_scale
+from fnunsup.models._emissions import FAMILIES, Emissions, ratio_or_old
+from fnunsup.models._likeliest import check_probabilities, in_float64
+from fnunsup.models._sequences import Packed, as_line, check_order
+from fnunsup.optim.schedules import Rate
+from fnunsup.random import Key
+from fnunsup.train.expectation import em
+from fnunsup.train.protocol import Algorithm, Info, State
+
+
+class Params(NamedTuple):
+    initial: Float[Tensor, " states"]
+    transitions: Float[Tensor, "states states"]  # from the row's state to the column's
+    emissions: Emissions
+
+
+def checked(params: Params, x: Tensor | None, states: int | None = None, family: Any = None) -> tuple[Params, Any]:
+    """`params` in float64, and their family of emissions."""
+    own = FAMILIES.get(type(params.emissions))
+    if own is None or not isinstance(family, own | None):
+        raise TypeError(
+            "`params.emissions` must be hmm.Categorical, hmm.Gaussian or hmm.Poisson, and agree with `emission`, "
+            f"but is {type(params.emissions).__name__}"
+        )
+    params, family = in_float64(params), own() if family is None else family
+    states = states or params.initial.numel()
+    check_probabilities("initial", params.initial, (states,))
+    check_probabilities("transitions", params.transitions, (states, states))
+    family.check(params.emissions, states, x)
+    return params, family
+
+
+def algorithm(
+    states: int,
+    *,
+    emission: str = "gaussian",
+    covariance: str = "full",
+    symbols: int | None = None,
+    ridge: Scalar = _gaussians.RIDGE,
+    rate: Rate | None = None,
+    expand: bool = False,
+) -> Algorithm:
+    """Baum-Welch, on [sequences, time, features] or on what `pack` gives. "log_likelihood" is per step of time.
+
+    A probability that is 0 in the starting params stays 0.
+
+    Args:
+        emission: "gaussian", "poisson" or "categorical".
+        covariance: For Gaussian emissions, as in `gmm.algorithm`. So are `ridge` and `expand`.
+        symbols: For categorical emissions; by default one more than the highest in the data.
+        rate: Gives stepwise EM for minibatches of whole sequences, which must be of one length.
+    """
+    states = _checks.count("states", states)
+    _checks.within("ridge", ridge, 0, open_low=True)
+    families: dict[str, Any] = {
+        "gaussian": _emissions.GaussianFamily(_gaussians.kind_of(covariance), ridge, expand, rate is not None),
+        "poisson": _emissions.PoissonFamily(),
+        "categorical": _emissions.CategoricalFamily(None if symbols is None else _checks.count("symbols", symbols)),
+    }
+    _checks.choice("emission", emission, families)
+    if symbols is not None and emission != "categorical":
+        raise ValueError(f"`symbols` is for categorical emissions, but `emission` is {emission!r}")
+    family = families[emission]
+
+    def within(frame: Any, arithmetic: Arithmetic) -> Algorithm:
+        def e_step(params: Params, key: Key, data: Any) -> tuple[Any, Info]:
+            chain, x = _forward(params, family, data, arithmetic)
+            layout, (q, moves) = chain.layout, chain.smooth()
+            q = q.flatten(1)
+            statistics = q @ layout.first.flatten().double(), moves, family.statistics(params.emissions, frame, x, q)
+            return statistics, {"log_likelihood": chain.log_increments.sum() / layout.steps}
+
+        def m_step(params: Params, statistics: Any, rows: Tensor) -> Params:
+            starts, moves, emitted = statistics
+            chain = [starts / starts.sum(), ratio_or_old(moves, moves.sum(1, keepdim=True), params.transitions)]
+            initial, transitions = (p.clamp(min=RAREST) if arithmetic is SCALED else p for p in chain)
+            return Params(initial, transitions, family.update(params.emissions, frame, emitted))
+
+        return em(None, e_step, m_step, rate=rate, block=None)
+
+    def start(key: Key, data: Any, params: Params | None = None) -> State:
+        x = _packed(data)[0].values
+        if rate is not None and isinstance(data, Packed):
+            raise ValueError(
+                "`rate` draws whole sequences as rows, so give it [sequences, time, features], not packed ones"
+            )
+        if params is None:
+            if states > len(x):
+                raise ValueError(f"`states` is {states}, but the data has only {len(x)} steps; lower `states`")
+            family.check(None, states, x)
+            params, scaled = _random_params(key, x, states, family), True
+        else:
+            params = checked(params, x, states, family)[0]
+            scaled = can_scale(params.initial, params.transitions)
+        frame = family.frame(params.emissions, x)
+        carry = within(frame, SCALED if scaled else LOG).init(key, data, params).carry
+        # The choice of arithmetic is kept as a shape, so that `step` can branch on it without reading a value.
+        return State(params, (frame, carry, torch.empty(int(scaled), 0, device=key.device)))
+
+    def step(key: Key, state: State, batch: Any) -> tuple[State, Info]:
+        frame, carry, scaled = state.carry
+        (params, carry), info = within(frame, SCALED if len(scaled) else LOG).step(
+            key, State(state.params, carry), batch
+        )
+        return State(params, (frame, carry, scaled)), info
+
+    def evaluate(params: Params, key: Key, data: Any) -> Info:
+        (values, _), period = _packed(data)
+        params, own = checked(params, values)
+        chain, _ = _forward(params, own, data, SCALED if can_scale(params.initial, params.transitions) else LOG)
+        increments = chain.layout.join(chain.log_increments)
+        # The rows of packed data are steps, which cannot be scored apart, so they get one figure.
+        return {"log_likelihood": increments.mean() if period is None else increments.reshape(-1, period).mean(1)}
+
+    own = {"covariance": covariance, "ridge": ridge, "expand": expand or None} if emission == "gaussian" else {}
+    return Algorithm(
+        start, step, evaluate, _describe.call("hmm", states, emission=emission, **own, symbols=symbols, rate=rate)
+    )
+
+
+def _forward(params: Params, family: Any, data: Any, arithmetic: Arithmetic) -> tuple[Chain, Tensor]:
+    """The forward pass, and the observations in the order of its blocks."""
+    (values, positions), period = _packed(data)
+    layout = Layout(positions == 0, len(params.initial), arithmetic, period)
+    x = layout.cut(values).flatten(0, 1)
+    log_likelihoods = family.log_likelihoods(params.emissions, x).unflatten(1, layout.first.shape)
+    return Chain(params.initial, params.transitions, log_likelihoods, layout, arithmetic), x
+
+
+def _packed(data: Any) -> tuple[Packed, int | None]:
+    """The steps, and the length of every sequence if the shape of `data` tells it."""
+    if isinstance(data, Packed):
+        check_order(data.positions)
+        return data, None
+    if not isinstance(data, Tensor) or data.ndim != 3:
+        raise ValueError("`data` must be [sequences, time, features]; pass one sequence, or a list, as hmm.pack(data)")
+    return as_line(data, finite=False).packed, data.shape[1]
+
+
+def _random_params(key: Key, x: Tensor, states: int, family: Any) -> Params:
+    """Transitions are part random and part staying put, in a proportion that differs between restarts."""
+    stay_key, move_key, emission_key = random.split(key, 3)
+    stay = random.uniform(stay_key, high=0.9, dtype=torch.float64)
+    moves = random.uniform(move_key, (states, states), low=0.1, dtype=torch.float64)
+    transitions = (1 - stay) * moves / moves.sum(1, keepdim=True) + stay * torch.eye(states, device=key.device).double()
+    return Params(moves.new_full((states,), 1 / states), transitions, family.init(emission_key, x, states))

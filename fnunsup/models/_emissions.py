@@ -1,0 +1,191 @@
+"""What the states of a hidden Markov model emit. Each family is a class with the same methods.
+
+`x` is [steps, features]; log-likelihoods and the posterior `q` are [states, steps].
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import Scalar
+from fnunsup.models import _gaussians
+from fnunsup.models._chain_scan import safe_log
+from fnunsup.models._gaussian_passes import Moments, passes
+from fnunsup.models._gaussian_start import measure, seed
+from fnunsup.models._gaussians import RIDGE, Gaussian
+from fnunsup.models._likeliest import check_probabilities
+from fnunsup.random import Key
+
+_UNVISITED = 1e-20  # a state with fewer expected steps than this keeps its params
+_MOST_SYMBOLS = 1 << 20
+
+
+class Categorical(NamedTuple):
+    probabilities: Float[Tensor, "states symbols"]
+
+
+class Poisson(NamedTuple):
+    rates: Float[Tensor, "states features"]
+
+
+Emissions: TypeAlias = Categorical | Gaussian | Poisson
+
+
+def ratio_or_old(sums: Tensor, counts: Tensor, old: Tensor) -> Tensor:
+    visited = counts > _UNVISITED
+    return torch.where(visited, sums / torch.where(visited, counts, 1), old)
+
+
+class CategoricalFamily(NamedTuple):
+    symbols: int | None = None
+
+    def check(self, emissions: Categorical | None, states: int, x: Tensor | None) -> None:
+        symbols = self.symbols
+        if emissions is not None:
+            symbols = symbols or emissions.probabilities.shape[-1]
+            check_probabilities("probabilities", emissions.probabilities, (states, symbols))
+        if x is None:
+            return
+        if x.shape[1] != 1:
+            raise ValueError(
+                f"categorical `x` must have 1 feature, the symbol's number, not {x.shape[1]}; use x[..., None]"
+            )
+        if (highest := _check_counts(x, "categorical")) >= (symbols or _MOST_SYMBOLS):
+            raise ValueError(
+                f"`x` has the symbol {highest}, but the model's end at {(symbols or _MOST_SYMBOLS) - 1}; "
+                "number them from 0, and give `symbols` when fitting"
+            )
+
+    def init(self, key: Key, x: Tensor, states: int) -> Categorical:
+        symbols = self.symbols or _check_counts(x, "categorical") + 1
+        ones = torch.ones(len(x), dtype=torch.float64, device=x.device)
+        odds = ones.new_ones(symbols).index_add(0, x[:, 0].long(), ones)
+        odds = odds * -random.uniform(key, (states, symbols), dtype=torch.float64).log()
+        return Categorical(odds / odds.sum(1, keepdim=True))
+
+    def frame(self, emissions: Categorical, x: Tensor) -> Any:
+        return ()
+
+    def log_likelihoods(self, emissions: Categorical, x: Tensor) -> Tensor:
+        return safe_log(emissions.probabilities).index_select(1, x[:, 0].long())
+
+    def statistics(self, emissions: Categorical, frame: Any, x: Tensor, q: Tensor) -> Tensor:
+        return torch.zeros_like(emissions.probabilities).index_add(1, x[:, 0].long(), q)
+
+    def update(self, emissions: Categorical, frame: Any, counts: Tensor) -> Categorical:
+        old = emissions.probabilities
+        return Categorical(ratio_or_old(counts * (old > 0), counts.sum(1, keepdim=True), old))
+
+    def draw(self, emissions: Categorical, key: Key, states: Tensor) -> Tensor:
+        cumulative = emissions.probabilities.cumsum(1)
+        cumulative, symbols = cumulative / cumulative[:, -1:], cumulative.shape[1]
+        levels, low = random.uniform(key, len(states), dtype=torch.float64), torch.zeros_like(states)
+        return _bisect(lambda n: cumulative[states, n.clamp(max=symbols - 1)], levels, low, symbols.bit_length())[
+            :, None
+        ]
+
+
+class PoissonFamily(NamedTuple):
+    def check(self, emissions: Poisson | None, states: int, x: Tensor | None) -> None:
+        if emissions is not None:
+            if emissions.rates.shape[:-1] != (states,):
+                raise ValueError(f"`rates` must be [{states}, features], not {tuple(emissions.rates.shape)}")
+            _checks.within("rates", emissions.rates, 0)
+            _check_features(emissions.rates, x)
+        if x is not None:
+            _check_counts(x, "Poisson")
+
+    def init(self, key: Key, x: Tensor, states: int) -> Poisson:
+        roots, (seed_key, noise_key) = x.double().sqrt(), random.split(key)  # roots of counts vary alike at any rate
+        means = seed(seed_key, roots, states, "diagonal", measure(roots)).means
+        # EM never leaves a rate of 0, and seeds among few distinct counts often coincide.
+        return Poisson(means.square() + 0.5 * random.uniform(noise_key, means.shape, dtype=torch.float64))
+
+    def frame(self, emissions: Poisson, x: Tensor) -> Any:
+        return ()
+
+    def log_likelihoods(self, emissions: Poisson, x: Tensor) -> Tensor:
+        x, rates = x.double(), emissions.rates
+        return safe_log(rates) @ x.T - rates.sum(1, keepdim=True) - (x + 1).lgamma().sum(1)
+
+    def statistics(self, emissions: Poisson, frame: Any, x: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+        return q @ x.double(), q.sum(1, keepdim=True)
+
+    def update(self, emissions: Poisson, frame: Any, statistics: tuple[Tensor, Tensor]) -> Poisson:
+        return Poisson(ratio_or_old(*statistics, emissions.rates))
+
+    def draw(self, emissions: Poisson, key: Key, states: Tensor) -> Tensor:
+        _checks.within("rates", emissions.rates, 0, 1e10)  # what 21 halvings of ±10 deviations cover
+        rates = emissions.rates[states]
+        levels = random.uniform(key, rates.shape, dtype=torch.float64)
+        low = (rates - 10 * rates.sqrt()).clamp(min=0).long()
+        return _bisect(lambda n: torch.igammac(n.double() + 1, rates), levels, low, 21)
+
+
+class GaussianFamily(NamedTuple):
+    kind: str | None = None
+    ridge: Scalar = RIDGE
+    expand: bool = False
+    stepwise: bool = False  # a running average of moments needs anchors that stay put
+
+    def check(self, emissions: Gaussian | None, states: int, x: Tensor | None) -> None:
+        if emissions is not None:
+            _gaussians.check_shapes(emissions, states, self.kind)
+            _check_features(emissions.means, x)
+
+    def init(self, key: Key, x: Tensor, states: int) -> Gaussian:
+        return seed(key, x, states, self.kind or "full", measure(x))
+
+    def frame(self, emissions: Gaussian, x: Tensor) -> dict[str, Tensor]:
+        return {"floor": self.ridge * measure(x).local, "anchors": emissions.means}
+
+    def log_likelihoods(self, emissions: Gaussian, x: Tensor) -> Tensor:
+        reader = passes(emissions, x, self.expand)
+        return torch.cat([reader.log_density(block) for block in reader.blocks(x)], 1)
+
+    def statistics(self, emissions: Gaussian, frame: Any, x: Tensor, q: Tensor) -> Moments:
+        reader = passes(emissions, x, self.expand)
+        sums: Any = sum(map(reader.sums, reader.blocks(x), q.split(reader.rows, 1)))
+        moments = reader.moments(sums)
+        return moments.moved(frame["anchors"] - emissions.means) if self.stepwise else moments
+
+    def update(self, emissions: Gaussian, frame: Any, moments: Moments) -> Gaussian:
+        summary = moments.summary(frame["anchors"] if self.stepwise else emissions.means)
+        means, covariances = _gaussians.most_likely(self.kind or "full", summary, frame["floor"])
+        visited = moments.counts > _UNVISITED
+        if self.kind != "tied":
+            covariances = torch.where(_gaussians.each(visited, covariances), covariances, emissions.covariances)
+        return Gaussian(torch.where(visited[:, None], means, emissions.means), covariances)
+
+    def draw(self, emissions: Gaussian, key: Key, states: Tensor) -> Tensor:
+        return _gaussians.draw(emissions, key, states)
+
+
+FAMILIES: dict[type, Any] = {Categorical: CategoricalFamily, Gaussian: GaussianFamily, Poisson: PoissonFamily}
+
+
+def _check_features(like: Tensor, x: Tensor | None) -> None:
+    if x is not None and x.shape[1] != like.shape[1]:
+        raise ValueError(f"`x` has {x.shape[1]} features, but the model has {like.shape[1]}")
+
+
+def _check_counts(x: Tensor, family: str) -> int:
+    """The highest of whole numbers from 0 up."""
+    if not _checks.readable():
+        return 0
+    values = _checks.plain(x).double()
+    if len(wrong := values[(values < 0) | (values != values.round())]):
+        raise ValueError(
+            f"{family} `x` must hold whole numbers from 0 up, not {wrong[0]:g}; real values need a Gaussian `emission`"
+        )
+    return int(values.max())
+
+
+def _bisect(cdf: Any, levels: Tensor, low: Tensor, bits: int) -> Tensor:
+    """The least n with cdf(n) ≥ level, among the 2^bits integers from `low`."""
+    for bit in reversed(range(bits)):
+        low = low + 2**bit * (cdf(low + 2**bit - 1) < levels)
+    return low

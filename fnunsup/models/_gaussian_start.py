@@ -1,0 +1,62 @@
+"""What EM takes from the data before its first step: the scales of the columns, and a starting point."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnunsup import objectives, random
+from fnunsup._numerics import row_blocks
+from fnunsup.models import kmeans
+from fnunsup.models._gaussians import Gaussian, pool
+from fnunsup.random import Key
+
+
+class Scales(NamedTuple):
+    """Of each column. `local` is a variance that the gaps between clusters, and outliers, do not inflate."""
+
+    mean: Tensor
+    variances: Tensor
+    local: Tensor
+
+
+def measure(x: Tensor) -> Scales:
+    first = x[0].double()
+    mean = first + sum((block.double() - first).sum(0) for block in row_blocks(x)) / len(x)
+    variances = torch.stack([(block.double() - mean).square().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
+    # A constant column borrows the least variance of the others, so that the ridge is never zero.
+    least = torch.where(variances > 0, variances, torch.inf).min()
+    variances = torch.where(variances > 0, variances, torch.where(least.isfinite(), least, 1))
+    return Scales(mean, variances, torch.minimum(variances, _densest_variance(x)))
+
+
+def _densest_variance(x: Tensor) -> Tensor:
+    """That of a Gaussian whose peak is as high as the densest hundredth of the column, ties apart."""
+    values = _some_rows(random.key(0, device=x.device), x, 2048).sort(0).values
+    span = min(len(values) - 1, max(8, len(values) // 100))
+    widths = values[span:] - values[: len(values) - span]
+    narrowest = torch.where(widths > 0, widths, torch.inf).amin(0)
+    return (narrowest * len(values) / max(span, 1)).square() / (2 * math.pi)
+
+
+def seed(key: Key, x: Tensor, k: int, kind: str, scales: Scales) -> Gaussian:
+    """The means of the cells around k-means++ seeds, all with the variances within those cells.
+
+    Half of all keys measure distance in the units of the data, and half in each column's own scale:
+    the first suits pixels, the second suits columns in unlike units.
+    """
+    rows_key, units_key, seeds_key = random.split(key, 3)
+    units = torch.where(random.bernoulli(units_key), scales.local, scales.local.mean()).sqrt()
+    z = (_some_rows(rows_key, x, max(4096, 20 * k)) - scales.mean) / units
+    seeds = kmeans.plus_plus(seeds_key, z, k).centers
+    labels = objectives.nearest_center(seeds, z)
+    members = (labels == torch.arange(k, device=x.device)[:, None]).double()
+    means = (seeds + members @ z) / (1 + members.sum(1, keepdim=True))
+    variances = ((z - means[labels]).square().mean(0) * units**2 + 1e-3 * scales.local).expand(k, -1)
+    scatter = torch.diag_embed(variances) if kind in ("full", "tied") else variances
+    return Gaussian(scales.mean + means * units, torch.div(*pool(kind, scatter, torch.ones_like(means[:, 0]))))
+
+
+def _some_rows(key: Key, x: Tensor, most: int) -> Tensor:
+    return (x if len(x) <= most else x[random.randint(key, most, 0, len(x))]).double()

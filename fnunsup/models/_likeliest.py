@@ -1,0 +1,81 @@
+"""The restarts of mixtures and hidden Markov models, in which a collapsed Gaussian must not win."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from fnunsup import _checks, random, tree
+from fnunsup.data.arrays import to_tensor
+from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.random import Key
+from fnunsup.train.api import sweep
+from fnunsup.train.protocol import Algorithm
+from fnunsup.train.runs import Run
+from fnunsup.train.stopping import plateau
+from fnunsup.tree import Tree
+
+
+class CollapseWarning(UserWarning):
+    """In every restart a Gaussian shrank onto rows that do not vary in some direction."""
+
+
+def likeliest(
+    key: Key,
+    algorithm: Algorithm,
+    data: Tree,
+    metric: str,
+    *,
+    restarts: int,
+    init: Tree | list[Tree],
+    steps: int,
+    tol: float,
+    collapsed: Callable[[Tree], bool] = lambda params: False,
+) -> Run:
+    """The run whose `metric` ends highest, of those that have not `collapsed` if there are any.
+
+    `init` is None, or the params of the only restart, or a list with those of each.
+    """
+    starts = [init] if hasattr(init, "_fields") else init
+    if starts is not None and not (
+        isinstance(starts, Sequence) and starts and all(hasattr(s, "_fields") for s in starts)
+    ):
+        raise TypeError(f"`init` must be Params, or a list of them, not {type(init).__name__}")
+    seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
+    runs = sweep(
+        lambda: algorithm,
+        data,
+        seeds=seeds,
+        params=starts and (lambda config: starts[seeds.index(config["seed"])]),
+        steps=steps,
+        stop=plateau(metric, "max", tol=tol, patience=1 if tol else steps),
+        progress=False,
+    )
+    finite = [run for run in runs if run.status != "diverged"]
+    if not finite:
+        raise ValueError(
+            "no restart has a finite likelihood; check that `init` gives every row a positive probability "
+            "and has positive definite covariances, and that the squares of `x` do not overflow"
+        )
+    finite.sort(key=lambda run: -float(run.history[metric][-1]))
+    return next((run for run in finite if not collapsed(run.params)), finite[0])
+
+
+def warn_of_faults(run: Run, steps: int, *, collapsed: bool, remedy: str = "") -> None:
+    if run.status != "converged":
+        warnings.warn(f"not converged after {steps} steps; raise `steps`", ConvergenceWarning, stacklevel=3)
+    if collapsed:
+        message = "in every restart a Gaussian has no spread in some direction, so `ridge` sets its likelihood"
+        warnings.warn(f"{message}; {remedy}", CollapseWarning, stacklevel=3)
+
+
+def in_float64(params: Tree) -> Tree:
+    return tree.map(lambda x: to_tensor(x, "params").double(), params)
+
+
+def check_probabilities(name: str, values: Tensor, shape: tuple[int, ...]) -> None:
+    """Distributions along the last axis. NaN passes, because it marks a failed run."""
+    if values.shape != shape:
+        raise ValueError(f"`{name}` must have shape {shape}, not {tuple(values.shape)}")
+    if _checks.readable() and (_checks.plain((values < 0).any(-1) | ((values.sum(-1) - 1).abs() > 1e-4))).any():
+        raise ValueError(f"`{name}` must hold probabilities, not their logarithms, that sum to 1 along the last axis")
