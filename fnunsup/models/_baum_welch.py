@@ -6,10 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random
+from fnunsup import _checks, _describe, random, tree
 from fnunsup._numerics import Scalar
 from fnunsup.models import _emissions, _gaussians
-from fnunsup.models._chain_scan import LOG, RAREST, SCALED, Arithmetic, Chain, Layout, can_scale
+from fnunsup.models._chain_layout import Layout
+from fnunsup.models._chain_scan import LOG, RAREST, SCALED, Arithmetic, Chain, can_scale
 from fnunsup.models._emissions import FAMILIES, Emissions, ratio_or_old
 from fnunsup.models._likeliest import check_probabilities, in_float64
 from fnunsup.models._sequences import Packed, as_line, check_order
@@ -75,11 +76,15 @@ def algorithm(
 
     def within(frame: Any, arithmetic: Arithmetic) -> Algorithm:
         def e_step(params: Params, key: Key, data: Any) -> tuple[Any, Info]:
-            chain, x = _forward(params, family, data, arithmetic)
-            layout, (q, moves) = chain.layout, chain.smooth()
-            q = q.flatten(1)
-            statistics = q @ layout.first.flatten().double(), moves, family.statistics(params.emissions, frame, x, q)
-            return statistics, {"log_likelihood": chain.log_increments.sum() / layout.steps}
+            chain, pieces = _forward(params, family, data, arithmetic)
+            posteriors, moves = chain.smooth()
+            firsts = chain.layout.first.flatten().double().split([len(x) for x in pieces])
+            parts = [
+                (q @ first, family.statistics(params.emissions, frame, x, q))
+                for x, q, first in zip(pieces, posteriors, firsts, strict=True)
+            ]
+            starts, emitted = tree.map(lambda *terms: sum(terms), *parts)
+            return (starts, moves, emitted), {"log_likelihood": chain.log_increments.sum() / chain.layout.steps}
 
         def m_step(params: Params, statistics: Any, rows: Tensor) -> Params:
             starts, moves, emitted = statistics
@@ -129,13 +134,13 @@ def algorithm(
     )
 
 
-def _forward(params: Params, family: Any, data: Any, arithmetic: Arithmetic) -> tuple[Chain, Tensor]:
-    """The forward pass, and the observations in the order of its blocks."""
+def _forward(params: Params, family: Any, data: Any, arithmetic: Arithmetic) -> tuple[Chain, tuple[Tensor, ...]]:
+    """The forward pass, and the observations in the pieces of its layout."""
     (values, positions), period = _packed(data)
-    layout = Layout(positions == 0, len(params.initial), arithmetic, period)
-    x = layout.cut(values).flatten(0, 1)
-    log_likelihoods = family.log_likelihoods(params.emissions, x).unflatten(1, layout.first.shape)
-    return Chain(params.initial, params.transitions, log_likelihoods, layout, arithmetic), x
+    layout = Layout(positions == 0, len(params.initial), period, scaled=arithmetic is SCALED)
+    pieces = layout.pieces(values)
+    log_likelihoods = (family.log_likelihoods(params.emissions, x) for x in pieces)
+    return Chain(params.initial, params.transitions, log_likelihoods, layout, arithmetic), pieces
 
 
 def _packed(data: Any) -> tuple[Packed, int | None]:

@@ -2,18 +2,18 @@
 
 All sequences lie end to end, and where one starts the chain forgets its state. That one line is cut into
 blocks, which advance together: first to find each block's transfer matrix, then, once a tree over those
-has given every block its incoming message, to find the messages inside it. Arrays are
-[states, steps of a block, blocks], in float64.
+has given every block its incoming message, to find the messages inside it. Messages are
+[states, blocks], in float64.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup.models._chain_layout import Layout
 
 # Stands in for log 0, so that no difference or gradient is NaN and an impossible sequence harms no other.
 NEVER = -1e200
@@ -51,106 +51,93 @@ def can_scale(initial: Tensor, transitions: Tensor) -> bool:
     return _checks.readable() and not any((_checks.plain(p) < 0.5 * RAREST).any() for p in (initial, transitions))
 
 
-class Layout:
-    """The cut of a line of steps into blocks. It is padded with sequences of one step."""
-
-    def __init__(self, first: Tensor, states: int, arithmetic: Arithmetic, period: int | None = None) -> None:
-        """`first` marks the steps that start a sequence. `period` is the length of all, if they share one."""
-        self.steps = len(first)
-        # A transfer matrix costs states³ for each step. At some size a Python step is cheaper.
-        most = max(16, 2**15 // states**2) if states <= (100 if arithmetic is SCALED else 24) else 1
-        self.length = max(math.ceil(self.steps / most), math.ceil(self.steps ** (1 / 3)))
-        self.linked = self.length < self.steps
-        if period is not None and period <= 2 * self.length:  # whole sequences as blocks need no transfer matrices
-            self.length, self.linked = period, False
-        index = torch.arange(-(-self.steps // self.length) * self.length, device=first.device)
-        index = index.view(-1, self.length).T.contiguous()
-        self.real, self._index = index < self.steps, index.clamp(max=self.steps - 1)
-        self.first = self.cut(first) | ~self.real | (index == 0)
-
-    def cut(self, x: Tensor) -> Tensor:
-        """[steps, ...] as [steps of a block, blocks, ...]."""
-        return x[self._index]
-
-    def join(self, x: Tensor) -> Tensor:
-        """The inverse of `cut`."""
-        return x.transpose(0, 1).flatten(0, 1)[: self.steps]
+def normalized(p: Tensor) -> Tensor:
+    """Float32 probabilities miss a sum of 1 by enough to show on a long sequence."""
+    return p / p.detach().sum(-1, keepdim=True)
 
 
 class Chain:
     """The forward pass, which is run at once, and the backward pass, which is `smooth`.
 
     `filtered` lists p(state | the past and present) for each step of the blocks, in `arithmetic`.
-    `log_increments` is log p(observation | the past), laid out in blocks.
+    `log_increments` is log p(observation | the past), in the order of the layout.
     """
 
     def __init__(
-        self, initial: Tensor, transitions: Tensor, log_likelihoods: Tensor, layout: Layout, arithmetic: Arithmetic
+        self,
+        initial: Tensor,
+        transitions: Tensor,
+        log_likelihoods: Iterable[Tensor],
+        layout: Layout,
+        arithmetic: Arithmetic,
     ) -> None:
+        """`log_likelihoods` comes in the pieces of `layout.pieces`, each [states, its steps]."""
         self.layout, self.arithmetic = layout, arithmetic
-        self.initial, self.transitions = (arithmetic.from_log(safe_log(p)) for p in (initial, transitions))
-        self.evidence, highest = [], []
-        for values in log_likelihoods.unbind(1):
-            highest.append(values.detach().amax(0).clamp(min=NEVER))
-            self.evidence.append(
-                arithmetic.from_log((values - highest[-1]).clamp_min(-180 if arithmetic is SCALED else NEVER))
-            )
+        self.initial, self.transitions = (arithmetic.from_log(safe_log(normalized(p))) for p in (initial, transitions))
+        self.evidence: list[Tensor] = []
+        highest = []
+        for piece in log_likelihoods:
+            highest.append(piece.detach().amax(0).clamp(min=NEVER))
+            evidence = arithmetic.from_log((piece - highest[-1]).clamp(min=-180 if arithmetic is SCALED else NEVER))
+            self.evidence += evidence.split(layout.blocks, 1)
 
-        states, _, blocks = log_likelihoods.shape
-        before = after = log_likelihoods.new_zeros(states, blocks)
+        before = after = initial.new_zeros(len(initial), layout.blocks)
         if layout.linked:
             before, after = _borders(*self._transfers(), arithmetic.log_total)
         self.before, self.after = (arithmetic.from_log(x - arithmetic.log_total(x, 0)) for x in (before, after))
 
         message, self.filtered, self.totals = self.before, [], []
-        for evidence, first in zip(self.evidence, layout.first, strict=True):
-            message, total = self._advance(message, self.initial[:, None], evidence, first)
+        for evidence, first in zip(self.evidence, layout.restarts, strict=True):
+            message = self._advance(message, self.initial[:, None], evidence, first)
+            self.totals.append(arithmetic.total(message, 0))
+            message = arithmetic.over(message, self.totals[-1])
             self.filtered.append(message)
-            self.totals.append(total)
-        increments = torch.where(layout.real, arithmetic.to_log(torch.stack(self.totals)) + torch.stack(highest), 0)
-        self.log_increments = torch.where(increments < 0.1 * NEVER, -torch.inf, increments)
+        increments = arithmetic.to_log(torch.cat(self.totals)) + torch.cat(highest)
+        self.log_increments = torch.where(
+            layout.real.flatten(), torch.where(increments < 0.1 * NEVER, -torch.inf, increments), 0
+        )
 
-    def _advance(self, message: Tensor, initial: Tensor, evidence: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        arithmetic = self.arithmetic
-        joint = arithmetic.times(torch.where(first, initial, arithmetic.product(self.transitions.T, message)), evidence)
-        total = arithmetic.total(joint, 0)
-        return arithmetic.over(joint, total), total
+    def _advance(self, message: Tensor, initial: Tensor, evidence: Tensor, first: Tensor | None) -> Tensor:
+        predicted = self.arithmetic.product(self.transitions.T, message)
+        return self.arithmetic.times(predicted if first is None else torch.where(first, initial, predicted), evidence)
 
     def _transfers(self) -> tuple[Tensor, Tensor]:
         """For each state before each block: log p(last state | block), [to, from, blocks], and log p(block)."""
-        arithmetic, (states, blocks) = self.arithmetic, self.evidence[0].shape
-        identity = torch.eye(states, dtype=torch.float64, device=self.initial.device)
-        matrices = arithmetic.from_log(safe_log(identity))[:, :, None].expand(-1, -1, blocks)
-        weights = identity.new_zeros(states, blocks)
-        for evidence, first in zip(self.evidence, self.layout.first, strict=True):
-            matrices, totals = self._advance(matrices, self.initial[:, None, None], evidence[:, None], first)
-            weights = weights + (totals.log() if arithmetic is SCALED else _relative(totals))
+        arithmetic, restarts = self.arithmetic, self.layout.restarts
+        identity = torch.eye(len(self.initial), dtype=torch.float64, device=self.initial.device)
+        matrices = arithmetic.from_log(safe_log(identity))[:, :, None].expand(-1, -1, self.layout.blocks)
+        weights = torch.zeros_like(matrices[0])
+        for t, evidence in enumerate(self.evidence, 1):
+            matrices = self._advance(matrices, self.initial[:, None, None], evidence[:, None], restarts[t - 1])
+            # A step loses a factor of RAREST at most, so six cannot underflow. A restart needs sums of 1.
+            if t % 6 == 0 or t == len(restarts) or restarts[t] is not None:
+                totals = arithmetic.total(matrices, 0)
+                matrices = arithmetic.over(matrices, totals)
+                weights = weights + (totals.log() if arithmetic is SCALED else _relative(totals))
         return arithmetic.to_log(matrices), _relative(weights)
 
-    def smooth(self) -> tuple[Tensor, Tensor]:
-        """p(state | the whole sequence) at each step, and the expected count of each transition."""
-        arithmetic, transitions = self.arithmetic, self.transitions
+    def smooth(self) -> tuple[list[Tensor], Tensor]:
+        """p(state | the whole sequence), in the pieces of the layout, and the expected count of each transition."""
+        arithmetic, layout, transitions = self.arithmetic, self.layout, self.transitions
         zero, one = (0.0, 1.0) if arithmetic is SCALED else (NEVER, 0.0)
         future = arithmetic.over(self.after, arithmetic.total(arithmetic.times(self.filtered[-1], self.after), 0))
-        future = torch.where(self.layout.real[-1], future, zero)
-        # What a step that starts a sequence passes back. Padding gets no posterior.
-        fresh = torch.where(
-            self.layout.real.roll(1, 0), torch.tensor(one, dtype=torch.float64, device=future.device), zero
-        )
-        posteriors, counts = [], torch.zeros_like(transitions)
-        for t in reversed(range(self.layout.length)):
-            posteriors.append(arithmetic.times(self.filtered[t], future))
-            first, previous = self.layout.first[t], self.filtered[t - 1] if t else self.before
-            ratios = torch.where(
-                first, zero, arithmetic.times(arithmetic.over(self.evidence[t], self.totals[t]), future)
-            )
+        future = torch.where(layout.real[-1], future, zero)  # padding gets no posterior
+        pieces, piece, counts = [], [], torch.zeros_like(transitions)
+        for t in reversed(range(layout.length)):
+            piece.append(arithmetic.times(self.filtered[t], future))
+            if t % layout.piece_length == 0:
+                joined, piece = torch.cat(piece[::-1], 1), []
+                pieces.append(joined if arithmetic is SCALED else joined.exp())
+            first, previous = layout.restarts[t], self.filtered[t - 1] if t else self.before
+            ratios = arithmetic.times(arithmetic.over(self.evidence[t], self.totals[t]), future)
+            ratios = ratios if first is None else torch.where(first, zero, ratios)
             if arithmetic is SCALED:
                 counts = counts + previous @ ratios.T
             else:
                 counts = counts + (previous[:, None] + transitions[:, :, None] + ratios).exp().sum(2)
-            future = torch.where(first, fresh[t], arithmetic.product(transitions, ratios))
-        stacked = torch.stack(posteriors[::-1], 1)
-        return (stacked, counts * transitions) if arithmetic is SCALED else (stacked.exp(), counts)
+            future = arithmetic.product(transitions, ratios)
+            future = future if first is None else torch.where(first, one, future)
+        return pieces[::-1], counts * transitions if arithmetic is SCALED else counts
 
 
 def _borders(matrices: Tensor, weights: Tensor, total: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, Tensor]:

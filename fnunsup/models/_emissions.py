@@ -12,7 +12,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
 from fnunsup.models import _gaussians
-from fnunsup.models._chain_scan import safe_log
+from fnunsup.models._chain_scan import normalized, safe_log
 from fnunsup.models._gaussian_passes import Moments, passes
 from fnunsup.models._gaussian_start import measure, seed
 from fnunsup.models._gaussians import RIDGE, Gaussian
@@ -70,7 +70,7 @@ class CategoricalFamily(NamedTuple):
         return ()
 
     def log_likelihoods(self, emissions: Categorical, x: Tensor) -> Tensor:
-        return safe_log(emissions.probabilities).index_select(1, x[:, 0].long())
+        return safe_log(normalized(emissions.probabilities)).index_select(1, x[:, 0].long())
 
     def statistics(self, emissions: Categorical, frame: Any, x: Tensor, q: Tensor) -> Tensor:
         return torch.zeros_like(emissions.probabilities).index_add(1, x[:, 0].long(), q)
@@ -144,7 +144,8 @@ class GaussianFamily(NamedTuple):
 
     def log_likelihoods(self, emissions: Gaussian, x: Tensor) -> Tensor:
         reader = passes(emissions, x, self.expand)
-        return torch.cat([reader.log_density(block) for block in reader.blocks(x)], 1)
+        blocks = [reader.log_density(block) for block in reader.blocks(x)]
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
     def statistics(self, emissions: Gaussian, frame: Any, x: Tensor, q: Tensor) -> Moments:
         reader = passes(emissions, x, self.expand)

@@ -17,7 +17,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.models._chain_scan import LOG, MAX, SCALED, Arithmetic, Chain, Layout, can_scale, follow
+from fnunsup.models._chain_layout import Layout
+from fnunsup.models._chain_scan import LOG, MAX, SCALED, Arithmetic, Chain, can_scale, follow
 from fnunsup.models._likeliest import check_probabilities, in_float64
 from fnunsup.models._sequences import Line, as_line
 
@@ -40,12 +41,12 @@ def log_prob(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Floa
 def forward_backward(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Posterior:
     line, chain = _forward(initial, transitions, log_likelihoods)
     totals = line.totals(chain.layout.join(chain.log_increments))
-    smoothed, counts = chain.smooth()
-    filtered = torch.stack(chain.filtered, 1)
+    pieces, counts = chain.smooth()
+    smoothed, filtered = torch.cat(pieces, 1), torch.cat(chain.filtered, 1)
     possible = totals.isfinite()
 
     def restored(x: Tensor) -> Any:
-        return line.restore(torch.where(possible[line.owners(), None], chain.layout.join(x.movedim(0, 2)), torch.nan))
+        return line.restore(torch.where(possible[line.owners(), None], chain.layout.join(x.T), torch.nan))
 
     filtered = filtered if chain.arithmetic is SCALED else filtered.exp()
     return Posterior(totals, restored(filtered), restored(smoothed), torch.where(possible.all(), counts, torch.nan))
@@ -55,7 +56,7 @@ def viterbi(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Any:
     """The most probable path of states. That of an impossible sequence is all −1."""
     line, chain = _forward(initial, transitions, log_likelihoods, MAX)
     layout = chain.layout
-    scores = layout.join(torch.stack(chain.filtered).mT)
+    scores = layout.join(torch.cat(chain.filtered, 1).T)
     # For each step, the best state given the state at the next, which at the end of a sequence plays no part.
     blocks = scores.split(max(1, (1 << 20) // chain.transitions.numel()))
     pointers = torch.cat([(block[:, None, :] + chain.transitions.T).max(2).indices for block in blocks])
@@ -77,5 +78,6 @@ def _forward(
     check_probabilities("initial", initial, (states,))
     check_probabilities("transitions", transitions, (states, states))
     arithmetic = arithmetic or (SCALED if can_scale(initial, transitions) else LOG)
-    layout = Layout(positions == 0, states, arithmetic, line.period)
-    return line, Chain(initial, transitions, layout.cut(values.double()).movedim(2, 0).contiguous(), layout, arithmetic)
+    layout = Layout(positions == 0, states, line.period, scaled=arithmetic is SCALED)
+    pieces = (piece.T.contiguous().double() for piece in layout.pieces(values))
+    return line, Chain(initial, transitions, pieces, layout, arithmetic)
