@@ -77,14 +77,12 @@ def algorithm(
     def within(frame: Any, arithmetic: Arithmetic) -> Algorithm:
         def e_step(params: Params, key: Key, data: Any) -> tuple[Any, Info]:
             chain, pieces = _forward(params, family, data, arithmetic)
-            posteriors, moves = chain.smooth()
             firsts = chain.layout.first.flatten().double().split([len(x) for x in pieces])
-            parts = [
-                (q @ first, family.statistics(params.emissions, frame, x, q))
-                for x, q, first in zip(pieces, posteriors, firsts, strict=True)
-            ]
+            parts, moves = chain.smooth(
+                lambda i, q: (q @ firsts[i], family.statistics(params.emissions, frame, pieces[i], q))
+            )
             starts, emitted = tree.map(lambda *terms: sum(terms), *parts)
-            return (starts, moves, emitted), {"log_likelihood": chain.log_increments.sum() / chain.layout.steps}
+            return (starts, moves, emitted), {"log_likelihood": chain.log_likelihood() / chain.layout.steps}
 
         def m_step(params: Params, statistics: Any, rows: Tensor) -> Params:
             starts, moves, emitted = statistics
@@ -124,7 +122,7 @@ def algorithm(
         (values, _), period = _packed(data)
         params, own = checked(params, values)
         chain, _ = _forward(params, own, data, SCALED if can_scale(params.initial, params.transitions) else LOG)
-        increments = chain.layout.join(chain.log_increments)
+        increments = chain.log_increments()
         # The rows of packed data are steps, which cannot be scored apart, so they get one figure.
         return {"log_likelihood": increments.mean() if period is None else increments.reshape(-1, period).mean(1)}
 

@@ -21,7 +21,7 @@ class Layout:
         if period is not None and period <= 2 * self.length:  # whole sequences as blocks need no transfer matrices
             self.length, self.linked = period, False
         self.blocks = math.ceil(self.steps / self.length)
-        self.piece_length = max(1, 2**16 // (states * self.blocks))
+        self.piece_length = max(1, 2**17 // (states * self.blocks))
 
         index = torch.arange(self.blocks * self.length, device=first.device).view(-1, self.length).T.contiguous()
         self.real, self._index = index < self.steps, index.clamp(max=self.steps - 1).flatten()

@@ -6,14 +6,17 @@ has given every block its incoming message, to find the messages inside it. Mess
 [states, blocks], in float64.
 """
 
+import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.models._chain_layout import Layout
+
+T = TypeVar("T")
 
 # Stands in for log 0, so that no difference or gradient is NaN and an impossible sequence harms no other.
 NEVER = -1e200
@@ -25,22 +28,27 @@ RAREST = 1e-30
 class Arithmetic(NamedTuple):
     """How to add and multiply probabilities that are held as they are, or as logarithms."""
 
+    zero: float
+    one: float
     from_log: Callable[[Tensor], Tensor]
     to_log: Callable[[Tensor], Tensor]
     times: Callable[[Tensor, Tensor], Tensor]
     over: Callable[[Tensor, Tensor], Tensor]
     total: Callable[[Tensor, int], Tensor]
-    log_total: Callable[[Tensor, int], Tensor]
 
     def product(self, matrix: Tensor, x: Tensor) -> Tensor:
         """Of a matrix and the first axis of `x`."""
         flat = x.flatten(1)
         return (matrix @ flat if self is SCALED else self.total(matrix[:, :, None] + flat, 1)).view_as(x)
 
+    def relative(self, x: Tensor) -> Tensor:
+        """Over the largest along the first axis."""
+        return self.over(x, x.detach().amax(0))
 
-SCALED = Arithmetic(torch.exp, torch.log, torch.mul, torch.div, torch.sum, torch.logsumexp)
-LOG = Arithmetic(torch.positive, torch.positive, torch.add, torch.sub, torch.logsumexp, torch.logsumexp)
-MAX = LOG._replace(total=torch.amax, log_total=torch.amax)
+
+SCALED = Arithmetic(0.0, 1.0, torch.exp, torch.log, torch.mul, torch.div, torch.sum)
+LOG = Arithmetic(NEVER, 0.0, torch.positive, torch.positive, torch.add, torch.sub, torch.logsumexp)
+MAX = LOG._replace(total=torch.amax)
 
 
 def safe_log(p: Tensor) -> Tensor:
@@ -60,7 +68,6 @@ class Chain:
     """The forward pass, which is run at once, and the backward pass, which is `smooth`.
 
     `filtered` lists p(state | the past and present) for each step of the blocks, in `arithmetic`.
-    `log_increments` is log p(observation | the past), in the order of the layout.
     """
 
     def __init__(
@@ -75,16 +82,20 @@ class Chain:
         self.layout, self.arithmetic = layout, arithmetic
         self.initial, self.transitions = (arithmetic.from_log(safe_log(normalized(p))) for p in (initial, transitions))
         self.evidence: list[Tensor] = []
-        highest = []
+        self._highest = []
         for piece in log_likelihoods:
-            highest.append(piece.detach().amax(0).clamp(min=NEVER))
-            evidence = arithmetic.from_log((piece - highest[-1]).clamp(min=-180 if arithmetic is SCALED else NEVER))
+            self._highest.append(piece.detach().amax(0).clamp(min=NEVER))
+            logs = piece - self._highest[-1]
+            if arithmetic is SCALED:  # exp2 takes a third of the time of exp
+                evidence = logs.clamp_min_(-180).mul_(math.log2(math.e)).exp2_()
+            else:
+                evidence = logs.clamp_min_(NEVER)
             self.evidence += evidence.split(layout.blocks, 1)
 
-        before = after = initial.new_zeros(len(initial), layout.blocks)
+        before = after = initial.new_full((len(initial), layout.blocks), arithmetic.one)
         if layout.linked:
-            before, after = _borders(*self._transfers(), arithmetic.log_total)
-        self.before, self.after = (arithmetic.from_log(x - arithmetic.log_total(x, 0)) for x in (before, after))
+            before, after = _borders(*self._transfers(), arithmetic)
+        self.before, self.after = (arithmetic.over(x, arithmetic.total(x, 0)) for x in (before, after))
 
         message, self.filtered, self.totals = self.before, [], []
         for evidence, first in zip(self.evidence, layout.restarts, strict=True):
@@ -92,72 +103,85 @@ class Chain:
             self.totals.append(arithmetic.total(message, 0))
             message = arithmetic.over(message, self.totals[-1])
             self.filtered.append(message)
-        increments = arithmetic.to_log(torch.cat(self.totals)) + torch.cat(highest)
-        self.log_increments = torch.where(
-            layout.real.flatten(), torch.where(increments < 0.1 * NEVER, -torch.inf, increments), 0
-        )
+
+    def log_increments(self) -> Tensor:
+        """log p(observation | the past), in the order of time."""
+        increments = self.layout.join(self.arithmetic.to_log(torch.cat(self.totals)) + torch.cat(self._highest))
+        return torch.where(increments < 0.1 * NEVER, -torch.inf, increments)
+
+    def log_likelihood(self) -> Tensor:
+        """The sum of `log_increments`, with fewer logarithms and copies."""
+        if self.arithmetic is not SCALED:
+            return self.log_increments().sum()
+        size, total = self.layout.piece_length, 0
+        for i, highest in enumerate(self._highest):
+            logs = torch.cat(self.totals[i * size : (i + 1) * size]).log() + highest
+            total = total + logs @ self.layout.real[i * size : (i + 1) * size].flatten().double()
+        return torch.where(total < 0.1 * NEVER, -torch.inf, total)
 
     def _advance(self, message: Tensor, initial: Tensor, evidence: Tensor, first: Tensor | None) -> Tensor:
         predicted = self.arithmetic.product(self.transitions.T, message)
         return self.arithmetic.times(predicted if first is None else torch.where(first, initial, predicted), evidence)
 
     def _transfers(self) -> tuple[Tensor, Tensor]:
-        """For each state before each block: log p(last state | block), [to, from, blocks], and log p(block)."""
+        """For each state before each block: p(last state | block), [to, from, blocks], and p(block) up to a factor."""
         arithmetic, restarts = self.arithmetic, self.layout.restarts
         identity = torch.eye(len(self.initial), dtype=torch.float64, device=self.initial.device)
         matrices = arithmetic.from_log(safe_log(identity))[:, :, None].expand(-1, -1, self.layout.blocks)
-        weights = torch.zeros_like(matrices[0])
+        weights = torch.full_like(matrices[0], arithmetic.one)
         for t, evidence in enumerate(self.evidence, 1):
             matrices = self._advance(matrices, self.initial[:, None, None], evidence[:, None], restarts[t - 1])
             # A step loses a factor of RAREST at most, so six cannot underflow. A restart needs sums of 1.
             if t % 6 == 0 or t == len(restarts) or restarts[t] is not None:
                 totals = arithmetic.total(matrices, 0)
                 matrices = arithmetic.over(matrices, totals)
-                weights = weights + (totals.log() if arithmetic is SCALED else _relative(totals))
-        return arithmetic.to_log(matrices), _relative(weights)
+                weights = arithmetic.relative(
+                    arithmetic.times(weights, totals if arithmetic is SCALED else arithmetic.relative(totals))
+                )
+        return matrices, weights
 
-    def smooth(self) -> tuple[list[Tensor], Tensor]:
-        """p(state | the whole sequence), in the pieces of the layout, and the expected count of each transition."""
+    def smooth(self, use: Callable[[int, Tensor], T]) -> tuple[list[T], Tensor]:
+        """`use(i, p(state | the whole sequence))` for each piece i, and the expected count of each transition."""
         arithmetic, layout, transitions = self.arithmetic, self.layout, self.transitions
-        zero, one = (0.0, 1.0) if arithmetic is SCALED else (NEVER, 0.0)
         future = arithmetic.over(self.after, arithmetic.total(arithmetic.times(self.filtered[-1], self.after), 0))
-        future = torch.where(layout.real[-1], future, zero)  # padding gets no posterior
-        pieces, piece, counts = [], [], torch.zeros_like(transitions)
+        future = torch.where(layout.real[-1], future, arithmetic.zero)  # padding gets no posterior
+        results, piece, counts = [], [], torch.zeros_like(transitions)
         for t in reversed(range(layout.length)):
             piece.append(arithmetic.times(self.filtered[t], future))
             if t % layout.piece_length == 0:
                 joined, piece = torch.cat(piece[::-1], 1), []
-                pieces.append(joined if arithmetic is SCALED else joined.exp())
+                results.append(use(t // layout.piece_length, joined if arithmetic is SCALED else joined.exp()))
             first, previous = layout.restarts[t], self.filtered[t - 1] if t else self.before
             ratios = arithmetic.times(arithmetic.over(self.evidence[t], self.totals[t]), future)
-            ratios = ratios if first is None else torch.where(first, zero, ratios)
+            ratios = ratios if first is None else torch.where(first, arithmetic.zero, ratios)
             if arithmetic is SCALED:
                 counts = counts + previous @ ratios.T
             else:
                 counts = counts + (previous[:, None] + transitions[:, :, None] + ratios).exp().sum(2)
             future = arithmetic.product(transitions, ratios)
-            future = future if first is None else torch.where(first, one, future)
-        return pieces[::-1], counts * transitions if arithmetic is SCALED else counts
+            future = future if first is None else torch.where(first, arithmetic.one, future)
+        return results[::-1], counts * transitions if arithmetic is SCALED else counts
 
 
-def _borders(matrices: Tensor, weights: Tensor, total: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, Tensor]:
-    """The forward message into each block and the backward message into its end, as logarithms up to a constant.
+def _borders(matrices: Tensor, weights: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
+    """The forward message into each block and the backward message into its end, up to a factor.
 
     Neighbouring blocks are merged, the problem is solved for the pairs, and the gaps are filled in.
     """
-    blocks = weights.shape[1]
+    blocks, times, total, relative = weights.shape[1], arithmetic.times, arithmetic.total, arithmetic.relative
     if blocks == 1:
-        return torch.zeros_like(weights), torch.zeros_like(weights)
+        return torch.full_like(weights, arithmetic.one), torch.full_like(weights, arithmetic.one)
     if blocks % 2:  # a last block that says nothing
-        matrices, weights = (torch.nn.functional.pad(x, (0, 1)) for x in (matrices, weights))
-    left, right = matrices[..., 0::2], matrices[..., 1::2]
-    left_weights, right_weights = weights[:, 0::2], weights[:, 1::2]
-    middle = left + right_weights[:, None]
+        matrices, weights = (
+            torch.cat([x, torch.full_like(x[..., :1], arithmetic.one)], -1) for x in (matrices, weights)
+        )
+    left, right, left_weights, right_weights = (x[..., i::2].contiguous() for x in (matrices, weights) for i in (0, 1))
+    middle = times(left, right_weights[:, None])
     gains = total(middle, 0)
-    merged = total(right[:, :, None] + (middle - gains), 1)
-    before, after = _borders(merged, _relative(left_weights + _relative(gains)), total)
-    before_right = _relative(total(left + _relative(before + left_weights), 1))
-    after_left = _relative(right_weights + _relative(total(right + after[:, None], 0)))
+    merged = total(times(right[:, :, None], arithmetic.over(middle, gains)), 1)
+    before, after = _borders(merged, relative(times(left_weights, relative(gains))), arithmetic)
+    before_right = relative(total(times(left, relative(times(before, left_weights))), 1))
+    after_left = relative(times(right_weights, relative(total(times(right, after[:, None]), 0))))
     return _interleave(before, before_right)[:, :blocks], _interleave(after_left, after)[:, :blocks]
 
 
@@ -169,10 +193,6 @@ def follow(maps: Tensor) -> Tensor:
     even, odd = (torch.cat([maps, maps[:1]]) if steps % 2 else maps).unflatten(0, (-1, 2)).unbind(1)
     at_odd = follow(odd.gather(1, even))
     return _interleave(even.gather(1, at_odd.roll(1)[:, None])[:, 0], at_odd)[:steps]
-
-
-def _relative(logs: Tensor) -> Tensor:
-    return logs - logs.detach().amax(0)
 
 
 def _interleave(a: Tensor, b: Tensor) -> Tensor:

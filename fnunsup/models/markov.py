@@ -35,13 +35,13 @@ class Posterior(NamedTuple):
 def log_prob(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Float[Tensor, " sequences"]:
     """log p(observations) for each sequence, by the forward algorithm."""
     line, chain = _forward(initial, transitions, log_likelihoods)
-    return line.totals(chain.layout.join(chain.log_increments))
+    return line.totals(chain.log_increments())
 
 
 def forward_backward(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Posterior:
     line, chain = _forward(initial, transitions, log_likelihoods)
-    totals = line.totals(chain.layout.join(chain.log_increments))
-    pieces, counts = chain.smooth()
+    totals = line.totals(chain.log_increments())
+    pieces, counts = chain.smooth(lambda i, piece: piece)
     smoothed, filtered = torch.cat(pieces, 1), torch.cat(chain.filtered, 1)
     possible = totals.isfinite()
 
@@ -62,7 +62,7 @@ def viterbi(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Any:
     pointers = torch.cat([(block[:, None, :] + chain.transitions.T).max(2).indices for block in blocks])
     last = (line.packed.positions == 0).roll(-1)
     path = follow(torch.where(last[:, None], scores.argmax(1, keepdim=True), pointers).flip(0)).flip(0)
-    possible = line.totals(layout.join(chain.log_increments)).isfinite()
+    possible = line.totals(chain.log_increments()).isfinite()
     return line.restore(torch.where(possible[line.owners()], path, -1))
 
 
