@@ -113,7 +113,7 @@ class Chain:
         """The sum of `log_increments`, with fewer logarithms and copies."""
         if self.arithmetic is not SCALED:
             return self.log_increments().sum()
-        size, total = self.layout.piece_length, 0
+        size, total = self.layout.piece_length, self.initial.new_zeros(())
         for i, highest in enumerate(self._highest):
             logs = torch.cat(self.totals[i * size : (i + 1) * size]).log() + highest
             total = total + logs @ self.layout.real[i * size : (i + 1) * size].flatten().double()

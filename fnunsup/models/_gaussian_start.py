@@ -19,6 +19,7 @@ class Scales(NamedTuple):
     mean: Tensor
     variances: Tensor
     local: Tensor
+    constant: Tensor
 
 
 def measure(x: Tensor) -> Scales:
@@ -26,9 +27,10 @@ def measure(x: Tensor) -> Scales:
     mean = first + sum((block.double() - first).sum(0) for block in row_blocks(x)) / len(x)
     variances = torch.stack([(block.double() - mean).square().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
     # A constant column borrows the least variance of the others, so that the ridge is never zero.
-    least = torch.where(variances > 0, variances, torch.inf).min()
-    variances = torch.where(variances > 0, variances, torch.where(least.isfinite(), least, 1))
-    return Scales(mean, variances, torch.minimum(variances, _densest_variance(x)))
+    constant = variances == 0
+    least = torch.where(constant, torch.inf, variances).min()
+    variances = torch.where(constant, torch.where(least.isfinite(), least, 1), variances)
+    return Scales(mean, variances, torch.minimum(variances, _densest_variance(x)), constant)
 
 
 def _densest_variance(x: Tensor) -> Tensor:
@@ -41,18 +43,22 @@ def _densest_variance(x: Tensor) -> Tensor:
 
 
 def seed(key: Key, x: Tensor, k: int, kind: str, scales: Scales) -> Gaussian:
-    """The means of the cells around k-means++ seeds, all with the variances within those cells.
+    """The means of k-means cells, all with the variances within those cells.
 
-    Half of all keys measure distance in the units of the data, and half in each column's own scale:
-    the first suits pixels, the second suits columns in unlike units.
+    Two coins keep restarts unlike. One measures distance in the units of the data, which suits pixels, or
+    in each column's own scale, which suits columns in unlike units. The other leaves the k-means++ seeds
+    where they are, or moves them by some steps of Lloyd's algorithm.
     """
-    rows_key, units_key, seeds_key = random.split(key, 3)
-    units = torch.where(random.bernoulli(units_key), scales.local, scales.local.mean()).sqrt()
+    rows_key, coins_key, seeds_key = random.split(key, 3)
+    own_scales, refine = random.bernoulli(coins_key, shape=2)
+    units = torch.where(own_scales, scales.local, scales.local.mean()).sqrt()
     z = (_some_rows(rows_key, x, max(4096, 20 * k)) - scales.mean) / units
-    seeds = kmeans.plus_plus(seeds_key, z, k).centers
-    labels = objectives.nearest_center(seeds, z)
-    members = (labels == torch.arange(k, device=x.device)[:, None]).double()
-    means = (seeds + members @ z) / (1 + members.sum(1, keepdim=True))
+    means = centers = kmeans.plus_plus(seeds_key, z, k).centers
+    for _ in range(10):
+        centers = torch.where(refine, means, centers)
+        labels = objectives.nearest_center(centers, z)
+        members = (labels == torch.arange(k, device=x.device)[:, None]).double()
+        means = (centers + members @ z) / (1 + members.sum(1, keepdim=True))  # an empty cell stays put
     variances = ((z - means[labels]).square().mean(0) * units**2 + 1e-3 * scales.local).expand(k, -1)
     scatter = torch.diag_embed(variances) if kind in ("full", "tied") else variances
     return Gaussian(scales.mean + means * units, torch.div(*pool(kind, scatter, torch.ones_like(means[:, 0]))))

@@ -130,22 +130,26 @@ def total_log_density(gaussian: Gaussian, summary: Summary) -> Tensor:
     return (counts * peaks).sum() - 0.5 * (precision * (scatter + outer(counts[:, None] * gaps, gaps, scatter))).sum()
 
 
-def has_collapsed(gaussian: Gaussian, weights: Tensor, floor: Tensor) -> bool:
-    """Whether a component has no spread but `floor` in a direction in which the data has some."""
+def collapsed_directions(gaussian: Gaussian, weights: Tensor, floor: Tensor) -> Tensor:
+    """For each component, the number of directions in which it has no spread but `floor`, and the data has some."""
     means, covariances = gaussian
+    spherical = covariances.shape[1] < len(floor)
 
     def flat_directions(gaussian: Gaussian) -> Tensor:
         # Each adds nearly 1 to tr(floor·Σ⁻¹), and any other direction nearly 0.
-        spherical = gaussian.covariances.shape[1] < len(floor)
         added = (floor.mean() if spherical else floor) + ROUNDING * diagonal(gaussian.covariances)
-        return (diagonal(precisions(gaussian)[0]) * added).sum(1).max()
+        return (diagonal(precisions(gaussian)[0]) * added).sum(1).clamp(max=len(floor))
 
     gaps = means - weights @ means
     whole = (each(weights, covariances) * (covariances + outer(gaps, gaps, covariances))).sum(0, keepdim=True)
-    if covariances.shape[1] < len(floor):
-        whole = whole.mean(1, keepdim=True)
-    whole = plus_diagonal(whole, ROUNDING * diagonal(whole))
-    return bool(flat_directions(gaussian) > flat_directions(Gaussian(means[:1], whole)) + 0.5)
+    whole = whole.mean(1, keepdim=True) if spherical else whole
+    whole = Gaussian(means[:1], plus_diagonal(whole, ROUNDING * diagonal(whole)))
+    return (flat_directions(gaussian) - flat_directions(whole)).round().clamp(min=0).expand_as(weights)
+
+
+def owed_to_ridge(gaussian: Gaussian, weights: Tensor, local: Tensor, ridge: float = RIDGE) -> Tensor:
+    """The nats per row that collapsed directions gain over having the variances `local`. It is 0 without any."""
+    return weights @ collapsed_directions(gaussian, weights, ridge * local) * 0.5 * math.log1p(1 / ridge)
 
 
 def draw(gaussian: Gaussian, key: Key, components: Tensor) -> Tensor:

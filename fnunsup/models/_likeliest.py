@@ -30,10 +30,11 @@ def likeliest(
     init: Tree | list[Tree],
     steps: int,
     tol: float,
-    collapsed: Callable[[Tree], bool] = lambda params: False,
+    collapse: Callable[[Tree], float],
 ) -> Run:
-    """The run whose `metric` ends highest, of those that have not `collapsed` if there are any.
+    """The run whose `metric` ends highest, of those with no `collapse` if there are any.
 
+    `collapse(params)` is the part of the metric that is owed to the ridge, and does not count.
     `init` is None, or the params of the only restart, or a list with those of each.
     """
     starts = [init] if hasattr(init, "_fields") else init
@@ -57,8 +58,12 @@ def likeliest(
             "no restart has a finite likelihood; check that `init` gives every row a positive probability "
             "and has positive definite covariances, and that the squares of `x` do not overflow"
         )
-    finite.sort(key=lambda run: -float(run.history[metric][-1]))
-    return next((run for run in finite if not collapsed(run.params)), finite[0])
+
+    def rank(run: Run) -> tuple[bool, float]:
+        owed = collapse(run.params)
+        return owed == 0, float(run.history[metric][-1]) - owed
+
+    return max(finite, key=rank)
 
 
 def warn_of_faults(run: Run, steps: int, *, collapsed: bool, remedy: str = "") -> None:

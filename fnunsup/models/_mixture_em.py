@@ -82,7 +82,8 @@ def algorithm(
             gaussian = _gaussians.most_likely(kind, summary, floor)
         else:
             belief: Belief = frame["prior"]
-            posterior = priors.posterior(belief, kind, summary)
+            scatter = _gaussians.plus_diagonal(summary.scatter, counts[:, None] * floor)
+            posterior = priors.posterior(belief, kind, summary._replace(scatter=scatter))
             if variational:
                 params = Params(weights, posterior.mean, posterior.scale / posterior.degrees)
                 return params, priors.log_evidence(belief, posterior, frame["rows"])
@@ -128,9 +129,10 @@ def algorithm(
         if params is None:
             params = Params(scales.mean.new_full((k,), 1 / k), *seed(key, x, k, kind, scales))
         params = Params(*in_float64(params))
+        floor = ridge * scales.local  # a prior does its work, except in constant columns
         # A running average of moments needs anchors that stay put.
-        frame = {"floor": ridge * scales.local, "anchors": params.means, "rows": key.new_full((), len(x))}
-        own = {} if prior is None else {"prior": priors.resolve(prior, k, kind, scales, variational=variational)}
+        frame = {"floor": floor if prior is None else floor * scales.constant, "anchors": params.means, "rows": key.new_full((), len(x))}
+        own = {} if prior is None else {"prior": priors.resolve(prior, k, kind, scales, floor, variational=variational)}
         return State(params, (frame | own, within(frame | own).init(key, x, (params, ())).carry))
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:

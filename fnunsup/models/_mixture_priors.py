@@ -40,7 +40,7 @@ class Belief(NamedTuple):
     degrees: Tensor
 
 
-def resolve(prior: Prior, k: int, kind: str, scales: Scales, *, variational: bool) -> Belief:
+def resolve(prior: Prior, k: int, kind: str, scales: Scales, floor: Tensor, *, variational: bool) -> Belief:
     """`prior` checked, and with its defaults filled in."""
     d, matrices = len(scales.mean), kind in ("full", "tied")
     size = d if matrices else 1
@@ -60,7 +60,8 @@ def resolve(prior: Prior, k: int, kind: str, scales: Scales, *, variational: boo
         _checks.within("prior.concentration", concentration, 1)  # below 1 the posterior has no mode
     # The further clusters lie apart, for their width, the less their means may be pulled together.
     shrinkage = given("shrinkage", 0.01 * (scales.local / scales.variances).min(), above=0)
-    scale = given("scale", scales.local / k ** (2 / d), (d,), (d, d), above=0)
+    # A constant column keeps the variance `floor` in a component of any size, or it would favour large ones.
+    scale = given("scale", torch.where(scales.constant, (size + 2) * floor, scales.local / k ** (2 / d)), (d,), (d, d), above=0)
     if scale.ndim == 2:
         scale = scale if matrices else scale.diagonal()
     else:

@@ -2,6 +2,7 @@
 
 p(x) = Σₖ wₖ·N(x | μₖ, Σₖ). Params are always float64, and the shape of Σ tells its kind.
 
+>>> import torch
 >>> x = torch.tensor([[0.0], [1.0], [2.0], [100.0], [102.0]])
 >>> fit(random.key(0), x, 2).means.flatten().sort().values.round().tolist()
 [1.0, 101.0]
@@ -12,7 +13,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -81,18 +81,21 @@ def free_parameters(params: Params) -> int:
 
 
 def bic(params: Params, x: Any) -> Tensor:
-    """−2·log L + free parameters·log(rows), in float64. Lower is better."""
+    """−2·log L + free parameters·log(rows), in float64. Lower is better. Collapse earns no likelihood."""
     x = as_matrix(x)
     return _deviance(params, x) + free_parameters(params) * math.log(len(x))
 
 
 def aic(params: Params, x: Any) -> Tensor:
-    """−2·log L + 2·free parameters, in float64. Lower is better."""
+    """−2·log L + 2·free parameters, in float64. Lower is better. Collapse earns no likelihood."""
     return _deviance(params, x) + 2 * free_parameters(params)
 
 
 def _deviance(params: Params, x: Any) -> Tensor:
-    return -2 * over_log_joint(params, x, lambda log_joint: log_joint.logsumexp(0)).sum()
+    """A collapsed component is counted as if it had the data's spread, or it would win every comparison."""
+    x, (weights, gaussian) = as_matrix(x), checked(params)
+    total = over_log_joint(params, x, lambda log_joint: log_joint.logsumexp(0)).sum()
+    return -2 * (total - len(x) * _gaussians.owed_to_ridge(gaussian, weights, measure(x).local))
 
 
 def fit(
@@ -117,22 +120,24 @@ def fit(
     """
     x, kind = as_matrix(x), _gaussians.kind_of(covariance)
     _checks.within("ridge", ridge, 0, open_low=True)
-    floor = ridge * measure(x).local
+    local = measure(x).local
 
-    def collapsed(params: Params) -> bool:
+    def collapse(params: Params) -> float:
         weights, gaussian = checked(params)
-        return prior is None and not variational and _gaussians.has_collapsed(gaussian, weights, floor)
+        return (
+            float(_gaussians.owed_to_ridge(gaussian, weights, local, ridge)) if prior is None and not variational else 0
+        )
 
     def train(expand: bool) -> Run:
         method = algorithm(k, covariance=kind, prior=prior, variational=variational, ridge=ridge, expand=expand)
-        best = functools.partial(likeliest, key, method, x, "bound", restarts=restarts, collapsed=collapsed)
+        best = functools.partial(likeliest, key, method, x, "bound", restarts=restarts, collapse=collapse)
         return _pruned(best, init, len(x), steps, tol) if variational else best(init=init, steps=steps, tol=tol)
 
     expand = expanding_pays(kind, x)
     run = train(expand)
     if expand and not expanding_is_accurate(checked(run.params)[1], x):
         run = train(False)
-    warn_of_faults(run, steps, collapsed=collapsed(run.params), remedy="lower `k`, or pass prior=gmm.Prior()")
+    warn_of_faults(run, steps, collapsed=collapse(run.params) > 0, remedy="lower `k`, or pass prior=gmm.Prior()")
     if not variational:
         return run.params
     weights, means, covariances = run.params

@@ -8,7 +8,6 @@ of any lengths, or one such sequence. Params are always float64. For emissions o
 [1.0, 30.0]
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -115,20 +114,22 @@ def fit(
     line, kind = as_line(x), _gaussians.kind_of(covariance)
     values = line.packed.values
     data = values.unflatten(0, (-1, line.period)) if line.period else line.packed
-    floor = functools.cache(lambda: ridge * measure(values).local)
+    local = measure(values).local
 
-    def collapsed(params: Params) -> bool:
-        weights = torch.full_like(params.initial, 1 / states)
-        return isinstance(params.emissions, Gaussian) and _gaussians.has_collapsed(params.emissions, weights, floor())
+    def collapse(params: Params) -> float:
+        if not isinstance(params.emissions, Gaussian):
+            return 0
+        equal = torch.full_like(params.initial, 1 / states)
+        return float(_gaussians.owed_to_ridge(params.emissions, equal, local, ridge))
 
     def train(expand: bool) -> Run:
         method = algorithm(states, emission=emission, covariance=kind, symbols=symbols, ridge=ridge, expand=expand)
         options: dict[str, Any] = {"restarts": restarts, "init": init, "steps": steps, "tol": tol}
-        return likeliest(key, method, data, "log_likelihood", collapsed=collapsed, **options)
+        return likeliest(key, method, data, "log_likelihood", collapse=collapse, **options)
 
     expand = emission == "gaussian" and expanding_pays(kind, values)
     run = train(expand)
     if expand and not expanding_is_accurate(run.params.emissions, values):
         run = train(False)
-    warn_of_faults(run, steps, collapsed=collapsed(run.params), remedy="lower `states`, or raise `ridge`")
+    warn_of_faults(run, steps, collapsed=collapse(run.params) > 0, remedy="lower `states`, or raise `ridge`")
     return run.params

@@ -167,7 +167,8 @@ def test_a_collapsed_component_does_not_win(kind):
     with pytest.warns(gmm.CollapseWarning):
         collapsed = gmm.fit(KEY, x, 2, covariance=kind, init=trap)
     winner = gmm.fit(KEY, x, 2, covariance=kind, init=[trap, sound])
-    assert gmm.bic(collapsed, x) < gmm.bic(winner, x)
+    assert gmm.log_prob(collapsed, x).sum() > gmm.log_prob(winner, x).sum()
+    assert gmm.bic(collapsed, x) > gmm.bic(winner, x)
     assert torch.linalg.eigvalsh(gmm.covariance_matrices(winner)).min() > 0.1
 
 
@@ -185,6 +186,16 @@ def test_singular_data_is_finite_and_no_collapse(constant):
     assert gmm.log_prob(params, x).isfinite().all()
     assert_equal(params, gmm.fit(KEY, x.double(), 1, restarts=1))
     assert_close(params.covariances[0], x.double().T.cov(correction=0), atol=0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"prior": gmm.Prior()}, {"variational": True}])
+def test_constant_columns_favour_no_component(options):
+    x = torch.cat([normal(0, 300, 1), 3.5 + normal(1, 150, 1)])
+    plain, padded = (
+        gmm.fit(KEY, data, 2, covariance="diagonal", restarts=1, **options).weights.sort().values
+        for data in (x, torch.cat([x, torch.full((450, 4), 0.1)], 1))
+    )
+    assert_close(padded, plain, atol=0.01)
 
 
 def test_units_and_containers_change_nothing():

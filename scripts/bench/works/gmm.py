@@ -1,4 +1,4 @@
-"""A full Gaussian mixture: 10 components, 20 features, 4 restarts of 50 steps from the same starts."""
+"""A full Gaussian mixture: 10 components, 20 features, 4 restarts of 20 steps from the same starts."""
 
 import warnings
 from functools import partial
@@ -7,7 +7,7 @@ import numpy as np
 
 from works import Work
 
-K, FEATURES, RESTARTS, STEPS = 10, 20, 4, 50
+K, FEATURES, RESTARTS, STEPS = 10, 20, 4, 20
 
 
 def load(rows):
