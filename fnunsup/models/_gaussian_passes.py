@@ -66,28 +66,42 @@ class Centered:
 
 
 class Expanded:
-    """As `Centered`, with the features 1, z and zᵢ·zⱼ for i ≤ j (or i = j) of z = x − the centre of `x`."""
+    """As `Centered`, with products of the entries of z = (1, x − the centre of `x`) as features.
+
+    For matrices they are zᵢ·zᵢ₊ₛ, around the end, for shifts s up to half the length of z. That gives every
+    pair from a single multiplication. Otherwise they are z and z².
+    """
 
     def __init__(self, gaussian: Gaussian, x: Tensor) -> None:
         # The centre comes from the rows, not from a run's state, so that under vmap the features stay shared.
         self.center, self.matrices = _center(x), gaussian.covariances.ndim == 3
         self.offsets = gaussian.means - self.center
         precision, peaks = precisions(gaussian)
+        linear = (precision @ self.offsets[:, :, None])[:, :, 0] if self.matrices else precision * self.offsets
+        top = torch.cat([peaks[:, None] - 0.5 * (linear * self.offsets).sum(1, keepdim=True), linear], 1)
         if self.matrices:
-            i, j = torch.triu_indices(x.shape[1], x.shape[1], device=x.device)
-            linear = (precision @ self.offsets[:, :, None])[:, :, 0]
-            quadratic = (precision[:, i, j] * torch.where(i == j, -0.5, -1.0)).expand(len(linear), -1)
+            size = top.shape[1]
+            i = torch.arange(size, device=x.device)
+            # For each place in z·zᵀ, the first feature that holds it or its mirror image.
+            shifts = (i - i[:, None]) % size
+            self.features = torch.minimum(shifts * size + i[:, None], shifts.T * size + i).flatten()
+            rest = torch.nn.functional.pad(-0.5 * precision, (1, 0)).expand(len(top), -1, -1)
+            form = torch.cat([top[:, None], rest], 1).flatten(1)  # the log-density is zᵀ·form·z
+            self.coefficients = torch.zeros_like(form[:, : (size // 2 + 1) * size]).index_add(1, self.features, form)
         else:
-            linear, quadratic = precision * self.offsets, -0.5 * precision
-        constant = peaks - 0.5 * (linear * self.offsets).sum(1)
-        self.coefficients = torch.cat([constant[:, None], linear, quadratic], 1)
+            self.coefficients = torch.cat([top, -0.5 * precision], 1)
         self.rows = max(128, (1 << 19) // (self.coefficients.shape[1] + 2 * len(linear)))
 
     def blocks(self, x: Tensor) -> Iterator[Tensor]:
         for block in x.split(self.rows):
-            z = block.T.contiguous().double() - self.center[:, None]
-            products = [z[i] * z[i:] for i in range(len(z))] if self.matrices else [z.square()]
-            yield torch.cat([torch.ones_like(z[:1]), z, *products])
+            gaps = block.T.contiguous().double() - self.center[:, None]
+            ones, size = torch.ones_like(gaps[:1]), len(gaps) + 1
+            if self.matrices:
+                twice = torch.cat([ones, gaps, ones, gaps])
+                shifted = twice.flatten().unfold(0, size * len(block), len(block))[: size // 2 + 1]
+                yield (shifted * shifted[0]).view(-1, len(block))
+            else:
+                yield torch.cat([ones, gaps, gaps.square()])
 
     def log_density(self, features: Tensor) -> Tensor:
         return self.coefficients @ features
@@ -97,13 +111,13 @@ class Expanded:
 
     def moments(self, sums: Tensor) -> Moments:
         """About the means."""
-        d = len(self.center)
-        second = sums[:, 1 + d :]
+        size = len(self.center) + 1
         if self.matrices:
-            index = torch.arange(d, device=sums.device)
-            i, j = torch.minimum(index[:, None], index), torch.maximum(index[:, None], index)
-            second = second[:, i * d - i * (i + 1) // 2 + j]
-        return Moments(sums[:, 0], sums[:, 1 : 1 + d], second).guarded().moved(self.offsets)
+            products = sums[:, self.features].unflatten(1, (size, size))
+            sums, second = products[:, 0], products[:, 1:, 1:]
+        else:
+            second = sums[:, size:]
+        return Moments(sums[:, 0], sums[:, 1:size], second).guarded().moved(self.offsets)
 
 
 def passes(gaussian: Gaussian, x: Tensor, expand: bool) -> Centered | Expanded:

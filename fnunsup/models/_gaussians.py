@@ -143,8 +143,8 @@ def collapsed_directions(gaussian: Gaussian, weights: Tensor, floor: Tensor) -> 
     gaps = means - weights @ means
     whole = (each(weights, covariances) * (covariances + outer(gaps, gaps, covariances))).sum(0, keepdim=True)
     whole = whole.mean(1, keepdim=True) if spherical else whole
-    whole = Gaussian(means[:1], plus_diagonal(whole, ROUNDING * diagonal(whole)))
-    return (flat_directions(gaussian) - flat_directions(whole)).round().clamp(min=0).expand_as(weights)
+    merged = Gaussian(means[:1], plus_diagonal(whole, ROUNDING * diagonal(whole)))
+    return (flat_directions(gaussian) - flat_directions(merged)).round().clamp(min=0).expand_as(weights)
 
 
 def owed_to_ridge(gaussian: Gaussian, weights: Tensor, local: Tensor, ridge: float = RIDGE) -> Tensor:

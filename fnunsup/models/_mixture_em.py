@@ -1,5 +1,6 @@
 """The steps of a Gaussian mixture. Maximum likelihood, MAP and variational Bayes share their E-step."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -131,7 +132,11 @@ def algorithm(
         params = Params(*in_float64(params))
         floor = ridge * scales.local  # a prior does its work, except in constant columns
         # A running average of moments needs anchors that stay put.
-        frame = {"floor": floor if prior is None else floor * scales.constant, "anchors": params.means, "rows": key.new_full((), len(x))}
+        frame = {
+            "floor": floor if prior is None else floor * scales.constant,
+            "anchors": params.means,
+            "rows": key.new_full((), len(x)),
+        }
         own = {} if prior is None else {"prior": priors.resolve(prior, k, kind, scales, floor, variational=variational)}
         return State(params, (frame | own, within(frame | own).init(key, x, (params, ())).carry))
 
@@ -150,9 +155,10 @@ def algorithm(
 
 def _responsibilities(log_joint: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The posterior over components, [k, rows], each row's log-normaliser, and the total entropy."""
-    highest = log_joint.amax(0)
-    logits = (log_joint - highest).clamp(min=-200)  # lower ones give denormal numbers, which are slow
-    odds = logits.exp()
+    highest = log_joint.detach().amax(0)
+    # In bits, since exp2 takes a third of the time of exp. Fewer would give denormal numbers, which are slow.
+    bits = (log_joint - highest).mul_(1 / math.log(2)).clamp_min_(-300)
+    odds = bits.exp2()
     totals = odds.sum(0)
     q, log_totals = odds / totals, totals.log()
-    return q, highest + log_totals, log_totals.sum() - (q * logits).sum()
+    return q, highest + log_totals, log_totals.sum() - math.log(2) * (q * bits).sum()

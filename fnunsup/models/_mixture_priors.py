@@ -61,7 +61,9 @@ def resolve(prior: Prior, k: int, kind: str, scales: Scales, floor: Tensor, *, v
     # The further clusters lie apart, for their width, the less their means may be pulled together.
     shrinkage = given("shrinkage", 0.01 * (scales.local / scales.variances).min(), above=0)
     # A constant column keeps the variance `floor` in a component of any size, or it would favour large ones.
-    scale = given("scale", torch.where(scales.constant, (size + 2) * floor, scales.local / k ** (2 / d)), (d,), (d, d), above=0)
+    scale = given(
+        "scale", torch.where(scales.constant, (size + 2) * floor, scales.local / k ** (2 / d)), (d,), (d, d), above=0
+    )
     if scale.ndim == 2:
         scale = scale if matrices else scale.diagonal()
     else:

@@ -1,4 +1,4 @@
-"""A full Gaussian mixture: 10 components, 20 features, 4 restarts of 20 steps from the same starts."""
+"""A full Gaussian mixture: 10 components, 20 features, 4 restarts of 50 steps from the same starts."""
 
 import warnings
 from functools import partial
@@ -7,7 +7,7 @@ import numpy as np
 
 from works import Work
 
-K, FEATURES, RESTARTS, STEPS = 10, 20, 4, 20
+K, FEATURES, RESTARTS, STEPS = 10, 20, 4, 50
 
 
 def load(rows):
@@ -39,13 +39,13 @@ def ours(loaded):
     return run
 
 
-def scikit_learn(loaded, dtype, threads=None):
+def scikit_learn(loaded, dtype):
     from sklearn.mixture import GaussianMixture
     from threadpoolctl import threadpool_limits
 
     x, starts = loaded[0].astype(dtype), [[leaf.astype(dtype) for leaf in start] for start in loaded[1]]
     warnings.filterwarnings("ignore", "Best performing initialization did not converge")
-    threadpool_limits(threads)
+    threadpool_limits(1)  # its products are small, and a second thread makes it several times slower
     # Its default start runs k-means, even when all params are given.
     mixture = partial(GaussianMixture, K, max_iter=STEPS, tol=0, init_params="random_from_data")
 
@@ -70,6 +70,5 @@ CONTENDERS = {
     "fnunsup": ours,
     "sklearn-float64": partial(scikit_learn, dtype=np.float64),
     "sklearn-float32": partial(scikit_learn, dtype=np.float32),
-    "sklearn-float32-1-thread": partial(scikit_learn, dtype=np.float32, threads=1),
 }
 WORKS = [Work("gmm", 20_000, load, CONTENDERS, score)]
