@@ -1,6 +1,20 @@
 """Unsupervised, self-supervised and generative learning as pure functions on torch.func."""
 
-from fnunsup import data, models, nn, objectives, optim, per_example, plot, random, stats, testing, tree
+from fnunsup import (
+    data,
+    evaluate,
+    metrics,
+    models,
+    nn,
+    objectives,
+    optim,
+    per_example,
+    plot,
+    random,
+    stats,
+    testing,
+    tree,
+)
 from fnunsup.train.api import fit, sweep
 from fnunsup.train.compilation import PerformanceWarning
 from fnunsup.train.composition import alternate, map_params, repeat
@@ -26,10 +40,12 @@ __all__ = [
     "data",
     "descend",
     "em",
+    "evaluate",
     "fit",
     "load",
     "map_params",
     "mean_gradient",
+    "metrics",
     "models",
     "nn",
     "objectives",
