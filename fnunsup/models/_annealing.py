@@ -1,0 +1,76 @@
+"""Annealed importance sampling (Neal, 2001) over binary states.
+
+Chains start from independent units with logits a, and pass through p_β(s) ∝ exp((1 − β)·a·s + f(s, β)) as
+β goes from 0 to 1. The mean of their importance weights is an unbiased estimate of Z.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup.models import _binary_states
+from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.random import Key
+
+_FIRST_STEPS = 250
+
+
+class Path(NamedTuple):
+    """`log_weight(s, β)` is f, which at β = 0 is the same for all s. `move(key, s, β, (1 − β)·a)` keeps p_β."""
+
+    logits: Tensor  # a, in float64
+    log_weight: Callable[[Tensor, float], Tensor]
+    move: Callable[[Key, Tensor, float, Tensor], Tensor]
+
+
+class Estimate(NamedTuple):
+    log_z: Tensor
+    standard_error: Tensor
+    steps: int  # of the last pass, which alone gives the estimate
+
+
+def annealed(key: Key, path: Path, chains: int, steps: int) -> tuple[Tensor, Tensor]:
+    """The final states of the chains, and their log importance weights."""
+    logits, keys = path.logits, random.split(key, steps + 1)
+    states = _binary_states.flipped(keys[0], logits.expand(chains, -1))
+    log_weights = F.softplus(logits).sum() + path.log_weight(states, 0.0)
+    # Steps are shortest at the start, where large weights change p_β fastest.
+    betas = [(i / steps) ** 2 for i in range(steps + 1)]
+    for own_key, before, beta in zip(keys[1:], betas[:-1], betas[1:], strict=True):
+        gain = path.log_weight(states, beta) - path.log_weight(states, before) - (beta - before) * (states @ logits)
+        log_weights = log_weights + gain
+        states = path.move(own_key, states, beta, (1 - beta) * logits)
+    return states, log_weights
+
+
+def estimate(key: Key, path: Path, chains: int, tol: float, max_steps: int) -> Estimate:
+    """Passes of ever more steps, until the standard error is below `tol` and the pass before agrees.
+
+    Each pass starts from units with about the means that the one before found.
+    """
+    chains, max_steps = _checks.count("chains", chains, 16), _checks.count("max_steps", max_steps, 2)
+    _checks.within("tol", tol, 0, open_low=True)
+    steps, previous = min(_FIRST_STEPS, max_steps // 2), math.inf
+    while True:
+        states, log_weights = annealed(random.fold_in(key, steps), path, chains, steps)
+        log_z, shares = log_weights.logsumexp(0) - math.log(chains), log_weights.softmax(0)
+        error, change = shares.std() * math.sqrt(chains), abs(float(log_z) - previous)
+        if error <= tol and change <= 5 * tol:
+            return Estimate(log_z, error, steps)
+        if steps == max_steps:
+            warnings.warn(
+                f"after {steps} steps log Z has a standard error of {error:.2g} and last changed by {change:.2g}, "
+                f"against a `tol` of {tol}; it is probably too low, so raise `max_steps` or `chains`",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+            return Estimate(log_z, error, steps)
+        # Means are kept away from 0 and 1, so that a mode that this pass missed stays within reach.
+        path = path._replace(logits=(0.05 + 0.9 * shares @ states).logit())
+        steps, previous = min(max_steps, steps * (4 if error > 2 * tol and previous < math.inf else 2)), float(log_z)

@@ -1,0 +1,47 @@
+"""Vectors of zeros and ones: all of them in order, draws from a table of them, and checks of data."""
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import row_blocks
+from fnunsup.random import Key
+
+
+def every(units: int, like: Tensor) -> Tensor:
+    """All 2**units states in counting order, in the dtype and on the device of `like`."""
+    return decoded(torch.arange(1 << units, device=like.device), units).to(like.dtype)
+
+
+def decoded(numbers: Tensor, units: int) -> Tensor:
+    """The binary digits of each number, the highest first."""
+    return (numbers[:, None] >> torch.arange(units - 1, -1, -1, device=numbers.device)) & 1
+
+
+def encoded(states: Tensor) -> Tensor:
+    return (states.long() << torch.arange(states.shape[1] - 1, -1, -1, device=states.device)).sum(1)
+
+
+def drawn(key: Key, log_weights: Tensor, n: int) -> Tensor:
+    """`n` exact draws, given the unnormalised log-probability of every state in counting order."""
+    cumulative = log_weights.double().softmax(0).cumsum(0)
+    numbers = torch.searchsorted(cumulative, random.uniform(key, n, dtype=torch.float64))
+    return decoded(numbers.clamp(max=len(cumulative) - 1), len(cumulative).bit_length() - 1)
+
+
+def flipped(key: Key, logits: Tensor) -> Tensor:
+    """Each unit on with probability sigmoid(logit)."""
+    return random.bernoulli(key, logits.sigmoid()).to(logits.dtype)
+
+
+def check(name: str, x: Tensor, *, probabilities: bool = False) -> None:
+    if not _checks.readable():
+        return
+    for block in map(Tensor.double, row_blocks(_checks.plain(x))):
+        wrong = block[(block < 0) | (block > 1) if probabilities else (block != 0) & (block != 1)]
+        if len(wrong):
+            wanted = "values in [0, 1]" if probabilities else "zeros and ones"
+            raise ValueError(
+                f"binary units need {wanted}, but `{name}` holds {wrong[0]:g}; threshold it, as in {name} > 0.5, "
+                "or use a restricted machine with visible='gaussian'"
+            )

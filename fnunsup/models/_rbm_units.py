@@ -1,0 +1,126 @@
+"""The two kinds of restricted Boltzmann machine, and what follows from their energies.
+
+v stands for the visible units x themselves if they are binary, and for (x − b) / σ if they are Gaussian.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import random, tree
+from fnunsup.models import _annealing, _binary_states
+from fnunsup.random import Key
+
+
+class Params(NamedTuple):
+    """A machine with binary visible units."""
+
+    weights: Float[Tensor, "visible hidden"]
+    visible_bias: Float[Tensor, " visible"]
+    hidden_bias: Float[Tensor, " hidden"]
+
+
+class GaussianParams(NamedTuple):
+    """A machine with Gaussian visible units, whose standard deviations given h are σ = exp(log_scales)."""
+
+    weights: Float[Tensor, "visible hidden"]
+    visible_bias: Float[Tensor, " visible"]
+    hidden_bias: Float[Tensor, " hidden"]
+    log_scales: Float[Tensor, " visible"]
+
+
+Machine: TypeAlias = Params | GaussianParams
+
+
+def hidden_logits(params: Machine, x: Tensor) -> Tensor:
+    return _standard(params, x) @ params.weights + params.hidden_bias
+
+
+def visible_means(params: Machine, h: Tensor) -> Tensor:
+    if isinstance(params, GaussianParams):
+        return params.visible_bias + params.log_scales.exp() * (h @ params.weights.T)
+    return (params.visible_bias + h @ params.weights.T).sigmoid()
+
+
+def visible_drawn(params: Machine, key: Key, h: Tensor) -> Tensor:
+    means = visible_means(params, h)
+    if isinstance(params, GaussianParams):
+        return means + params.log_scales.exp() * random.normal(key, means.shape, dtype=means.dtype)
+    return random.bernoulli(key, means).to(means.dtype)
+
+
+def gibbs(params: Machine, key: Key, x: Tensor, steps: int) -> Tensor:
+    for hidden_key, visible_key in random.split(key, 2 * steps).reshape(steps, 2):
+        x = visible_drawn(params, visible_key, _binary_states.flipped(hidden_key, hidden_logits(params, x)))
+    return x
+
+
+def free_energy(params: Machine, x: Tensor) -> Tensor:
+    v = _standard(params, x)
+    own = 0.5 * v.square().sum(1) if isinstance(params, GaussianParams) else -(v @ params.visible_bias)
+    return own - F.softplus(v @ params.weights + params.hidden_bias).sum(1)
+
+
+def hidden_log_weight(params: Machine, h: Tensor) -> Tensor:
+    """log Z·p(h), with the visible units summed out."""
+    inputs = h @ params.weights.T
+    if isinstance(params, GaussianParams):
+        volume = params.log_scales.sum() + 0.5 * len(params.weights) * math.log(2 * math.pi)
+        return h @ params.hidden_bias + 0.5 * inputs.square().sum(1) + volume
+    return h @ params.hidden_bias + F.softplus(inputs + params.visible_bias).sum(1)
+
+
+def enumerated_units(params: Machine) -> int:
+    """The size of the smaller binary layer."""
+    return len(params.hidden_bias) if isinstance(params, GaussianParams) else min(params.weights.shape)
+
+
+def enumerates_hidden(params: Machine) -> bool:
+    return enumerated_units(params) == len(params.hidden_bias)
+
+
+def table(params: Machine) -> Tensor:
+    """log Z·p for every state of the smaller binary layer, in float64."""
+    params, units = tree.map(Tensor.double, params), enumerated_units(params)
+    numbers = torch.arange(1 << units, device=params.weights.device)
+    parts = []
+    for block in numbers.split(max(1, (1 << 18) // max(params.weights.shape))):
+        states = _binary_states.decoded(block, units).double()
+        parts.append(hidden_log_weight(params, states) if enumerates_hidden(params) else -free_energy(params, states))
+    return torch.cat(parts)
+
+
+def path(params: Machine) -> _annealing.Path:
+    """From independent units to the machine. Its states are the visible units if binary, and else the hidden."""
+    params = tree.map(Tensor.double, params)
+    weights, visible_bias, hidden_bias = params[:3]
+
+    def binary_log_weight(v: Tensor, beta: float) -> Tensor:
+        return beta * (v @ visible_bias) + F.softplus(beta * (v @ weights + hidden_bias)).sum(1)
+
+    def binary_move(key: Key, v: Tensor, beta: float, field: Tensor) -> Tensor:
+        hidden_key, visible_key = random.split(key)
+        h = _binary_states.flipped(hidden_key, beta * (v @ weights + hidden_bias))
+        return _binary_states.flipped(visible_key, h @ (beta * weights.T) + (beta * visible_bias + field))
+
+    def gaussian_move(key: Key, h: Tensor, beta: float, field: Tensor) -> Tensor:
+        hidden_key, visible_key = random.split(key)
+        cooled = math.sqrt(beta) * weights  # summing out v squares it
+        v = h @ cooled.T + random.normal(visible_key, (len(h), len(weights)), dtype=h.dtype)
+        return _binary_states.flipped(hidden_key, v @ cooled + (beta * hidden_bias + field))
+
+    if isinstance(params, GaussianParams):
+        return _annealing.Path(
+            torch.zeros_like(hidden_bias), lambda h, beta: beta * hidden_log_weight(params, h), gaussian_move
+        )
+    return _annealing.Path(torch.zeros_like(visible_bias), binary_log_weight, binary_move)
+
+
+def _standard(params: Machine, x: Tensor) -> Tensor:
+    if isinstance(params, GaussianParams):
+        return ((x - params.visible_bias) / params.log_scales.exp()).to(params.weights.dtype)
+    return x.to(params.weights.dtype)

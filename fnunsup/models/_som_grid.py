@@ -1,0 +1,74 @@
+"""The rectangular grid of a self-organising map. Values on it are [height, width, channels]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, objectives
+from fnunsup._numerics import Scalar, row_blocks, safe_sqrt
+from fnunsup.train.protocol import Info
+
+
+def checked(shape: Any) -> tuple[int, int]:
+    if not isinstance(shape, Sequence) or len(shape) != 2:
+        raise TypeError(f"`shape` must be (height, width), such as (10, 10), or (1, 20) for a chain, not {shape!r}")
+    height, width = (_checks.count("shape", side) for side in shape)
+    if height * width < 2:
+        raise ValueError("`shape` has one unit, but a map needs at least two")
+    return height, width
+
+
+def position(units: Tensor, width: int) -> Tensor:
+    return torch.stack([units // width, units % width], -1)
+
+
+def smoothed(values: Tensor, radius: Scalar) -> Tensor:
+    """Σ_c h(c, j)·values[c] for each unit j. A Gaussian separates by axis, so no units × units table is made."""
+    sides = [torch.arange(n, dtype=values.dtype, device=values.device) for n in values.shape[:2]]
+    down, across = ((-0.5 * ((i[:, None] - i) / radius).square()).exp() for i in sides)
+    return across @ (down @ values.flatten(1)).reshape(values.shape)
+
+
+def neighborhoods(prototypes: Tensor, radius: Scalar) -> tuple[Tensor, Tensor]:
+    """For each unit, line by line, the weighted mean and total variance of the prototypes around it."""
+    shifted = prototypes - prototypes[0, 0]
+    weights = smoothed(torch.ones_like(shifted[..., :1]), radius)
+    means = smoothed(shifted, radius) / weights
+    squares = smoothed(shifted.square().sum(2, keepdim=True), radius) / weights
+    return (means + prototypes[0, 0]).flatten(0, 1), (squares[..., 0] - means.square().sum(2)).flatten()
+
+
+def tally(prototypes: Tensor, blocks: Sequence[Tensor], radius: Scalar) -> tuple[Tensor, Tensor, Info]:
+    """The number of rows that each unit wins, the sum of their differences from it, and the metrics."""
+    units = prototypes.flatten(0, 1)
+    means, spreads = neighborhoods(prototypes, radius)
+    hits, pulls, errors, distortions = torch.zeros_like(units[:, 0]), torch.zeros_like(units), [], []
+    for block in map(Tensor.double, blocks):
+        winners = objectives.nearest_center(units, block)
+        differences = block - units[winners]
+        hits = hits.scatter_add(0, winners, torch.ones_like(differences[:, 0]))
+        pulls = pulls.scatter_add(0, winners[:, None].expand_as(differences), differences)
+        errors.append(safe_sqrt(differences.square().sum(1)))
+        distortions.append((block - means[winners]).square().sum(1) + spreads[winners])
+    info = {"quantization_error": torch.cat(errors), "distortion": torch.cat(distortions)}
+    return hits.reshape(*prototypes.shape[:2], 1), pulls.reshape(prototypes.shape), info
+
+
+def on_principal_plane(x: Tensor, height: int, width: int) -> Tensor:
+    mean = torch.stack([block.double().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
+    if len(x) < x.shape[1]:  # the covariance would be larger than the data
+        _, lengths, directions = torch.linalg.svd(x - mean, full_matrices=False)
+    else:
+        scatter = sum(centered.T @ centered for centered in (block - mean for block in row_blocks(x)))
+        squares, columns = torch.linalg.eigh(scatter)
+        lengths, directions = squares.flip(0).clamp(min=0).sqrt(), columns.T.flip(0)
+    axes = directions[:2] * lengths[:2, None] / len(x) ** 0.5
+    axes = axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()
+    # Units that start equal stay equal, so on a line of data the short side fills the gaps of the long one.
+    flat = len(axes) == 1 or axes[1].norm() <= 1e-6 * axes[0].norm()
+    second = torch.where(torch.as_tensor(flat, device=x.device), axes[0] / max(height, width), axes[-1])
+    down, across = (axes[0], second) if height >= width else (second, axes[0])
+    lines, columns = ((2 * torch.arange(n).to(mean) - (n - 1)) / max(1, n - 1) for n in (height, width))
+    return mean + lines[:, None, None] * down + columns[:, None] * across

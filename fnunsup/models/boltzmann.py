@@ -1,0 +1,176 @@
+"""The general Boltzmann machine (Ackley, Hinton and Sejnowski, 1985), in which any two units may be joined.
+
+    p(s) = exp(½·sᵀWs + b·s) / Z,    s = (visible, hidden) in {0, 1},    ∂ log p / ∂Wᵢⱼ = ⟨sᵢsⱼ⟩_data − ⟨sᵢsⱼ⟩_model
+
+Both averages are exact sums over all states, so a machine has at most `MAX_UNITS` units. The metric
+"log_likelihood" is per row. Params are always float64.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import _checks, _describe, optim, random, tree
+from fnunsup.data import as_matrix
+from fnunsup.models import _annealing, _binary_states
+from fnunsup.models._annealing import Estimate
+from fnunsup.models._restarts import best_restart
+from fnunsup.random import Key
+from fnunsup.train.descent import descend
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.stopping import plateau
+
+MAX_UNITS = 20
+
+
+class Params(NamedTuple):
+    """`weights` is symmetric with a zero diagonal, and has the visible units first."""
+
+    weights: Float[Tensor, "units units"]
+    visible_bias: Float[Tensor, " visible"]
+    hidden_bias: Float[Tensor, " hidden"]
+
+
+def energy(params: Params, states: Any) -> Tensor:
+    """−½·sᵀWs − b·s for each state of all the units."""
+    weights, biases = _parts(_checked(params))
+    return -_harmony(weights, biases, as_matrix(states, "states", features=len(biases)).double())
+
+
+def log_partition(params: Params) -> Tensor:
+    """log Z, exactly."""
+    return _table(_checked(params)).flatten().logsumexp(0)
+
+
+def log_prob(params: Params, x: Any) -> Tensor:
+    """log p(x) for each row of visible units, exactly."""
+    x = as_matrix(x, features=len(params.visible_bias))
+    _binary_states.check("x", x)
+    return _log_prob(_checked(params), x)
+
+
+def transform(params: Params, x: Any) -> Float[Tensor, "rows hidden"]:
+    """The probability that each hidden unit is on, given each row."""
+    x = as_matrix(x, features=len(params.visible_bias))
+    _binary_states.check("x", x)
+    posterior = _table(_checked(params)).softmax(1)
+    return (posterior @ _binary_states.every(len(params.hidden_bias), posterior))[_binary_states.encoded(x)]
+
+
+def sample(params: Params, key: Key, n: int) -> Tensor:
+    """`n` exact and independent draws of the visible units."""
+    return _binary_states.drawn(key, _table(_checked(params)).logsumexp(1), _checks.count("n", n)).double()
+
+
+def gibbs(params: Params, key: Key, states: Any, steps: int = 1) -> Tensor:
+    """States of all the units after `steps` passes that redraw each in turn. It works at any size."""
+    weights, biases = _parts(_checked(params))
+    states = as_matrix(states, "states", features=len(biases)).double()
+    for own_key in random.split(key, _checks.count("steps", steps)):
+        states = _redrawn(own_key, weights, biases, states)
+    return states
+
+
+def ais(params: Params, key: Key, *, chains: int = 512, tol: float = 0.02, max_steps: int = 16_000) -> Estimate:
+    """log Z by annealed importance sampling, to a standard error of `tol` nats. It works at any size."""
+    weights, biases = _parts(_checked(params))
+    path = _annealing.Path(
+        torch.zeros_like(biases),
+        lambda states, beta: beta * _harmony(weights, biases, states),
+        lambda key, states, beta, field: _redrawn(key, beta * weights, beta * biases + field, states),
+    )
+    return _annealing.estimate(key, path, chains, tol, max_steps)
+
+
+def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
+    """Ascent of the exact log-likelihood. With no hidden units it is concave: the Ising model."""
+    hidden = _checks.count("hidden", hidden, 0)
+
+    def init(key: Key, x: Tensor) -> Params:
+        units = x.shape[1] + hidden
+        upper = 0.3 * random.normal(key, (units, units), dtype=torch.float64).triu(1)
+        weights = upper + upper.T
+        biases = -0.5 * weights.sum(1)  # every unit starts on half of the time
+        return Params(weights, biases[: x.shape[1]], biases[x.shape[1] :])
+
+    def loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info]:
+        values = _log_prob(params, x)
+        return -values, {"log_likelihood": values}
+
+    descent = descend(loss, init, optimizer, evaluate=lambda params, key, x: {"log_likelihood": log_prob(params, x)})
+
+    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
+        x = as_matrix(data, "data", features=params and len(params.visible_bias))
+        _check_size(x.shape[1], hidden)
+        _binary_states.check("data", x)
+        if params is not None and len(params.hidden_bias) != hidden:
+            raise ValueError(f"`params` has {len(params.hidden_bias)} hidden units, but `hidden` is {hidden}")
+        return descent.init(key, x, params and tree.map(Tensor.double, _checked(params)))
+
+    return descent._replace(init=start, description=_describe.call("boltzmann", hidden, optimizer))
+
+
+def fit(key: Key, x: Any, hidden: int = 0, *, restarts: int = 4, steps: int = 5000, tol: float = 1e-4) -> Params:
+    """The most likely of all restarts of Adam. One stops when 50 steps gain less than `tol` nats per row."""
+    x = as_matrix(x)
+    return best_restart(
+        key,
+        algorithm(hidden, optim.adam(0.1, b2=0.99)),
+        x,
+        restarts=restarts if hidden else 1,
+        steps=steps,
+        stop=plateau("log_likelihood", "max", tol=tol, patience=50),
+        score=lambda params: log_prob(params, x).sum(),
+    )
+
+
+def _parts(params: Params) -> tuple[Tensor, Tensor]:
+    """The weights, in a form whose gradient is symmetric with a zero diagonal, and all the biases."""
+    upper = 0.5 * (params.weights + params.weights.T).double().triu(1)
+    return upper + upper.T, torch.cat([params.visible_bias, params.hidden_bias]).double()
+
+
+def _harmony(weights: Tensor, biases: Tensor, states: Tensor) -> Tensor:
+    """Minus the energy."""
+    return ((0.5 * states @ weights + biases) * states).sum(1)
+
+
+def _table(params: Params) -> Float[Tensor, "visible_states hidden_states"]:
+    """Minus the energy of every state. It is built from two halves, so no list of all states is made."""
+    _check_size(len(params.visible_bias), len(params.hidden_bias))
+    weights, biases = _parts(params)
+    half = len(biases) // 2
+    first, second = _binary_states.every(half, biases), _binary_states.every(len(biases) - half, biases)
+    table = first @ weights[:half, half:] @ second.T + _harmony(weights[half:, half:], biases[half:], second)
+    table = table + _harmony(weights[:half, :half], biases[:half], first)[:, None]
+    return table.reshape(1 << len(params.visible_bias), -1)
+
+
+def _log_prob(params: Params, x: Tensor) -> Tensor:
+    return _table(params).logsumexp(1).log_softmax(0).gather(0, _binary_states.encoded(x))
+
+
+def _redrawn(key: Key, weights: Tensor, biases: Tensor, states: Tensor) -> Tensor:
+    thresholds = random.uniform(key, states.shape, dtype=torch.float64).logit() - biases
+    for i, chosen in enumerate(torch.eye(len(biases), dtype=torch.bool, device=states.device)):
+        states = torch.where(chosen, (states @ weights[i] > thresholds[:, i])[:, None], states)
+    return states
+
+
+def _check_size(visible: int, hidden: int) -> None:
+    if visible + hidden > MAX_UNITS:
+        raise ValueError(
+            f"the general machine sums over all states, so it takes at most {MAX_UNITS} units, not {visible} visible "
+            f"and {hidden} `hidden`; use fewer, or the restricted machine in fnunsup.models.rbm"
+        )
+
+
+def _checked(params: Params) -> Params:
+    weights, units = params.weights, len(params.visible_bias) + len(params.hidden_bias)
+    if weights.shape != (units, units):
+        raise ValueError(f"`params` has {units} biases, so its weights cannot be {tuple(weights.shape)}")
+    if _checks.readable() and _checks.plain((weights - _parts(params)[0]).abs() > 1e-6 * weights.abs().max()).any():
+        raise ValueError("the weights of `params` must be symmetric with a zero diagonal; use w.triu(1) + w.triu(1).T")
+    return params

@@ -1,0 +1,229 @@
+"""Biclusters as sparse factors, in the manner of FABIA (Hochreiter et al., 2010), by variational EM.
+
+    x = μ + Σₖ zₖ·λₖ + ε,    ε ~ N(0, diag ψ)
+
+Bicluster k is the rows whose score zₖ is not zero, and the columns whose loading λₖ is not zero, so
+biclusters may overlap. FABIA has Laplace priors with a set strength. Here both priors are a spike at zero
+and a normal slab, whose weights are learned, so there is no sparsity to tune. The metric "bound" is a lower
+bound on the log-likelihood per row, with the loadings integrated out. Params are always float64.
+"""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import _checks, _describe, random, tree
+from fnunsup._numerics import row_blocks
+from fnunsup.data import as_matrix
+from fnunsup.models import _binary_states, _spike_slab
+from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models._spike_slab import Posterior, Prior
+from fnunsup.models.spectral_biclustering import Biclusters
+from fnunsup.random import Key
+from fnunsup.train.api import sweep
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.stopping import plateau
+
+MAX_EXACT_FACTORS = 12
+_NOISE_FLOOR = 1e-4  # as a share of each column's variance
+_PASSES = 30
+
+
+class Params(NamedTuple):
+    """A score is N(0, 1) with probability `shares`, and otherwise 0. `uncertainty` is the loadings' variance."""
+
+    mean: Float[Tensor, " features"]
+    loadings: Float[Tensor, "features k"]
+    uncertainty: Float[Tensor, "features k"]
+    noise_variances: Float[Tensor, " features"]
+    shares: Float[Tensor, " k"]
+
+
+def transform(params: Params, x: Any) -> Float[Tensor, "rows k"]:
+    """The posterior mean of each row's scores."""
+    return _infer(params, x).mean
+
+
+def biclusters(params: Params, x: Any, *, threshold: float = 0.5) -> Biclusters:
+    """The rows of `x` and the columns in each bicluster. One that the data does not support is empty.
+
+    A member's score or loading exceeds both its own standard deviation and `threshold` times the root mean
+    square of its factor. Loadings are measured against their column's spread, so units do not matter.
+    """
+    _checks.within("threshold", threshold, 0)
+
+    def members(mean: Tensor, variance: Tensor) -> Tensor:
+        return ((mean.square() > variance) & (mean.square() >= threshold**2 * mean.square().mean(0))).T
+
+    scores = _infer(params, x)
+    spread = (params.noise_variances + params.loadings.square() @ params.shares)[:, None]
+    rows = members(scores.mean, scores.variance)
+    columns = members(params.loadings / spread.sqrt(), params.uncertainty / spread)
+    return Biclusters(rows & columns.any(1, keepdim=True), columns & rows.any(1, keepdim=True))
+
+
+def log_prob(params: Params, x: Any) -> Tensor:
+    """log p(x) for each row, given the loadings: a sum over the 2ᵏ sets of biclusters that it may be in."""
+    x, k = as_matrix(x, features=len(params.mean)), len(params.shares)
+    if k > MAX_EXACT_FACTORS:
+        raise ValueError(f"`log_prob` takes at most {MAX_EXACT_FACTORS} biclusters, not {k}; compare by 'val/bound'")
+    on, weighted = _binary_states.every(k, params.mean), params.loadings / params.noise_variances[:, None]
+    masks = on[:, :, None] * on[:, None, :]
+    precisions = masks * (params.loadings.T @ weighted) + torch.eye(k).to(on)
+    covariances = (masks * torch.linalg.inv_ex(precisions).inverse).flatten(1)
+    priors = (on.xlogy(params.shares) + (1 - on).xlogy(1 - params.shares)).sum(1) - 0.5 * precisions.logdet()
+    values = []
+    for block in x.split(max(1, (1 << 20) // max(len(on), x.shape[1]))):
+        pulls = (block - params.mean) @ weighted
+        gains = 0.5 * (pulls[:, :, None] * pulls[:, None, :]).flatten(1) @ covariances.T
+        values.append(_log_noise(params, block) + (priors + gains).logsumexp(1))
+    return torch.cat(values)
+
+
+def sample(params: Params, key: Key, n: int) -> Tensor:
+    member_key, score_key, noise_key = random.split(key, 3)
+    shape, dtype = (_checks.count("n", n), len(params.shares)), params.mean.dtype
+    scores = random.bernoulli(member_key, params.shares, shape) * random.normal(score_key, shape, dtype=dtype)
+    noise = random.normal(noise_key, (n, len(params.mean)), dtype=dtype) * params.noise_variances.sqrt()
+    return params.mean + scores @ params.loadings.T + noise
+
+
+def algorithm(k: int) -> Algorithm:
+    """Variational EM for up to `k` biclusters, on all rows at once: the carry holds their scores."""
+    k = _checks.count("k", k)
+
+    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
+        x = as_matrix(data, "data").double()
+        if k >= min(x.shape):
+            raise ValueError(f"`k` is {k}; it must be below both sides of the data, {tuple(x.shape)}")
+        if params is None:
+            params, scores = _start(key, x, k)
+        elif params.loadings.shape != (x.shape[1], k):
+            raise ValueError(f"`params` has loadings {tuple(params.loadings.shape)}, not {(x.shape[1], k)}")
+        else:
+            params = tree.map(Tensor.double, params)
+            scores = transform(params, x)
+        squares = params.loadings.square() / _standardized(x)[2][:, None].square()
+        slab = (squares.square().sum(0) + 1e-200) / (squares.sum(0) + 1e-100)  # the typical large square
+        return State(params, (scores, Prior((squares.mean(0) / slab).clamp(0.01, 0.5), slab)))
+
+    def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
+        params, (scores, loading_prior) = state
+        if len(batch) != len(scores):
+            raise ValueError("FABIA keeps scores for every row, so it needs them all; leave out `batch_size`")
+        (x, origin, unit), rows = _standardized(batch.double()), len(batch)
+        params = _in_units(params, -origin / unit, 1 / unit)
+
+        z = _scores_updated(params, x, scores)
+        score_prior = _spike_slab.best_prior(z)
+        scores, gram, uncertainty = z.mean, z.mean.T @ z.mean, z.variance.sum(0)
+
+        products = x.T @ scores
+        projections = products - params.mean[:, None] * scores.sum(0)
+        w = _spike_slab.updated(
+            params.loadings, projections, gram, uncertainty, loading_prior, 1 / params.noise_variances
+        )
+        loading_prior = _spike_slab.best_prior(w)
+
+        mean = -w.mean @ scores.mean(0)  # the columns of x have mean 0
+        explained = (w.mean * (2 * products - w.mean @ gram - w.mean * uncertainty)).sum(1) + rows * mean.square()
+        errors = (x.square().sum(0) - explained + w.variance @ (gram.diagonal() + uncertainty)) / rows
+        noise = errors.clamp(min=_NOISE_FLOOR)
+        divergences = _spike_slab.divergence(z, score_prior).sum() + _spike_slab.divergence(w, loading_prior).sum()
+        bound = -0.5 * (errors / noise + (2 * math.pi * noise).log()).sum() - unit.log().sum() - divergences / rows
+
+        # Moving the scale of the scores into the loadings leaves the bound alone, and saves a slow drift.
+        slab, scale = score_prior.slab, score_prior.slab.sqrt()
+        params = _in_units(Params(mean, w.mean * scale, w.variance * slab, noise, score_prior.share), origin, unit)
+        return State(params, (scores / scale, Prior(loading_prior.share, loading_prior.slab * slab))), {"bound": bound}
+
+    return Algorithm(start, step, lambda params, key, x: {"bound": _bound(params, x)}, _describe.call("fabia", k))
+
+
+def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 2000, tol: float = 1e-6) -> Params:
+    """The restart with the highest bound, its strongest bicluster first. `tol` is in nats per entry of `x`."""
+    x = as_matrix(x)
+    _checks.within("tol", tol, 0)
+    seeds = random.split(key, _checks.count("restarts", restarts)).tolist()
+    stop = plateau("bound", "max", tol=tol * x.shape[1])
+    # The bound needs the carry, so restarts are compared by their history, not by their params.
+    best = sweep(lambda: algorithm(k), x, seeds=seeds, steps=steps, stop=stop, progress=False).best("bound", "max")
+    if best.status != "converged":
+        warnings.warn(f"not converged after {steps} steps; raise `steps`", ConvergenceWarning, stacklevel=2)
+    params = best.params
+    strengths = params.shares * (params.loadings.square() / params.noise_variances[:, None]).sum(0)
+    order = strengths.argsort(descending=True, stable=True)
+    loadings = params.loadings * torch.where(transform(params, x).sum(0) < 0, -1, 1)
+    return params._replace(
+        loadings=loadings[:, order], uncertainty=params.uncertainty[:, order], shares=params.shares[order]
+    )
+
+
+def _start(key: Key, x: Tensor, k: int) -> tuple[Params, Tensor]:
+    # Medians and absolute deviations describe the background, which the biclusters would inflate.
+    median = x.median(0).values
+    deviation = (x - median).abs().mean(0)
+    unit = torch.where(deviation > 0, deviation, 1)
+    x = (x - median) / unit
+    scores, loadings = _spike_slab.sparse_start(key, x, k)
+    members = (scores != 0).double().sum(0).clamp(min=1)
+    scores, loadings = scores * members.sqrt(), loadings / members.sqrt()
+    mean, shares = x.mean(0) - loadings @ scores.mean(0), (members / len(x)).clamp(max=0.5)
+    params = Params(mean, loadings, torch.zeros_like(loadings), x.var(0).clamp(min=_NOISE_FLOOR), shares)
+    return _in_units(params, median, unit), scores
+
+
+def _standardized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1 in each column that varies, and the origin and unit that undo it."""
+    origin = x[0] + (x - x[0]).mean(0)
+    spread = (x - origin).square().mean(0).sqrt()
+    unit = torch.where(spread > 0, spread, 1)
+    return (x - origin) / unit, origin, unit
+
+
+def _in_units(params: Params, origin: Tensor, unit: Tensor) -> Params:
+    """The model of origin + unit·x."""
+    mean, loadings, uncertainty, noise, shares = params
+    column = unit[:, None]
+    return Params(origin + unit * mean, column * loadings, column**2 * uncertainty, unit**2 * noise, shares)
+
+
+def _scores_updated(params: Params, x: Tensor, scores: Tensor | None, passes: int = 1) -> Posterior:
+    weighted = params.loadings / params.noise_variances[:, None]
+    projections, gram = x @ weighted - params.mean @ weighted, params.loadings.T @ weighted
+    uncertainty = (1 / params.noise_variances) @ params.uncertainty
+    if scores is None:
+        scores = projections @ torch.linalg.inv_ex(gram + torch.diag_embed(1 + uncertainty)).inverse
+    for _ in range(passes):
+        q = _spike_slab.updated(scores, projections, gram, uncertainty, _score_prior(params))
+        scores = q.mean
+    return q
+
+
+def _score_prior(params: Params) -> Prior:
+    return Prior(params.shares, torch.ones_like(params.shares))
+
+
+def _infer(params: Params, x: Any) -> Posterior:
+    blocks = row_blocks(as_matrix(x, features=len(params.mean)))
+    parts = [_scores_updated(params, block.double(), None, _PASSES) for block in blocks]
+    return Posterior(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _log_noise(params: Params, x: Tensor) -> Tensor:
+    """log N(x | μ, ψ)."""
+    variances = params.noise_variances
+    return -0.5 * ((x - params.mean).square() / variances + (2 * math.pi * variances).log()).sum(1)
+
+
+def _bound(params: Params, x: Tensor) -> Tensor:
+    """A lower bound on each row's log-likelihood, averaged over the posterior of the loadings."""
+    z, precisions = _infer(params, x), 1 / params.noise_variances
+    doubt = z.variance @ (precisions @ params.loadings.square())
+    doubt = doubt + (z.variance + z.mean.square()) @ (precisions @ params.uncertainty)
+    fitted = _log_noise(params, x - z.mean @ params.loadings.T)
+    return fitted - 0.5 * doubt - _spike_slab.divergence(z, _score_prior(params))
