@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import random, tree
+from fnunsup._numerics import widen
 from fnunsup.models import _annealing, _binary_states
 from fnunsup.random import Key
 
@@ -122,5 +123,5 @@ def path(params: Machine) -> _annealing.Path:
 
 def _standard(params: Machine, x: Tensor) -> Tensor:
     if isinstance(params, GaussianParams):
-        return ((x - params.visible_bias) / params.log_scales.exp()).to(params.weights.dtype)
+        return ((widen(x) - params.visible_bias) / params.log_scales.exp()).to(params.weights.dtype)
     return x.to(params.weights.dtype)

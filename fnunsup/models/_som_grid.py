@@ -59,9 +59,9 @@ def tally(prototypes: Tensor, blocks: Sequence[Tensor], radius: Scalar) -> tuple
 def on_principal_plane(x: Tensor, height: int, width: int) -> Tensor:
     mean = torch.stack([block.double().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
     if len(x) < x.shape[1]:  # the covariance would be larger than the data
-        _, lengths, directions = torch.linalg.svd(x - mean, full_matrices=False)
+        _, lengths, directions = torch.linalg.svd(x.double() - mean, full_matrices=False)
     else:
-        scatter = sum(centered.T @ centered for centered in (block - mean for block in row_blocks(x)))
+        scatter = sum(centered.T @ centered for centered in (block.double() - mean for block in row_blocks(x)))
         squares, columns = torch.linalg.eigh(scatter)
         lengths, directions = squares.flip(0).clamp(min=0).sqrt(), columns.T.flip(0)
     axes = directions[:2] * lengths[:2, None] / len(x) ** 0.5

@@ -4,7 +4,7 @@
 
 Bicluster k is the rows whose score zₖ is not zero, and the columns whose loading λₖ is not zero, so
 biclusters may overlap. FABIA has Laplace priors with a set strength. Here both priors are a spike at zero
-and a normal slab, whose weights are learned, so there is no sparsity to tune. The metric "bound" is a lower
+and a normal slab, which are learned, so there is no sparsity to tune. The metric "bound" is a lower
 bound on the log-likelihood per row, with the loadings integrated out. Params are always float64.
 """
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random, tree
 from fnunsup._numerics import row_blocks
 from fnunsup.data import as_matrix
-from fnunsup.models import _binary_states, _spike_slab
+from fnunsup.models import _spike_slab
 from fnunsup.models._restarts import ConvergenceWarning
 from fnunsup.models._spike_slab import Posterior, Prior
 from fnunsup.models.spectral_biclustering import Biclusters
@@ -34,13 +34,17 @@ _PASSES = 30
 
 
 class Params(NamedTuple):
-    """A score is N(0, 1) with probability `shares`, and otherwise 0. `uncertainty` is the loadings' variance."""
+    """`uncertainty` is the loadings' variance. A score is 0, or with probability `prior.share` has mean square 1.
+
+    `evidence` is what the bound on all rows would lose without each factor, less BIC's price for its priors.
+    """
 
     mean: Float[Tensor, " features"]
     loadings: Float[Tensor, "features k"]
     uncertainty: Float[Tensor, "features k"]
     noise_variances: Float[Tensor, " features"]
-    shares: Float[Tensor, " k"]
+    prior: Prior
+    evidence: Float[Tensor, " k"]
 
 
 def transform(params: Params, x: Any) -> Float[Tensor, "rows k"]:
@@ -48,46 +52,41 @@ def transform(params: Params, x: Any) -> Float[Tensor, "rows k"]:
     return _infer(params, x).mean
 
 
-def biclusters(params: Params, x: Any, *, threshold: float = 0.5) -> Biclusters:
-    """The rows of `x` and the columns in each bicluster. One that the data does not support is empty.
+def biclusters(params: Params, x: Any, *, threshold: float = 0.3) -> Biclusters:
+    """The rows of `x` and the columns in each bicluster. One without positive evidence is empty.
 
-    A member's score or loading exceeds both its own standard deviation and `threshold` times the root mean
-    square of its factor. Loadings are measured against their column's spread, so units do not matter.
+    A member's score or loading is probably not zero, and is at least `threshold` times the root mean square
+    of the members'. Loadings are measured against their column's spread, so units do not matter.
     """
-    _checks.within("threshold", threshold, 0)
+    _checks.within("threshold", threshold, 0, 1)
 
-    def members(mean: Tensor, variance: Tensor) -> Tensor:
-        return ((mean.square() > variance) & (mean.square() >= threshold**2 * mean.square().mean(0))).T
+    def members(squares: Tensor, clear: Tensor) -> Tensor:
+        for _ in range(_PASSES):  # dropping small values raises the bar for the rest
+            clear = clear & (squares * clear.sum(0) >= threshold**2 * (squares * clear).sum(0))
+        return clear.T & (params.evidence > 0)[:, None]
 
-    scores = _infer(params, x)
-    spread = (params.noise_variances + params.loadings.square() @ params.shares)[:, None]
-    rows = members(scores.mean, scores.variance)
-    columns = members(params.loadings / spread.sqrt(), params.uncertainty / spread)
-    return Biclusters(rows & columns.any(1, keepdim=True), columns & rows.any(1, keepdim=True))
+    z, loadings = _infer(params, x), params.loadings.square()
+    variances = params.noise_variances + loadings @ params.prior.share
+    columns = members(loadings / variances[:, None], loadings > params.uncertainty)
+    return Biclusters(members(z.mean.square(), z.active > 0.5), columns)
 
 
 def log_prob(params: Params, x: Any) -> Tensor:
     """log p(x) for each row, given the loadings: a sum over the 2ᵏ sets of biclusters that it may be in."""
-    x, k = as_matrix(x, features=len(params.mean)), len(params.shares)
+    x, k = as_matrix(x, features=len(params.mean)), params.loadings.shape[1]
     if k > MAX_EXACT_FACTORS:
         raise ValueError(f"`log_prob` takes at most {MAX_EXACT_FACTORS} biclusters, not {k}; compare by 'val/bound'")
-    on, weighted = _binary_states.every(k, params.mean), params.loadings / params.noise_variances[:, None]
-    masks = on[:, :, None] * on[:, None, :]
-    precisions = masks * (params.loadings.T @ weighted) + torch.eye(k).to(on)
-    covariances = (masks * torch.linalg.inv_ex(precisions).inverse).flatten(1)
-    priors = (on.xlogy(params.shares) + (1 - on).xlogy(1 - params.shares)).sum(1) - 0.5 * precisions.logdet()
-    values = []
-    for block in x.split(max(1, (1 << 20) // max(len(on), x.shape[1]))):
-        pulls = (block - params.mean) @ weighted
-        gains = 0.5 * (pulls[:, :, None] * pulls[:, None, :]).flatten(1) @ covariances.T
-        values.append(_log_noise(params, block) + (priors + gains).logsumexp(1))
-    return torch.cat(values)
+    weighted = params.loadings / params.noise_variances[:, None]
+    gain = _spike_slab.marginal_gain(params.loadings.T @ weighted, params.prior)
+    blocks = map(Tensor.double, x.split(max(1, (1 << 20) // max(k << k, x.shape[1]))))
+    return torch.cat([_log_noise(params, block) + gain((block - params.mean) @ weighted) for block in blocks])
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
     member_key, score_key, noise_key = random.split(key, 3)
-    shape, dtype = (_checks.count("n", n), len(params.shares)), params.mean.dtype
-    scores = random.bernoulli(member_key, params.shares, shape) * random.normal(score_key, shape, dtype=dtype)
+    shape, dtype = (_checks.count("n", n), params.loadings.shape[1]), params.mean.dtype
+    slab = params.prior.center + params.prior.spread.sqrt() * random.normal(score_key, shape, dtype=dtype)
+    scores = random.bernoulli(member_key, params.prior.share, shape) * slab
     noise = random.normal(noise_key, (n, len(params.mean)), dtype=dtype) * params.noise_variances.sqrt()
     return params.mean + scores @ params.loadings.T + noise
 
@@ -109,7 +108,7 @@ def algorithm(k: int) -> Algorithm:
             scores = transform(params, x)
         squares = params.loadings.square() / _standardized(x)[2][:, None].square()
         slab = (squares.square().sum(0) + 1e-200) / (squares.sum(0) + 1e-100)  # the typical large square
-        return State(params, (scores, Prior((squares.mean(0) / slab).clamp(0.01, 0.5), slab)))
+        return State(params, (scores, Prior((squares.mean(0) / slab).clamp(0.01, 0.5), torch.zeros_like(slab), slab)))
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         params, (scores, loading_prior) = state
@@ -130,22 +129,25 @@ def algorithm(k: int) -> Algorithm:
         loading_prior = _spike_slab.best_prior(w)
 
         mean = -w.mean @ scores.mean(0)  # the columns of x have mean 0
-        explained = (w.mean * (2 * products - w.mean @ gram - w.mean * uncertainty)).sum(1) + rows * mean.square()
-        errors = (x.square().sum(0) - explained + w.variance @ (gram.diagonal() + uncertainty)) / rows
-        noise = errors.clamp(min=_NOISE_FLOOR)
-        divergences = _spike_slab.divergence(z, score_prior).sum() + _spike_slab.divergence(w, loading_prior).sum()
-        bound = -0.5 * (errors / noise + (2 * math.pi * noise).log()).sum() - unit.log().sum() - divergences / rows
+        covariance = gram / rows - scores.mean(0) * scores.mean(0)[:, None]
+        left = products / rows - w.mean @ covariance  # the covariance of the residuals with the scores
+        doubts = (w.mean.square() * uncertainty + w.variance * (gram.diagonal() + uncertainty)) / rows
+        errors = x.square().mean(0) + (doubts - w.mean * (products / rows + left)).sum(1)
+        errors_without = errors[:, None] - doubts + w.mean * (2 * left + w.mean * covariance.diagonal())
+        prices = _spike_slab.divergence(z, score_prior).sum(0) + _spike_slab.divergence(w, loading_prior).sum(0)
+        bound = _best_fit(errors) - unit.log().sum() - prices.sum() / rows
+        evidence = rows * (_best_fit(errors) - _best_fit(errors_without)) - prices - 2.5 * math.log(rows)
 
         # Moving the scale of the scores into the loadings leaves the bound alone, and saves a slow drift.
-        slab, scale = score_prior.slab, score_prior.slab.sqrt()
-        params = _in_units(Params(mean, w.mean * scale, w.variance * slab, noise, score_prior.share), origin, unit)
-        return State(params, (scores / scale, Prior(loading_prior.share, loading_prior.slab * slab))), {"bound": bound}
+        scale, noise = score_prior.square.sqrt(), errors.clamp(min=_NOISE_FLOOR)
+        params = Params(mean, w.mean * scale, w.variance * scale**2, noise, score_prior.times(1 / scale), evidence)
+        return State(_in_units(params, origin, unit), (scores / scale, loading_prior.times(scale))), {"bound": bound}
 
     return Algorithm(start, step, lambda params, key, x: {"bound": _bound(params, x)}, _describe.call("fabia", k))
 
 
-def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 2000, tol: float = 1e-6) -> Params:
-    """The restart with the highest bound, its strongest bicluster first. `tol` is in nats per entry of `x`."""
+def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: float = 1e-6) -> Params:
+    """The restart with the highest bound, biclusters in order of evidence. `tol` is in nats per entry of `x`."""
     x = as_matrix(x)
     _checks.within("tol", tol, 0)
     seeds = random.split(key, _checks.count("restarts", restarts)).tolist()
@@ -155,12 +157,10 @@ def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 2000, tol: 
     if best.status != "converged":
         warnings.warn(f"not converged after {steps} steps; raise `steps`", ConvergenceWarning, stacklevel=2)
     params = best.params
-    strengths = params.shares * (params.loadings.square() / params.noise_variances[:, None]).sum(0)
-    order = strengths.argsort(descending=True, stable=True)
-    loadings = params.loadings * torch.where(transform(params, x).sum(0) < 0, -1, 1)
-    return params._replace(
-        loadings=loadings[:, order], uncertainty=params.uncertainty[:, order], shares=params.shares[order]
-    )
+    order, signs = params.evidence.argsort(descending=True, stable=True), torch.where(params.prior.center < 0, -1, 1)
+    by_factor = params.loadings * signs, params.uncertainty, params.prior.times(signs), params.evidence
+    loadings, uncertainty, prior, evidence = tree.map(lambda leaf: leaf[..., order], by_factor)
+    return Params(params.mean, loadings, uncertainty, params.noise_variances, prior, evidence)
 
 
 def _start(key: Key, x: Tensor, k: int) -> tuple[Params, Tensor]:
@@ -173,8 +173,16 @@ def _start(key: Key, x: Tensor, k: int) -> tuple[Params, Tensor]:
     members = (scores != 0).double().sum(0).clamp(min=1)
     scores, loadings = scores * members.sqrt(), loadings / members.sqrt()
     mean, shares = x.mean(0) - loadings @ scores.mean(0), (members / len(x)).clamp(max=0.5)
-    params = Params(mean, loadings, torch.zeros_like(loadings), x.var(0).clamp(min=_NOISE_FLOOR), shares)
+    prior = Prior(shares, torch.zeros_like(shares), torch.ones_like(shares))
+    noise = x.var(0).clamp(min=_NOISE_FLOOR)
+    params = Params(mean, loadings, torch.zeros_like(loadings), noise, prior, torch.zeros_like(shares))
     return _in_units(params, median, unit), scores
+
+
+def _best_fit(errors: Tensor) -> Tensor:
+    """The log-likelihood per row of columns with these mean squared errors, at their best noise variances."""
+    noise = errors.clamp(min=_NOISE_FLOOR)
+    return -0.5 * (errors / noise + (2 * math.pi * noise).log()).sum(0)
 
 
 def _standardized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -187,9 +195,9 @@ def _standardized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _in_units(params: Params, origin: Tensor, unit: Tensor) -> Params:
     """The model of origin + unit·x."""
-    mean, loadings, uncertainty, noise, shares = params
+    mean, loadings, uncertainty, noise, prior, evidence = params
     column = unit[:, None]
-    return Params(origin + unit * mean, column * loadings, column**2 * uncertainty, unit**2 * noise, shares)
+    return Params(origin + unit * mean, column * loadings, column**2 * uncertainty, unit**2 * noise, prior, evidence)
 
 
 def _scores_updated(params: Params, x: Tensor, scores: Tensor | None, passes: int = 1) -> Posterior:
@@ -199,13 +207,9 @@ def _scores_updated(params: Params, x: Tensor, scores: Tensor | None, passes: in
     if scores is None:
         scores = projections @ torch.linalg.inv_ex(gram + torch.diag_embed(1 + uncertainty)).inverse
     for _ in range(passes):
-        q = _spike_slab.updated(scores, projections, gram, uncertainty, _score_prior(params))
+        q = _spike_slab.updated(scores, projections, gram, uncertainty, params.prior)
         scores = q.mean
     return q
-
-
-def _score_prior(params: Params) -> Prior:
-    return Prior(params.shares, torch.ones_like(params.shares))
 
 
 def _infer(params: Params, x: Any) -> Posterior:
@@ -225,5 +229,5 @@ def _bound(params: Params, x: Tensor) -> Tensor:
     z, precisions = _infer(params, x), 1 / params.noise_variances
     doubt = z.variance @ (precisions @ params.loadings.square())
     doubt = doubt + (z.variance + z.mean.square()) @ (precisions @ params.uncertainty)
-    fitted = _log_noise(params, x - z.mean @ params.loadings.T)
-    return fitted - 0.5 * doubt - _spike_slab.divergence(z, _score_prior(params))
+    fitted = _log_noise(params, x.double() - z.mean @ params.loadings.T)
+    return fitted - 0.5 * doubt - _spike_slab.divergence(z, params.prior).sum(1)

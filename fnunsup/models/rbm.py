@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks, _describe, optim, random, tree
-from fnunsup._numerics import Scalar, row_blocks
+from fnunsup._numerics import Scalar, row_blocks, widen
 from fnunsup.data import as_matrix
 from fnunsup.models import _annealing, _binary_states
 from fnunsup.models import _rbm_units as units
@@ -65,6 +65,8 @@ def log_prob(params: Machine, x: Any, *, log_z: Scalar | None = None) -> Tensor:
     """log p(x) for each row, in float64. It is exact unless `log_z` is given, which a large machine needs."""
     if not isinstance(params, GaussianParams):
         _binary_states.check("x", _rows(params, x))
+    if log_z is not None and (isinstance(log_z, Estimate) or torch.as_tensor(log_z).ndim):
+        raise ValueError("`log_z` must be one number, such as rbm.ais(params, key).log_z")
     return -(log_partition(params) if log_z is None else log_z) - free_energy(params, x)
 
 
@@ -84,7 +86,7 @@ def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
 def evaluate(params: Machine, key: Key, x: Tensor) -> Info:
     """Each row's "reconstruction_error", its "pseudo_likelihood" if binary, and "log_likelihood" if that is cheap."""
     x, (data_key, unit_key) = _rows(params, x, "held_out"), random.split(key)
-    info = {"reconstruction_error": (units.visible_means(params, transform(params, x)) - x).square().sum(1)}
+    info = {"reconstruction_error": (units.visible_means(params, transform(params, x)) - widen(x)).square().sum(1)}
     if not isinstance(params, GaussianParams):
         # Σᵢ log p(xᵢ | the other units), estimated from one unit of each row.
         x, visible = random.bernoulli(data_key, x), x.shape[1]
@@ -128,7 +130,7 @@ def algorithm(
         if visible == "binary":
             frame, rows = None, random.bernoulli(draw_key, rows).to(params.weights.dtype)
         else:
-            frame, rows, params = (mean, scale), (rows - mean) / scale, tree.map(Tensor.double, params)
+            frame, rows, params = (mean, scale), (rows.double() - mean) / scale, tree.map(Tensor.double, params)
         return State(params, {"descent": descent.init(key, x, params).carry, "chains": rows, "frame": frame or ()})
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
@@ -137,7 +139,7 @@ def algorithm(
             x = random.bernoulli(data_key, batch).to(params.weights.dtype)
         else:
             mean, scale = carry["frame"]
-            params, x = _in_units(params, -mean / scale, 1 / scale), (batch - mean) / scale
+            params, x = _in_units(params, -mean / scale, 1 / scale), (batch.double() - mean) / scale
         fantasies = units.gibbs(params, chain_key, carry["chains"] if persistent else x, k)
         (params, moments), info = descent.step(key, State(params, carry["descent"]), (x, fantasies))
         if visible == "gaussian":

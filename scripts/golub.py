@@ -1,0 +1,67 @@
+"""Biclusters of the leukaemia data of Golub et al. (1999), as reordered heat maps beside the known classes."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from sklearn.metrics import adjusted_rand_score, roc_auc_score
+
+import fnunsup as fu
+from fnunsup.models import fabia, spectral_biclustering
+from fnunsup.plot.heat_maps import biclusters, heat_map
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument(
+    "--data",
+    type=Path,
+    default=os.environ.get("FNUNSUP_DATA"),
+    help="a CSV of genes by samples named like ALL_1, or a folder with tables/golub.csv (default: $FNUNSUP_DATA)",
+)
+parser.add_argument("--quick", action="store_true", help="only the 300 genes that vary most")
+parser.add_argument("--out", type=Path, default=Path("out/golub"), help="folder for the figure and metrics.json")
+args = parser.parse_args()
+path = args.data / "tables" / "golub.csv" if args.data and args.data.is_dir() else args.data
+if path is None or not path.is_file():
+    parser.error(f"no data at {path or '$FNUNSUP_DATA'}; pass the matrix `golub` of Bioconductor's multtest as --data")
+args.out.mkdir(parents=True, exist_ok=True)
+
+table = pd.read_csv(path, index_col=0)
+classes = table.columns.str.split("_").str[0]  # only for judging: neither method sees them
+x = fu.data.as_matrix(table, "--data")
+if args.quick:
+    x = x[x.var(1).argsort(descending=True)[:300]]
+key = fu.random.key(0)
+
+checkerboard = spectral_biclustering.fit(key, x, (6, 2))
+factors = fabia.fit(key, x.T, 3)  # its rows are the observations
+scores, found = fabia.transform(factors, x.T), fabia.biclusters(factors, x.T)
+
+crossed = pd.crosstab(classes, checkerboard.column_labels.numpy(), rownames=["class"], colnames=["spectral cluster"])
+print(crossed)
+metrics = {
+    "genes": len(x),
+    "spectral/ari": adjusted_rand_score(classes, checkerboard.column_labels),
+    "spectral/purity": crossed.max().sum() / len(classes),
+}
+
+figure, axes = plt.subplots(1, 4, figsize=(18, 7), width_ratios=[1.5, 1, 1, 1], layout="constrained")
+centered = x - x.mean(1, keepdim=True)
+options = {"column_classes": classes, "label": "log expression − gene's mean"}
+biclusters(centered, checkerboard, ax=axes[0], **options).set(xlabel="samples, by cluster", ylabel="genes, by cluster")
+axes[0].set_title("Spectral biclustering", y=1.13)
+for i, ax in enumerate(axes[1:]):
+    genes = factors.loadings[:, i].argsort(descending=True)
+    genes = genes[found.columns[i, genes]]
+    auc = roc_auc_score(classes == classes[0], scores[:, i])
+    metrics |= {f"fabia/{i + 1}/genes": len(genes), f"fabia/{i + 1}/auc": max(auc, 1 - auc)}  # a sign is arbitrary
+    ax.set_title(f"Sparse factor {i + 1}", y=1.13)
+    if len(genes):
+        heat_map(centered, row_order=genes, column_order=scores[:, i].argsort(), ax=ax, **options)
+    ax.set(xlabel="samples, by score", ylabel="its genes, by loading")
+figure.savefig(args.out / "heat_map.png", dpi=100)
+(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
+print(*(f"{name}: {value:.4g}" for name, value in metrics.items()), sep="\n")
+print(f"The figure and metrics.json are in {args.out}")

@@ -1,0 +1,221 @@
+import gzip
+import itertools
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import fnunsup as fu
+from fnunsup.models import boltzmann, rbm
+from fnunsup.models._restarts import ConvergenceWarning
+from tests.helpers import assert_close, blobs, normal
+
+KEY = fu.random.key(0)
+XOR = torch.tensor([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]])
+
+
+def states(n):
+    return torch.tensor(list(itertools.product([0, 1], repeat=n))).double()
+
+
+def binary(visible, hidden, scale=1.0):
+    shapes = [(visible, hidden), (visible,), (hidden,)]
+    return rbm.Params(*(scale * normal(i, *shape, dtype=torch.float64) for i, shape in enumerate(shapes)))
+
+
+def gaussian(visible, hidden, scale=1.0):
+    weights, visible_bias, hidden_bias = binary(visible, hidden, scale)
+    hidden_bias = hidden_bias - 0.5 * weights.square().sum(0)  # so that several modes have weight
+    return rbm.GaussianParams(weights, visible_bias, hidden_bias, 0.3 * normal(3, visible).double())
+
+
+def general(visible, hidden, scale=1.0):
+    upper = scale * normal(0, visible + hidden, visible + hidden).double().triu(1)
+    return boltzmann.Params(upper + upper.T, normal(1, visible).double(), normal(2, hidden).double())
+
+
+def joint(params):
+    """Minus the energy of every state of a binary restricted machine, [visible states, hidden states]."""
+    v, h = map(states, params.weights.shape)
+    return v @ params.weights @ h.T + (v @ params.visible_bias)[:, None] + h @ params.hidden_bias
+
+
+def frequencies(x):
+    return (x[:, None].double() == states(x.shape[1])).all(2).double().mean(0)
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (3, 5)])
+def test_a_binary_machine_against_enumeration(shape, monkeypatch):
+    params, v = binary(*shape), states(shape[0])
+    table = joint(params)
+    p = table.logsumexp(1).softmax(0)
+    assert_close(rbm.log_partition(params), table.flatten().logsumexp(0))
+    assert_close(rbm.log_prob(params, v.bool()), p.log())
+    assert_close(rbm.transform(params, v), table.softmax(1) @ states(shape[1]))
+    assert_close(frequencies(rbm.sample(params, KEY, 20000)), p, 0, 0.012)
+    assert_close(frequencies(rbm.gibbs(params, KEY, torch.zeros(5000, shape[0]), 20)), p, 0, 0.025)
+    monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
+    assert_close(frequencies(rbm.sample(params, KEY, 5000, steps=60)), p, 0, 0.025)
+
+
+def test_a_gaussian_machine_against_quadrature(monkeypatch):
+    params, h = gaussian(2, 3), states(3)
+    x = torch.cartesian_prod(*[torch.arange(-15, 15, 0.2, dtype=torch.float64)] * 2)
+    v = (x - params.visible_bias) / params.log_scales.exp()
+    weights = (v @ params.weights @ h.T + h @ params.hidden_bias).logsumexp(1) - 0.5 * v.square().sum(1)
+    log_z = weights.logsumexp(0) + math.log(0.2**2)
+    assert_close(rbm.log_partition(params), log_z)
+    assert_close(rbm.log_prob(params, x), weights - log_z)
+    draws = [rbm.sample(params, KEY, 8000), rbm.gibbs(params, KEY, torch.zeros(8000, 2), 30)]
+    monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
+    for sample in *draws, rbm.sample(params, KEY, 8000, steps=60):
+        assert_close(sample.mean(0), weights.softmax(0) @ x, 0, 0.07)
+        assert_close(sample.T.cov(), x.T.cov(aweights=weights.softmax(0)), 0.07, 0.07)
+
+
+def test_no_key_is_used_twice():
+    params, x = rbm.Params(torch.zeros(64, 64), torch.zeros(64), torch.zeros(64)), torch.zeros(50, 64)
+    first, second = (rbm.gibbs(params, KEY, x, steps) for steps in (1, 2))
+    assert 30 < (first != second).sum() / 50 < 34
+    algorithm = rbm.algorithm(64, fu.optim.sgd(0.0), k=1)
+    first, second = (fu.unroll(KEY, algorithm, x, steps=n, params=params)[0].carry["chains"] for n in (1, 2))
+    assert 30 < (first != second).sum() / len(first) < 34
+    assert 30 < (first[1:] != first[:-1]).sum() / (len(first) - 1) < 34
+    free = boltzmann.Params(torch.zeros(64, 64), torch.zeros(64), torch.zeros(0))
+    assert 30 < (boltzmann.gibbs(free, KEY, x, 1) != boltzmann.gibbs(free, KEY, x, 2)).sum() / 50 < 34
+
+
+@pytest.mark.parametrize(("persistent", "k", "steps"), [(False, 1, 1), (False, 3, 1), (True, 1, 4)])
+def test_the_update_has_the_expectation_that_the_gibbs_kernel_gives(persistent, k, steps):
+    params, v, h, rate = binary(3, 2, 1.5), states(3), states(2), 1e-6
+    table = joint(params)
+    kernel, hidden = table.softmax(1) @ table.softmax(0).T, table.softmax(1) @ h
+    algorithm = rbm.algorithm(2, fu.optim.sgd(rate), k=k, persistent=persistent, chains=20000)
+    state, _ = fu.unroll(KEY, algorithm, v[5].expand(20000, 3), steps=steps, params=params)
+    reached = sum(kernel.matrix_power(k * (i + 1))[5] for i in range(steps)) / steps
+    wanted = v[5][:, None] * hidden[5] - v.T @ (reached[:, None] * hidden)
+    assert_close((state.params.weights - params.weights) / (rate * steps), wanted, 0, 0.012)
+
+
+def test_a_trained_binary_machine_is_near_the_entropy_and_ais_finds_its_z():
+    x = torch.eye(4).repeat_interleave(3, 1).repeat(8, 1)
+    params = rbm.fit(KEY, x.numpy() > 0, 4, steps=400, lr=0.1, k=1, chains=32)
+    assert rbm.log_prob(params, x).mean() > -math.log(4) - 0.5  # independent units: -6.75
+    assert abs(rbm.ais(params, KEY).log_z - rbm.log_partition(params)) < 0.1
+
+
+def test_a_gaussian_machine_ignores_offsets_and_units():
+    x, units = blobs(60, 2)[0].double(), torch.tensor([1e-9, 1e6]).double()
+    plain, changed = (rbm.fit(KEY, own, 3, visible="gaussian", steps=30, k=1) for own in (x, (x + 3e4) * units))
+    assert_close(rbm.log_prob(changed, (x + 3e4) * units) + units.log().sum(), rbm.log_prob(plain, x))
+
+
+def test_a_constant_column_keeps_a_gaussian_machine_finite():
+    x = pd.DataFrame({"constant": np.uint8(7), "other": np.arange(20, dtype=np.uint8)})
+    params = rbm.fit(KEY, x, 2, visible="gaussian", steps=80, lr=0.3, k=1)
+    assert params.log_scales[0] >= -3 and rbm.log_prob(params, x).isfinite().all()
+
+
+def test_the_pseudo_likelihood_of_independent_units_is_the_likelihood():
+    params = binary(4, 2)._replace(weights=torch.zeros(4, 2).double())
+    info = rbm.evaluate(params, KEY, XOR.new_tensor([[1, 0, 1, 1]]).bool().expand(20000, 4))
+    assert_close(info["pseudo_likelihood"].mean(), info["log_likelihood"][0], 0.03)
+
+
+@pytest.mark.parametrize(
+    ("model", "params"), [(rbm, binary(30, 10, 2.0)), (rbm, gaussian(6, 10)), (boltzmann, general(6, 6, 2.0))]
+)
+def test_ais_on_strong_random_weights(model, params):
+    estimate = model.ais(params, KEY)
+    assert estimate.standard_error <= 0.02
+    assert abs(estimate.log_z - model.log_partition(params)) < 0.1
+
+
+def test_ais_warns_when_it_falls_short():
+    with pytest.warns(ConvergenceWarning, match="raise `max_steps`"):
+        rbm.ais(binary(30, 10, 2.0), KEY, max_steps=6)
+
+
+@pytest.mark.parametrize(("visible", "hidden"), [(3, 2), (4, 0), (1, 0), (2, 5)])
+def test_the_general_machine_against_enumeration(visible, hidden):
+    params, s = general(visible, hidden), states(visible + hidden)
+    pairs = sum(params.weights[i, j] * s[:, i] * s[:, j] for i, j in itertools.combinations(range(s.shape[1]), 2))
+    harmony = pairs + s @ torch.cat(params[1:])
+    table = harmony.reshape(2**visible, -1)
+    p = table.logsumexp(1).softmax(0)
+    assert_close(boltzmann.energy(params, s), -harmony)
+    assert_close(boltzmann.log_partition(params), harmony.logsumexp(0))
+    assert_close(boltzmann.log_prob(params, states(visible).numpy()), p.log())
+    assert_close(boltzmann.transform(params, states(visible)), table.softmax(1) @ states(hidden))
+    assert_close(frequencies(boltzmann.sample(params, KEY, 20000)), p, 0, 0.012)
+    chains = boltzmann.gibbs(params, KEY, torch.zeros(5000, s.shape[1]), 15)
+    assert_close(frequencies(chains), harmony.softmax(0), 0, 0.025)
+
+
+def test_without_hidden_units_the_fit_matches_the_moments():
+    x = boltzmann.sample(general(4, 0), KEY, 500)
+    p = boltzmann.log_prob(boltzmann.fit(KEY, x), states(4)).exp()
+    assert_close(states(4).T @ (p[:, None] * states(4)), x.T @ x / len(x), 0, 2e-3)
+
+
+def test_a_hidden_unit_learns_xor():
+    params = boltzmann.fit(KEY, XOR, 1, tol=3e-3)
+    assert boltzmann.log_prob(params, XOR).mean() > -math.log(4) - 0.05  # with none: -log 8
+    assert abs(boltzmann.ais(params, KEY).log_z - boltzmann.log_partition(params)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: boltzmann.fit(KEY, torch.ones(2, 64)), "at most 20 units"),
+        (lambda: boltzmann.sample(general(11, 10), KEY, 1), "at most 20 units"),
+        (lambda: boltzmann.fit(KEY, 2 * XOR - 1), "zeros and ones"),
+        (lambda: boltzmann.log_prob(general(3, 0)._replace(weights=torch.eye(3)), XOR), "zero diagonal"),
+        (lambda: rbm.fit(KEY, 255 * XOR, 2), "visible='gaussian'"),
+        (lambda: rbm.log_prob(binary(3, 2), XOR / 2), "zeros and ones"),
+        (lambda: rbm.log_prob(binary(21, 21), torch.ones(1, 21)), "rbm.ais"),
+        (lambda: rbm.log_prob(binary(3, 2), XOR, log_z=torch.zeros(4, 1)), "one number"),
+        (lambda: rbm.transform(binary(4, 2), XOR), "3 features"),
+        (lambda: rbm.algorithm(2, fu.optim.sgd(1)).init(KEY, XOR, gaussian(3, 2)), "binary machine"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def check_ais(name, model, params, x):
+    estimate = model.ais(params, KEY)
+    error, fit = estimate.log_z - model.log_partition(params), model.log_prob(params, x).mean()
+    print(f"{name}: log p {fit:.2f}, error of log Z {error:+.3f} after {estimate.steps} steps")
+    assert abs(error) < 0.1
+    return fit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"persistent": False, "k": 1}], ids=str)
+def test_machines_trained_on_digits(options):
+    x = fu.data.digits().x > 0.5
+    assert check_ais(options, rbm, rbm.fit(KEY, x[:1500], 16, **options), x[1500:]) > -19
+
+
+@pytest.mark.slow
+def test_a_general_machine_trained_on_digits():
+    x = fu.data.digits().x[:, 26:36] > 0.5
+    assert check_ais("general", boltzmann, boltzmann.fit(KEY, x[:1500], 4), x[1500:]) > -4.5
+
+
+@pytest.mark.slow
+def test_a_gaussian_machine_trained_on_old_faithful(real_data):
+    x = pd.read_csv(real_data / "tables" / "faithful.csv")[["eruptions", "waiting"]]
+    # Two full Gaussians reach -1130.264 / 272 = -4.155, and one -4.742.
+    assert check_ais("faithful", rbm, rbm.fit(KEY, x, 4, visible="gaussian"), x) > -4.3
+
+
+@pytest.mark.slow
+def test_a_machine_trained_on_fashion(fashion_folder):
+    pixels = gzip.decompress((fashion_folder / "t10k-images-idx3-ubyte.gz").read_bytes())
+    x = np.frombuffer(pixels, np.uint8, offset=16).reshape(-1, 784) > 127
+    assert check_ais("fashion", rbm, rbm.fit(KEY, x[:9000], 12, steps=500, k=1), x[9000:]) > -330
