@@ -86,6 +86,7 @@ def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
 def evaluate(params: Machine, key: Key, x: Tensor) -> Info:
     """Each row's "reconstruction_error", its "pseudo_likelihood" if binary, and "log_likelihood" if that is cheap."""
     x, (data_key, unit_key) = _rows(params, x, "held_out"), random.split(key)
+    params, dtype = tree.map(Tensor.double, params), widen(x[:1]).dtype
     info = {"reconstruction_error": (units.visible_means(params, transform(params, x)) - widen(x)).square().sum(1)}
     if not isinstance(params, GaussianParams):
         # Σᵢ log p(xᵢ | the other units), estimated from one unit of each row.
@@ -94,7 +95,7 @@ def evaluate(params: Machine, key: Key, x: Tensor) -> Info:
         info["pseudo_likelihood"] = visible * F.logsigmoid(free_energy(params, other) - free_energy(params, x))
     if units.enumerated_units(params) <= _MAX_EVALUATED_UNITS:
         info["log_likelihood"] = log_prob(params, x)
-    return info
+    return {name: value.to(dtype) for name, value in info.items()}
 
 
 def algorithm(
