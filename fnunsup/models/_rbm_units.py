@@ -75,6 +75,20 @@ def hidden_log_weight(params: Machine, h: Tensor) -> Tensor:
     return h @ params.hidden_bias + F.softplus(inputs + params.visible_bias).sum(1)
 
 
+def centered(params: Machine, mean: Tensor, sign: int = 1) -> Machine:
+    """The biases that go with the energy (x − mean)ᵀW(h − ½), or with a `sign` of −1 the usual ones again.
+
+    In that form (Montavon and Müller, 2012) a step in the weights does not also shift every unit's mean input.
+    """
+    weights, visible_bias, hidden_bias = params[:3]
+    shift = sign / 2 * weights.sum(1)
+    if isinstance(params, GaussianParams):  # the shifted bias is itself the mean
+        return params._replace(
+            visible_bias=visible_bias + params.log_scales.exp() * shift, hidden_bias=hidden_bias + shift @ weights
+        )
+    return Params(weights, visible_bias + shift, hidden_bias + sign * mean.to(weights) @ weights)
+
+
 def enumerated_units(params: Machine) -> int:
     """The size of the smaller binary layer."""
     return len(params.hidden_bias) if isinstance(params, GaussianParams) else min(params.weights.shape)

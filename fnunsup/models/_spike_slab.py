@@ -74,7 +74,9 @@ def best_prior(q: Posterior) -> Prior:
 
 def divergence(q: Posterior, prior: Prior) -> Tensor:
     """KL(q ‖ prior) of each entry."""
-    gaussian = 0.5 * (((q.center - prior.center).square() + q.spread) / prior.spread - 1 - (q.spread / prior.spread).log())
+    gaussian = 0.5 * (
+        ((q.center - prior.center).square() + q.spread) / prior.spread - 1 - (q.spread / prior.spread).log()
+    )
     on, off = q.active, 1 - q.active
     return on * gaussian + on.xlogy(on / prior.share) + off.xlogy(off / (1 - prior.share))
 

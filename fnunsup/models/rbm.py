@@ -115,8 +115,10 @@ def algorithm(
     hidden, k, chains = _checks.count("hidden", hidden), _checks.count("k", k), _checks.count("chains", chains)
     _checks.choice("visible", visible, ("binary", "gaussian"))
 
-    def contrast(params: Machine, key: Key, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Info]:
-        return units.free_energy(params, batch[0]) - units.free_energy(params, batch[1]).mean(), {}
+    def contrast(params: Machine, key: Key, batch: tuple[Tensor, ...]) -> tuple[Tensor, Info]:
+        x, fantasies, mean = batch
+        params = units.centered(params, mean, -1)
+        return units.free_energy(params, x) - units.free_energy(params, fantasies).mean(), {}
 
     descent = descend(contrast, None, optimizer)
 
@@ -129,21 +131,23 @@ def algorithm(
             raise ValueError(f"`params` must be those of a {visible} machine with weights {(x.shape[1], hidden)}")
         rows = _rows(params, x, "data")[random.randint(chain_key, chains if persistent else 0, 0, len(x))]
         if visible == "binary":
-            frame, rows = None, random.bernoulli(draw_key, rows).to(params.weights.dtype)
+            rows = random.bernoulli(draw_key, rows).to(params.weights.dtype)
         else:
-            frame, rows, params = (mean, scale), (rows.double() - mean) / scale, tree.map(Tensor.double, params)
-        return State(params, {"descent": descent.init(key, x, params).carry, "chains": rows, "frame": frame or ()})
+            rows, params = (rows.double() - mean) / scale, tree.map(Tensor.double, params)
+        return State(params, {"descent": descent.init(key, x, params).carry, "chains": rows, "frame": (mean, scale)})
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         (params, carry), (data_key, chain_key) = state, random.split(key)
+        mean, scale = carry["frame"]
         if visible == "binary":
             x = random.bernoulli(data_key, batch).to(params.weights.dtype)
         else:
-            mean, scale = carry["frame"]
             params, x = _in_units(params, -mean / scale, 1 / scale), (batch.double() - mean) / scale
         fantasies = units.gibbs(params, chain_key, carry["chains"] if persistent else x, k)
-        (params, moments), info = descent.step(key, State(params, carry["descent"]), (x, fantasies))
-        if visible == "gaussian":
+        before = State(units.centered(params, mean), carry["descent"])
+        (params, moments), info = descent.step(key, before, (x, fantasies, mean))
+        params = units.centered(params, mean, -1)
+        if isinstance(params, GaussianParams):
             params = _in_units(params._replace(log_scales=params.log_scales.clamp(min=_MIN_LOG_SCALE)), mean, scale)
         return State(params, {**carry, "descent": moments, **({"chains": fantasies} if persistent else {})}), info
 
@@ -152,10 +156,15 @@ def algorithm(
 
 
 def fit(
-    key: Key, x: Any, hidden: int, *, steps: int = 2000, batch_size: int = 128, lr: float = 0.02, **options: Any
+    key: Key, x: Any, hidden: int, *, steps: int = 2000, batch_size: int = 128, lr: float | None = None, **options: Any
 ) -> Machine:
-    """A machine after `steps` of Adam, whose rate falls from `lr` to 0. `options` are those of `algorithm`."""
+    """A machine after `steps` of Adam, whose rate falls from `lr` to 0. `options` are those of `algorithm`.
+
+    By default `lr` is 0.02 for binary units. Gaussian ones are unbounded, so their rate falls with their number.
+    """
     x = as_matrix(x)
+    if lr is None:
+        lr = min(0.04, 0.08 / x.shape[1] ** 0.5) if options.get("visible") == "gaussian" else 0.02
     _checks.within("lr", lr, 0, open_low=True)
     training = algorithm(hidden, optim.adam(optim.cosine(lr, _checks.count("steps", steps))), **options)
     size = min(_checks.count("batch_size", batch_size), len(x))

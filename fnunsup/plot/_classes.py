@@ -22,5 +22,5 @@ def coded(classes: Any, n: int, name: str) -> tuple[list[str], np.ndarray]:
 
 
 def legend_above(ax: "Axes", handles: Sequence[Any], names: Sequence[str], title: str, *, lift: float = 0.0) -> None:
-    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1 + lift), "ncols": min(len(names), 5)}
+    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1 + lift), "ncols": min(len(names), 5)}
     ax.legend(handles, names, title=title, frameon=False, fontsize="small", title_fontsize="small", **place)

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-
 def heat_map(
     x: Any,
     *,
@@ -44,9 +43,7 @@ def heat_map(
     mesh = ax.pcolormesh(values[rows][:, columns], rasterized=True, **colors)
     ax.figure.colorbar(mesh, ax=ax, label=_style.text(label), extend="both", pad=0.07, aspect=35)
     ax.set(xlabel="columns, reordered", ylabel="rows, reordered", ylim=(len(rows), 0))
-    _strips(
-        ax, row_classes=(row_classes, rows, len(values)), column_classes=(column_classes, columns, values.shape[1])
-    )
+    _strips(ax, row_classes=(row_classes, rows, len(values)), column_classes=(column_classes, columns, values.shape[1]))
     return ax
 
 

@@ -23,7 +23,7 @@ def u_matrix(params: som.Params, x: Any = None, classes: Any = None, *, ax: "Axe
         raise ValueError("`classes` describes the rows of `x`; pass `x` too")
     distances = som.u_matrix(params).detach().cpu().numpy()
     ax = _style.axes(ax)
-    image = ax.imshow(distances, cmap="Greys", vmin=0, interpolation="nearest")
+    image = ax.imshow(distances, cmap="Greys", interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="mean distance to neighbouring prototypes")
     ax.set(xlabel="column of the grid", ylabel="line of the grid")
     for axis in ax.xaxis, ax.yaxis:

@@ -29,7 +29,9 @@ def planted(seed, shape=(100, 60), k=3, *, noise=1.0, signed=False):
     """Biclusters on 10 to 20% of the rows and columns, free to overlap: raised by 3, or products of ±N(2, 0.25)."""
     rng = np.random.default_rng(seed)
     truth = [np.array([rng.permutation(n) < int(n * rng.uniform(0.1, 0.2)) for _ in range(k)]) for n in shape]
-    z, w = (own * (rng.normal(2, 0.5, own.shape) * rng.choice([-1, 1], own.shape) if signed else 3**0.5) for own in truth)
+    z, w = (
+        own * (rng.normal(2, 0.5, own.shape) * rng.choice([-1, 1], own.shape) if signed else 3**0.5) for own in truth
+    )
     return z.T @ w + noise * rng.normal(size=shape), truth
 
 
@@ -72,9 +74,7 @@ def test_spectral_names_a_zero_row_or_column(signed):
     assert len(spectral.fit(KEY, x, 2, normalize="center").row_labels) == 6
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"signed": True}, {"noise": 0.0}, {"shape": (50, 300), "noise": 0.5}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"signed": True}, {"noise": 0.0}, {"shape": (50, 300), "noise": 0.5}], ids=str)
 def test_fabia_recovers_overlapping_biclusters(options):
     x, truth = planted(0, **options)
     assert consensus(fabia.biclusters(fabia.fit(KEY, x, 3), x), truth) > 0.93
@@ -90,7 +90,7 @@ def test_fabia_leaves_surplus_biclusters_empty():
 
 
 def test_fabia_ignores_units_offsets_and_constant_columns():
-    x, truth = planted(2, signed=True)
+    x, _ = planted(2, signed=True)
     wanted = fabia.biclusters(fabia.fit(KEY, x, 3), x)
     changed = pd.DataFrame(np.float32((x + 3000) * np.logspace(-12, 12, 60))).assign(constant=np.float32(0.1))
     rows, columns = fabia.biclusters(fabia.fit(KEY, changed, 3), changed)
@@ -110,7 +110,9 @@ def test_fabia_density_bound_and_samples_agree_with_the_mixture():
     (share, center, spread), w = params.prior, params.loadings
     x, terms = fabia.sample(params, KEY, 40000), []
     for on in map(torch.tensor, itertools.product([0, 1], repeat=2)):
-        gaussian = multivariate_normal(params.mean + w @ (on * center), on * spread * w @ w.T + params.noise_variances.diag())
+        gaussian = multivariate_normal(
+            params.mean + w @ (on * center), on * spread * w @ w.T + params.noise_variances.diag()
+        )
         terms.append(gaussian.logpdf(x[:200]) + float(torch.where(on == 1, share, 1 - share).log().sum()))
     exact = fabia.log_prob(params, x[:200])
     assert_close(exact, torch.tensor(logsumexp(terms, 0)), 1e-9, 1e-9)
@@ -160,9 +162,7 @@ def test_the_heat_map_is_reordered_with_its_classes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "least"), [({}, 0.97), ({"signed": True}, 0.93), ({"noise": 2.0}, 0.6)], ids=str
-)
+@pytest.mark.parametrize(("options", "least"), [({}, 0.97), ({"signed": True}, 0.93), ({"noise": 2.0}, 0.6)], ids=str)
 def test_fabia_on_many_planted_matrices(options, least):
     cases = [planted(seed, **options) for seed in range(10)]
     scores = [consensus(fabia.biclusters(fabia.fit(KEY, x, 3), x), truth) for x, truth in cases]

@@ -95,7 +95,7 @@ def test_the_update_has_the_expectation_that_the_gibbs_kernel_gives(persistent, 
     algorithm = rbm.algorithm(2, fu.optim.sgd(rate), k=k, persistent=persistent, chains=20000)
     state, _ = fu.unroll(KEY, algorithm, v[5].expand(20000, 3), steps=steps, params=params)
     reached = sum(kernel.matrix_power(k * (i + 1))[5] for i in range(steps)) / steps
-    wanted = v[5][:, None] * hidden[5] - v.T @ (reached[:, None] * hidden)
+    wanted = -(v - v[5]).T @ (reached[:, None] * (hidden - 0.5))  # centred on the data, whose own term is then 0
     assert_close((state.params.weights - params.weights) / (rate * steps), wanted, 0, 0.012)
 
 
@@ -204,7 +204,7 @@ def test_machines_trained_on_digits(options):
 @pytest.mark.slow
 def test_a_general_machine_trained_on_digits():
     x = fu.data.digits().x[:, 26:36] > 0.5
-    assert check_ais("general", boltzmann, boltzmann.fit(KEY, x[:1500], 4), x[1500:]) > -4.5
+    assert check_ais("general", boltzmann, boltzmann.fit(KEY, x[:1500], 4, restarts=2, tol=1e-3), x[1500:]) > -4.5
 
 
 @pytest.mark.slow
@@ -218,4 +218,6 @@ def test_a_gaussian_machine_trained_on_old_faithful(real_data):
 def test_a_machine_trained_on_fashion(fashion_folder):
     pixels = gzip.decompress((fashion_folder / "t10k-images-idx3-ubyte.gz").read_bytes())
     x = np.frombuffer(pixels, np.uint8, offset=16).reshape(-1, 784) > 127
-    assert check_ais("fashion", rbm, rbm.fit(KEY, x[:9000], 12, steps=500, k=1), x[9000:]) > -330
+    assert (
+        check_ais("fashion", rbm, rbm.fit(KEY, x[:9000], 12, steps=500, k=1, chains=64, batch_size=64), x[9000:]) > -330
+    )
