@@ -16,6 +16,8 @@ from fnunsup._numerics import widen
 from fnunsup.models import _annealing, _binary_states
 from fnunsup.random import Key
 
+MAX_COLLAPSED_UNITS = 64
+
 
 class Params(NamedTuple):
     """A machine with binary visible units."""
@@ -102,16 +104,21 @@ def table(params: Machine) -> Tensor:
     """log Z·p for every state of the smaller binary layer, in float64."""
     params, units = tree.map(Tensor.double, params), enumerated_units(params)
     numbers = torch.arange(1 << units, device=params.weights.device)
-    parts = []
-    for block in numbers.split(max(1, (1 << 18) // max(params.weights.shape))):
-        states = _binary_states.decoded(block, units).double()
-        parts.append(hidden_log_weight(params, states) if enumerates_hidden(params) else -free_energy(params, states))
-    return torch.cat(parts)
+    blocks = numbers.split(max(1, (1 << 18) // max(params.weights.shape)))
+    return torch.cat([_marginal(params, _binary_states.decoded(block, units).double()) for block in blocks])
+
+
+def anneals_hidden(params: Machine) -> bool:
+    """Whether the states of `path` are the hidden units."""
+    collapsed = enumerated_units(params) <= MAX_COLLAPSED_UNITS
+    return enumerates_hidden(params) if collapsed else isinstance(params, GaussianParams)
 
 
 def path(params: Machine) -> _annealing.Path:
-    """From independent units to the machine. Its states are the visible units if binary, and else the hidden."""
+    """From independent units to the machine. Beyond `MAX_COLLAPSED_UNITS` it moves by block Gibbs steps."""
     params = tree.map(Tensor.double, params)
+    if enumerated_units(params) <= MAX_COLLAPSED_UNITS:
+        return _collapsed_path(params)
     weights, visible_bias, hidden_bias = params[:3]
 
     def binary_log_weight(v: Tensor, beta: float) -> Tensor:
@@ -133,6 +140,30 @@ def path(params: Machine) -> _annealing.Path:
             torch.zeros_like(hidden_bias), lambda h, beta: beta * hidden_log_weight(params, h), gaussian_move
         )
     return _annealing.Path(torch.zeros_like(visible_bias), binary_log_weight, binary_move)
+
+
+def _collapsed_path(params: Machine) -> _annealing.Path:
+    """Anneal the smaller layer with the other summed out, a unit at a time.
+
+    Where a wide layer holds a narrow one in place, block Gibbs steps freeze early and can miss the main mode.
+    """
+    units = torch.arange(enumerated_units(params), device=params.weights.device)
+
+    def move(key: Key, states: Tensor, beta: float, field: Tensor) -> Tensor:
+        current = beta * _marginal(params, states) + states @ field
+        for unit_key, flip_key in random.split(key, 2 * math.ceil(len(units) / 8)).reshape(-1, 2):
+            other = torch.where(random.randint(unit_key, (len(states), 1), 0, len(units)) == units, 1 - states, states)
+            proposed = beta * _marginal(params, other) + other @ field
+            taken = random.bernoulli(flip_key, (proposed - current).sigmoid())
+            states, current = torch.where(taken[:, None], other, states), torch.where(taken, proposed, current)
+        return states
+
+    return _annealing.Path(0 * units.double(), lambda states, beta: beta * _marginal(params, states), move)
+
+
+def _marginal(params: Machine, states: Tensor) -> Tensor:
+    """log Z·p for states of the smaller binary layer."""
+    return hidden_log_weight(params, states) if enumerates_hidden(params) else -free_energy(params, states)
 
 
 def _standard(params: Machine, x: Tensor) -> Tensor:

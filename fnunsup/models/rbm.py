@@ -78,7 +78,7 @@ def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
         states, hidden = _binary_states.drawn(state_key, units.table(params), n), units.enumerates_hidden(params)
     else:
         states = _annealing.annealed(state_key, units.path(params), n, steps)[0]
-        hidden = isinstance(params, GaussianParams)
+        hidden = units.anneals_hidden(params)
     states = states.to(params.weights.dtype)
     return units.visible_drawn(params, visible_key, states) if hidden else states
 

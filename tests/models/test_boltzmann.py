@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.models import boltzmann, rbm
+from fnunsup.models import _rbm_units, boltzmann, rbm
 from fnunsup.models._restarts import ConvergenceWarning
 from tests.helpers import assert_close, blobs, normal
 
@@ -57,7 +57,7 @@ def test_a_binary_machine_against_enumeration(shape, monkeypatch):
     assert_close(frequencies(rbm.sample(params, KEY, 20000)), p, 0, 0.012)
     assert_close(frequencies(rbm.gibbs(params, KEY, torch.zeros(5000, shape[0]), 20)), p, 0, 0.025)
     monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
-    assert_close(frequencies(rbm.sample(params, KEY, 5000, steps=60)), p, 0, 0.025)
+    assert_close(frequencies(rbm.sample(params, KEY, 5000, steps=150)), p, 0, 0.025)
 
 
 def test_a_gaussian_machine_against_quadrature(monkeypatch):
@@ -70,7 +70,7 @@ def test_a_gaussian_machine_against_quadrature(monkeypatch):
     assert_close(rbm.log_prob(params, x), weights - log_z)
     draws = [rbm.sample(params, KEY, 8000), rbm.gibbs(params, KEY, torch.zeros(8000, 2), 30)]
     monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
-    for sample in *draws, rbm.sample(params, KEY, 8000, steps=60):
+    for sample in *draws, rbm.sample(params, KEY, 8000, steps=150):
         assert_close(sample.mean(0), weights.softmax(0) @ x, 0, 0.07)
         assert_close(sample.T.cov(), x.T.cov(aweights=weights.softmax(0)), 0.07, 0.07)
 
@@ -133,6 +133,15 @@ def test_ais_on_strong_random_weights(model, params):
     assert abs(estimate.log_z - model.log_partition(params)) < 0.1
 
 
+@pytest.mark.parametrize("params", [binary(30, 10), gaussian(6, 10)], ids=["binary", "gaussian"])
+def test_the_path_of_large_machines(params, monkeypatch):
+    monkeypatch.setattr(_rbm_units, "MAX_COLLAPSED_UNITS", 0)
+    assert abs(rbm.ais(params, KEY).log_z - rbm.log_partition(params)) < 0.1
+    wanted = rbm.sample(params, KEY, 1000)
+    monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
+    assert_close(rbm.sample(params, KEY, 1000, steps=100).mean(0), wanted.mean(0), 0, 0.15 * float(wanted.std(0).max()))
+
+
 def test_ais_warns_when_it_falls_short():
     with pytest.warns(ConvergenceWarning, match="raise `max_steps`"):
         rbm.ais(binary(30, 10, 2.0), KEY, max_steps=6)
@@ -161,7 +170,7 @@ def test_without_hidden_units_the_fit_matches_the_moments():
 
 
 def test_a_hidden_unit_learns_xor():
-    params = boltzmann.fit(KEY, XOR, 1, tol=2e-2, restarts=2)
+    params = boltzmann.fit(KEY, XOR, 1, tol=3e-3)
     assert boltzmann.log_prob(params, XOR).mean() > -math.log(4) - 0.1  # with none: -log 8
     assert abs(boltzmann.ais(params, KEY).log_z - boltzmann.log_partition(params)) < 0.1
 
