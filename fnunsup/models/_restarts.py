@@ -10,6 +10,7 @@ from fnunsup import _checks, random
 from fnunsup.random import Key
 from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm
+from fnunsup.train.runs import Run, Runs
 from fnunsup.train.stopping import Plateau
 from fnunsup.tree import Tree
 
@@ -33,9 +34,18 @@ def best_restart(
 
     The history is half a step behind the params, so the score is taken afresh.
     """
-    seeds = random.split(key, _checks.count("restarts", restarts)).tolist()
-    runs = sweep(lambda: algorithm, data, seeds=seeds, steps=steps, stop=stop, **{"progress": False, **options})
+    runs = all_restarts(key, algorithm, data, restarts=restarts, steps=steps, stop=stop, **options)
     best = runs.best(lambda run: score(run.params), stop.mode)
-    if best.status != "converged":
-        warnings.warn(f"not converged after {steps} steps; raise `steps`", ConvergenceWarning, stacklevel=3)
+    warn_unless_converged(best, stacklevel=3)
     return best.params
+
+
+def all_restarts(key: Key, algorithm: Algorithm, data: Tree, *, restarts: int, **options: Any) -> Runs:
+    seeds = random.split(key, _checks.count("restarts", restarts)).tolist()
+    return sweep(lambda: algorithm, data, seeds=seeds, **{"progress": False, **options})
+
+
+def warn_unless_converged(run: Run, *, stacklevel: int) -> None:
+    if run.status != "converged":
+        message = f"not converged after {run.record['steps']} steps; raise `steps`"
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel + 1)

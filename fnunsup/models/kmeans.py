@@ -1,6 +1,11 @@
-"""k-means by Lloyd's algorithm, started with k-means++ (Arthur and Vassilvitskii, 2007).
+"""k-means: minimise J = Σᵢ min_c ‖xᵢ − c‖². The metric "j" is J per row, before the step.
 
-It minimises J = Σᵢ min_c ‖xᵢ − c‖². The metric "j" is J divided by the number of rows.
+`algorithm` is Lloyd's, `online` is MacQueen's, and `split_merge` leaves their local minima. All start
+from greedy k-means++ (Arthur and Vassilvitskii, 2007).
+
+>>> x = torch.tensor([[0.0], [1.0], [10.0], [11.0]])
+>>> float(cost(fit(random.key(0), x, 2), x))
+1.0
 """
 
 from typing import Any, NamedTuple
@@ -9,15 +14,23 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, objectives, random
+from fnunsup import _checks, _describe, objectives, random
 from fnunsup._numerics import row_blocks, widen
-from fnunsup.data import as_matrix
-from fnunsup.models._restarts import best_restart
-from fnunsup.optim.schedules import Rate
+from fnunsup.data import as_matrix, as_tensors
+from fnunsup.data.arrays import to_tensor
+from fnunsup.models import _moves
+from fnunsup.models._restarts import all_restarts, warn_unless_converged
+from fnunsup.models._seeding import new_centers
+from fnunsup.models._tally import tally
+from fnunsup.optim.schedules import Rate, Schedule, value_at
 from fnunsup.random import Key
-from fnunsup.train.expectation import em
-from fnunsup.train.protocol import Algorithm, Info
+from fnunsup.train import api
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.runs import Run, Runs
 from fnunsup.train.stopping import plateau
+
+# The search ends after four proposals in a row that fail to lower J by this share.
+_SEARCH_STOP = plateau("j", "min", tol=1e-4, patience=4, relative=True)
 
 
 class Params(NamedTuple):
@@ -26,8 +39,7 @@ class Params(NamedTuple):
 
 def assign(params: Params, x: Any) -> Tensor:
     """The index of each row's nearest centre."""
-    x = as_matrix(x, features=params.centers.shape[1])
-    return torch.cat([objectives.nearest_center(params.centers, block) for block in row_blocks(x)])
+    return objectives.nearest_center(params.centers, as_matrix(x, features=params.centers.shape[1]))
 
 
 def cost(params: Params, x: Any) -> Tensor:
@@ -37,56 +49,177 @@ def cost(params: Params, x: Any) -> Tensor:
 
 
 def plus_plus(key: Key, x: Tensor, k: int) -> Params:
-    """`k` rows, each drawn with probability proportional to its squared distance from those before."""
+    """`k` rows, each the best of 2 + ln k that are drawn in proportion to their squared distance from those before.
+
+    Of many rows, only a keyed sample takes part.
+    """
     x = as_matrix(x, "data")
-    if _checks.count("k", k) > len(x):
-        raise ValueError(f"`k` is {k}, but the data has only {len(x)} rows; lower `k`")
-    centers, distances = [], torch.full((len(x),), torch.inf, dtype=torch.float64, device=x.device)
-    for own_key in random.split(key, k):
-        logits = distances.clamp(1e-300, 1e300).log()  # uniform at first, and if every row is taken
-        centers.append(x[random.categorical(own_key, logits)[None]])
-        new = torch.cat([(block.double() - centers[-1]).square().sum(1) for block in row_blocks(x, 1 << 16)])
-        distances = torch.minimum(distances, new)
-    return Params(widen(torch.cat(centers)))
+    _check_rows(k, x)
+    return Params(widen(new_centers(key, x, x[:0], k)))
 
 
 def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
-    """Lloyd's algorithm, or with a `rate` its stepwise form for minibatches. A centre with no rows stays put."""
+    """Lloyd's algorithm: each centre moves to the mean of its rows, or if it has none, to a row that is served worst.
+
+    Minibatches need a `rate` in (0, 1], a number or a schedule: the share of the newest batch in the running
+    mean of each centre's rows. A centre then counts as empty only after two epochs without a row.
+    """
+    k = _checks.count("k", k)
+    if rate is not None and not callable(rate):
+        _checks.within("rate", rate, 0, 1 + 1e-9, open_low=True)
+
+    def init(key: Key, x: Tensor, params: Params | None = None) -> State:
+        params = _starting(key, x, k, params)
+        # "rounding" is what the params' dtype drops from the centres. At an offset, that can be a whole step.
+        carry = {"rounding": torch.zeros_like(params.centers, dtype=torch.float64)}
+        if rate is None:  # the row count is kept as a shape, so that `step` can check it without reading a value
+            return State(params, {**carry, "rows": torch.empty(len(x), 0, device=x.device)})
+        zeros = torch.zeros(k, dtype=torch.int64, device=x.device)
+        counters = {"rows": zeros[0] + len(x), "count": zeros[0].clone(), "idle": zeros, "weights": zeros.double()}
+        return State(params, {**carry, **counters})
+
+    def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
+        carry, dtype = state.carry, state.params.centers.dtype
+        centers = state.params.centers.double() + carry["rounding"]
+        own = tally(centers, x)
+        if rate is None:
+            _check_whole(x, carry["rows"])
+            centers, own = _moves.repaired(centers, x, own, own.counts == 0)
+            centers = _moves.pulled(centers, own.pulls, own.counts)
+        else:
+            idle = torch.where(own.counts > 0, 0, carry["idle"] + len(x))
+            empty = idle >= 2 * carry["rows"]  # that many rows in turn take in a whole epoch
+            centers, own = _moves.repaired(centers, x, own, empty)
+            count = carry["count"]
+            share = torch.where(count == 0, 1, value_at(rate, count) * torch.ones_like(count, dtype=torch.float64))
+            weights = torch.where(empty, 0, (1 - share) * carry["weights"]) + share * own.counts
+            centers = _moves.pulled(centers, share * own.pulls, weights)
+            carry = {**carry, "count": count + 1, "idle": torch.where(own.counts > 0, 0, idle), "weights": weights}
+        params = Params(centers.to(dtype))
+        return State(params, {**carry, "rounding": centers - params.centers}), {"j": own.cost / len(x)}
+
+    return Algorithm(init, step, _evaluate, _describe.call("kmeans", k, rate=rate))
+
+
+def online(k: int) -> Algorithm:
+    """Each centre is the mean of all rows that it has ever won.
+
+    With `batch_size=1` this is MacQueen's rule (1967), and with more it is mini-batch k-means (Sculley, 2010).
+    """
+    return algorithm(k, rate=Schedule(lambda count: 1 / (count.double() + 1), "1 / (count + 1)"))
+
+
+def split_merge(k: int) -> Algorithm:
+    """A search on all rows: a step splits some clusters, merges as many, and keeps the result if J is lower.
+
+    A step costs about ten of Lloyd's, so start it from centres that those have settled.
+    """
     k = _checks.count("k", k)
 
-    def e_step(params: Params, key: Key, x: Tensor) -> tuple[tuple[Tensor, Tensor], Info]:
-        x, centers = x.double(), params.centers.double()
-        labels = objectives.nearest_center(centers, x)
-        members = (labels == torch.arange(k, device=x.device)[:, None]).double()
-        return (members.sum(1), members @ x), {"j": (x - centers[labels]).square().sum(1)}
+    def init(key: Key, x: Tensor, params: Params | None = None) -> State:
+        return State(_starting(key, x, k, params), {"rows": torch.empty(len(x), 0, device=x.device)})
 
-    def m_step(params: Params, statistics: tuple[Tensor, Tensor], rows: Tensor) -> Params:
-        counts, sums = statistics[0][:, None], statistics[1]
-        means = sums / torch.where(counts > 0, counts, 1)
-        return Params(torch.where(counts > 0, means.to(params.centers.dtype), params.centers))
+    def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
+        _check_whole(x, state.carry["rows"])
+        old = state.params.centers
+        new = _moves.proposal(key, old.double(), x).to(old.dtype)
+        before, after = tally(old, x).cost, tally(new, x).cost
+        return State(Params(torch.where(after < before, new, old)), state.carry), {"j": before / len(x)}
 
-    return em(lambda key, x: plus_plus(key, x, k), e_step, m_step, rate=rate)
+    return Algorithm(init, step, _evaluate, _describe.call("kmeans.split_merge", k))
 
 
 def fit(
-    key: Key, x: Any, k: int, *, restarts: int = 10, init: Any = None, steps: int = 300, tol: float = 1e-9
+    key: Key,
+    x: Any,
+    k: int,
+    *,
+    restarts: int = 10,
+    init: Any = None,
+    steps: int = 300,
+    tol: float = 1e-9,
+    search: bool | None = None,
 ) -> Params:
-    """The centres with the lowest J of all restarts. Given centres as `init`, there is one run, from them."""
-    x = as_matrix(x)
-    start = None
-    if init is not None:
-        start = Params(as_matrix(init, "init", features=x.shape[1]).to(widen(x[:1]).dtype))
-        if not len(start.centers) == k <= len(x):
-            raise ValueError(
-                f"`k` is {k}; it must match the {len(start.centers)} centres of `init`, and not exceed {len(x)} rows"
-            )
-    return best_restart(
-        key,
-        algorithm(k),
-        x,
-        restarts=restarts if start is None else 1,
-        steps=steps,
-        stop=plateau("j", "min", tol=tol, relative=True),
-        score=lambda params: cost(params, x),
-        params=start,
-    )
+    """The best of `restarts` runs of Lloyd's algorithm, improved by `split_merge` and settled by Lloyd's again.
+
+    Args:
+        init: Centres to start from, [k, features], or [starts, k, features] for several runs. They take
+            the place of the restarts.
+        steps: The most steps of each of the three stages.
+        tol: Lloyd's algorithm has converged when a step lowers J by no more than this share.
+        search: Whether to go on after the first stage. By default it does, unless `init` is given.
+    """
+    key, x = random.checked(key), as_matrix(x)
+    _check_rows(k, x)
+    lloyd, stop = algorithm(k), plateau("j", "min", tol=tol, relative=True)
+    if init is None:
+        best = _lowest(all_restarts(key, lloyd, x, restarts=restarts, steps=steps, stop=stop), x)
+    else:
+        starts = _given_starts(init, x, k)
+        runs = api.sweep(
+            lambda: lloyd,
+            x,
+            seeds=len(starts),
+            params=lambda config: Params(starts[config["seed"]]),
+            steps=steps,
+            stop=stop,
+            progress=False,
+        )
+        best = _lowest(runs, x)
+    if init is None if search is None else search:
+        options = {"steps": steps, "progress": False}
+        found = api.fit(
+            random.fold_in(key, 0), split_merge(k), x, params=best.params, stop=_SEARCH_STOP, **options
+        ).params
+        if not torch.equal(found.centers, best.params.centers):
+            best = api.fit(key, lloyd, x, params=found, stop=stop, **options)
+    warn_unless_converged(best, stacklevel=2)
+    return best.params
+
+
+def _lowest(runs: Runs, x: Tensor) -> Run:
+    """The history is a step behind the params, so J is taken afresh, in one pass for all runs."""
+    if len(runs) == 1:
+        return runs.best("j", "min")
+    costs = torch.func.vmap(lambda centers: tally(centers, x).cost)(torch.stack([run.params.centers for run in runs]))
+    return runs.best(dict(zip(runs, costs, strict=True)).__getitem__, "min")
+
+
+def _evaluate(params: Params, key: Key, x: Tensor) -> Info:
+    return {"j": objectives.kmeans_j(params.centers.double(), x)}
+
+
+def _given_starts(init: Any, x: Tensor, k: int) -> Tensor:
+    starts = as_tensors(to_tensor(init.centers if isinstance(init, Params) else init, "init"), "init")
+    if starts.ndim > 3 or starts.shape[-2:] != (k, x.shape[1]):
+        raise ValueError(
+            f"`init` must be [k, features] = {[k, x.shape[1]]}, or a stack of those, not {list(starts.shape)}"
+        )
+    return starts.to(widen(x[:1])).reshape(-1, k, x.shape[1])
+
+
+def _starting(key: Key, x: Tensor, k: int, params: Params | None) -> Params:
+    _checks.one_array("data", x)
+    if params is None:
+        return plus_plus(key, x, k)
+    if not isinstance(params, Params):
+        raise TypeError(f"`params` must be kmeans.Params(centers), not {type(params).__name__}")
+    if params.centers.shape != (k, *x.shape[1:]) or x.ndim != 2:
+        raise ValueError(
+            f"`params` and `data` must be [{k}, features] and [rows, features], "
+            f"not {list(params.centers.shape)} and {list(x.shape)}"
+        )
+    return Params(widen(params.centers))
+
+
+def _check_rows(k: int, x: Tensor) -> None:
+    if _checks.count("k", k) > len(x):
+        raise ValueError(f"`k` is {k}, but the data has only {len(x)} rows; lower `k`")
+
+
+def _check_whole(x: Tensor, rows: Tensor) -> None:
+    if len(x) != len(rows):
+        raise ValueError(
+            f"k-means got a batch of {len(x)} of the {len(rows)} rows; "
+            "use `kmeans.online`, give `kmeans.algorithm` a `rate`, or leave out `batch_size`"
+        )

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import widen
+from fnunsup.objectives import _nearest
+from fnunsup.objectives._run_ops import over_runs
 
 
 def kmeans_j(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows features"]) -> Tensor:
@@ -14,17 +16,28 @@ def kmeans_j(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows featur
 
 
 def nearest_center(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows features"]) -> Int[Tensor, " rows"]:
-    """The index of each row's nearest centre."""
-    if x.ndim != 2 or centers.shape[1:] != x.shape[1:]:
+    """The index of each row's nearest centre, as float64 differences give it. The lowest index wins a tie."""
+    if x.ndim != 2 or centers.shape[1:] != x.shape[1:] or not centers.numel():
         raise ValueError(
-            f"`centers` and `x` must be [k, features] and [rows, features], "
+            f"`centers` and `x` must be [k, features] and [rows, features] with k ≥ 1, "
             f"not {tuple(centers.shape)} and {tuple(x.shape)}"
         )
-    # Only the centres are shifted: no term holds the offset squared, and runs still share one `x`.
-    centers = centers.detach().double()
-    origin = centers[0]
-    shifted = centers - origin
-    return ((shifted * (0.5 * shifted + origin)).sum(1) - x.detach().double() @ shifted.T).argmin(1)
+    return _labels(x, centers.double())[0]
+
+
+def _labels_all(x: Tensor, centers: Tensor) -> list[Tensor]:
+    (labels,), start = _labels_shapes(x, centers), 0
+    for block in _nearest.blocks(x, centers) if labels.numel() else ():
+        labels[..., start : start + block.x.shape[1]] = block.labels
+        start += block.x.shape[1]
+    return [labels]
+
+
+def _labels_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:
+    return [x.new_empty((*centers.shape[:2], x.shape[1]), dtype=torch.int64)]
+
+
+_labels = over_runs("nearest_center", _labels_all, _labels_shapes)
 
 
 def em_bound(log_joint: Float[Tensor, "rows k"], q: Float[Tensor, "rows k"]) -> Tensor:

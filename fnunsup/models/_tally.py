@@ -1,0 +1,120 @@
+"""What a k-means step needs from the rows, in one pass for all runs and in memory that does not grow with rows."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnunsup.objectives import _nearest, nearest_center
+from fnunsup.objectives._run_ops import over_runs
+
+
+class Tally(NamedTuple):
+    """In float64. A cluster's mean is its centre plus `pulls / counts`."""
+
+    counts: Tensor  # [k]
+    pulls: Tensor  # [k, features]: Σ (x − c) over each centre's rows
+    cost: Tensor  # J
+
+
+def tally(centers: Tensor, x: Tensor) -> Tally:
+    return Tally(*_DifferentiableTally.apply(x, centers.double()))
+
+
+def farthest(centers: Tensor, x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices of the k rows that are farthest from their centres, in that order, and their labels.
+
+    The label is −1 where no row is left off a centre. Unless `wanted`, all are, and there is no pass.
+    """
+    rows, labels = _farthest(x, centers.double(), wanted)
+    return rows, labels
+
+
+def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
+    counts, pulls, cost = (result.zero_() for result in _tally_shapes(x, centers))
+    sets, runs, k, features = centers.shape
+    firsts = k * torch.arange(sets * runs, device=x.device).view(sets, runs, 1)
+    sums = centers.new_zeros(sets * runs * k, features + 1)  # of the shifted rows, whose last column counts them
+    for block in _nearest.blocks(x, centers):
+        clusters = block.labels + firsts
+        sums += _cluster_sums(block.shifted, clusters.masked_fill(block.cancelled, len(sums)), len(sums))
+        for pairs, gaps in _nearest.differences(block, centers):
+            pulls.view(-1, features).index_add_(0, clusters[pairs], gaps)
+            counts.view(-1).index_add_(0, clusters[pairs], gaps.new_ones(len(gaps)))
+            block.distances[pairs] = gaps.square_().sum(1)
+        cost += block.distances.sum(2)
+    sums = sums.view(sets, runs, k, -1)
+    pulls += sums[..., :-1] - sums[..., -1:] * (centers - block.origin[:, None])
+    return [counts + sums[..., -1], pulls, cost]
+
+
+def _cluster_sums(shifted: Tensor, clusters: Tensor, count: int) -> Tensor:
+    """The sum of the rows in each of `count` clusters. Pairs in cluster number `count` are left out."""
+    sets, _, rows = clusters.shape
+    sizes = clusters.flatten().bincount(minlength=count + 1)[:count]
+    keys = clusters.flatten().to(torch.int16 if count < 2**15 else torch.int32)
+    # NumPy sorts short integers by radix at any length, ten times as fast as torch does at this one.
+    order = torch.from_numpy(keys.numpy().argsort(kind="stable")) if keys.is_cpu else keys.argsort(stable=True)
+    places = torch.arange(sets * rows, device=shifted.device).view(sets, 1, rows).expand_as(clusters).flatten()
+    members = places.index_select(0, order[: int(sizes.sum())])
+    return torch.nn.functional.embedding_bag(members, shifted.flatten(0, 1), sizes.cumsum(0) - sizes, mode="sum")
+
+
+def _tally_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:
+    return [centers.new_empty(centers.shape[:axes]) for axes in (3, 4, 2)]
+
+
+def _farthest_all(x: Tensor, centers: Tensor, wanted: Tensor) -> list[Tensor]:
+    rows, labels = (result.zero_() for result in _farthest_shapes(x, centers, wanted))
+    largest, start = centers.new_zeros(rows.shape), 0
+    for block in _nearest.blocks(x, centers) if wanted.any() else ():
+        for pairs, gaps in _nearest.differences(block, centers):
+            block.distances[pairs] = gaps.square_().sum(1)
+        index = torch.arange(start, start := start + block.x.shape[1], device=x.device).expand_as(block.labels)
+        largest, order = torch.cat([largest, block.distances], 2).sort(stable=True, descending=True)
+        largest, order = largest[..., : rows.shape[2]], order[..., : rows.shape[2]]
+        rows, labels = (torch.cat(both, 2).gather(2, order) for both in ((rows, index), (labels, block.labels)))
+    return [rows, torch.where(wanted[..., None] & (largest > 0), labels, -1)]
+
+
+def _farthest_shapes(x: Tensor, centers: Tensor, wanted: Tensor) -> list[Tensor]:
+    return [centers.new_empty(centers.shape[:3], dtype=torch.int64) for _ in range(2)]
+
+
+_tally = over_runs("kmeans_tally", _tally_all, _tally_shapes)
+_farthest = over_runs("kmeans_farthest", _farthest_all, _farthest_shapes)
+
+
+class _DifferentiableTally(torch.autograd.Function):
+    """The labels are constant almost everywhere, and with them fixed the tally is a function of x − c."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, centers: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_tally(x, centers))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, by_pulls: Tensor, by_cost: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, centers = ctx.saved_tensors
+        labels = nearest_center(centers, x)
+        by_gaps = by_pulls[labels] + 2 * by_cost * (x - centers[labels])
+        return by_gaps.to(x.dtype) if x.is_floating_point() else None, -sum_by(labels, by_gaps, len(centers))
+
+    @staticmethod
+    def jvp(ctx: Any, of_x: Tensor | None, of_centers: Tensor) -> tuple[Tensor, ...]:
+        x, centers = ctx.saved_tensors
+        labels = nearest_center(centers, x)
+        of_gaps = (0 if of_x is None else of_x) - of_centers[labels]
+        of_cost = 2 * (of_gaps * (x - centers[labels])).sum()
+        return torch.zeros_like(centers[:, 0]), sum_by(labels, of_gaps, len(centers)), of_cost
+
+
+def sum_by(labels: Tensor, values: Tensor, k: int) -> Tensor:
+    """The sum of the rows of `values` that have each label."""
+    return values.new_zeros(k, values.shape[1]).scatter_add(0, labels[:, None].expand_as(values), values)

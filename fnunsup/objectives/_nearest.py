@@ -1,0 +1,117 @@
+"""Nearest centres for all runs at the speed of a float32 product, with the answer of float64 differences.
+
+The product gives ‖x − c‖² as ‖x‖² − 2x·c + ‖c‖², which loses digits. So each row's rounding error is
+estimated, and whatever it could have spoilt is done again: a close call between two centres, or a
+distance far smaller than the terms that it came from. No run's bits depend on the values of another.
+
+`x` is [sets, rows, features] and `centers` is [sets, runs, k, features], in float64.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Elements of a block of rows, of its (run, row) pairs, and of the scores that should stay in the cache.
+_BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 1 << 19
+# How many times smaller than ‖x‖² a squared distance may be and still have enough digits.
+_CANCELLATION = {torch.float32: 2.0**8, torch.float64: 2.0**24}
+
+
+class Frame(NamedTuple):
+    """The centres as seen from a point amid the rows, in the dtype of the product."""
+
+    origin: Tensor  # [sets, 1, features]
+    weights: Tensor  # [sets, runs, k, features + 1]: −2c and ‖c‖², for rows that end in a 1
+
+
+class Block(NamedTuple):
+    """Consecutive rows and their nearest centres. The last three are [sets, runs, rows]."""
+
+    x: Tensor
+    origin: Tensor
+    shifted: Tensor  # x − origin, and a 1
+    labels: Tensor
+    distances: Tensor  # squared
+    cancelled: Tensor  # where `distances` and `shifted` are too coarse, and `differences` must be used
+
+
+def blocks(x: Tensor, centers: Tensor) -> Iterator[Block]:
+    """Match the rows a block at a time. Each block overwrites the `shifted` of the one before."""
+    sets, runs, k, features = centers.shape
+    frame = _frame(x, centers, torch.float32 if _float32_pays(x, k) else torch.float64)
+    size = max(256, min(_BLOCK // (sets * features), _PAIRS // (sets * runs)))
+    buffer = frame.origin.new_ones(sets, min(size, x.shape[1]), features + 1)
+    for block in x.split(size, 1):
+        shifted = buffer[:, : block.shape[1]]
+        torch.sub(block.to(shifted.dtype), frame.origin, out=shifted[..., :-1])
+        labels, distances, tied, cancelled = _screen(frame, shifted)
+        if tied.any():
+            if shifted.dtype == torch.float32:
+                _rescreen(block, centers, labels, tied)
+            for group, run, row in _pairs(tied, k * features):
+                gaps = centers[group, run].sub_(block[group, row, None].double())
+                labels[group, run, row] = gaps.square_().sum(2).argmin(1)
+        yield Block(block, frame.origin, shifted, labels, distances, cancelled)
+
+
+def differences(block: Block, centers: Tensor) -> Iterator[tuple[tuple[Tensor, ...], Tensor]]:
+    """The indices (set, run, row) of the cancelled pairs, and each one's x − c in float64, in pieces."""
+    for group, run, row in _pairs(block.cancelled, centers.shape[3]):
+        yield (group, run, row), block.x[group, row].double().sub_(centers[group, run, block.labels[group, run, row]])
+
+
+def _frame(x: Tensor, centers: Tensor, dtype: torch.dtype) -> Frame:
+    origin = x[:, :: -(-x.shape[1] // 32)].to(dtype).median(1, keepdim=True).values  # no outlier can drag it away
+    shifted = centers - origin[:, None]
+    return Frame(origin, torch.cat([-2 * shifted, shifted.square().sum(3, keepdim=True)], 3).to(dtype))
+
+
+def _screen(frame: Frame, shifted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Labels and squared distances by the product, then where each of the two cannot be trusted."""
+    sets, runs, k, width = frame.weights.shape
+    precision = torch.finfo(shifted.dtype)
+    underflow = precision.tiny / precision.eps
+    norms = torch.linalg.vector_norm(shifted[..., :-1], dim=2).square_()[:, None]
+    # Rounding errors add up like a random walk. A centre that might win has ‖c‖ ≤ ‖x‖ + the distance, so
+    # the margin need not grow with the centres that are far away.
+    error = 2 * (math.sqrt(width) + 4) * precision.eps
+    margins = 5 * error * norms + underflow
+    readout = torch.stack([torch.ones(k), torch.arange(k)]).to(shifted)
+    size = max(128, _TILE // (sets * runs * k) // 64 * 64)
+    weights, lowest, found = frame.weights.flatten(1, 2), [], []
+    for rows, margin in zip(shifted.split(size, 1), margins.split(size, 2), strict=True):
+        # A batched product would first copy the transposed rows.
+        scores = (weights[0] @ rows[0].T if sets == 1 else weights @ rows.mT).view(sets, runs, k, -1)
+        lowest.append(scores.amin(2))
+        # `argmin` is not vectorised. This is several times faster, and counts the contenders too.
+        found.append(readout @ scores.le_(margin.add(lowest[-1], alpha=1 + error)[:, :, None]))
+    contenders, labels = torch.cat(found, 3).unbind(2)
+    distances = torch.cat(lowest, 2).add_(norms)
+    trusted = (distances > norms / _CANCELLATION[shifted.dtype] + underflow) & (distances < math.inf)
+    return labels.long(), distances.double(), contenders != 1, ~trusted
+
+
+def _rescreen(x: Tensor, centers: Tensor, labels: Tensor, tied: Tensor) -> None:
+    """For runs with many close calls, a float64 product costs less than their differences would."""
+    for group, run in (tied.sum(2) > x.shape[1] // 32).nonzero().tolist():
+        rows = tied[group, run].nonzero()[:, 0]
+        own = x[None, group, rows].double()
+        frame = _frame(own, centers[None, None, group, run], torch.float64)
+        new_labels, _, still_tied, _ = _screen(frame, torch.nn.functional.pad(own - frame.origin, (0, 1), value=1))
+        labels[group, run, rows], tied[group, run, rows] = new_labels[0, 0], still_tied[0, 0]
+
+
+def _pairs(marked: Tensor, elements_each: int) -> Iterator[tuple[Tensor, ...]]:
+    if marked.any():
+        yield from (piece.unbind(1) for piece in marked.nonzero().split(max(1, _TILE // elements_each)))
+
+
+def _float32_pays(x: Tensor, k: int) -> bool:
+    """Whether the job is large, float32 holds the rows exactly, and its products are not set to be cut short."""
+    if x[0].numel() * k < 1 << 20 or x.dtype.itemsize > (4 if x.is_floating_point() else 2):
+        return False
+    probe = torch.full((64, 64), 1 + 2.0**-20, dtype=torch.float32, device=x.device)
+    return bool((probe @ torch.eye(64, dtype=torch.float32, device=x.device) > 1).all())
