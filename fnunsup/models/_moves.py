@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fnunsup import _checks
 from fnunsup.models._seeding import new_centers
 from fnunsup.models._tally import Tally, farthest, sum_by, tally
 from fnunsup.random import Key
@@ -15,6 +16,8 @@ _STEPS_SPLIT, _STEPS_MERGED = 4, 3  # of Lloyd's algorithm, to let a proposal se
 
 def repaired(centers: Tensor, x: Tensor, own: Tally, empty: Tensor) -> tuple[Tensor, Tally]:
     """Each `empty` centre moves to one of the rows farthest from their centres, and takes it from its cluster."""
+    if _checks.readable() and not _checks.plain(empty).any():
+        return centers, own  # as the rest would, but sooner
     rows, donors = farthest(centers, x, empty.any())
     turn = (empty.cumsum(0) - 1).clamp(min=0)
     points, donors, moves = x[rows[turn]].double(), donors[turn].clamp(min=0), (empty & (donors[turn] >= 0))[:, None]

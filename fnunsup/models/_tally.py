@@ -2,11 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fnunsup.objectives import _nearest, nearest_center
 from fnunsup.objectives._run_ops import over_runs
+from fnunsup.train import cpu
 
 
 class Tally(NamedTuple):
@@ -18,7 +21,9 @@ class Tally(NamedTuple):
 
 
 def tally(centers: Tensor, x: Tensor) -> Tally:
-    return Tally(*_DifferentiableTally.apply(x, centers.double()))
+    # Under vmap an autograd.Function costs a millisecond, which the training loop need not pay.
+    differentiated = torch.is_grad_enabled() or forward_ad._current_level >= 0
+    return Tally(*(_DifferentiableTally.apply if differentiated else _tally)(x, centers.double()))
 
 
 def farthest(centers: Tensor, x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,34 +35,39 @@ def farthest(centers: Tensor, x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor
     return rows, labels
 
 
+@cpu.fast_products()
 def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     counts, pulls, cost = (result.zero_() for result in _tally_shapes(x, centers))
     sets, runs, k, features = centers.shape
-    firsts = k * torch.arange(sets * runs, device=x.device).view(sets, runs, 1)
-    sums = centers.new_zeros(sets * runs * k, features + 1)  # of the shifted rows, whose last column counts them
+    sums = centers.new_zeros(sets, runs, k, features + 1)  # of the shifted rows, whose last column counts them
     for block in _nearest.blocks(x, centers):
-        clusters = block.labels + firsts
-        sums += _cluster_sums(block.shifted, clusters.masked_fill(block.cancelled, len(sums)), len(sums))
         for pairs, gaps in _nearest.differences(block, centers):
-            pulls.view(-1, features).index_add_(0, clusters[pairs], gaps)
-            counts.view(-1).index_add_(0, clusters[pairs], gaps.new_ones(len(gaps)))
+            clusters = (pairs[0] * runs + pairs[1]) * k + block.labels[pairs]
+            pulls.view(-1, features).index_add_(0, clusters, gaps)
+            counts.view(-1).index_add_(0, clusters, gaps.new_ones(len(gaps)))
             block.distances[pairs] = gaps.square_().sum(1)
+            block.labels[pairs] = k  # a spare label, since these are done
+        sums += _sums_by_label(block.shifted, block.labels, k + 1)[:, :, :k]
         cost += block.distances.sum(2)
-    sums = sums.view(sets, runs, k, -1)
     pulls += sums[..., :-1] - sums[..., -1:] * (centers - block.origin[:, None])
     return [counts + sums[..., -1], pulls, cost]
 
 
-def _cluster_sums(shifted: Tensor, clusters: Tensor, count: int) -> Tensor:
-    """The sum of the rows in each of `count` clusters. Pairs in cluster number `count` are left out."""
-    sets, _, rows = clusters.shape
-    sizes = clusters.flatten().bincount(minlength=count + 1)[:count]
-    keys = clusters.flatten().to(torch.int16 if count < 2**15 else torch.int32)
-    # NumPy sorts short integers by radix at any length, ten times as fast as torch does at this one.
-    order = torch.from_numpy(keys.numpy().argsort(kind="stable")) if keys.is_cpu else keys.argsort(stable=True)
-    places = torch.arange(sets * rows, device=shifted.device).view(sets, 1, rows).expand_as(clusters).flatten()
-    members = places.index_select(0, order[: int(sizes.sum())])
-    return torch.nn.functional.embedding_bag(members, shifted.flatten(0, 1), sizes.cumsum(0) - sizes, mode="sum")
+def _sums_by_label(shifted: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Each run's sums of the rows, for `count` labels. It reads a row once for each run, whatever the count."""
+    sets, runs, rows = labels.shape
+    if labels.is_cpu:  # NumPy sorts short integers by radix, ten times as fast as torch does at this length
+        order = torch.from_numpy(labels.numpy().astype(np.min_scalar_type(count)).argsort(kind="stable"))
+    else:
+        order = labels.argsort(stable=True)
+    if sets > 1:
+        order += rows * torch.arange(sets, device=labels.device)[:, None, None]
+    firsts = torch.arange(0, sets * runs * count, count, device=labels.device).view(sets, runs, 1)
+    sizes = (labels + firsts).flatten().bincount(minlength=sets * runs * count)
+    sums = torch.nn.functional.embedding_bag(
+        order.flatten(), shifted.flatten(0, 1), sizes.cumsum(0) - sizes, mode="sum"
+    )
+    return sums.view(sets, runs, count, -1)
 
 
 def _tally_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 # Elements of a block of rows, of its (run, row) pairs, and of the scores that should stay in the cache.
-_BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 1 << 19
+_BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 3 << 18
 # How many times smaller than ‖x‖² a squared distance may be and still have enough digits.
 _CANCELLATION = {torch.float32: 2.0**8, torch.float64: 2.0**24}
 
@@ -42,18 +42,18 @@ def blocks(x: Tensor, centers: Tensor) -> Iterator[Block]:
     """Match the rows a block at a time. Each block overwrites the `shifted` of the one before."""
     sets, runs, k, features = centers.shape
     frame = _frame(x, centers, torch.float32 if _float32_pays(x, k) else torch.float64)
-    size = max(256, min(_BLOCK // (sets * features), _PAIRS // (sets * runs)))
-    buffer = frame.origin.new_ones(sets, min(size, x.shape[1]), features + 1)
+    size = max(256, min(_BLOCK // (sets * features), _PAIRS // (sets * runs)) // 128 * 128)
+    buffer = frame.origin.new_empty(sets, min(size, x.shape[1]), features + 1)
+    buffer[..., -1] = 1
     for block in x.split(size, 1):
         shifted = buffer[:, : block.shape[1]]
         torch.sub(block.to(shifted.dtype), frame.origin, out=shifted[..., :-1])
         labels, distances, tied, cancelled = _screen(frame, shifted)
-        if tied.any():
-            if shifted.dtype == torch.float32:
-                _rescreen(block, centers, labels, tied)
-            for group, run, row in _pairs(tied, k * features):
-                gaps = centers[group, run].sub_(block[group, row, None].double())
-                labels[group, run, row] = gaps.square_().sum(2).argmin(1)
+        if shifted.dtype == torch.float32 and tied.count_nonzero() > block.shape[1] // 32:
+            _rescreen(block, centers, labels, tied)
+        for group, run, row in _pairs(tied, k * features):
+            gaps = centers[group, run].sub_(block[group, row, None].double())
+            labels[group, run, row] = gaps.square_().sum(2).argmin(1)
         yield Block(block, frame.origin, shifted, labels, distances, cancelled)
 
 
@@ -71,7 +71,7 @@ def _frame(x: Tensor, centers: Tensor, dtype: torch.dtype) -> Frame:
 
 def _screen(frame: Frame, shifted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Labels and squared distances by the product, then where each of the two cannot be trusted."""
-    sets, runs, k, width = frame.weights.shape
+    (sets, runs, k, width), rows = frame.weights.shape, shifted.shape[1]
     precision = torch.finfo(shifted.dtype)
     underflow = precision.tiny / precision.eps
     norms = torch.linalg.vector_norm(shifted[..., :-1], dim=2).square_()[:, None]
@@ -79,19 +79,25 @@ def _screen(frame: Frame, shifted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tens
     # the margin need not grow with the centres that are far away.
     error = 2 * (math.sqrt(width) + 4) * precision.eps
     margins = 5 * error * norms + underflow
-    readout = torch.stack([torch.ones(k), torch.arange(k)]).to(shifted)
-    size = max(128, _TILE // (sets * runs * k) // 64 * 64)
-    weights, lowest, found = frame.weights.flatten(1, 2), [], []
-    for rows, margin in zip(shifted.split(size, 1), margins.split(size, 2), strict=True):
-        # A batched product would first copy the transposed rows.
-        scores = (weights[0] @ rows[0].T if sets == 1 else weights @ rows.mT).view(sets, runs, k, -1)
-        lowest.append(scores.amin(2))
-        # `argmin` is not vectorised. This is several times faster, and counts the contenders too.
-        found.append(readout @ scores.le_(margin.add(lowest[-1], alpha=1 + error)[:, :, None]))
-    contenders, labels = torch.cat(found, 3).unbind(2)
-    distances = torch.cat(lowest, 2).add_(norms)
-    trusted = (distances > norms / _CANCELLATION[shifted.dtype] + underflow) & (distances < math.inf)
-    return labels.long(), distances.double(), contenders != 1, ~trusted
+    size = min(rows, max(128, _TILE // (sets * runs * k) // 64 * 64))
+    weights, buffer = frame.weights.flatten(1, 2), shifted.new_empty(sets * runs * k * size)
+    codes = torch.arange(k, 2 * k, dtype=shifted.dtype, device=shifted.device)[:, None]
+    lowest, found = [], []
+    for tile, margin in zip(shifted.mT.split(size, 2), margins[:, None].split(size, 3), strict=True):
+        scores = buffer[: sets * runs * k * tile.shape[2]].view(sets, runs, k, -1)
+        if sets == 1:  # a batched product would first copy the transposed rows
+            torch.mm(weights[0], tile[0], out=scores.view(runs * k, -1))
+        else:
+            torch.bmm(weights, tile, out=scores.flatten(1, 2))
+        lowest.append(scores.amin(2, keepdim=True))
+        # `argmin` is not vectorised. Instead each contender adds k + its index, so one alone gives a sum in [k, 2k).
+        found.append(scores.le_(margin.add(lowest[-1], alpha=1 + error)).mul_(codes).sum(2))
+    sums = torch.cat(found, 2).sub_(k)
+    labels = sums.clamp(0, k - 1)
+    distances = torch.cat(lowest, 3)[:, :, 0].add_(norms).nan_to_num_(0, 0, 0)
+    # Comparisons are vectorised only when their result has the dtype of their arguments.
+    cancelled = distances.clone().le_(norms / _CANCELLATION[shifted.dtype] + underflow)
+    return labels.long(), distances.double(), sums.ne_(labels).bool(), cancelled.bool()
 
 
 def _rescreen(x: Tensor, centers: Tensor, labels: Tensor, tied: Tensor) -> None:
@@ -105,7 +111,7 @@ def _rescreen(x: Tensor, centers: Tensor, labels: Tensor, tied: Tensor) -> None:
 
 
 def _pairs(marked: Tensor, elements_each: int) -> Iterator[tuple[Tensor, ...]]:
-    if marked.any():
+    if marked.view(torch.uint8).amax():  # several times as fast as `any`
         yield from (piece.unbind(1) for piece in marked.nonzero().split(max(1, _TILE // elements_each)))
 
 

@@ -7,7 +7,6 @@ tenth of the rows. Growth is the time at all rows over the time at that tenth.
 import argparse
 import importlib
 import math
-import os
 import pkgutil
 import statistics
 from functools import partial
@@ -53,8 +52,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a tenth of the rows and one turn")
     parser.add_argument("--out", type=Path, default=Path("out/bench-classical"), help="folder for metrics.json")
     args = parser.parse_args()
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # let the peers' BLAS choose its best kernels
-        os.environ.pop(name, None)
+    harness.use_best_blas_kernels()
 
     metrics, disagree = {}, []
     for work in map(WORKS.get, args.works):

@@ -29,6 +29,15 @@ def fashion_images(rows: int = 60_000) -> np.ndarray:
     return pixels.reshape(-1, 784).astype(np.float32) / 255
 
 
+def use_best_blas_kernels() -> None:
+    """For the processes started later. The OpenBLAS inside faiss takes a CPU newer than itself for an ancient one."""
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    flags = Path("/proc/cpuinfo").read_text().split()
+    if "avx2" in flags:
+        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if "avx512vl" in flags else "Haswell"
+
+
 @contextlib.contextmanager
 def workers(contenders: dict[str, Callable[[], Callable]]) -> Iterator[Callable[..., Timing]]:
     """Give `call(name, *arguments)`, which times the function that `contenders[name]()` made in its process."""

@@ -232,7 +232,8 @@ def test_derivatives_through_unroll_match_finite_differences(batch_size):
     curvature = (grad(outcome)(zero + 1e-6) - grad(outcome)(zero - 1e-6)) / 2e-6
     assert_close(vmap(grad(outcome), (None, 0))(zero, keys), slope.expand(2))
     assert_close(grad(lambda t: vmap(outcome, (None, 0))(t, keys).mean())(zero), slope)
-    assert_close(jvp(outcome, (zero,), (zero + 1,))[1], slope)
+    with torch.no_grad():  # which forward mode ignores
+        assert_close(jvp(outcome, (zero,), (zero + 1,))[1], slope)
     assert_close(grad(grad(outcome))(zero), curvature)
 
 

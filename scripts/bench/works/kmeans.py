@@ -39,16 +39,18 @@ def scikit_learn(loaded, algorithm):
     from sklearn.cluster import KMeans
 
     x, starts = loaded
+    mean = x.mean(0)
 
     def run():
         # One call with all restarts, so that it checks and centres the data once. It hands the centred data to `init`.
-        turns, mean = iter(starts), x.mean(0)
+        turns = iter(starts)
         model = KMeans(
             starts.shape[1],
             init=lambda *_, **__: next(turns) - mean,
             n_init=len(starts),
             max_iter=STEPS,
             tol=0,
+            copy_x=False,
             algorithm=algorithm,
         )
         return model.fit(x).cluster_centers_
