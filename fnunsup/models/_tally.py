@@ -39,7 +39,7 @@ def farthest(centers: Tensor, x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor
 def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     counts, pulls, cost = (result.zero_() for result in _tally_shapes(x, centers))
     sets, runs, k, features = centers.shape
-    sums = centers.new_zeros(sets, runs, k, features + 1)  # of the shifted rows, whose last column counts them
+    sizes, sums = torch.zeros_like(counts), torch.zeros_like(pulls)  # of the rows that can be added up as shifted
     for block in _nearest.blocks(x, centers):
         for pairs, gaps in _nearest.differences(block, centers):
             clusters = (pairs[0] * runs + pairs[1]) * k + block.labels[pairs]
@@ -47,14 +47,20 @@ def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
             counts.view(-1).index_add_(0, clusters, gaps.new_ones(len(gaps)))
             block.distances[pairs] = gaps.square_().sum(1)
             block.labels[pairs] = k  # a spare label, since these are done
-        sums += _sums_by_label(block.shifted, block.labels, k + 1)[:, :, :k]
+        new_sizes, new_sums = _sums_by_label(block.shifted, block.labels, k + 1)
+        sizes += new_sizes[:, :, :k]
+        sums += new_sums[:, :, :k]
         cost += block.distances.sum(2)
-    pulls += sums[..., :-1] - sums[..., -1:] * (centers - block.origin[:, None])
-    return [counts + sums[..., -1], pulls, cost]
+    origin, weights, biases = block.frame
+    shifted = centers - origin[:, None]
+    # Rounding a centre errs alike for all its rows. Left in J, that would hide the small gains near convergence.
+    cost += (sizes * (shifted.square().sum(3) - biases[..., 0])).sum(2)
+    cost -= (sums * (2 * shifted + weights.view_as(shifted))).sum(3).sum(2)
+    return [counts + sizes, pulls + (sums - sizes[..., None] * shifted), cost]
 
 
-def _sums_by_label(shifted: Tensor, labels: Tensor, count: int) -> Tensor:
-    """Each run's sums of the rows, for `count` labels. It reads a row once for each run, whatever the count."""
+def _sums_by_label(shifted: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each run's number and sum of rows with each label. It reads a row once for each run, whatever the `count`."""
     sets, runs, rows = labels.shape
     if labels.is_cpu:  # NumPy sorts short integers by radix, ten times as fast as torch does at this length
         order = torch.from_numpy(labels.numpy().astype(np.min_scalar_type(count)).argsort(kind="stable"))
@@ -67,7 +73,7 @@ def _sums_by_label(shifted: Tensor, labels: Tensor, count: int) -> Tensor:
     sums = torch.nn.functional.embedding_bag(
         order.flatten(), shifted.flatten(0, 1), sizes.cumsum(0) - sizes, mode="sum"
     )
-    return sums.view(sets, runs, count, -1)
+    return sizes.view(sets, runs, count), sums.view(sets, runs, count, -1)
 
 
 def _tally_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 # Elements of a block of rows, of its (run, row) pairs, and of the scores that should stay in the cache.
-_BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 3 << 18
+_BLOCK, _PAIRS, _TILE = 5 << 19, 1 << 18, 3 << 19
 # How many times smaller than ‖x‖² a squared distance may be and still have enough digits.
 _CANCELLATION = {torch.float32: 2.0**8, torch.float64: 2.0**24}
 
@@ -24,37 +24,37 @@ class Frame(NamedTuple):
     """The centres as seen from a point amid the rows, in the dtype of the product."""
 
     origin: Tensor  # [sets, 1, features]
-    weights: Tensor  # [sets, runs, k, features + 1]: −2c and ‖c‖², for rows that end in a 1
+    weights: Tensor  # −2c, [sets, runs × k, features]
+    biases: Tensor  # ‖c‖², [sets, runs, k, 1]
 
 
 class Block(NamedTuple):
     """Consecutive rows and their nearest centres. The last three are [sets, runs, rows]."""
 
+    frame: Frame
     x: Tensor
-    origin: Tensor
-    shifted: Tensor  # x − origin, and a 1
+    shifted: Tensor  # x − origin
     labels: Tensor
     distances: Tensor  # squared
     cancelled: Tensor  # where `distances` and `shifted` are too coarse, and `differences` must be used
 
 
 def blocks(x: Tensor, centers: Tensor) -> Iterator[Block]:
-    """Match the rows a block at a time. Each block overwrites the `shifted` of the one before."""
+    """Match the rows a block at a time."""
     sets, runs, k, features = centers.shape
     frame = _frame(x, centers, torch.float32 if _float32_pays(x, k) else torch.float64)
     size = max(256, min(_BLOCK // (sets * features), _PAIRS // (sets * runs)) // 128 * 128)
-    buffer = frame.origin.new_empty(sets, min(size, x.shape[1]), features + 1)
-    buffer[..., -1] = 1
+    at_zero = not frame.origin.any()
     for block in x.split(size, 1):
-        shifted = buffer[:, : block.shape[1]]
-        torch.sub(block.to(shifted.dtype), frame.origin, out=shifted[..., :-1])
+        shifted = block.to(frame.origin.dtype)
+        shifted = (shifted if at_zero else shifted - frame.origin).contiguous()
         labels, distances, tied, cancelled = _screen(frame, shifted)
         if shifted.dtype == torch.float32 and tied.count_nonzero() > block.shape[1] // 32:
             _rescreen(block, centers, labels, tied)
         for group, run, row in _pairs(tied, k * features):
             gaps = centers[group, run].sub_(block[group, row, None].double())
             labels[group, run, row] = gaps.square_().sum(2).argmin(1)
-        yield Block(block, frame.origin, shifted, labels, distances, cancelled)
+        yield Block(frame, block, shifted, labels, distances, cancelled)
 
 
 def differences(block: Block, centers: Tensor) -> Iterator[tuple[tuple[Tensor, ...], Tensor]]:
@@ -64,32 +64,36 @@ def differences(block: Block, centers: Tensor) -> Iterator[tuple[tuple[Tensor, .
 
 
 def _frame(x: Tensor, centers: Tensor, dtype: torch.dtype) -> Frame:
-    origin = x[:, :: -(-x.shape[1] // 32)].to(dtype).median(1, keepdim=True).values  # no outlier can drag it away
+    sample = x[:, :: -(-x.shape[1] // 32)].to(dtype)
+    origin = sample.median(1, keepdim=True).values  # no outlier can drag it away
+    spreads = (sample.double() - origin).square_().sum(2, keepdim=True).median(1, keepdim=True).values
+    # Rows that are about as near to zero need no shift, which saves a copy of each.
+    origin = origin * (origin.double().square().sum(2, keepdim=True) > 2 * spreads)
     shifted = centers - origin[:, None]
-    return Frame(origin, torch.cat([-2 * shifted, shifted.square().sum(3, keepdim=True)], 3).to(dtype))
+    return Frame(origin, (-2 * shifted).flatten(1, 2).to(dtype), shifted.square().sum(3, keepdim=True).to(dtype))
 
 
 def _screen(frame: Frame, shifted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Labels and squared distances by the product, then where each of the two cannot be trusted."""
-    (sets, runs, k, width), rows = frame.weights.shape, shifted.shape[1]
+    (sets, runs, k, _), (_, rows, features) = frame.biases.shape, shifted.shape
     precision = torch.finfo(shifted.dtype)
     underflow = precision.tiny / precision.eps
-    norms = torch.linalg.vector_norm(shifted[..., :-1], dim=2).square_()[:, None]
+    norms = torch.linalg.vector_norm(shifted, dim=2).square_()[:, None]
     # Rounding errors add up like a random walk. A centre that might win has ‖c‖ ≤ ‖x‖ + the distance, so
     # the margin need not grow with the centres that are far away.
-    error = 2 * (math.sqrt(width) + 4) * precision.eps
+    error = 2 * (math.sqrt(features) + 4) * precision.eps
     margins = 5 * error * norms + underflow
     size = min(rows, max(128, _TILE // (sets * runs * k) // 64 * 64))
-    weights, buffer = frame.weights.flatten(1, 2), shifted.new_empty(sets * runs * k * size)
+    buffer = shifted.new_empty(sets * runs * k * size)
     codes = torch.arange(k, 2 * k, dtype=shifted.dtype, device=shifted.device)[:, None]
     lowest, found = [], []
     for tile, margin in zip(shifted.mT.split(size, 2), margins[:, None].split(size, 3), strict=True):
         scores = buffer[: sets * runs * k * tile.shape[2]].view(sets, runs, k, -1)
         if sets == 1:  # a batched product would first copy the transposed rows
-            torch.mm(weights[0], tile[0], out=scores.view(runs * k, -1))
+            torch.mm(frame.weights[0], tile[0], out=scores.view(runs * k, -1))
         else:
-            torch.bmm(weights, tile, out=scores.flatten(1, 2))
-        lowest.append(scores.amin(2, keepdim=True))
+            torch.bmm(frame.weights, tile, out=scores.flatten(1, 2))
+        lowest.append(scores.add_(frame.biases).amin(2, keepdim=True))
         # `argmin` is not vectorised. Instead each contender adds k + its index, so one alone gives a sum in [k, 2k).
         found.append(scores.le_(margin.add(lowest[-1], alpha=1 + error)).mul_(codes).sum(2))
     sums = torch.cat(found, 2).sub_(k)
@@ -106,13 +110,13 @@ def _rescreen(x: Tensor, centers: Tensor, labels: Tensor, tied: Tensor) -> None:
         rows = tied[group, run].nonzero()[:, 0]
         own = x[None, group, rows].double()
         frame = _frame(own, centers[None, None, group, run], torch.float64)
-        new_labels, _, still_tied, _ = _screen(frame, torch.nn.functional.pad(own - frame.origin, (0, 1), value=1))
+        new_labels, _, still_tied, _ = _screen(frame, own - frame.origin)
         labels[group, run, rows], tied[group, run, rows] = new_labels[0, 0], still_tied[0, 0]
 
 
 def _pairs(marked: Tensor, elements_each: int) -> Iterator[tuple[Tensor, ...]]:
     if marked.view(torch.uint8).amax():  # several times as fast as `any`
-        yield from (piece.unbind(1) for piece in marked.nonzero().split(max(1, _TILE // elements_each)))
+        yield from (piece.unbind(1) for piece in marked.nonzero().split(max(1, (1 << 19) // elements_each)))
 
 
 def _float32_pays(x: Tensor, k: int) -> bool:
