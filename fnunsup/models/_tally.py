@@ -38,7 +38,7 @@ def farthest(centers: Tensor, x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor
 @cpu.fast_products()
 def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     counts, pulls, cost = (result.zero_() for result in _tally_shapes(x, centers))
-    sets, runs, k, features = centers.shape
+    _, runs, k, features = centers.shape
     sizes, sums = torch.zeros_like(counts), torch.zeros_like(pulls)  # of the rows that can be added up as shifted
     for block in _nearest.blocks(x, centers):
         for pairs, gaps in _nearest.differences(block, centers):
@@ -54,8 +54,8 @@ def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     origin, weights, biases = block.frame
     shifted = centers - origin[:, None]
     # Rounding a centre errs alike for all its rows. Left in J, that would hide the small gains near convergence.
-    cost += (sizes * (shifted.square().sum(3) - biases[..., 0])).sum(2)
-    cost -= (sums * (2 * shifted + weights.view_as(shifted))).sum(3).sum(2)
+    rounding = sizes * (shifted.square().sum(3) - biases[..., 0]) - (sums * (2 * shifted + weights.view_as(sums))).sum(3)
+    cost += torch.where(sizes > 0, rounding, 0).sum(2)
     return [counts + sizes, pulls + (sums - sizes[..., None] * shifted), cost]
 
 

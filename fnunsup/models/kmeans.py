@@ -149,7 +149,7 @@ def fit(
         tol: Lloyd's algorithm has converged when a step lowers J by no more than this share.
         search: Whether to go on after the first stage. By default it does, unless `init` is given.
     """
-    key, x = random.checked(key), as_matrix(x)
+    key, x = random.checked(key), as_matrix(x).detach()
     _check_rows(k, x)
     lloyd, stop = algorithm(k), plateau("j", "min", tol=tol, relative=True)
     if init is None:
