@@ -9,7 +9,7 @@ from fnunsup import random
 from fnunsup.objectives._run_ops import over_runs
 from fnunsup.random import Key
 
-_ELEMENTS = 1 << 22  # of the samples that are held at once, in float64
+_ELEMENTS = 1 << 21  # of the samples that are held at once, in float64
 _ROWS = 1 << 14
 
 
@@ -26,18 +26,17 @@ def _choose_all(x: Tensor, centers: Tensor, keys: Tensor, draws: Tensor) -> list
     (sets, runs, count, trials), (_, rows, features) = draws.shape, x.shape
     size = min(rows, max(8 * (centers.shape[2] + count), min(_ROWS, _ELEMENTS // features)))
     edges = torch.arange(size + 1, device=x.device) * rows // size
-    chosen = []
-    for piece in torch.arange(sets * runs, device=x.device).split(
-        max(1, _ELEMENTS // (size * (features + 32 * trials)))
-    ):
+    (chosen,) = _choose_shapes(x, centers, keys, draws)
+    together = max(1, _ELEMENTS // (size * (features + 4 * trials)))
+    for piece in torch.arange(sets * runs, device=x.device).split(together):
         group, run = piece // runs, piece % runs
         if size < rows:  # one row from each of `size` stretches, so sorted data is covered evenly
             index = torch.stack([random.randint(key, size, edges[:-1], edges[1:]) for key in keys[group, run]])
         else:
             index = edges[:-1].expand(len(piece), -1)
-        sample = x[group[:, None], index].double()
-        chosen.append(index.gather(1, _greedy(sample, centers[group, run], draws[group, run])))
-    return [torch.cat(chosen).view(sets, runs, count)]
+        places = _greedy(x[group[:, None], index].double(), centers[group, run], draws[group, run])
+        chosen[group, run] = index.gather(1, places)
+    return [chosen]
 
 
 def _greedy(sample: Tensor, centers: Tensor, draws: Tensor) -> Tensor:

@@ -54,7 +54,9 @@ def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     origin, weights, biases = block.frame
     shifted = centers - origin[:, None]
     # Rounding a centre errs alike for all its rows. Left in J, that would hide the small gains near convergence.
-    rounding = sizes * (shifted.square().sum(3) - biases[..., 0]) - (sums * (2 * shifted + weights.view_as(sums))).sum(3)
+    rounding = sizes * (shifted.square().sum(3) - biases[..., 0]) - (sums * (2 * shifted + weights.view_as(sums))).sum(
+        3
+    )
     cost += torch.where(sizes > 0, rounding, 0).sum(2)
     return [counts + sizes, pulls + (sums - sizes[..., None] * shifted), cost]
 

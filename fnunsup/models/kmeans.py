@@ -45,7 +45,9 @@ def assign(params: Params, x: Any) -> Tensor:
 def cost(params: Params, x: Any) -> Tensor:
     """J, in float64."""
     x = as_matrix(x, features=params.centers.shape[1])
-    return torch.stack([objectives.kmeans_j(params.centers.double(), block).sum() for block in row_blocks(x)]).sum()
+    centers = params.centers.double()
+    # A running sum: small results kept between the blocks' temporaries would fragment the heap.
+    return sum((objectives.kmeans_j(centers, block).sum() for block in row_blocks(x, 1 << 19)), centers.new_zeros(()))
 
 
 def plus_plus(key: Key, x: Tensor, k: int) -> Params:
