@@ -72,10 +72,12 @@ def _sums_by_label(shifted: Tensor, labels: Tensor, count: int) -> tuple[Tensor,
         order += rows * torch.arange(sets, device=labels.device)[:, None, None]
     firsts = torch.arange(0, sets * runs * count, count, device=labels.device).view(sets, runs, 1)
     sizes = (labels + firsts).flatten().bincount(minlength=sets * runs * count)
-    sums = torch.nn.functional.embedding_bag(
-        order.flatten(), shifted.flatten(0, 1), sizes.cumsum(0) - sizes, mode="sum"
-    )
-    return sizes.view(sets, runs, count), sums.view(sets, runs, count, -1)
+    # A long float32 sum drifts, so each is cut into pieces, which hold about one number for each row.
+    pieces = max(1, rows // (count * max(32, shifted.shape[2])))
+    starts = (sizes.cumsum(0) - sizes)[:, None] + sizes[:, None] * torch.arange(pieces, device=sizes.device) // pieces
+    sums = torch.nn.functional.embedding_bag(order.flatten(), shifted.flatten(0, 1), starts.flatten(), mode="sum")
+    sums = sums.view(sets, runs, count, pieces, -1)
+    return sizes.view(sets, runs, count), sums.double().sum(3) if pieces > 1 else sums[:, :, :, 0]
 
 
 def _tally_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:

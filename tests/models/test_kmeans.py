@@ -178,6 +178,12 @@ def test_the_float32_product_gets_the_float64_answer(name, monkeypatch):
         assert_equal(kmeans.assign(run.params, x), squared_distances(run.params.centers, x).argmin(1))
 
 
+def test_the_mean_of_many_repeated_values_does_not_drift():
+    x = torch.tensor([[0.7, 0.1], [1.3, 0.3], [-0.7, -0.1], [-1.3, -0.3]]).repeat(75_000, 1)
+    assert _nearest._float32_pays(x[None], 2)
+    assert_close(steps_from(2 * x[[0, 2]], x, 1).centers, torch.tensor([[1, 0.2], [-1, -0.2]]), rtol=1e-6, atol=0)
+
+
 def test_close_calls_are_settled_in_float64():
     centers = normal(0, 8, 64, dtype=torch.float64)
     x = normal(1, 4096, 64, dtype=torch.float64)
