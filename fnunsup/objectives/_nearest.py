@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 # Elements of a block of rows, of its (run, row) pairs, and of the scores that should stay in the cache.
-_BLOCK, _PAIRS, _TILE = 5 << 19, 1 << 18, 3 << 19
+_BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 3 << 19
 # How many times smaller than ‖x‖² a squared distance may be and still have enough digits.
 _CANCELLATION = {torch.float32: 2.0**8, torch.float64: 2.0**24}
 
