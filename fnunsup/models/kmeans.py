@@ -169,7 +169,7 @@ def fit(
         )
         best = _lowest(runs, x)
     if init is None if search is None else search:
-        options = {"steps": steps, "progress": False}
+        options: dict[str, Any] = {"steps": steps, "progress": False}
         found = api.fit(
             random.fold_in(key, 0), split_merge(k), x, params=best.params, stop=_SEARCH_STOP, **options
         ).params
