@@ -42,7 +42,7 @@ def best_restart(
 
 def all_restarts(key: Key, algorithm: Algorithm, data: Tree, *, restarts: int, **options: Any) -> Runs:
     seeds = random.split(key, _checks.count("restarts", restarts)).tolist()
-    return sweep(lambda: algorithm, data, seeds=seeds, **{"progress": False, **options})
+    return sweep(lambda: algorithm, data, seeds=seeds, **{"progress": False, "fingerprint": False, **options})
 
 
 def warn_unless_converged(run: Run, *, stacklevel: int) -> None:

@@ -89,6 +89,7 @@ def sweep(
     static: Mapping[str, Iterable[Any]] | None = None,
     chunk: int | None = None,
     memory: float | None = None,
+    fingerprint: bool = True,
     held_out: Any = None,
     params: Any = None,
     **fit_options: Any,
@@ -106,6 +107,7 @@ def sweep(
         chunk: The most runs to train at once, to bound memory.
         memory: The bytes that the sweep may use, by default those that are free. One that needs more is
             refused, with a `chunk` that would fit. `math.inf` skips the estimate.
+        fingerprint: Hash shared data for the record. That takes a pass over it, which `checkpoint` needs.
         fit_options: The other options of `fit`.
     """
     options = Options(**fit_options)
@@ -127,6 +129,6 @@ def sweep(
         for setting, family in families
         for start in range(0, len(batched), size)
     ]
-    sources = Sources(data, held_out, params)
+    sources = Sources(data, held_out, params, hashed=fingerprint or options.checkpoint is not None)
     check_fits(chunks, sources, options, memory)
     return Runs(train(chunks, sources, options))

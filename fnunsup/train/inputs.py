@@ -28,9 +28,9 @@ class Inputs(NamedTuple):
 class Sources:
     """A sweep's `data`, `held_out` and `params`, each a value or a function of a run's config."""
 
-    def __init__(self, data: Any, held_out: Any, params: Any) -> None:
+    def __init__(self, data: Any, held_out: Any, params: Any, *, hashed: bool = True) -> None:
         self._given = {"data": data, "held_out": held_out, "params": params}
-        store = _Store()
+        store = _Store(hashed)
         self._fixed = {name: store.add(name, x) for name, x in self._given.items() if not callable(x)}
 
     def load(self, configs: Sequence[Config]) -> list[Inputs]:
@@ -73,7 +73,8 @@ class _Stored(NamedTuple):
 class _Store:
     """Checks arrays, and maps equal ones to one tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, hashed: bool = True) -> None:
+        self._hashed = hashed
         self._by_print: dict[str, Tensor] = {}
         self._print_at: dict[Hashable, str] = {}  # spares a pass over an array that is handed in again
         self._checked: set[tuple[str, ...]] = set()
@@ -89,11 +90,11 @@ class _Store:
         if (name, *prints) not in self._checked:
             _check_params(value) if name == "params" else as_tensors(value, name)
             self._checked.add((name, *prints))
-        return _Stored(value, dict(zip(labels, prints, strict=True)), columns)
+        return _Stored(value, dict(zip(labels, prints, strict=True)) if self._hashed else {}, columns)
 
     def _print(self, x: Tensor) -> str:
         place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
-        digest = self._print_at.get(place) or fingerprint(x)
+        digest = self._print_at.get(place) or (fingerprint(x) if self._hashed else str(place))
         if digest not in self._by_print:
             self._by_print[digest], self._print_at[place] = x, digest
         return digest

@@ -9,7 +9,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup.models import gmm, kmeans, vae
-from fnunsup.train import memory
+from fnunsup.train import cpu, memory
 from tests.helpers import assert_close, mean_finder, normal, run_script
 
 X = normal(0, 512, 16).sigmoid()
@@ -21,6 +21,7 @@ def wide_vae(hidden=256, features=16, **options):
 
 def peak(make, data, **options):
     """Bytes in tensors, at the most, over a whole sweep."""
+    cpu.keep_freed_memory()  # its one untouched block is not part of a sweep
     with memory._Meter() as meter:
         fu.sweep(make, data, **{"steps": 2, "progress": False, "memory": math.inf, **options})
     return meter.peak

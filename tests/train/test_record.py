@@ -34,6 +34,12 @@ def test_the_record_holds_what_an_audit_needs():
     assert record["hardware"]["threads"] == torch.get_num_threads()
 
 
+def test_hashing_can_be_skipped_but_not_for_a_checkpoint(tmp_path):
+    options = {"seeds": 1, "steps": 1, "fingerprint": False, "progress": False}
+    assert fu.sweep(mean_finder, X, **options)[0].record["fingerprints"] == {}
+    assert list(fu.sweep(mean_finder, X, checkpoint=tmp_path, **options)[0].record["fingerprints"]) == ["data"]
+
+
 def test_the_record_names_the_script_and_its_commit(tmp_path):
     script = tmp_path / "my experiment.py"
     script.write_text("""
