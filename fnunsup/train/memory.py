@@ -16,6 +16,7 @@ from fnunsup.train.cohort import Cohort
 from fnunsup.train.inputs import Sources, grouped
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, plan
+from fnunsup.tree import Tree
 
 _TENSOR = 500  # bytes that a tensor takes apart from its values
 _HEADROOM = 0.6  # the share of free memory that a suggested chunk uses, as allocators waste some
@@ -110,13 +111,18 @@ class _Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not any(output.alias_info for output in func._schema.returns):  # not a view, and not in place
-            for x in result if isinstance(result, tuple | list) else [result]:
-                if isinstance(x, Tensor) and x.layout == torch.strided:
-                    self._count(x.untyped_storage().nbytes())
-                    weakref.finalize(x.untyped_storage(), self._count, -x.untyped_storage().nbytes())
+        given = _storages((args, kwargs))
+        for address, storage in _storages(result).items():
+            if address not in given:  # not a view, and not in place
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
         return result
 
     def _count(self, change: int) -> None:
         self._now += change
         self.peak = max(self.peak, self._now)
+
+
+def _storages(values: Tree) -> dict[int, torch.UntypedStorage]:
+    tensors = [x for x in tree.leaves(values) if isinstance(x, Tensor) and x.layout == torch.strided]
+    return {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}

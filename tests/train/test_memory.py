@@ -21,7 +21,8 @@ def wide_vae(hidden=256, features=16, **options):
 
 def peak(make, data, **options):
     """Bytes in tensors, at the most, over a whole sweep."""
-    cpu.keep_freed_memory()  # its one untouched block is not part of a sweep
+    with cpu.fast_products():  # what a process does once is not part of a sweep
+        cpu.keep_freed_memory()
     with memory._Meter() as meter:
         fu.sweep(make, data, **{"steps": 2, "progress": False, "memory": math.inf, **options})
     return meter.peak
