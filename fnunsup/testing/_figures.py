@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fnunsup import _checks, tree
 from fnunsup.testing._trial import Trial
-from fnunsup.testing._verdicts import difference, require_close
+from fnunsup.testing._verdicts import difference, must_run, require_close
 from fnunsup.train.runs import Runs
 from fnunsup.tree import Tree
 
@@ -51,7 +51,11 @@ def units(trial: Trial) -> None:
     # All three sets hold the same numbers: those that survive rounding to float32 at the offset.
     shifted = _map_floats(lambda x: (x + offset).float(), trial.data)
     exact = _map_floats(lambda x: x - offset, shifted)
-    wanted = train(exact)
+    with must_run(
+        "The algorithm fails on the data in float64, which this check compares with. "
+        "Give new tensors the dtype of the data, and do not cast to float32."
+    ):
+        wanted = train(exact)
     if metric := trial.offset_free:
         require_close(
             {metric: _curves(train(shifted), "offset_free", metric, trial.steps)},

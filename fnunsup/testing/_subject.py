@@ -1,5 +1,6 @@
 """An objective with its example inputs, in a form that the checks can vary."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from fnunsup import tree
 from fnunsup.data.arrays import to_tensor
+from fnunsup.testing._float64 import Float64
 from fnunsup.testing._purity import copied
 from fnunsup.testing._verdicts import must_run
 from fnunsup.tree import Tree
@@ -35,7 +37,9 @@ class Subject:
         return list(tree.map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs).values())
 
     def __call__(self, changes: Mapping[str, Tensor], *, exact: bool = False) -> Tensor:
-        return first(self.objective(*self.arguments(changes, exact=exact)))
+        arguments = self.arguments(changes, exact=exact)
+        with Float64() if exact else contextlib.nullcontext():
+            return first(self.objective(*arguments))
 
     @cached_property
     def value(self) -> Tensor:
@@ -44,8 +48,8 @@ class Subject:
     @cached_property
     def exact_value(self) -> Tensor:
         problem = (
-            "The objective does not compute in float64, which this check needs. Pass its tensors and modules as "
-            "inputs, which are converted, or make those that it closes over float64; and do not cast to float32."
+            "The objective does not compute in float64, which this check needs. Look for half precision in what it "
+            "closes over or casts to, and for an operation that takes only float32."
         )
         with must_run(problem):
             value = self({}, exact=True).detach()
@@ -73,7 +77,18 @@ class Subject:
         """The tolerances of the least precise input: about four digits for float32."""
         dtypes = [x.dtype for x in (*self.tensors.values(), self.value) if x.is_floating_point()]
         eps = max(torch.finfo(dtype).eps for dtype in dtypes)
-        return {"rtol": max(eps**0.5, 1e-7), "atol": 10 * eps}
+        return {"rtol": max(eps**0.5, 1e-7), "atol": 10 * eps * self._unit}
+
+    @property
+    def exact(self) -> dict[str, float]:
+        """The tolerances of float64, with room for a constant that was rounded to float32."""
+        return {"rtol": 1e-6, "atol": 1e-12 * self._unit}
+
+    @cached_property
+    def _unit(self) -> float:
+        """Below 1 if all inputs are tiny, for a fixed absolute tolerance would then excuse any value."""
+        sizes = [x.nan_to_num(0, 0, 0).abs().max() for x in self.floats.values() if x.numel()]
+        return min(1, 10 * max(map(float, sizes), default=0) or 1) ** 2
 
 
 def named(objective: Callable[..., Any], inputs: Sequence[Any]) -> dict[str, Tree]:

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from fnunsup import tree
 from fnunsup.testing import _calculus
+from fnunsup.testing._float64 import Float64
 from fnunsup.testing._keys import keys_used_once
 from fnunsup.testing._purity import copied, require_pure
 from fnunsup.testing._subject import Subject, first, in_float64, named
 from fnunsup.testing._verdicts import Names, difference, must_run, names, require_close, run_checks
-
-_EXACT = {"rtol": 1e-6, "atol": 1e-12}  # float64, with room for a constant that was rounded to float32
 
 
 def check_objective(
@@ -113,6 +112,7 @@ def _examples(subject: Subject) -> None:
             require_close(got, value[:size], mixed, **subject.rounding)
     if not subject.coupled:
         require_close(on(everyone.clamp(max=half))[:half], value[:half], mixed, **subject.rounding)
+        require_close(on(everyone.clamp(min=half))[half:], value[half:], mixed, **subject.rounding)
     if not keyed:
         problem = f"An example's value depends on its position in the batch. {hint}"
         require_close(on(everyone.roll(1)), value.roll(1), problem, **subject.rounding)
@@ -122,9 +122,10 @@ def _reference(subject: Subject) -> None:
     if subject.reference is None:
         return
     got = subject.exact_value
-    wanted = first(subject.reference(*subject.arguments({}, exact=True)))
+    with Float64():
+        wanted = first(subject.reference(*subject.arguments({}, exact=True)))
     wanted = torch.as_tensor(wanted, dtype=torch.float64, device=got.device).detach()
-    if found := difference(got, wanted, **_EXACT):
+    if found := difference(got, wanted, **subject.exact):
         raise AssertionError(f"The objective differs from the reference{_pattern(subject, got, wanted)}.\n{found}")
 
 
@@ -132,20 +133,20 @@ def _pattern(subject: Subject, got: Tensor, wanted: Tensor) -> str:
     """The likely slip, from how the values differ."""
     if got.shape != wanted.shape:
         return ""
-    if not difference(-got, wanted, **_EXACT):
+    if not difference(-got, wanted, **subject.exact):
         return ": its sign is flipped"
     sizes = {n for x in subject.tensors.values() for n in (*x.shape, math.prod(x.shape[1:]), x.numel())}
     for n in sorted(sizes):
-        if not difference(got * n, wanted, **_EXACT):
+        if not difference(got * n, wanted, **subject.exact):
             return f": it is {n} times too small, as from a mean in place of a sum"
-        if not difference(got, wanted * n, **_EXACT):
+        if not difference(got, wanted * n, **subject.exact):
             return f": it is {n} times too large, as from a sum in place of a mean"
     if got.numel() < 2:
         return ""
     ratio, gap = (got / wanted).nanmedian(), (got - wanted).median()
-    if not difference(got, wanted * ratio, **_EXACT):
+    if not difference(got, wanted * ratio, **subject.exact):
         return f" by a factor of {ratio:.6g}"
-    if not difference(got - gap, wanted, **_EXACT):
+    if not difference(got - gap, wanted, **subject.exact):
         return f" by a constant, {gap:.6g}"
     if (got > wanted).all() or (got < wanted).all():
         return f": it is always too {'high' if gap > 0 else 'low'}, as if one term were missing or had the wrong sign"
@@ -154,9 +155,12 @@ def _pattern(subject: Subject, got: Tensor, wanted: Tensor) -> str:
 
 def _invariances(subject: Subject) -> None:
     for name, change in subject.invariant.items():
-        wanted, changed = subject.exact_value, change(*subject.arguments({}, exact=True))
-        got = first(subject.objective(*(changed if len(subject.inputs) > 1 or type(changed) is tuple else [changed])))
-        require_close(got, wanted, f"The objective is declared invariant to {name}, but is not.", **_EXACT)
+        wanted = subject.exact_value
+        with Float64():
+            changed = change(*subject.arguments({}, exact=True))
+            changed = changed if len(subject.inputs) > 1 or type(changed) is tuple else [changed]
+            got = first(subject.objective(*changed))
+        require_close(got, wanted, f"The objective is declared invariant to {name}, but is not.", **subject.exact)
 
 
 def _precision(subject: Subject) -> None:

@@ -212,3 +212,12 @@ def test_a_compiler_that_is_wrong_or_missing(monkeypatch):
 def test_misuse_is_not_a_failed_check(algorithm, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         check_algorithm(algorithm, X, **options)
+
+
+def test_a_step_that_works_only_in_float32_is_told_so():
+    def e_step(center, key, x):
+        return x.sum(0), {"cost": (x - center).square().sum(1)}
+
+    algorithm = fu.em(lambda key, x: x[0], e_step, lambda center, total, rows: (total / rows).float())
+    with pytest.raises(AssertionError, match=r"^\[units\].*fails on the data in float64"):
+        check_algorithm(algorithm, fu.random.normal(fu.random.key(0), (20, 3)), unit_free="cost")

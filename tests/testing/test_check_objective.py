@@ -78,7 +78,7 @@ def test_a_slip_against_the_reference(objective, reference, message):
         (lambda x, y: distance(x, y) if x.sum() < 99 else x[:, 0], r"^\[vmap\].*does not batch"),
         (lambda x, y: distance(x, y) + 0 * torch.pdist(x).sum(), r"(?s)^\[vmap\].*performance drop"),
         (lambda x, y: distance(x, y) + x.sum(1).detach(), r"^\[gradients\].*`x` is wrong"),
-        (lambda x, y: distance(x.float(), y.float()), r"^\[precision\].*does not compute in float64"),
+        (lambda x, y: distance(x, y).half(), r"^\[precision\].*does not compute in float64"),
         (lambda x, y: x.sigmoid().log().sum(1), r"^\[extremes\] The value .*`x` is scaled"),
         (lambda x, y: y.exp().sum(1).log(), r"^\[extremes\] The value .*`y` is scaled"),
         (lambda x, y: distance(x, y).sqrt(), r"^\[extremes\] The gradient .*all zero"),
@@ -86,6 +86,28 @@ def test_a_slip_against_the_reference(objective, reference, message):
 )
 def test_planted_bug(objective, message):
     fails(message, objective)
+
+
+def test_closed_over_float32_is_widened():
+    module, net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4)), fu.nn.linear(4, 4)
+    params, swap, mix = net.init(KEY), torch.eye(4).flip(0), torch.linspace(0.1, 0.9, 6)
+
+    def accumulated(x):
+        total = torch.zeros(len(x), dtype=torch.float32) + 0 * x[:, 0]
+        total += distance(x.float(), x.to(torch.float32).tanh())
+        return total
+
+    check_objective(lambda x: distance(module(x), x), X, reference=lambda x: (module(x) - x).norm(dim=1) ** 2)
+    check_objective(lambda x: distance(net.apply(params, x), x), X)
+    check_objective(lambda x, y, mix: fu.objectives.gradient_penalty(lambda x: module(x)[:, 0], x, y, mix), X, Y, mix)
+    check_objective(accumulated, X, invariant={"reordering": lambda x: x @ swap})
+    fails(r"^\[gradients\]", lambda x: distance(module(x).detach(), x), X)
+    assert all(p.dtype == torch.float32 and p.grad is None for p in module.parameters())
+
+
+def test_tiny_units_excuse_no_bug():
+    fails(r"^\[reference\].*4 times", lambda x, y: distance(x, y) / 4, X * 1e-7, Y * 1e-7, reference=distance)
+    fails(r"^\[examples\]", lambda x, y: distance(x, y.mean(0)), X * 1e-4, Y * 1e-4)
 
 
 def test_zero_times_log_zero():
@@ -143,6 +165,7 @@ def test_a_reused_key():
 
 def test_coupled_rows_are_found_under_a_key_too():
     fails(r"^\[examples\]", lambda key, x: distance(x - x.mean(0), fu.random.normal(key, x.shape)), KEY, X)
+    fails(r"^\[examples\]", lambda key, x: distance(x - x[0], fu.random.normal(key, x.shape)), KEY, X)
 
 
 @pytest.mark.parametrize(
