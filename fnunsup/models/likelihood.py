@@ -5,6 +5,7 @@ The method is Newton's, with a line search, so it has no rate to tune and the un
 params and data in float64. The metrics "log_likelihood" and "log_posterior" are per row.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ from fnunsup.random import Key
 from fnunsup.stats.information import LogDensity, flat, in_float64, log_densities, unvalidated
 from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.run import Run
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
 
@@ -92,7 +94,22 @@ def fit(
             f"the log-density is not finite {where}; start from params under which every row is possible, "
             "for example with an `init(key, x)` that uses the mean and spread of x"
         )
-    best = runs.best(lambda run: terms(flat(run.params)[0]).sum(), "max")
+    refusals = []
+
+    def score(run: Run) -> Tensor | float:
+        # Without validation a density can be finite where it has no meaning, as a Bernoulli's is at p = 1.5.
+        try:
+            return _terms(log_density, log_prior, run.params, x).sum()
+        except ValueError as error:
+            refusals.append(error)
+            return math.nan
+
+    if all(map(math.isnan, runs.scores(score))) and refusals:
+        raise ValueError(
+            "the search left the params that the distribution allows, as it can if the maximum is at their edge; "
+            "use logits for probabilities and logarithms for positive params, or add a `log_prior`"
+        ) from refusals[0]
+    best = runs.best(score, "max")
     if best.status != "converged":
         problem = f"not converged after {steps} steps; raise `steps`, or add a `log_prior` if there is no maximum"
     elif not _newton.is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):

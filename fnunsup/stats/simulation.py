@@ -39,6 +39,7 @@ def estimator_quality(
     about a million numbers' worth; it bounds memory and does not change the draws.
     """
     keys = random.split(key, _checks.count("trials", trials, minimum=2))
+    _check_follows_key(sample, keys[:2])
     if chunk is None:
         chunk = max(1, (1 << 20) // max(1, sum(x.numel() for x in tree.leaves(sample(keys[0])))))
     estimates = torch.func.vmap(lambda key: estimator(sample(key)), chunk_size=_checks.count("chunk", chunk))(keys)
@@ -69,3 +70,11 @@ def estimator_quality(
         mse_error=over_trials(lambda x: x.square().std(0) / math.sqrt(kept)),
         failures=trials - kept,
     )
+
+
+def _check_follows_key(sample: Callable[[Key], Tree], keys: Key) -> None:
+    """Under vmap other randomness is drawn once for all trials, which would report no variance."""
+    first, second = (tree.leaves(torch.func.vmap(sample)(keys)) for _ in range(2))
+    ignores_key = all(x.stride(0) == 0 for x in first)  # vmap only expands what does not depend on its input
+    if ignores_key or not all(a.isclose(b, 0, 0, equal_nan=True).all() for a, b in zip(first, second, strict=True)):
+        raise ValueError("`sample` must draw from the key that it is given, with fu.random, and from nothing else")

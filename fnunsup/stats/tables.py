@@ -39,7 +39,7 @@ _LATEX = {
 def to_markdown(frame: "DataFrame", *, digits: int = 4) -> str:
     """A pipe table. Numbers have `digits` significant digits, or more if a row's `low` and `high` need them."""
     header, rows = _cells(frame)
-    lines = [[_markdown(name) for name in header], *(_formatted(header, row, digits, _markdown) for row in rows)]
+    lines = [[_markdown(name) for name in header], *_formatted(header, rows, digits, _markdown)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     right = _numeric_columns(header, rows)
     lines.insert(1, ["-" * (width - 1) + (":" if r else "-") for width, r in zip(widths, right, strict=True)])
@@ -55,7 +55,7 @@ def to_latex(frame: "DataFrame", *, digits: int = 4) -> str:
     import pandas
 
     header, rows = _cells(frame)
-    text = pandas.DataFrame([_formatted(header, row, digits, _latex) for row in rows], columns=[*map(_latex, header)])
+    text = pandas.DataFrame(_formatted(header, rows, digits, _latex), columns=[*map(_latex, header)])
     alignment = "".join("r" if right else "l" for right in _numeric_columns(header, rows))
     return text.to_latex(index=False, escape=False, column_format=alignment)
 
@@ -94,7 +94,20 @@ def _numeric_columns(header: list[str], rows: list[list[Any]]) -> list[bool]:
     return [not any(isinstance(row[i], str) for row in rows) for i in range(len(header))]
 
 
-def _formatted(header: list[str], row: list[Any], digits: int, escape: Callable[[str], str]) -> list[str]:
+def _formatted(header: list[str], rows: list[list[Any]], digits: int, escape: Callable[[str], str]) -> list[list[str]]:
+    lines = [_formatted_row(header, row, digits, escape) for row in rows]
+    # Settings such as 0.99999 and 1 must not read alike. Unlike measurements, they are short when written in full.
+    for i in range(len(header)):
+        readings: dict[str, set[Any]] = {}
+        for row, line in zip(rows, lines, strict=True):
+            readings.setdefault(line[i], set()).add(row[i])
+        for row, line in zip(rows, lines, strict=True):
+            if isinstance(row[i], float) and len(readings[line[i]]) > 1 and float(f"{row[i]:.8g}") == row[i]:
+                line[i] = f"{row[i]:.8g}"
+    return lines
+
+
+def _formatted_row(header: list[str], row: list[Any], digits: int, escape: Callable[[str], str]) -> list[str]:
     least = _checks.count("digits", digits)
     named = dict(zip(header, row, strict=True))
     low, high = named.get("low"), named.get("high")

@@ -149,3 +149,11 @@ def test_bad_input(changes, message):
 def test_minibatches_are_refused():
     with pytest.raises(ValueError, match="batch_size"):
         fu.fit(KEY, likelihood.algorithm(gaussian, START), Z, steps=1, batch_size=10, progress=False)
+
+
+def test_a_probability_above_one_is_not_returned():
+    def log_density(p, x):
+        return torch.distributions.Bernoulli(p).log_prob(x)
+
+    with pytest.raises(ValueError, match="left the params that the distribution allows"):
+        likelihood.fit(fu.random.key(0), torch.ones(10), log_density, 0.5)

@@ -105,3 +105,13 @@ def test_an_iterative_estimator_under_vmap_equals_its_closed_form():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_sample_that_does_not_follow_its_key_is_refused():
+    key, generator = fu.random.key(0), np.random.default_rng(0)
+    for sample in (
+        lambda own: fu.random.normal(key, (9,)),
+        lambda own: fu.random.normal(own, (9,)) + generator.normal(),
+    ):
+        with pytest.raises(ValueError, match="`sample` must draw from the key"):
+            fu.stats.estimator_quality(key, torch.mean, sample, 0, trials=10)

@@ -68,3 +68,9 @@ def test_an_index_is_kept_only_if_it_says_something(write):
     assert "hidden" in write(frame[:0])
     with pytest.raises(TypeError, match="DataFrame"):
         write([1])
+
+
+def test_close_settings_do_not_read_alike():
+    frame = pd.DataFrame({"decay": [0.99999, 0.999999, 1.0], "mean": [1 / 3, 1 / 3 + 1e-9, 0.123456]})
+    cells = [line.replace("|", " ").split() for line in stats.to_markdown(frame).splitlines()[2:]]
+    assert cells == [["0.99999", "0.3333"], ["0.999999", "0.3333"], ["1", "0.1235"]]
