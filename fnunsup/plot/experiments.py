@@ -69,7 +69,7 @@ def sensitivity(
     if numeric and _geometric(sorted(cells)):
         ax.set_xscale("log")
     if not numeric or len(cells) <= 8:
-        ax.set_xticks(list(places.values()), [f"{cell:.4g}" if numeric else _style.text(cell) for cell in cells])
+        ax.set_xticks(list(places.values()), [f"{cell:.7g}" if numeric else _style.text(cell) for cell in cells])
         ax.set_xticks([], minor=True)
     ax.set(xlabel=_style.text(against), ylabel=_name(metric))
     _legend(ax, lines, names, statistic, level)

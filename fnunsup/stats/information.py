@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
 
 from fnunsup import _checks, tree
 from fnunsup.data.arrays import as_tensors, to_tensor
@@ -32,7 +33,12 @@ def fisher_information(
     x = in_float64(as_tensors(x, "x"))
     vector, rebuild = flat(in_float64(params, tree.leaves(x)[0].device))
     shares = _shares(weights, tree.rows(x)).to(vector.device)
-    scores, hessian = derivatives(lambda v: log_densities(log_density, rebuild(v), x), vector, shares)[2:]
+
+    def terms(vector: Tensor) -> Tensor:
+        with _GradientsKept():
+            return log_densities(log_density, rebuild(vector), x)
+
+    scores, hessian = derivatives(terms, vector, shares)[2:]
     information = -hessian if observed else (scores * shares) @ scores.T
     if _checks.readable() and not _checks.plain(information).isfinite().all():
         raise ValueError("`log_density` has no finite derivatives at `params`; check that `x` is in its support")
@@ -133,6 +139,15 @@ def unvalidated() -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(before)
+
+
+class _GradientsKept(TorchFunctionMode):
+    """A parameter that goes through `math.exp` would seem to carry no information."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in ("__float__", "item", "tolist") and args[0].requires_grad:
+            raise ValueError("`log_density` makes a Python number of a parameter; use torch's functions, not math's")
+        return func(*args, **(kwargs or {}))
 
 
 def _shares(weights: Any, rows: int) -> Tensor:

@@ -38,6 +38,8 @@ def paired(scores: Any, baseline: Any, mode: str, *, level: float = 0.95, compar
             f"`scores` and `baseline` must hold one score for each of the same seeds, but have shapes {ours.shape} "
             f"and {theirs.shape}; mark a failed run with NaN"
         )
+    if hasattr(scores, "iloc") and hasattr(baseline, "iloc") and not scores.index.equals(baseline.index):
+        raise ValueError("`scores` and `baseline` have different indexes; align them, or pass arrays to pair in order")
     complete = np.isfinite(ours) & np.isfinite(theirs)
     differences = ours[complete] - theirs[complete]
     n, failures = len(differences), int((~complete).sum())

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -115,3 +117,8 @@ def test_a_sample_that_does_not_follow_its_key_is_refused():
     ):
         with pytest.raises(ValueError, match="`sample` must draw from the key"):
             fu.stats.estimator_quality(key, torch.mean, sample, 0, trials=10)
+
+
+def test_a_parameter_that_leaves_torch_is_refused():
+    with pytest.raises(ValueError, match="not math's"):
+        fu.stats.fisher_information(lambda p, x: p * x - math.exp(p), 0.5, torch.arange(4.0))

@@ -92,3 +92,9 @@ def test_paired_against_scipy():
 def test_ties_and_a_single_pair():
     assert stats.paired([1, 2, 3], [1, 2, 3], "max")[:5] == (0, 0, 0, 1, 0.5)
     np.testing.assert_equal(stats.paired([3], [1], "max"), (2, *[math.nan] * 3, 1, math.nan, math.nan, 1, 0))
+
+
+def test_series_in_another_order_are_not_paired_by_position():
+    scores = pd.Series([1.0, 2.0, 4.0])
+    with pytest.raises(ValueError, match="different indexes"):
+        stats.paired(scores, scores[::-1], "max")
