@@ -1,0 +1,47 @@
+"""Columns at mean 0 and variance 1: z = (x − mean) / scale.
+
+Fit the params on the training rows alone, and transform every split with them.
+
+>>> params = fit(torch.tensor([[1.0, 7.0], [3.0, 7.0]]))
+>>> transform(params, torch.tensor([[4.0, 7.0]]))
+tensor([[2., 0.]])
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup._numerics import row_blocks, widen
+from fnunsup.data.arrays import as_matrix
+
+
+class Params(NamedTuple):
+    mean: Float[Tensor, " features"]
+    scale: Float[Tensor, " features"]
+
+
+def fit(x: Any) -> Params:
+    """Each column's mean and standard deviation (over n), in float64. A constant column gets scale 1."""
+    x = as_matrix(x)
+    first = x[0].double()  # sums about a row are exact for a constant column
+    mean = first + sum((block - first).sum(0) for block in row_blocks(x)) / len(x)
+    variances = torch.stack([(block - mean).square().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
+    # A column that holds both 0.3 and 0.1 + 0.2 is constant: scaling it would turn rounding into a feature.
+    varies = variances > (2 * torch.finfo(torch.float64).eps * mean).square()
+    return Params(mean, torch.where(varies, variances, 1).sqrt())
+
+
+def transform(params: Params, x: Any) -> Tensor:
+    """`x` in standard units. Float64 stays float64."""
+    x = as_matrix(x, features=len(params.mean))
+    dtype = widen(x[:1]).dtype
+    return torch.cat([((block.double() - params.mean) / params.scale).to(dtype) for block in row_blocks(x)])
+
+
+def inverse(params: Params, z: Any) -> Tensor:
+    """Standardised rows, such as centres or samples, back in the units of the data."""
+    z = as_matrix(z, "z", features=len(params.mean))
+    dtype = widen(z[:1]).dtype
+    return torch.cat([(block.double() * params.scale + params.mean).to(dtype) for block in row_blocks(z)])

@@ -1,0 +1,139 @@
+"""Whether a clustering comes back when the data is resampled or perturbed (Hennig, 2007)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from fnunsup import _checks, metrics, random
+from fnunsup._numerics import widen
+from fnunsup.data import as_matrix, standardize
+from fnunsup.evaluate.clusterers import Clusterer, cluster_each, named
+from fnunsup.metrics._labels import encode, overlap
+from fnunsup.models import gmm, kmeans
+from fnunsup.random import Key
+
+Method: TypeAlias = str | Clusterer | Callable[[Key, Tensor], Any]
+
+
+class Stability(NamedTuple):
+    """Each resample's clustering against `labels`, on the rows that it holds."""
+
+    labels: Int[Tensor, " rows"]  # of all rows, unperturbed
+    adjusted_rand: Float[Tensor, " resamples"]
+    # For each cluster in the order of `labels.unique()`, the mean Jaccard index with its likest cluster in a resample.
+    jaccard: Float[Tensor, " clusters"]
+    failures: int  # resamples whose every restart diverged, and which are left out
+
+
+def stability(
+    key: Key,
+    x: Any,
+    k: int | None = None,
+    *,
+    method: Method = "kmeans",
+    resamples: int = 20,
+    fraction: float = 0.8,
+    noise: float = 0.0,
+    labels: Any = None,
+    **options: Any,
+) -> Stability:
+    """Cluster `resamples` altered copies of `x`, and compare each result with the clustering of `x` itself.
+
+    Args:
+        method: "kmeans" or "gmm" with `k` clusters, or a `Clusterer`: all resamples and restarts then train
+            as one sweep. Or any function `(key, x) -> labels`, which is called for each resample.
+        fraction: The share of rows in a resample. They are drawn without replacement, because repeated rows
+            would look like dense clusters.
+        noise: The size of the Gaussian noise added to a resample, in each column's standard deviations.
+        labels: The clustering of `x` to compare with, if it is at hand.
+        options: For the `algorithm` of a named method, such as `covariance`.
+    """
+    x = as_matrix(x).detach()
+    key = random.checked(key).to(x.device)
+    size = resample_size(len(x), resamples, fraction, noise)
+    if isinstance(method, str):
+        if _checks.count("k", k) > size:
+            raise ValueError(f"`k` is {k}, but a resample has only {size} rows; lower `k` or raise `fraction`")
+    elif k is not None or options:
+        raise ValueError(f"{['k', *options][k is None :]} can only go with a named `method`; set them inside your own")
+    elif not isinstance(method, Clusterer) and not callable(method):
+        raise TypeError(f"`method` must be a name, a Clusterer or a function (key, x) -> labels, not {method!r:.60}")
+    clusterer = named(method, k, **options) if isinstance(method, str) else method
+
+    whole_key, *streams = random.split(key, 4)
+    row_keys, noise_keys, fit_keys = (random.split(stream, resamples) for stream in streams)
+    spread = noise * _deviations(x) if noise else None
+
+    def rows(i: int) -> Tensor:
+        return random.permutation(row_keys[i], len(x))[:size].sort().values
+
+    def resample(i: int) -> Tensor:
+        sample = x[rows(i)]
+        if spread is None:
+            return sample
+        return (sample + spread * random.normal(noise_keys[i], sample.shape)).to(widen(x[:1]).dtype)
+
+    if labels is None:
+        labels = cluster_all(whole_key, x, k, method, **options)
+    reference = encode(labels, "labels", len(x))
+    if isinstance(clusterer, Clusterer):
+        results: list[Any] = cluster_each(clusterer, list(fit_keys), resample)
+    else:
+        results = [encode(clusterer(own, resample(i)), "method(key, x)", size).codes for i, own in enumerate(fit_keys)]
+
+    pairs = [
+        (reference.codes[rows(i).cpu().numpy()], encode(result, "assign(params, x)", size).codes)
+        for i, result in enumerate(results)
+        if result is not None
+    ]
+    scores = torch.tensor([metrics.adjusted_rand(*pair) for pair in pairs], dtype=torch.float64, device=x.device)
+    jaccards = np.reshape([_jaccard(*pair, len(reference.names)) for pair in pairs], (-1, len(reference.names)))
+    numbers = reference.names[reference.codes] if reference.names.dtype.kind in "biuf" else reference.codes
+    return Stability(
+        torch.as_tensor(numbers.astype(np.int64), device=x.device),
+        scores,
+        torch.as_tensor(jaccards, device=x.device).nanmean(0),
+        resamples - len(pairs),
+    )
+
+
+def resample_size(rows: int, resamples: int, fraction: float, noise: float) -> int:
+    """The rows in a resample, after checking the settings."""
+    _checks.count("resamples", resamples)
+    _checks.within("noise", noise, 0)
+    _checks.within("fraction", fraction, 0, open_low=True)
+    if not math.isfinite(noise):
+        raise ValueError(f"`noise` must be finite, not {noise}")
+    if not fraction <= 1 or round(fraction * rows) < 2:
+        raise ValueError(f"`fraction` must be at most 1 and keep two or more of the {rows} rows, not be {fraction}")
+    return round(fraction * rows)
+
+
+def cluster_all(key: Key, x: Tensor, k: Any, method: Method, **options: Any) -> Any:
+    """The labels of all rows. A named method gives those of its own `fit`."""
+    if isinstance(method, str):
+        model: Any = {"kmeans": kmeans, "gmm": gmm}[method]
+        return model.assign(model.fit(key, x, k, **options), x)
+    if not isinstance(method, Clusterer):
+        return method(key, x)
+    if (labels := cluster_each(method, [key], lambda _: x)[0]) is None:
+        raise ValueError("every restart of `method` diverged on `x`, so there is no clustering to judge")
+    return labels
+
+
+def _deviations(x: Tensor) -> Tensor:
+    """Of each column, with 0 for a constant one."""
+    return torch.where((x == x[0]).all(0), 0, standardize.fit(x).scale)
+
+
+def _jaccard(reference: np.ndarray, codes: np.ndarray, clusters: int) -> np.ndarray:
+    """For each cluster of the reference, its best intersection over union; NaN if none of its rows was drawn."""
+    table = overlap(reference, codes)
+    best = np.full(clusters, np.nan)
+    np.fmax.at(best, table.a, table.counts / (table.a_sizes[table.a] + table.b_sizes[table.b] - table.counts))
+    return best

@@ -1,0 +1,176 @@
+"""DBSCAN (Ester, Kriegel, Sander and Xu, 1996), in memory linear in the rows whatever `eps` is.
+
+A row is a core if at least `min_samples` rows, itself included, lie within `eps`. Cores within `eps` of
+each other share a cluster. Any other row joins the lowest-numbered cluster that has a core within `eps`,
+or is noise. Clusters are numbered in order of their first core, so the labels are scikit-learn's.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup._numerics import widen
+from fnunsup.data import as_matrix
+from fnunsup.data.rows import unit_rows
+from fnunsup.metrics.distances import squared_tile
+from fnunsup.models._neighborhoods import Neighborhoods
+
+NOISE = -1
+_TREE_FEATURES = 8  # beyond this, products find nearest neighbours faster than a k-d tree
+
+
+def fit(x: Any, eps: float, min_samples: int = 5, *, metric: str = "euclidean") -> Tensor:
+    """Each row's cluster, or −1 for noise. `metric` is "euclidean" or "cosine".
+
+    >>> fit(torch.tensor([[0.0], [1.0], [5.0], [8.0], [9.0]]), 1.0, 2)
+    tensor([ 0,  0, -1,  1,  1])
+    """
+    _checks.within("eps", eps, 0, open_low=True)
+    if math.isnan(eps := float(eps)):
+        raise ValueError("`eps` is NaN; pass a distance, which plot.k_distances helps to choose")
+    min_samples = _checks.count("min_samples", min_samples)
+    x = _points(x, metric)
+    space = Neighborhoods(x.cpu().numpy(), math.sqrt(2 * eps) if metric == "cosine" else eps)
+
+    counts = _count_neighbors(space, min_samples)
+    core = counts >= min_samples
+    components = _connect(space, core)
+    first_core = np.full(len(x), len(x))
+    np.minimum.at(first_core, components[core], space.order[core])
+    labels = np.full(len(x), NOISE)
+    labels[core] = np.unique(first_core[components[core]], return_inverse=True)[1]
+    _attach_borders(space, labels, core, waiting=~core & (counts > 1))
+
+    in_order = np.empty_like(labels)
+    in_order[space.order] = labels
+    return torch.as_tensor(in_order, device=x.device)
+
+
+def k_distances(x: Any, min_samples: int = 5, *, metric: str = "euclidean") -> Tensor:
+    """For each row, the least `eps` that makes it a core, in float64.
+
+    That is the distance to its `min_samples`-th nearest row, counting itself.
+    """
+    from scipy.spatial import KDTree
+
+    x = _points(x, metric)
+    if _checks.count("min_samples", min_samples) > len(x):
+        raise ValueError(f"`min_samples` is {min_samples}, but the data has only {len(x)} rows; lower it")
+    if x.shape[1] <= _TREE_FEATURES:
+        # A tree cannot split equal rows, and more than `min_samples` copies change nothing.
+        distinct, inverse, copies = np.unique(x.cpu().numpy(), axis=0, return_inverse=True, return_counts=True)
+        search = KDTree(distinct.repeat(np.minimum(copies, min_samples), axis=0))
+        found = search.query(distinct, [min_samples], workers=torch.get_num_threads())[0]
+        distances = torch.as_tensor(found[inverse.ravel(), 0], device=x.device)
+    else:
+        distances = torch.cat([_kth_square(rows, x, min_samples) for rows in x.split(512)]).sqrt()
+    return distances.square() / 2 if metric == "cosine" else distances
+
+
+def _points(x: Any, metric: str) -> Tensor:
+    """Rows to compare in Euclidean distance. Between unit rows, 1 − cosine is half its square."""
+    _checks.choice("metric", metric, ("euclidean", "cosine"))
+    x = as_matrix(x).detach()
+    return unit_rows(x, "x") if metric == "cosine" else widen(x)
+
+
+def _kth_square(rows: Tensor, x: Tensor, k: int) -> Tensor:
+    nearest = rows.new_full((len(rows), k), math.inf, dtype=torch.float64)
+    for others in x.split(max(k, 2048)):
+        nearest = torch.cat([nearest, squared_tile(rows, others)], 1).topk(k, largest=False, sorted=False).values
+    return nearest.amax(1)
+
+
+def _count_neighbors(space: Neighborhoods, enough: int) -> np.ndarray:
+    """Each row's neighbours, counted only until there are `enough`."""
+    counts = np.zeros(len(space.points), np.int64)
+    for leaf, rows in enumerate(space.leaves):
+        columns: np.ndarray | None = rows
+        further = space.candidates(leaf, space.around(leaf))
+        while columns is not None:
+            counts[rows] += space.adjacent(rows, columns).sum(1, dtype=np.uint16)
+            rows = rows[counts[rows] < enough]
+            columns = next(further, None) if len(rows) else None
+    return counts
+
+
+def _connect(space: Neighborhoods, core: np.ndarray) -> np.ndarray:
+    """A number for each row, the same for cores that a chain of cores joins."""
+    graph = _Components(space, core)
+    cores = [rows[core[rows]] for rows in space.leaves]
+    occupied = np.array([len(rows) > 0 for rows in cores])
+    for leaf in np.flatnonzero(occupied):
+        near = space.adjacent(cores[leaf], cores[leaf])
+        # Following first neighbours joins most of a leaf, which leaves few edges to list.
+        roots = near.argmax(1)
+        while not np.array_equal(higher := roots[roots], roots):
+            roots = higher
+        graph.link(cores[leaf][roots], cores[leaf], near)
+    graph.merge()
+    for leaf in np.flatnonzero(occupied):
+        rows, others = cores[leaf], space.around(leaf)
+        others = others[(others > leaf) & occupied[others]]
+        if graph.of_leaf[leaf] >= 0:  # nothing is to be learnt from leaves that are already joined to this one
+            others = others[graph.of_leaf[others] != graph.of_leaf[leaf]]
+        for columns in space.candidates(leaf, others):
+            columns = columns[core[columns]]
+            graph.link(graph.of_row[rows], columns, space.adjacent(rows, columns))
+    graph.merge()
+    return graph.of_row
+
+
+def _attach_borders(space: Neighborhoods, labels: np.ndarray, core: np.ndarray, waiting: np.ndarray) -> None:
+    none = len(labels)
+    for leaf, members in enumerate(space.leaves):
+        if len(rows := members[waiting[members]]):
+            lowest = np.full(len(rows), none)
+            for columns in space.candidates(leaf, np.append(leaf, space.around(leaf))):
+                columns = columns[core[columns]]
+                i, j = np.divmod(np.flatnonzero(space.adjacent(rows, columns)), len(columns))
+                np.minimum.at(lowest, i, labels[columns[j]])
+            labels[rows] = np.where(lowest < none, lowest, NOISE)
+
+
+class _Components:
+    """Connected components of a graph whose edges are merged in, and forgotten, before they outnumber the rows.
+
+    A component is named by one of its rows. `of_leaf` is the one that all cores of a leaf share, or −1.
+    """
+
+    def __init__(self, space: Neighborhoods, core: np.ndarray) -> None:
+        self.of_row = np.arange(len(core))
+        self.of_leaf = np.full(len(space.leaves), -1)
+        self._starts, self._core = space.starts, core
+        self._edges: list[np.ndarray] = []
+        self._waiting = 0
+
+    def link(self, rows: np.ndarray, columns: np.ndarray, near: np.ndarray) -> None:
+        """Add the edges of a boolean tile. Where `rows` repeats, its lines of the tile count as one."""
+        order = rows.argsort()
+        distinct, starts = np.unique(rows[order], return_index=True)
+        joined = np.bitwise_or.reduceat(np.packbits(near, axis=1)[order], starts)
+        i, j = np.divmod(np.flatnonzero(np.unpackbits(joined, axis=1, count=len(columns))), len(columns))
+        self._edges.append(np.stack([distinct[i], columns[j]]))
+        self._waiting += len(i)
+        if self._waiting > len(self.of_row) // 2:
+            self.merge()
+
+    def merge(self) -> None:
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        if not self._edges:
+            return
+        rows, ends = len(self.of_row), self.of_row[np.concatenate(self._edges, axis=1)]
+        graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(rows, rows))
+        count, components = connected_components(graph, directed=False)
+        names = np.full(count, rows)
+        np.minimum.at(names, components, np.arange(rows))
+        self.of_row = names[components[self.of_row]]
+        low = np.minimum.reduceat(np.where(self._core, self.of_row, rows), self._starts)
+        high = np.maximum.reduceat(np.where(self._core, self.of_row, -1), self._starts)
+        self.of_leaf, self._edges, self._waiting = np.where(low == high, low, -1), [], 0
