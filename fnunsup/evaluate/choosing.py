@@ -65,7 +65,7 @@ def choose_k(
     ks = _sorted_ks(ks, resample_size(len(x), resamples, fraction, noise) if "stability" in criteria else len(x))
     sample_key, key = random.split(key)
     sample = random.permutation(sample_key, len(x))[: _checks.count("silhouette_rows", silhouette_rows, 2)]
-    options = {"covariance": covariance} if method == "gmm" else {}
+    settings: dict[str, Any] = {"resamples": resamples, "fraction": fraction, "noise": noise, "covariance": covariance}
 
     rows, labels = [], {}
     for k in ks:
@@ -73,7 +73,7 @@ def choose_k(
         own = method if isinstance(method, str) else functools.partial(_with_k, method, k)
         if method == "gmm" or "bic" in criteria:
             mixture = gmm.fit(mixture_key, x, k, covariance=covariance)
-        labels[k] = gmm.assign(mixture, x) if method == "gmm" else cluster_all(fit_key, x, k, own)
+        labels[k] = gmm.assign(mixture, x) if method == "gmm" else cluster_all(fit_key, x, k, own, covariance)
         codes = encode(labels[k], "method(key, x, k)", len(x)).codes
         row: dict[str, float] = {}
         if "elbow" in criteria:
@@ -86,7 +86,6 @@ def choose_k(
         if "stability" in criteria:
             scores, failures = [], 0
             if np.ptp(codes):  # one cluster always comes back, which says nothing
-                settings: dict[str, Any] = {"resamples": resamples, "fraction": fraction, "noise": noise, **options}
                 result = stability(resample_key, x, k if own is method else None, method=own, labels=codes, **settings)
                 scores, failures = result.adjusted_rand.tolist(), result.failures
             mean, low, high = stats.mean(scores)

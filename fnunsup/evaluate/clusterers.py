@@ -28,17 +28,18 @@ class Clusterer(NamedTuple):
     restarts: int = 4
 
 
-def named(method: str, k: Any, **options: Any) -> Clusterer:
-    """A built-in method, with `options` for its `algorithm`. It stops early, since labels settle before params do."""
+def named(method: str, k: Any, covariance: str) -> Clusterer:
+    """A built-in method. It stops early, since labels settle before params do."""
     _checks.choice("method", method, ("kmeans", "gmm"))
     if method == "kmeans":
         stop = plateau("j", "min", tol=1e-6, relative=True)
-        return Clusterer(kmeans.algorithm(k, **options), kmeans.assign, kmeans.cost, stop=stop)
+        return Clusterer(kmeans.algorithm(k), kmeans.assign, kmeans.cost, stop=stop)
 
     def surprise(params: gmm.Params, x: Tensor) -> Tensor:
         return -gmm.log_prob(params, x).sum(dtype=torch.float64)
 
-    return Clusterer(gmm.algorithm(k, **options), gmm.assign, surprise, stop=plateau("log_likelihood", "max", tol=1e-5))
+    stop = plateau("log_likelihood", "max", tol=1e-5)
+    return Clusterer(gmm.algorithm(k, covariance=covariance), gmm.assign, surprise, stop=stop)
 
 
 def cluster_each(clusterer: Clusterer, keys: Sequence[Key], load: Callable[[int], Tensor]) -> list[Tensor | None]:

@@ -40,7 +40,7 @@ def stability(
     fraction: float = 0.8,
     noise: float = 0.0,
     labels: Any = None,
-    **options: Any,
+    covariance: str = "full",
 ) -> Stability:
     """Cluster `resamples` altered copies of `x`, and compare each result with the clustering of `x` itself.
 
@@ -51,7 +51,7 @@ def stability(
             would look like dense clusters.
         noise: The size of the Gaussian noise added to a resample, in each column's standard deviations.
         labels: The clustering of `x` to compare with, if it is at hand.
-        options: For the `algorithm` of a named method, such as `covariance`.
+        covariance: That of "gmm".
     """
     x = as_matrix(x).detach()
     key = random.checked(key).to(x.device)
@@ -59,11 +59,11 @@ def stability(
     if isinstance(method, str):
         if _checks.count("k", k) > size:
             raise ValueError(f"`k` is {k}, but a resample has only {size} rows; lower `k` or raise `fraction`")
-    elif k is not None or options:
-        raise ValueError(f"{['k', *options][k is None :]} can only go with a named `method`; set them inside your own")
+    elif k is not None:
+        raise ValueError("`k` goes only with a named `method`; set it inside your own, and leave it out here")
     elif not isinstance(method, Clusterer) and not callable(method):
         raise TypeError(f"`method` must be a name, a Clusterer or a function (key, x) -> labels, not {method!r:.60}")
-    clusterer = named(method, k, **options) if isinstance(method, str) else method
+    clusterer = named(method, k, covariance) if isinstance(method, str) else method
 
     whole_key, *streams = random.split(key, 4)
     row_keys, noise_keys, fit_keys = (random.split(stream, resamples) for stream in streams)
@@ -79,7 +79,7 @@ def stability(
         return (sample + spread * random.normal(noise_keys[i], sample.shape)).to(widen(x[:1]).dtype)
 
     if labels is None:
-        labels = cluster_all(whole_key, x, k, method, **options)
+        labels = cluster_all(whole_key, x, k, method, covariance)
     reference = encode(labels, "labels", len(x))
     if isinstance(clusterer, Clusterer):
         results: list[Any] = cluster_each(clusterer, list(fit_keys), resample)
@@ -114,11 +114,12 @@ def resample_size(rows: int, resamples: int, fraction: float, noise: float) -> i
     return round(fraction * rows)
 
 
-def cluster_all(key: Key, x: Tensor, k: Any, method: Method, **options: Any) -> Any:
+def cluster_all(key: Key, x: Tensor, k: Any, method: Method, covariance: str) -> Any:
     """The labels of all rows. A named method gives those of its own `fit`."""
+    if method == "gmm":
+        return gmm.assign(gmm.fit(key, x, k, covariance=covariance), x)
     if isinstance(method, str):
-        model: Any = {"kmeans": kmeans, "gmm": gmm}[method]
-        return model.assign(model.fit(key, x, k, **options), x)
+        return kmeans.assign(kmeans.fit(key, x, k), x)
     if not isinstance(method, Clusterer):
         return method(key, x)
     if (labels := cluster_each(method, [key], lambda _: x)[0]) is None:

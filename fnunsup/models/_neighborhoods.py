@@ -11,20 +11,22 @@ import numpy as np
 
 _LEAF = 512  # most rows in a leaf
 _GROUP = 8  # most leaves that one is compared with at once
+_BOX_FEATURES = 16  # beyond this, testing single rows against a box costs more than it saves
 _SLACK = 1 + 1e-9  # so that rounding never rules out a row at exactly the radius
 
 
 class Neighborhoods:
-    """Rows are numbered by their place in `points`, which is `x[order]`."""
+    """Rows are numbered by their place in `x[order]`."""
 
     def __init__(self, x: np.ndarray, radius: float) -> None:
         parts = list(_split(x, np.arange(len(x))))
         self.order = np.concatenate(parts)
-        self.points, self.radius = x[self.order], radius
+        self.radius = radius
+        self._points = x.T.take(self.order, 1)  # features first, or NumPy's inner loops would be a few numbers long
         self.starts = np.cumsum([0] + [len(part) for part in parts[:-1]])
         self.leaves = np.split(np.arange(len(x)), self.starts[1:])
-        self._low = np.minimum.reduceat(self.points, self.starts).astype(float)
-        self._high = np.maximum.reduceat(self.points, self.starts).astype(float)
+        self._low = np.minimum.reduceat(self._points, self.starts, 1).astype(float)
+        self._high = np.maximum.reduceat(self._points, self.starts, 1).astype(float)
         self._reach = radius * radius * _SLACK
 
     def around(self, leaf: int) -> np.ndarray:
@@ -38,8 +40,10 @@ class Neighborhoods:
         """The rows of the `others` that are in reach of this leaf's box, a few leaves at a time."""
         for start in range(0, len(others), _GROUP):
             rows = np.concatenate([self.leaves[other] for other in others[start : start + _GROUP]])
-            points = self.points.take(rows, 0)
-            yield rows[self._gaps(leaf, points, points) <= self._reach]
+            if len(self._points) <= _BOX_FEATURES:
+                points = self._points.take(rows, 1)
+                rows = rows[self._gaps(leaf, points, points) <= self._reach]
+            yield rows
 
     def adjacent(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """A boolean tile: whether each of `rows` is within the radius of each of `columns`."""
@@ -47,25 +51,25 @@ class Neighborhoods:
 
         if not len(rows) or not len(columns):
             return np.zeros((len(rows), len(columns)), bool)
-        x, y = self.points.take(rows, 0), self.points.take(columns, 0)
-        origin = x[len(x) // 2].astype(float)
-        left, right = x - origin, y - origin
-        left_norms, right_norms = _squares(left), _squares(right)
-        ones = np.ones(max(len(x), len(y)))
-        squares = np.c_[-2 * left, left_norms, ones[: len(x)]] @ np.c_[right, ones[: len(y)], right_norms].T
+        x, y = self._points.take(rows, 1), self._points.take(columns, 1)
+        origin = x[:, len(rows) // 2, None].astype(float)
+        left, right = _lifted(x, origin), _lifted(y, origin)
+        error = (len(x) + 4) * 2.0**-49 * (left[-1].max() + right[-1].max())
+        left[:-2] *= -2
+        left[-2], left[-1] = left[-1], 1
+        squares = left.T @ right
         # The product decides all pairs but those within its rounding error of the radius.
-        error = (x.shape[1] + 4) * 2.0**-49 * (left_norms.max() + right_norms.max())
         near = squares <= self.radius * self.radius + error
         sure = squares <= self.radius * self.radius - error
         if np.count_nonzero(near) > np.count_nonzero(sure):
             doubtful = near != sure
             i, j = doubtful.any(1), doubtful.any(0)
-            near[np.ix_(i, j)] = cdist(x[i], y[j]) <= self.radius
+            near[np.ix_(i, j)] = cdist(x.T[i], y.T[j]) <= self.radius
         return near
 
     def _gaps(self, leaf: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """Squared distances from the leaf's box to other boxes."""
-        return _squares(np.maximum(np.maximum(low - self._high[leaf], self._low[leaf] - high), 0))
+        return _squares(np.maximum(np.maximum(low - self._high[:, leaf, None], self._low[:, leaf, None] - high), 0))
 
 
 def _split(x: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -80,5 +84,12 @@ def _split(x: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     yield from _split(x, rows[half:])
 
 
+def _lifted(points: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """The points about `origin` in float64, over a line of ones and a line of their squared norms."""
+    lifted = np.empty((len(points) + 2, points.shape[1]))
+    lifted[-2], lifted[-1] = 1, _squares(np.subtract(points, origin, out=lifted[:-2]))
+    return lifted
+
+
 def _squares(x: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", x, x)
+    return np.einsum("ij,ij->j", x, x)

@@ -87,7 +87,7 @@ def _kth_square(rows: Tensor, x: Tensor, k: int) -> Tensor:
 
 def _count_neighbors(space: Neighborhoods, enough: int) -> np.ndarray:
     """Each row's neighbours, counted only until there are `enough`."""
-    counts = np.zeros(len(space.points), np.int64)
+    counts = np.zeros(len(space.order), np.int64)
     for leaf, rows in enumerate(space.leaves):
         columns: np.ndarray | None = rows
         further = space.candidates(leaf, space.around(leaf))

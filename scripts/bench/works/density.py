@@ -1,4 +1,4 @@
-"""DBSCAN and the silhouette, against scikit-learn."""
+"""DBSCAN and the silhouette, against scikit-learn with the fastest `leaf_size` and `working_memory` that we found."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def our_dbscan(x):
 def sklearn_dbscan(x):
     from sklearn.cluster import DBSCAN
 
-    return lambda: DBSCAN(EPS, min_samples=MIN_SAMPLES, algorithm="kd_tree", n_jobs=-1).fit_predict(x)
+    return lambda: DBSCAN(EPS, min_samples=MIN_SAMPLES, algorithm="kd_tree", leaf_size=60, n_jobs=-1).fit_predict(x)
 
 
 def checksum(x, labels):

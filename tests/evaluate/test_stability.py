@@ -1,0 +1,107 @@
+import math
+
+import pytest
+import torch
+from sklearn.metrics import adjusted_rand_score
+
+import fnunsup as fu
+from fnunsup import evaluate
+from fnunsup.evaluate import clusterers
+from fnunsup.models import dbscan, kmeans
+from tests.helpers import assert_equal, blobs, normal
+
+KEY = fu.random.key(0)
+X, TRUTH = blobs(120, 2, 3, spread=30)
+
+
+@pytest.mark.parametrize("method", ["kmeans", "gmm"])
+def test_true_clusters_always_come_back(method):
+    result = evaluate.stability(KEY, X.numpy(), 3, method=method, resamples=4)
+    assert adjusted_rand_score(result.labels, TRUTH) == 1
+    assert result.adjusted_rand.tolist() == [1] * 4
+    assert result.jaccard.tolist() == [1] * 3
+    assert result.failures == 0
+
+
+def test_the_halves_of_a_split_cluster_do_not():
+    x, truth = blobs(240, 10, 3, spread=30)
+    result = evaluate.stability(KEY, x, 4, resamples=6)
+    whole = result.labels.bincount() == 80
+    assert result.jaccard[whole].mean() > result.jaccard[~whole].mean() + 0.1
+    assert result.adjusted_rand.mean() < 0.9
+
+
+def test_scores_by_hand_for_a_method_that_merges_two_clusters():
+    x, labels = torch.arange(8.0)[:, None], [7, 7, 9, 9, 9, 9, -1, -1]
+    result = evaluate.stability(KEY, x, method=lambda key, x: x[:, 0] > 5, labels=labels, fraction=1, resamples=2)
+    assert result.jaccard.tolist() == pytest.approx([1, 2 / 6, 4 / 6])
+    assert result.adjusted_rand.tolist() == pytest.approx([adjusted_rand_score(labels, [0] * 6 + [1] * 2)] * 2)
+    assert result.labels.tolist() == labels
+
+
+def test_resamples_differ_hold_no_row_twice_and_get_noise_in_each_columns_units():
+    x, seen = normal(0, 2000, 3) * torch.tensor([1e-6, 1e6, 0]), []
+
+    def record(key, x):
+        seen.append((key.item(), x))
+        return x[:, 0] > 0
+
+    evaluate.stability(KEY, x, method=record, resamples=2, fraction=0.5)
+    assert [len(rows.unique(dim=0)) for _, rows in seen] == [2000, 1000, 1000]
+    assert len({key for key, _ in seen}) == 3 and not torch.equal(seen[1][1], seen[2][1])
+    result = evaluate.stability(KEY, x, method=record, resamples=1, fraction=1, noise=0.1)
+    torch.testing.assert_close((seen[-1][1] - x).std(0), 0.1 * x.std(0), rtol=0.05, atol=0)
+    flipped = math.atan(0.1) / math.pi  # the chance that the noise changes a normal number's sign
+    assert result.adjusted_rand.item() == pytest.approx((1 - 2 * flipped) ** 2, abs=0.05)
+
+
+def test_dbscan_as_a_function():
+    result = evaluate.stability(KEY, X, method=lambda key, x: dbscan.fit(x, 3, 3), resamples=3)
+    assert result.adjusted_rand.tolist() == [1] * 3
+
+
+def test_the_sweep_equals_a_loop_of_fits_whatever_the_chunks(monkeypatch):
+    x, algorithm = normal(0, 60, 2, dtype=torch.float64), kmeans.algorithm(4)
+
+    def loop(key, x):
+        keys = [fu.random.key(seed) for seed in fu.random.split(key, 2).tolist()]
+        fits = [fu.fit(own, algorithm, x, steps=3, progress=False).params for own in keys]
+        return kmeans.assign(min(fits, key=lambda params: kmeans.cost(params, x)), x)
+
+    batched = evaluate.Clusterer(algorithm, kmeans.assign, kmeans.cost, steps=3, restarts=2)
+    expected = evaluate.stability(KEY, x, method=loop, resamples=3, noise=0.1)
+    assert_equal(evaluate.stability(KEY, x, method=batched, resamples=3, noise=0.1), expected)
+    monkeypatch.setattr(clusterers, "_ELEMENTS", 1)
+    assert_equal(evaluate.stability(KEY, x, method=batched, resamples=3, noise=0.1), expected)
+
+
+def test_a_resample_that_diverges_is_counted_and_left_out():
+    def step(key, state, x):  # fails on any resample that holds the first row
+        return fu.State(state.params / x.min(), ()), {}
+
+    algorithm = fu.Algorithm(lambda key, x, params=None: fu.State(torch.ones(()), ()), step)
+    fragile = evaluate.Clusterer(algorithm, lambda params, x: x[:, 0] > 9, lambda params, x: params, steps=1)
+    x = torch.arange(20.0)[:, None]
+    result = evaluate.stability(KEY, x, method=fragile, labels=x[:, 0] > 9, fraction=0.5, resamples=10)
+    assert 0 < result.failures < 10
+    assert result.adjusted_rand.tolist() == [1] * (10 - result.failures)
+    with pytest.raises(ValueError, match="diverged"):
+        evaluate.stability(KEY, x, method=fragile)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "`k`"),
+        ({"k": 100}, "only 96 rows"),
+        ({"k": 2, "fraction": 1.5}, "fraction"),
+        ({"k": 2, "noise": math.nan}, "noise"),
+        ({"k": 2, "method": "ward"}, "method"),
+        ({"k": 2, "method": lambda key, x: x[:, 0] > 0}, "`k` goes only"),
+        ({"method": kmeans.algorithm(2)}, "Clusterer"),
+        ({"method": lambda key, x: TRUTH}, "120 labels for 96 rows"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        evaluate.stability(KEY, X, **options)
