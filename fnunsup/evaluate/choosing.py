@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 # Each criterion, and its column of the table.
 COLUMNS = {"elbow": "within_squares", "silhouette": "silhouette", "bic": "bic", "stability": "stability"}
-_BEND = 2.0  # the least ratio of slopes that counts as an elbow; a uniform square reaches 1.5
-_TIED = 0.01  # stabilities this close count as equal
+_BEND = 2.0  # how much steeper the curve must have been before an elbow than it typically is after
+_TIED = 0.1  # stabilities within this over k count as equal; one cluster in k can move the index by about 1 / k
 
 
 class KComparison(NamedTuple):
@@ -116,7 +116,7 @@ def _best(criterion: str, scores: "Series", x: Tensor) -> int | None:
     if criterion == "elbow":
         return _elbow({1: metrics.within_squares(x, np.zeros(len(x), int)), **scores.to_dict()})
     if criterion == "stability":  # unions of true clusters are stable too, so take the finest
-        return int(scores.index[scores >= scores.max() - _TIED].max())
+        return int(scores.index[scores >= scores.max() - _TIED / scores.index].max())
     return int(scores.idxmin() if criterion == "bic" else scores.idxmax())
 
 
@@ -133,4 +133,5 @@ def _elbow(costs: dict[int, float]) -> int | None:
         return None
     later = np.maximum.accumulate(slopes[::-1])[::-1][1:]
     ratios = slopes[:-1] / np.maximum(later, slopes.max() / 20)  # a slope near 0 must not make a bend of noise
-    return ks[1 + ratios.argmax()] if ratios.max() >= _BEND else None
+    bend = 1 + ratios.argmax()
+    return ks[bend] if slopes[:bend].max() >= _BEND * np.median(slopes[bend:]) else None

@@ -103,7 +103,7 @@ def _connect(space: Neighborhoods, core: np.ndarray) -> np.ndarray:
     graph = _Components(space, core)
     cores = [rows[core[rows]] for rows in space.leaves]
     occupied = np.array([len(rows) > 0 for rows in cores])
-    for leaf in np.flatnonzero(occupied):
+    for leaf in np.flatnonzero(occupied).tolist():
         near = space.adjacent(cores[leaf], cores[leaf])
         # Following first neighbours joins most of a leaf, which leaves few edges to list.
         roots = near.argmax(1)
@@ -111,7 +111,7 @@ def _connect(space: Neighborhoods, core: np.ndarray) -> np.ndarray:
             roots = higher
         graph.link(cores[leaf][roots], cores[leaf], near)
     graph.merge()
-    for leaf in np.flatnonzero(occupied):
+    for leaf in np.flatnonzero(occupied).tolist():
         rows, others = cores[leaf], space.around(leaf)
         others = others[(others > leaf) & occupied[others]]
         if graph.of_leaf[leaf] >= 0:  # nothing is to be learnt from leaves that are already joined to this one

@@ -95,7 +95,7 @@ def k_distances(
         label = f"eps = {float(eps):g}: {(distances <= float(eps)).mean():.1%} of rows are cores"
         ax.axhline(float(eps), color=_style.COLORS[3], linestyle="--", label=label)
         ax.legend(loc="upper left", fontsize="small")
-    ax.set(xlabel="rows, sorted", ylabel=f"{metric} distance that holds {min_samples} rows", ylim=(0, None))
+    ax.set(xlabel="rows, sorted", ylabel=f"least eps that holds {min_samples} rows", ylim=(0, None))
     return ax
 
 
@@ -108,7 +108,7 @@ def k_comparison(comparison: KComparison, *, axes: "Sequence[Axes] | None" = Non
     if axes is None:
         columns = 2 if len(best) == 4 else len(best)
         lines = math.ceil(len(best) / columns)
-        axes = plt.subplots(lines, columns, figsize=(4 * columns, 3 * lines), layout="constrained")[1]
+        axes = plt.subplots(lines, columns, figsize=(4.5 * columns, 3.3 * lines), layout="constrained")[1]
     panels = list(np.ravel(np.array(axes, dtype=object)))
     if len(panels) != len(best):
         raise ValueError(f"`axes` has {len(panels)} panels for {len(best)} criteria; pass one for each")

@@ -4,6 +4,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
+from sklearn.datasets import load_iris
 from sklearn.metrics import adjusted_rand_score, silhouette_score
 from sklearn.mixture import GaussianMixture
 
@@ -51,7 +52,9 @@ def test_a_row_of_the_table_does_not_depend_on_the_other_ks():
         (X, range(1, 9), 3),
         (1e-20 * X, range(3, 9), 3),
         (X[:3].repeat(9, 1), range(1, 7), 3),  # J reaches 0
+        (load_iris().data, range(1, 9), 3),
         (X, [1, 2], None),
+        (fu.random.uniform(KEY, (600, 2)), range(1, 9), None),
         (normal(0, 600, 2), range(1, 9), None),
         (torch.ones(9, 2), range(1, 5), None),
     ],

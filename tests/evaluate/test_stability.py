@@ -24,7 +24,7 @@ def test_true_clusters_always_come_back(method):
 
 
 def test_the_halves_of_a_split_cluster_do_not():
-    x, truth = blobs(240, 10, 3, spread=30)
+    x = blobs(240, 10, 3, spread=30)[0]
     result = evaluate.stability(KEY, x, 4, resamples=6)
     whole = result.labels.bincount() == 80
     assert result.jaccard[whole].mean() > result.jaccard[~whole].mean() + 0.1

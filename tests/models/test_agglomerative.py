@@ -11,6 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from fnunsup.models import agglomerative
 from tests.helpers import normal
+from tests.memory import numpy_peak
 
 LINKAGES = ["single", "complete", "average", "ward"]
 
@@ -56,6 +57,12 @@ def test_duplicate_rows():
 def test_tied_heights_still_give_k_clusters(linkage):
     params = agglomerative.hierarchy(torch.arange(12)[:, None], linkage=linkage)
     assert [len(agglomerative.cut(params, k).unique()) for k in range(1, 13)] == list(range(1, 13))
+
+
+def test_memory_is_what_the_limit_assumes():
+    agglomerative.fit(normal(0, 9, 2), 3)  # imports are not counted
+    _, peak = numpy_peak(lambda: agglomerative.fit(normal(0, 1500, 2), 3))
+    assert peak == pytest.approx(8 * 1500**2, rel=0.1)
 
 
 def test_one_row():

@@ -4,7 +4,7 @@ import numpy as np
 
 from works import Work
 
-EPS, MIN_SAMPLES = 0.05, 10
+EPS, WIDE_EPS, MIN_SAMPLES = 0.05, 7.5, 10
 
 
 def towns(rows):
@@ -26,6 +26,18 @@ def sklearn_dbscan(x):
     from sklearn.cluster import DBSCAN
 
     return lambda: DBSCAN(EPS, min_samples=MIN_SAMPLES, algorithm="kd_tree", leaf_size=60, n_jobs=-1).fit_predict(x)
+
+
+def our_wide_dbscan(data):
+    from fnunsup.models import dbscan
+
+    return lambda: dbscan.fit(data[0], WIDE_EPS, MIN_SAMPLES).numpy()
+
+
+def sklearn_wide_dbscan(data):
+    from sklearn.cluster import DBSCAN
+
+    return lambda: DBSCAN(WIDE_EPS, min_samples=MIN_SAMPLES, algorithm="brute", n_jobs=-1).fit_predict(data[0])
 
 
 def checksum(x, labels):
@@ -54,5 +66,13 @@ def sklearn_silhouette(data):
 
 WORKS = [
     Work("dbscan", 200_000, towns, {"fnunsup": our_dbscan, "scikit-learn": sklearn_dbscan}, checksum, tolerance=0),
+    Work(
+        "dbscan-wide",
+        20_000,
+        labelled_blobs,
+        {"fnunsup": our_wide_dbscan, "scikit-learn": sklearn_wide_dbscan},
+        checksum,
+        tolerance=0,
+    ),
     Work("silhouette", 20_000, labelled_blobs, {"fnunsup": our_silhouette, "scikit-learn": sklearn_silhouette}),
 ]
