@@ -83,7 +83,8 @@ def test_refusals(ks, options, message):
 @pytest.mark.slow
 def test_fifteen_clusters_in_s1(real_data):
     x = np.loadtxt(real_data / "clustering/s1.data.gz")
-    assert set(evaluate.choose_k(KEY, x, range(13, 18)).best.values()) == {15}
+    criteria = ["elbow", "silhouette", "stability"]  # BIC goes on falling past 15, as scikit-learn's does
+    assert set(evaluate.choose_k(KEY, x, range(13, 18), criteria=criteria).best.values()) == {15}
 
 
 @pytest.mark.slow

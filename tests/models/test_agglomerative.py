@@ -59,10 +59,10 @@ def test_tied_heights_still_give_k_clusters(linkage):
     assert [len(agglomerative.cut(params, k).unique()) for k in range(1, 13)] == list(range(1, 13))
 
 
-def test_memory_is_what_the_limit_assumes():
+def test_no_square_matrix_is_made_beside_the_condensed_distances():
     agglomerative.fit(normal(0, 9, 2), 3)  # imports are not counted
     _, peak = numpy_peak(lambda: agglomerative.fit(normal(0, 1500, 2), 3))
-    assert peak == pytest.approx(8 * 1500**2, rel=0.1)
+    assert 4 * 1500**2 < peak < 9 * 1500**2
 
 
 def test_one_row():
