@@ -1,0 +1,152 @@
+"""Projection pursuit (Friedman and Tukey, 1974): the view of the data that an index finds most interesting.
+
+It maximises index((x − mean)·componentsᵀ) over projections whose `k` coordinates are uncorrelated with
+variance 1, so that the index sees only shape. Params are always float64.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, _describe, random
+from fnunsup.data import as_matrix
+from fnunsup.metrics.independence import negentropy
+from fnunsup.models import _sphering
+from fnunsup.models._restarts import best_restart
+from fnunsup.models._signs import signs
+from fnunsup.models._sphering import Params, inverse_transform, orthonormal, transform
+from fnunsup.random import Key
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.stopping import plateau
+
+__all__ = ["Params", "algorithm", "fit", "holes", "inverse_transform", "non_gaussianity", "transform"]
+
+# Takes the projected rows, [rows, k] in float64, and gives a scalar, or a value for each coordinate to sum.
+Index: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def non_gaussianity(y: Tensor) -> Tensor:
+    """The log-cosh negentropy of each coordinate, which finds both clusters and heavy tails."""
+    return negentropy(y, method="logcosh")
+
+
+def holes(y: Tensor) -> Tensor:
+    """High if few rows are near the centre (Cook, Buja and Cabrera, 1993), and 0 for a Gaussian."""
+    return 1 - 2 ** (y.shape[1] / 2) * (-0.5 * y.square().sum(1)).exp().mean()
+
+
+def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | None = None) -> Algorithm:
+    """Gradient ascent over orthonormal frames, with Barzilai and Borwein's step. The metric "index" never falls.
+
+    With `dimensions`, the search keeps to that many principal components.
+    """
+    k = _checks.count("k", k)
+    if not callable(index):
+        raise TypeError(f"`index` must be a function of the projected rows, not {index!r}")
+
+    def init(key: Key, data: Tensor, params: Params | None = None) -> State:
+        basis = _sphering.sphere(as_matrix(data, "data"), dimensions, "dimensions")
+        real = basis.components.any(1)
+        if _checks.readable() and (rank := int(_checks.plain(real.sum()).min())) < k:
+            raise ValueError(f"`k` is {k}, but there are only {rank} directions to search; lower it")
+        if params is None:
+            frame = random.normal(key, (k, len(real)), dtype=torch.float64) * real
+        elif params.components.shape == (k, len(basis.mean)):
+            frame = params.components.double() @ basis.mixing
+        else:
+            raise ValueError(f"`params` must have components of shape {(k, len(basis.mean))}")
+        frame, zeros = orthonormal(frame), torch.zeros_like(frame)
+        carry = {"basis": basis, "moved": zeros, "gradient": zeros, "angle": frame.new_full((), 0.5)}
+        return State(_in_basis(frame, basis), carry | {"rows": frame.new_empty(len(data), 0)})
+
+    def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
+        params, carry = state
+        _sphering.check_full_batch(batch, len(carry["rows"]))
+        x, basis = _sphering.centered(batch), carry["basis"]
+
+        def value_of(frame: Tensor) -> Tensor:
+            # An index may refuse NaN, which would stop the other runs too.
+            return _total(index, x @ (frame.nan_to_num(0, 0, 0) @ basis.components).T) + 0 * frame.sum()
+
+        frame = params.components @ basis.mixing
+        gradient, value = torch.func.grad_and_value(value_of)(frame)
+        gradient = gradient - (gradient @ frame.T + frame @ gradient.T) / 2 @ frame  # along the constraint
+        size = gradient.norm().clamp(min=1e-300)
+        curvature = (carry["moved"] * (carry["gradient"] - gradient)).sum()
+        angle = torch.where(curvature > 0, carry["moved"].square().sum() / curvature * size, carry["angle"])
+        angles = angle.clamp(1e-12, 1) * frame.new_tensor([1, 1 / 4, 1 / 32])
+        trials = orthonormal(frame + angles[:, None, None] * gradient / size)
+        better = torch.func.vmap(value_of)(trials) > value
+        first = better.byte().argmax()[None]
+        new = torch.where(better.any(), trials.index_select(0, first)[0], frame + 0 * gradient)
+        angle = torch.where(better.any(), 4 * angles.index_select(0, first)[0], angles[-1] / 8)
+        carry = carry | {"moved": new - frame, "gradient": gradient, "angle": angle}
+        return State(_in_basis(new, basis), carry), {"index": value}
+
+    def evaluate(params: Params, key: Key, x: Tensor) -> Info:
+        return {"index": _total(index, transform(params, x.double()))}
+
+    description = _describe.call("projection_pursuit", k, index=index, dimensions=dimensions)
+    return Algorithm(init, step, evaluate, description)
+
+
+def fit(
+    key: Key,
+    x: Any,
+    k: int = 1,
+    *,
+    index: Index = non_gaussianity,
+    dimensions: int | None = None,
+    restarts: int = 16,
+    steps: int = 1000,
+    tol: float = 1e-12,
+) -> Params:
+    """The best projection of all restarts. `tol` is a share of the index.
+
+    As far as the index allows, the best coordinate comes first and each column of `mixing` has its
+    largest entry positive.
+    """
+    x = as_matrix(x)
+    basis = _sphering.without_null(_sphering.sphere(x, dimensions, "dimensions"))
+    z = transform(basis, x.double())
+    search = algorithm(k, index=index, dimensions=z.shape[1])
+    if k <= z.shape[1] and not torch.func.grad(lambda y: _total(index, y))(z[:, :k]).any():
+        raise ValueError("`index` has no gradient; compute it with differentiable torch operations, and do not detach")
+    best = best_restart(
+        key,
+        search,
+        z,
+        restarts=restarts,
+        steps=steps,
+        stop=plateau("index", "max", tol=tol, patience=5, relative=True),
+        score=lambda params: _total(index, transform(params, z)),
+    )
+    y, params = transform(best, z), _sphering.composed(best, basis)
+    value, flips, order = _total(index, y), y.new_ones(k), torch.arange(k, device=y.device)
+
+    def keeps_value(y: Tensor) -> bool:
+        return bool(_total(index, y) >= value - 1e-9 * value.abs())
+
+    for i in (signs(params.mixing.T)[:, 0] < 0).nonzero()[:, 0]:
+        if keeps_value(y * (flipped := torch.where(order == i, -1, flips))):
+            flips = flipped
+    ranking = index(y * flips).expand(k).argsort(descending=True, stable=True)
+    order = ranking if keeps_value((y * flips)[:, ranking]) else order
+    return _sphering.arranged(params, order, flips[order])
+
+
+def _in_basis(frame: Tensor, basis: Params) -> Params:
+    return Params(basis.mean, frame @ basis.components, basis.mixing @ frame.T)
+
+
+def _total(index: Index, y: Tensor) -> Tensor:
+    value = index(y)
+    if not isinstance(value, Tensor) or value.shape not in ((), y.shape[1:]) or not value.is_floating_point():
+        got = f"{value.dtype} of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(
+            f"`index` must give a floating-point tensor, a scalar or one value per coordinate, not {got}; "
+            "compute it with torch, and average over the rows"
+        )
+    return value.sum()
