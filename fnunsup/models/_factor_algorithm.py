@@ -27,7 +27,7 @@ def masked(x: Any) -> Tree:
         values, observed = as_matrix(x["values"], "values"), as_matrix(x["observed"], "observed")
         _checks.same_shape(values=values, observed=observed)
         return {"values": values, "observed": observed.bool()}
-    x = to_tensor(x.astype(np.float64).filled(np.nan) if np.ma.isMaskedArray(x) else x, "x")
+    x = to_tensor(np.ma.filled(x.astype(np.float64), np.nan) if np.ma.isMaskedArray(x) else x, "x")
     gaps = x.isnan()
     return {"values": as_matrix(x.masked_fill(gaps, 0)), "observed": ~gaps}
 

@@ -105,7 +105,9 @@ def varimax(params: Params, *, normalize: bool = True) -> Params:
     return _signed(params._replace(loadings=params.loadings @ rotation.index_select(1, order)))
 
 
-def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 2000, tol: float = 1e-10, **options: Any) -> Params:
+def fit(
+    key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 2000, tol: float = 1e-10, **options: Any
+) -> Params:
     """The most likely of all restarts. `tol` is in nats per row, and `options` are those of `algorithm`.
 
     The factors are rotated so that Λᵀ·Ψ⁻¹·Λ is diagonal and falling. Each one's largest standardised

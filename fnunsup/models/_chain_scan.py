@@ -1,0 +1,199 @@
+"""The recursions of a Markov chain, parallel in time.
+
+All sequences lie end to end, and where one starts the chain forgets its state. That one line is cut into
+blocks, which advance together: first to find each block's transfer matrix, then, once a tree over those
+has given every block its incoming message, to find the messages inside it. Messages are
+[states, blocks], in float64.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup.models._chain_layout import Layout
+
+T = TypeVar("T")
+
+# Stands in for log 0, so that no difference or gradient is NaN and an impossible sequence harms no other.
+NEVER = -1e200
+# If no transition is rarer than this, a likelihood under e⁻¹⁸⁰ of its step's best cannot change a result.
+# Then probabilities can be rescaled at each step, which is much faster than adding logarithms.
+RAREST = 1e-30
+
+
+class Arithmetic(NamedTuple):
+    """How to add and multiply probabilities that are held as they are, or as logarithms."""
+
+    zero: float
+    one: float
+    from_log: Callable[[Tensor], Tensor]
+    to_log: Callable[[Tensor], Tensor]
+    times: Callable[[Tensor, Tensor], Tensor]
+    over: Callable[[Tensor, Tensor], Tensor]
+    total: Callable[[Tensor, int], Tensor]
+
+    def product(self, matrix: Tensor, x: Tensor) -> Tensor:
+        """Of a matrix and the first axis of `x`."""
+        flat = x.flatten(1)
+        return (matrix @ flat if self is SCALED else self.total(matrix[:, :, None] + flat, 1)).view_as(x)
+
+    def relative(self, x: Tensor) -> Tensor:
+        """Over the largest along the first axis."""
+        return self.over(x, x.detach().amax(0))
+
+
+SCALED = Arithmetic(0.0, 1.0, torch.exp, torch.log, torch.mul, torch.div, torch.sum)
+LOG = Arithmetic(NEVER, 0.0, torch.positive, torch.positive, torch.add, torch.sub, torch.logsumexp)
+MAX = LOG._replace(total=torch.amax)
+
+
+def safe_log(p: Tensor) -> Tensor:
+    return torch.where(p == 0, NEVER, torch.where(p == 0, 1, p).log())
+
+
+def can_scale(initial: Tensor, transitions: Tensor) -> bool:
+    return _checks.readable() and not any((_checks.plain(p) < 0.5 * RAREST).any() for p in (initial, transitions))
+
+
+def normalized(p: Tensor) -> Tensor:
+    """Float32 probabilities miss a sum of 1 by enough to show on a long sequence."""
+    return p / p.detach().sum(-1, keepdim=True)
+
+
+class Chain:
+    """The forward pass, which is run at once, and the backward pass, which is `smooth`.
+
+    `filtered` lists p(state | the past and present) for each step of the blocks, in `arithmetic`.
+    """
+
+    def __init__(
+        self,
+        initial: Tensor,
+        transitions: Tensor,
+        log_likelihoods: Iterable[Tensor],
+        layout: Layout,
+        arithmetic: Arithmetic,
+    ) -> None:
+        """`log_likelihoods` comes in the pieces of `layout.pieces`, each [states, its steps]."""
+        self.layout, self.arithmetic = layout, arithmetic
+        self.initial, self.transitions = (arithmetic.from_log(safe_log(normalized(p))) for p in (initial, transitions))
+        self.evidence: list[Tensor] = []
+        self._highest = []
+        for piece in log_likelihoods:
+            self._highest.append(piece.detach().amax(0).clamp(min=NEVER))
+            logs = piece - self._highest[-1]
+            if arithmetic is SCALED:  # exp2 takes a third of the time of exp
+                evidence = logs.clamp_min_(-180).mul_(math.log2(math.e)).exp2_()
+            else:
+                evidence = logs.clamp_min_(NEVER)
+            self.evidence += evidence.split(layout.blocks, 1)
+
+        before = after = initial.new_full((len(initial), layout.blocks), arithmetic.one)
+        if layout.linked:
+            before, after = _borders(*self._transfers(), arithmetic)
+        self.before, self.after = (arithmetic.over(x, arithmetic.total(x, 0)) for x in (before, after))
+
+        message, self.filtered, self.totals = self.before, [], []
+        for evidence, first in zip(self.evidence, layout.restarts, strict=True):
+            message = self._advance(message, self.initial[:, None], evidence, first)
+            self.totals.append(arithmetic.total(message, 0))
+            message = arithmetic.over(message, self.totals[-1])
+            self.filtered.append(message)
+
+    def log_increments(self) -> Tensor:
+        """log p(observation | the past), in the order of time."""
+        increments = self.layout.join(self.arithmetic.to_log(torch.cat(self.totals)) + torch.cat(self._highest))
+        return torch.where(increments < 0.1 * NEVER, -torch.inf, increments)
+
+    def log_likelihood(self) -> Tensor:
+        """The sum of `log_increments`, with fewer logarithms and copies."""
+        if self.arithmetic is not SCALED:
+            return self.log_increments().sum()
+        size, total = self.layout.piece_length, self.initial.new_zeros(())
+        for i, highest in enumerate(self._highest):
+            logs = torch.cat(self.totals[i * size : (i + 1) * size]).log() + highest
+            total = total + logs @ self.layout.real[i * size : (i + 1) * size].flatten().double()
+        return torch.where(total < 0.1 * NEVER, -torch.inf, total)
+
+    def _advance(self, message: Tensor, initial: Tensor, evidence: Tensor, first: Tensor | None) -> Tensor:
+        predicted = self.arithmetic.product(self.transitions.T, message)
+        return self.arithmetic.times(predicted if first is None else torch.where(first, initial, predicted), evidence)
+
+    def _transfers(self) -> tuple[Tensor, Tensor]:
+        """For each state before each block: p(last state | block), [to, from, blocks], and p(block) up to a factor."""
+        arithmetic, restarts = self.arithmetic, self.layout.restarts
+        identity = torch.eye(len(self.initial), dtype=torch.float64, device=self.initial.device)
+        matrices = arithmetic.from_log(safe_log(identity))[:, :, None].expand(-1, -1, self.layout.blocks)
+        weights = torch.full_like(matrices[0], arithmetic.one)
+        for t, evidence in enumerate(self.evidence, 1):
+            matrices = self._advance(matrices, self.initial[:, None, None], evidence[:, None], restarts[t - 1])
+            # A step loses a factor of RAREST at most, so six cannot underflow. A restart needs sums of 1.
+            if t % 6 == 0 or t == len(restarts) or restarts[t] is not None:
+                totals = arithmetic.total(matrices, 0)
+                matrices = arithmetic.over(matrices, totals)
+                weights = arithmetic.relative(
+                    arithmetic.times(weights, totals if arithmetic is SCALED else arithmetic.relative(totals))
+                )
+        return matrices, weights
+
+    def smooth(self, use: Callable[[int, Tensor], T]) -> tuple[list[T], Tensor]:
+        """`use(i, p(state | the whole sequence))` for each piece i, and the expected count of each transition."""
+        arithmetic, layout, transitions = self.arithmetic, self.layout, self.transitions
+        future = arithmetic.over(self.after, arithmetic.total(arithmetic.times(self.filtered[-1], self.after), 0))
+        future = torch.where(layout.real[-1], future, arithmetic.zero)  # padding gets no posterior
+        results, piece, counts = [], [], torch.zeros_like(transitions)
+        for t in reversed(range(layout.length)):
+            piece.append(arithmetic.times(self.filtered[t], future))
+            if t % layout.piece_length == 0:
+                joined, piece = torch.cat(piece[::-1], 1), []
+                results.append(use(t // layout.piece_length, joined if arithmetic is SCALED else joined.exp()))
+            first, previous = layout.restarts[t], self.filtered[t - 1] if t else self.before
+            ratios = arithmetic.times(arithmetic.over(self.evidence[t], self.totals[t]), future)
+            ratios = ratios if first is None else torch.where(first, arithmetic.zero, ratios)
+            if arithmetic is SCALED:
+                counts = counts + previous @ ratios.T
+            else:
+                counts = counts + (previous[:, None] + transitions[:, :, None] + ratios).exp().sum(2)
+            future = arithmetic.product(transitions, ratios)
+            future = future if first is None else torch.where(first, arithmetic.one, future)
+        return results[::-1], counts * transitions if arithmetic is SCALED else counts
+
+
+def _borders(matrices: Tensor, weights: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
+    """The forward message into each block and the backward message into its end, up to a factor.
+
+    Neighbouring blocks are merged, the problem is solved for the pairs, and the gaps are filled in.
+    """
+    blocks, times, total, relative = weights.shape[1], arithmetic.times, arithmetic.total, arithmetic.relative
+    if blocks == 1:
+        return torch.full_like(weights, arithmetic.one), torch.full_like(weights, arithmetic.one)
+    if blocks % 2:  # a last block that says nothing
+        matrices, weights = (
+            torch.cat([x, torch.full_like(x[..., :1], arithmetic.one)], -1) for x in (matrices, weights)
+        )
+    left, right, left_weights, right_weights = (x[..., i::2].contiguous() for x in (matrices, weights) for i in (0, 1))
+    middle = times(left, right_weights[:, None])
+    gains = total(middle, 0)
+    merged = total(times(right[:, :, None], arithmetic.over(middle, gains)), 1)
+    before, after = _borders(merged, relative(times(left_weights, relative(gains))), arithmetic)
+    before_right = relative(total(times(left, relative(times(before, left_weights))), 1))
+    after_left = relative(times(right_weights, relative(total(times(right, after[:, None]), 0))))
+    return _interleave(before, before_right)[:, :blocks], _interleave(after_left, after)[:, :blocks]
+
+
+def follow(maps: Tensor) -> Tensor:
+    """The path s[t] = maps[t, s[t − 1]], for `maps` [steps, states] whose first row is constant."""
+    steps = len(maps)
+    if steps == 1:
+        return maps[:, 0]
+    even, odd = (torch.cat([maps, maps[:1]]) if steps % 2 else maps).unflatten(0, (-1, 2)).unbind(1)
+    at_odd = follow(odd.gather(1, even))
+    return _interleave(even.gather(1, at_odd.roll(1)[:, None])[:, 0], at_odd)[:steps]
+
+
+def _interleave(a: Tensor, b: Tensor) -> Tensor:
+    return torch.stack([a, b], -1).flatten(-2)
