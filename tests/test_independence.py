@@ -20,7 +20,9 @@ def test_cumulants_of_a_coin_follow_their_recurrence():
         wanted.append(p * (1 - p) * wanted[-1].deriv())
     x = torch.tensor([1, 0, 0, 0], dtype=torch.uint8)
     assert cumulants(x, 6).tolist() == pytest.approx([k(0.25) for k in wanted])
-    assert_close(cumulants(torch.stack([x + 30000.0, 0 * x + 0.1], 1), 6)[1:], cumulants(x, 6)[1:, None] * torch.tensor([1, 0]))
+    assert_close(
+        cumulants(torch.stack([x + 30000.0, 0 * x + 0.1], 1), 6)[1:], cumulants(x, 6)[1:, None] * torch.tensor([1, 0])
+    )
 
 
 @pytest.mark.parametrize("law", [stats.norm, stats.uniform, stats.laplace, stats.expon], ids=lambda law: law.name)

@@ -66,7 +66,9 @@ def without_null(params: Params) -> Params:
 
 def composed(outer: Params, inner: Params) -> Params:
     """`outer`, which was fitted to the coordinates of `inner`, as a map of the original rows."""
-    return Params(inner.mean + inner.mixing @ outer.mean, outer.components @ inner.components, inner.mixing @ outer.mixing)
+    return Params(
+        inner.mean + inner.mixing @ outer.mean, outer.components @ inner.components, inner.mixing @ outer.mixing
+    )
 
 
 def arranged(params: Params, order: Tensor, signs: Tensor) -> Params:

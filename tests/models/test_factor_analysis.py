@@ -153,7 +153,9 @@ def test_bootstrap_errors_match_those_of_fresh_samples(fitted):
     fits = fa.bootstrap(KEY, target, X, resamples=100)
     assert_close(fits.mean.std(0), X.std(0) / 20, rtol=0.25)
     assert_close(fits.loadings.mean(0), target.loadings, atol=0.04)
-    fresh = fu.sweep(lambda: fa.algorithm(2), lambda c: fa.sample(fitted, fu.random.key(c["seed"]), 400), seeds=100, steps=25)
+    fresh = fu.sweep(
+        lambda: fa.algorithm(2), lambda c: fa.sample(fitted, fu.random.key(c["seed"]), 400), seeds=100, steps=25
+    )
     spread = torch.stack(fresh.map(lambda run: run.params.noise_variances)).std(0)
     assert_close(fits.noise_variances.std(0), spread, rtol=0.35)
 

@@ -65,7 +65,12 @@ def test_offsets_null_directions_and_wide_data():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"k": 6}, "only 5 directions"), ({"index": lambda y: y[:, 0]}, "average over"), ({"index": lambda y: 1.0}, "torch"), ({"index": lambda y: (y > 0).double().mean()}, "no gradient")],
+    [
+        ({"k": 6}, "only 5 directions"),
+        ({"index": lambda y: y[:, 0]}, "average over"),
+        ({"index": lambda y: 1.0}, "torch"),
+        ({"index": lambda y: (y > 0).double().mean()}, "no gradient"),
+    ],
 )
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
