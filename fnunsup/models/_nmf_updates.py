@@ -1,0 +1,87 @@
+"""The two losses of NMF, X ≈ WH, and updates that never raise them. All is float64.
+
+Both factors are held with their components first: `w` is Wᵀ, [k, rows], and `h` is H, [k, features].
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_TINY = 1e-150  # its square is still a normal number
+
+
+class Loss(NamedTuple):
+    codes: Callable[[Tensor, Tensor, Tensor], Tensor]  # (x, w, h) -> a better w
+    components: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # -> a better h, and the total loss then
+    per_row: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ahead: Callable[[Tensor, Tensor, Tensor], Tensor]  # (before, now, momentum) -> where the next update starts
+
+
+def _coordinate_sweep(factor: Tensor, gram: Tensor, targets: Tensor) -> Tensor:
+    """Minimise ½ tr(FᵀGF) − tr(Fᵀ·targets) over each row of F ≥ 0 in turn. `targets` come divided by G's diagonal."""
+    unused = gram.diagonal() == 0  # such a row has no effect; it stays, so that its partner can come back
+    gram = gram / _divisors(gram)
+    pending, rows = targets - (gram.triu(1) - torch.diag_embed(unused.double())) @ factor, []
+    for j, column in enumerate(gram.T[:, :, None].unbind()):
+        rows.append(pending[0].relu())
+        pending = torch.addcmul(pending[1:], column[j + 1 :], rows[-1], value=-1)
+    return torch.stack(rows)
+
+
+def _divisors(gram: Tensor) -> Tensor:
+    diagonal = gram.diagonal()[:, None]
+    return torch.where(diagonal == 0, 1, diagonal)
+
+
+def _squares_codes(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    gram = h @ h.T
+    return _coordinate_sweep(w, gram, (h / _divisors(gram)) @ x.T)
+
+
+def _squares_components(x: Tensor, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    gram, products = w @ w.T, w @ x
+    h = _coordinate_sweep(h, gram, products / _divisors(gram))
+    # ‖X − WH‖² expanded, so that no run forms a matrix the size of the data.
+    return h, (0.5 * x.square().sum() + (h * (0.5 * gram @ h - products)).sum()).clamp(min=0)
+
+
+def _squares(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    return 0.5 * (x - w.T @ h).square().sum(1)
+
+
+def _positive(factor: Tensor) -> Tensor:
+    """A multiplicative update can never leave zero, and is slow on denormal numbers."""
+    return torch.maximum(factor, 1e-16 * factor.amax(0, keepdim=True) + _TINY)
+
+
+def _kl_codes(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    w, h = _positive(w), _positive(h)
+    return _positive(w * (h @ (x / (w.T @ h)).T) / h.sum(1, keepdim=True))
+
+
+def _kl_components(x: Tensor, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    h = _positive(h)
+    h = _positive(h * (w @ (x / (w.T @ h))) / w.sum(1, keepdim=True))
+    return h, _kl(x, w, h).sum()
+
+
+def _kl(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    w, h = _positive(w), _positive(h)
+    fixed = (x * (x.clamp(min=_TINY).log() - 1)).sum(1)
+    return (fixed - (x * (w.T @ h).log()).sum(1) + h.sum(1) @ w).clamp(min=0)
+
+
+def _squares_ahead(before: Tensor, now: Tensor, momentum: Tensor) -> Tensor:
+    return torch.lerp(now, before, -momentum)
+
+
+def _kl_ahead(before: Tensor, now: Tensor, momentum: Tensor) -> Tensor:
+    return now * (_positive(now) / _positive(before)).clamp(0.5, 2) ** momentum
+
+
+LOSSES = {
+    "frobenius": Loss(_squares_codes, _squares_components, _squares, _squares_ahead),
+    "kl": Loss(_kl_codes, _kl_components, _kl, _kl_ahead),
+}

@@ -1,0 +1,123 @@
+"""How rows spread about their mean: what PCA needs to know of the data, found without copying it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup._numerics import row_blocks
+from fnunsup.data import as_matrix
+from fnunsup.train import cpu
+
+_STRIP = 112  # columns of the covariance in one product
+
+
+class Columns(NamedTuple):
+    """Each column's mean and variance, and the variance that rounding to its dtype could account for."""
+
+    mean: Tensor
+    variances: Tensor
+    rounding: Tensor
+
+
+class Summary(NamedTuple):
+    """All that PCA needs of some rows. `root.T @ root` is their covariance times `rows - 1`."""
+
+    rows: Tensor
+    mean: Float[Tensor, " features"]
+    root: Float[Tensor, "rank features"]
+    epsilon: Tensor  # of the coarsest dtype among them
+
+
+def summarize(chunks: Iterable[Any], start: Summary | None = None) -> Summary:
+    """One pass over arrays of rows, after those of `start`. It holds a few times features² numbers at most.
+
+    The root is kept short by QR, which unlike a covariance does not square the condition number.
+    """
+    if hasattr(chunks, "shape"):
+        raise TypeError("`chunks` must be a list or generator of arrays, not one array; pass [x]")
+    rows, mean, parts, coarsest = 0, None, [], 0.0
+    if start is not None:
+        rows, mean, parts, coarsest = int(start.rows), start.mean, [start.root], float(start.epsilon)
+    held = sum(map(len, parts))
+    for i, chunk in enumerate(chunks):
+        if getattr(chunk, "shape", ())[:1] == (0,):
+            continue
+        chunk = as_matrix(chunk, f"chunks[{i}]")
+        if mean is None:
+            mean = chunk[0].double()
+        if chunk.shape[1] != len(mean):
+            raise ValueError(f"`chunks[{i}]` has {chunk.shape[1]} features, but earlier rows have {len(mean)}")
+        coarsest = max(coarsest, epsilon(chunk))
+        for block in row_blocks(chunk):
+            # The merge of Chan, Golub and LeVeque, with the term between the two means spread over the new rows.
+            moved, total = block.double() - mean, rows + len(block)
+            shift = moved.mean(0)
+            parts.append(moved - (1 - math.sqrt(rows / total)) * shift)
+            rows, mean, held = total, mean + shift * (len(block) / total), held + len(block)
+            if held > 4 * len(mean):
+                parts, held = [_shortened(parts)], len(mean)
+    if mean is None:
+        raise ValueError("`chunks` has no rows; a generator can be read only once")
+    root = _shortened(parts) if held > len(mean) else torch.cat(parts)
+    counts = torch.tensor([rows, coarsest], dtype=torch.float64, device=mean.device)
+    return Summary(counts[0].long(), mean, root, counts[1])
+
+
+def columns(x: Tensor | Summary) -> Columns:
+    if isinstance(x, Summary):
+        return _columns(x.mean, x.root.square().sum(0) / (x.rows - 1), x.epsilon)
+    first = x[0].double()  # a constant column gets its exact value, and so no variance
+    mean = first + sum(block.sum(0) for block in centered(x, first)) / len(x)
+    squares = torch.stack([block.square().sum(0) for block in centered(x, mean)]).sum(0)
+    return _columns(mean, squares / (len(x) - 1), epsilon(x))
+
+
+def centered(x: Tensor, mean: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
+    return (block.double() - mean for block in row_blocks(x, elements))
+
+
+def without_noise(variances: Tensor, components: Tensor, own: Columns) -> Tensor:
+    """`variances`, with zero where columns cancel down to their rounding, which whitening would magnify."""
+    floor = components.square() @ torch.minimum(own.rounding, 1e-4 * own.variances)
+    return torch.where(variances <= floor + 1e-27 * own.variances.sum(), 0, variances)
+
+
+def covariance(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns]:
+    """The covariance, from products in `dtype` of centred blocks, summed in float64. Not for `vmap` or `grad`."""
+    rows, features = x.shape
+    origin = columns(x[:: max(1, rows // 256)]).mean.to(dtype)
+    # A last column of ones makes the products give the sums too.
+    buffer = x.new_ones(min(rows, max(1024, (1 << 20) // (features + 1024))), features + 1, dtype=dtype)
+    upper = x.new_zeros(features, features + 1, dtype=torch.float64)
+    with cpu.fast_products():
+        for block in x.split(len(buffer)):
+            moved = buffer[: len(block)]
+            torch.sub(block.to(dtype), origin, out=moved[:, :features])
+            for i in range(0, features, _STRIP):  # the upper triangle is half the work
+                upper[i : i + _STRIP, i:] += moved[:, i : min(i + _STRIP, features)].T @ moved[:, i:]
+    shift, upper = upper[:, -1] / rows, upper[:, :-1].triu()
+    matrix = (upper + upper.triu(1).T - rows * shift.outer(shift)) / (rows - 1)
+    return matrix, _columns(origin + shift, matrix.diagonal(), epsilon(x))
+
+
+def epsilon(x: Tensor) -> float:
+    return torch.finfo(x.dtype if x.is_floating_point() else torch.float64).eps
+
+
+def untransformed(*tensors: Tensor) -> bool:
+    """Whether no `vmap`, gradient or trace is at work, so that values may choose the way to a result."""
+    return _checks.readable() and all(_checks.plain(x) is x and not x.requires_grad for x in tensors)
+
+
+def _columns(mean: Tensor, variances: Tensor, epsilon: float | Tensor) -> Columns:
+    return Columns(mean, variances, (2 * epsilon) ** 2 * (mean.square() + variances))
+
+
+def _shortened(parts: list[Tensor]) -> Tensor:
+    stacked = torch.cat(parts)
+    return torch.linalg.qr(stacked, mode="r" if untransformed(stacked) else "reduced").R  # a gradient needs Q

@@ -1,0 +1,67 @@
+"""Random linear maps that nearly keep distances (Johnson and Lindenstrauss, 1984).
+
+z = (x − mean)·Rᵀ, with R scaled so that each squared distance is right on average. Params are always float64.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import widen
+from fnunsup.data import as_matrix
+from fnunsup.models import _spread
+from fnunsup.random import Key
+
+
+class Params(NamedTuple):
+    mean: Float[Tensor, " features"]
+    components: Float[Tensor, "k features"]
+
+
+def transform(params: Params, x: Any) -> Tensor:
+    x = as_matrix(x, features=len(params.mean))
+    dtype = widen(x[:1]).dtype
+    return torch.cat([(block @ params.components.T).to(dtype) for block in _spread.centered(x, params.mean)])
+
+
+def inverse_transform(params: Params, z: Any) -> Tensor:
+    """Of all rows that project to `z`, those nearest the mean."""
+    z = as_matrix(z, "z", features=len(params.components))
+    return (z.double() @ torch.linalg.pinv(params.components).T + params.mean).to(widen(z[:1]).dtype)
+
+
+def components_needed(rows: int, distortion: float) -> int:
+    """A `k` at which squared distances between `rows` points can stay within 1 ± `distortion`.
+
+    This is the bound of Dasgupta and Gupta (2003): each pair fails with probability 2 / rows² at most.
+
+    >>> components_needed(1_000_000, 0.5)
+    664
+    """
+    _checks.within("distortion", distortion, 0, 1, open_low=True)
+    return math.ceil(4 * math.log(_checks.count("rows", rows, 2)) / (distortion**2 / 2 - distortion**3 / 3))
+
+
+def fit(key: Key, x: Any, k: int, *, kind: str = "gaussian") -> Params:
+    """A projection to `k` dimensions. Only the mean is taken from `x`, so that an offset costs no digits.
+
+    `kind` is "gaussian"; "sparse", with two thirds zeros (Achlioptas, 2003); or "orthogonal", which distorts least.
+    """
+    x = as_matrix(x)
+    _checks.choice("kind", kind, ("gaussian", "sparse", "orthogonal"))
+    key, shape = random.checked(key).to(x.device), (_checks.count("k", k), x.shape[1])
+    if kind == "sparse":
+        die = random.randint(key, shape, 0, 6)
+        components = ((die == 0).double() - (die == 1).double()) * math.sqrt(3 / k)
+    else:
+        components = random.normal(key, shape, dtype=torch.float64) / math.sqrt(k)
+    if kind == "orthogonal":
+        if k > x.shape[1]:
+            raise ValueError(f"`k` is {k}, but {x.shape[1]} features have no more orthogonal directions; lower `k`")
+        q, r = torch.linalg.qr(components.T)
+        components = (q * r.diagonal().sign()).T * math.sqrt(x.shape[1] / k)  # the signs make it uniform
+    return Params(_spread.columns(x).mean, components)

@@ -1,0 +1,97 @@
+"""Figures of principal components."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fnunsup import _checks
+from fnunsup.models import pca
+from fnunsup.plot import _style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MARKERS = "o^sDv"
+
+
+def scree(params: pca.Params, x: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """Each component's share of the variance of `x`, and their running total."""
+    shares = 100 * pca.explained(params, x).detach().cpu().numpy()
+    numbers, ax = np.arange(1, len(shares) + 1), _style.axes(ax)
+    ax.bar(numbers, shares, color=_style.COLORS[0], label="each")
+    ax.plot(numbers, shares.cumsum(), marker=".", label="cumulative", **_style.line(1))
+    ax.set(xlabel="component", ylabel="share of variance (%)", ylim=(0, 103))
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    ax.legend()
+    return ax
+
+
+def biplot(
+    params: pca.Params,
+    x: Any,
+    *,
+    labels: Any = None,
+    names: Sequence[Any] | None = None,
+    components: tuple[int, int] = (0, 1),
+    arrows: int = 10,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Rows as points in the plane of two `components`, and features as arrows.
+
+    An arrow is the projection of a step along its feature, the same step for all. Only the longest `arrows`
+    are drawn. `labels` colour the rows, and `names` default to the columns of a DataFrame.
+    """
+    k, features = params.components.shape
+    pair = [_checks.count("components", i, minimum=0) for i in components]
+    if len(pair) != 2 or pair[0] == pair[1] or max(pair) >= k:
+        raise ValueError(f"`components` must be two different indices below k = {k}, not {components}")
+    arrows = _checks.count("arrows", arrows, minimum=0)
+    points, shares, tips = (
+        values.detach().cpu().numpy()[..., pair]
+        for values in (pca.transform(params, x), pca.explained(params, x), params.components.T)
+    )
+    names = list(getattr(x, "columns", range(features)) if names is None else names)
+    if len(names) != features:
+        raise ValueError(f"`names` has {len(names)} entries, but there are {features} features")
+    groups = _groups(labels, len(points))
+
+    ax = _style.axes(ax)
+    handles = [
+        ax.scatter(*points[rows].T, s=14, alpha=0.6, linewidths=0, color=_style.line(i)["color"], marker=marker)
+        for i, rows in enumerate(groups.values())
+        for marker in _MARKERS[i // len(_style.COLORS)]
+    ]
+    if labels is not None:
+        ax.legend(handles, list(groups), loc="upper left", bbox_to_anchor=(1, 1), markerscale=1.5)
+    lengths = np.hypot(*tips.T)
+    tips = tips * 0.8 * (np.abs(points).max() or 1) / (lengths.max() or 1)
+    for i in np.argsort(-lengths, kind="stable")[: min(arrows, np.count_nonzero(lengths))]:
+        _arrow(ax, tips[i], _style.text(names[i]))
+    ax.set_aspect("equal", adjustable="datalim")
+    xlabel, ylabel = (f"component {i + 1} ({share:.1%} of variance)" for i, share in zip(pair, shares, strict=True))
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    return ax
+
+
+def _arrow(ax: "Axes", tip: np.ndarray, name: str) -> None:
+    """The name continues the line of its arrow, which keeps those of neighbours apart."""
+    ax.annotate("", tuple(tip), (0, 0), arrowprops={"arrowstyle": "->", "shrinkA": 0, "shrinkB": 0})
+    left, angle = tip[0] < 0, np.degrees(np.arctan2(tip[1], tip[0]))
+    side = "right" if left else "left"
+    ax.text(tip[0], tip[1], name, ha=side, va="center", rotation=angle + 180 * left, rotation_mode="anchor", size=9)
+    ax.update_datalim([(1.2 + 0.03 * min(len(name), 20)) * tip])
+    ax.autoscale_view()
+
+
+def _groups(labels: Any, rows: int) -> dict[str, np.ndarray]:
+    """The rows of each label."""
+    if labels is None:
+        return {"": np.arange(rows)}
+    values = np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels)
+    if values.shape != (rows,):
+        raise ValueError(f"`labels` must have one entry for each of the {rows} rows, not shape {values.shape}")
+    distinct, index = np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)
+    if len(distinct) > (most := len(_MARKERS) * len(_style.COLORS)):
+        raise ValueError(f"`labels` has {len(distinct)} values, but only {most} can be told apart; group them")
+    return {_style.text(label): np.flatnonzero(index == i) for i, label in enumerate(distinct)}

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import minimize, nnls
+from scipy.special import kl_div
+from sklearn.decomposition import non_negative_factorization
+
+import fnunsup as fu
+from fnunsup.models import nmf
+from fnunsup.models._restarts import ConvergenceWarning
+from tests.helpers import assert_close, normal
+
+pytestmark = pytest.mark.filterwarnings("error::fnunsup.models._restarts.ConvergenceWarning")
+KEY = fu.random.key(0)
+PARTS = torch.cat([torch.eye(3), normal(0, 3, 5).abs()], 1)
+CLEAN = torch.cat([torch.eye(3), normal(1, 37, 3).abs()]) @ PARTS
+X = CLEAN + 0.3 * normal(2, 40, 8).abs()
+every_loss = pytest.mark.parametrize("loss", ["frobenius", "kl"])
+
+
+def fit(x, k=3, **options):
+    return nmf.fit(KEY, x, k, restarts=2, **options)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(("loss", "peer"), [("frobenius", {}), ("kl", {"solver": "mu", "beta_loss": 1})])
+def test_the_first_step_and_the_optimum_are_scikit_learns(loss, peer):
+    def theirs(steps):
+        w, h = (factor.contiguous().numpy().copy() for factor in start)
+        factors = non_negative_factorization(X.double().numpy(), w, h, 3, init="custom", max_iter=steps, tol=0, **peer)
+        return type(start)(*map(torch.tensor, factors[:2]))
+
+    algorithm = nmf.algorithm(3, loss=loss)
+    start = algorithm.init(KEY, X).params
+    run = fu.fit(KEY, algorithm, X, steps=1, params=start, progress=False)
+    assert_close(run.params, theirs(1))
+    model = run.params.codes @ run.params.components
+    wanted = kl_div(X.double(), model).sum() if loss == "kl" else (X - model).square().sum() / 2
+    assert_close([run.history["loss"][0] * 40, nmf.cost(run.params, X)], [wanted, wanted])
+    assert nmf.cost(fit(X, loss=loss), X) < 1.001 * nmf.cost(theirs(3000), X)
+
+
+@every_loss
+def test_it_recovers_identifiable_parts(loss):
+    params = fit(CLEAN, loss=loss)
+    cosines = params.components.float() @ (PARTS / PARTS.norm(dim=1, keepdim=True)).T
+    assert cosines.amax(0).min() > 0.9999
+    assert (params.codes.norm(dim=0).diff() < 0).all()
+    assert_close(nmf.inverse_transform(params, params.codes).float(), CLEAN, atol=2e-3)
+
+
+@pytest.mark.parametrize("offset", [0, 100])
+def test_transform_is_non_negative_least_squares(offset):
+    h, new = PARTS.double() + offset, normal(3, 10, 8).abs().double() + offset
+    wanted = np.stack([nnls(h.T.numpy(), row)[0] for row in new.numpy()])
+    assert_close(nmf.transform(nmf.Params(X[:, :3], h), new), torch.tensor(wanted), atol=1e-4)
+
+
+def test_transform_keeps_to_the_kl_loss():
+    params, new = fit(X, loss="kl"), normal(3, 4, 8).abs().double()
+    h = params.components.numpy()
+    for row, codes in zip(new.numpy(), nmf.transform(params, new), strict=True):
+        best = minimize(lambda w, row=row: kl_div(row, w @ h).sum(), np.ones(3), bounds=[(1e-9, None)] * 3, tol=1e-13)
+        assert_close(codes, torch.tensor(best.x), atol=1e-3)
+
+
+def test_transform_batches():
+    params, sets = nmf.Params(X[:, :3], PARTS), X.view(2, 20, 8)
+    got = torch.func.vmap(lambda x: nmf.transform(params, x, steps=60))(sets)
+    assert_close(got.flatten(0, 1), nmf.transform(params, X), atol=1e-3)
+
+
+@every_loss
+def test_units_do_not_matter(loss):
+    plain, tiny = fit(X, loss=loss), fit(X * 2.0**-60, loss=loss)
+    assert_close((tiny.codes * 2.0**60, tiny.components), tuple(plain), atol=1e-3)
+
+
+@every_loss
+@pytest.mark.parametrize(
+    "x",
+    [torch.zeros(4, 3), torch.ones(5, 4, dtype=torch.uint8), torch.block_diag(X[:2], torch.zeros(1, 1))],
+    ids=["zeros", "rank one", "wide with a zero row and column"],
+)
+def test_degenerate_data_is_reconstructed(loss, x):
+    params = fit(x, loss=loss)
+    assert min(params.codes.min(), params.components.min()) >= 0
+    assert_close(nmf.inverse_transform(params, nmf.transform(params, x)), x.float(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fit(X - 1), "negative values"),
+        (lambda: fit(X, loss="l1"), "`loss` must be one of"),
+        (lambda: fu.fit(KEY, nmf.algorithm(2), X, steps=1, batch_size=10), "leave out `batch_size`"),
+        (lambda: fu.fit(KEY, nmf.algorithm(2), X, steps=1, batch_size=40), "leave out `batch_size`"),
+        (lambda: fu.fit(KEY, nmf.algorithm(2), X, steps=1, params=nmf.Params(X, PARTS)), "codes of shape"),
+        (lambda: nmf.cost(nmf.Params(X[:, :3], PARTS), X[:1]), "40 codes"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_too_few_steps_warn():
+    with pytest.warns(ConvergenceWarning):
+        fit(X, steps=3)

@@ -1,0 +1,190 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.decomposition import PCA
+from torch.func import grad, vmap
+
+import fnunsup as fu
+from fnunsup.models import _spread, pca
+from fnunsup.models._signs import fix_signs
+from tests.helpers import assert_close, normal
+
+KEY = fu.random.key(0)
+X = (normal(0, 300, 6) * torch.tensor([8, 5, 3, 1.5, 0.7, 0.2])) @ torch.linalg.qr(normal(1, 6, 6)).Q + 3
+FITS = {
+    "exact": pca.fit,
+    "randomized": lambda x, k: pca.fit_randomized(KEY, x, k),
+    "streaming": lambda x, k: pca.fit(pca.summarize(iter(x.split(7))), k),
+}
+every_fit = pytest.mark.parametrize("fit", FITS.values(), ids=FITS)
+
+
+def oracle(x, k):
+    peer = PCA(k, svd_solver="full").fit(x.double().numpy())
+    return pca.Params(*map(torch.tensor, (peer.mean_, peer.components_.copy(), peer.explained_variance_)))
+
+
+def assert_same(a, b, tol=1e-4):
+    assert_close((a.mean, a.variances), (b.mean, b.variances), rtol=tol, atol=0)
+    assert_close(a.components, b.components, rtol=0, atol=tol)
+
+
+@every_fit
+@pytest.mark.parametrize(
+    "x",
+    [X, X + 30000, X * 1e-25, X * 1e25, normal(2, 12, 80), X * torch.logspace(5, -4, 6), (X + 100).to(torch.uint8)],
+    ids=["plain", "offset", "tiny", "huge", "wide", "mixed units", "uint8"],
+)
+def test_it_gives_the_float64_answer(fit, x):
+    assert_same(fit(x, 6), oracle(x, 6))
+
+
+@every_fit
+def test_projections_are_centred_and_uncorrelated_and_their_variances_are_the_eigenvalues(fit):
+    params = fit(X, 4)
+    z, eigenvalues = pca.transform(params, X.double()), torch.linalg.eigvalsh(X.double().T.cov()).flip(0)
+    assert z.mean(0).abs().max() < 1e-12
+    assert_close(z.T.cov(), eigenvalues[:4].diag(), atol=1e-10)
+    assert_close(pca.explained(params, X), eigenvalues[:4] / eigenvalues.sum())
+    assert_close(pca.explained(params, pca.summarize([X])), eigenvalues[:4] / eigenvalues.sum())
+    white = pca.transform(params, X, whiten=True)
+    assert_close(white.T.cov(), torch.eye(4))
+    assert_close(pca.inverse_transform(params, white, whiten=True), pca.inverse_transform(params, z).float())
+
+
+def test_no_other_projection_of_that_rank_reconstructs_better():
+    x, best = X.double(), pca.fit(X, 2)
+
+    def error(components):
+        params = best._replace(components=torch.linalg.qr(components.T).Q.T)
+        return (x - pca.inverse_transform(params, pca.transform(params, x))).square().sum() / 299
+
+    rivals = best.components + normal(3, 200, 2, 6) * torch.logspace(-3, 1, 200)[:, None, None]
+    assert vmap(error)(rivals).min() > error(best.components)
+    assert_close(error(best.components), torch.linalg.eigvalsh(x.T.cov())[:4].sum())
+
+
+@every_fit
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("offset", [0, 10])
+def test_whitening_leaves_a_null_direction_at_zero(fit, dtype, offset):
+    v = normal(0, 100, dtype=dtype) + offset
+    x = torch.stack([v, v**2, v + v**2, torch.full_like(v, 0.1)], 1)
+    z = pca.transform(fit(x, 4), x, whiten=True)
+    assert_close(z[:, :2].var(0), torch.ones(2, dtype=dtype))
+    assert not z[:, 2:].any()
+
+
+@every_fit
+def test_constant_data_has_no_variance(fit):
+    x = torch.full((3, 2), 0.1)
+    params = fit(x, 2)
+    assert not torch.cat([params.variances, pca.explained(params, x), *pca.transform(params, x, whiten=True)]).any()
+
+
+def test_components_are_rows():
+    axes = torch.tensor([2.0, 1, 5]).diag()
+    assert_close(pca.fit(torch.cat([axes, -axes]), 2).components, torch.eye(3).double()[[2, 0]])
+
+
+def test_rounding_does_not_decide_a_sign():
+    rows = torch.tensor([[-1, 1.000001], [-1.000001, 1], [1, -2], [0, 0]])
+    assert fix_signs(rows).sign().tolist() == [[1, -1], [1, -1], [-1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("share", [0.1, 0.7, 0.95, 0.9999])
+def test_k_by_share(share):
+    assert len(pca.fit(X, share=share).variances) == PCA(share, svd_solver="full").fit(X.double()).n_components_
+
+
+def test_all_of_the_variance_takes_the_rank():
+    assert len(pca.fit(torch.cat([X, X], 1), share=1).variances) == 6
+
+
+def test_a_summary_can_be_continued_and_stays_small():
+    first = pca.summarize([X[:1].numpy(), X[:0], pd.DataFrame(X[1:100].numpy())])
+    summary = pca.summarize(X[100:].split(1), first)
+    assert summary.root.shape == (6, 6)
+    assert_same(pca.fit(summary), oracle(X, 6), tol=1e-9)
+
+
+LARGE = normal(4, 8000, 120) * 0.9 ** torch.arange(120) @ torch.linalg.qr(normal(5, 120, 120)).Q
+
+
+@pytest.mark.parametrize(
+    ("x", "k", "products"),
+    [
+        (LARGE + 1000, 10, 1),
+        ((LARGE > 0.4).float(), 3, 1),
+        (LARGE[LARGE[:, 0].argsort()], 10, 1),
+        (LARGE, 60, 2),
+        (LARGE, 120, 2),
+        (LARGE * 1e-22, 10, 2),
+        (LARGE * 1e22, 10, 2),
+    ],
+)
+def test_large_data_takes_float32_products_only_where_they_suffice(x, k, products, monkeypatch):
+    calls, covariance = [], _spread.covariance
+    monkeypatch.setattr(_spread, "covariance", lambda *args: calls.append(args) or covariance(*args))
+    got, wanted = pca.fit(x, k), oracle(x, k)
+    assert_close(got.mean, wanted.mean, rtol=0, atol=1e-6 * float(wanted.variances[0].sqrt()))
+    assert_same(got._replace(mean=wanted.mean), wanted)
+    assert len(calls) == products
+
+
+def test_large_data_by_share_and_randomized():
+    wanted = oracle(LARGE, 0.9)
+    assert_close(pca.fit(LARGE, share=0.9), wanted, atol=1e-4)
+    assert_close(pca.fit_randomized(KEY, LARGE, len(wanted.variances)), wanted)
+
+
+@every_fit
+def test_fits_batch_and_differentiate(fit):
+    sets = X.view(3, 100, 6)
+    assert_close(vmap(lambda x: fit(x, 2))(sets), fu.tree.stack([fit(x, 2) for x in sets]))
+    x = X.double()
+    params = fit(x, 1)
+    wanted = 2 * pca.transform(params, x) @ params.components / 299
+    assert_close(grad(lambda x: fit(x, 1).variances[0])(x), wanted)
+
+
+def test_ojas_rule_finds_the_components_in_order():
+    runs = fu.sweep(lambda: pca.algorithm(3), X + 1000, seeds=3, steps=400, batch_size=50, progress=False)
+    for run in runs:
+        assert_same(run.params, oracle(X + 1000, 3), tol=0.05)
+
+
+def test_ojas_rule_gives_a_null_direction_no_variance():
+    x = torch.stack([X[:, 0], X[:, 1], X[:, 0] + X[:, 1]], 1)
+    params = fu.fit(KEY, pca.algorithm(3), x, steps=300, batch_size=50, progress=False).params
+    assert (params.variances > 0).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pca.fit(X, 7), "lower `k`"),
+        (lambda: pca.fit(X, 0.9), "share=0.9"),
+        (lambda: pca.fit(X, 2, share=0.9), "not both"),
+        (lambda: pca.fit(X, share=95), "`share` must be in"),
+        (lambda: pca.fit(X[:1], 1), "one row"),
+        (lambda: pca.fit(np.full((3, 2), np.nan), 1), "NaN"),
+        (lambda: vmap(lambda x: pca.fit(x, share=0.5))(X[None]), "pass `k`"),
+        (lambda: pca.summarize(X), r"pass \[x\]"),
+        (lambda: pca.summarize([]), "no rows"),
+        (lambda: pca.summarize([X, X[:, :2]]), r"chunks\[1\]` has 2 features"),
+        (lambda: pca.transform(pca.fit(X, 2), X[:, :2]), "2 features"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+@pytest.mark.slow
+def test_wide_gene_data(real_data):
+    x = torch.tensor(pd.read_csv(real_data / "tables/golub.csv").select_dtypes("float").to_numpy().T).float()
+    assert x.shape == (38, 3051)
+    assert_close(pca.fit(x, 37), oracle(x, 37))
+    assert pca.fit(x).variances[-1] == 0
