@@ -13,7 +13,7 @@ from fnunsup._numerics import row_blocks
 from fnunsup.data import as_matrix
 from fnunsup.train import cpu
 
-_STRIP = 112  # columns of the covariance in one product
+_STRIP = 128  # columns of the covariance in one product
 
 
 class Columns(NamedTuple):
@@ -92,7 +92,7 @@ def covariance(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns]:
     rows, features = x.shape
     origin = columns(x[:: max(1, rows // 256)]).mean.to(dtype)
     # A last column of ones makes the products give the sums too.
-    buffer = x.new_ones(min(rows, max(1024, (1 << 20) // (features + 1024))), features + 1, dtype=dtype)
+    buffer = x.new_ones(min(rows, 2048), features + 1, dtype=dtype)
     upper = x.new_zeros(features, features + 1, dtype=torch.float64)
     with cpu.fast_products():
         for block in x.split(len(buffer)):
