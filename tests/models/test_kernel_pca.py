@@ -21,7 +21,10 @@ every_fit = pytest.mark.parametrize("fit", FITS.values(), ids=FITS)
     [
         ({"gamma": 0.3}, {"kernel": "rbf", "gamma": 0.3}),
         ({"kernel": "polynomial", "gamma": 0.5, "constant": 2}, {"kernel": "poly", "gamma": 0.5, "coef0": 2}),
-        ({"kernel": lambda a, b: (-torch.cdist(a, b, p=1) / 3).exp()}, {"kernel": lambda a, b: math.exp(-abs(a - b).sum() / 3)}),
+        (
+            {"kernel": lambda a, b: (-torch.cdist(a, b, p=1) / 3).exp()},
+            {"kernel": lambda a, b: math.exp(-abs(a - b).sum() / 3)},
+        ),
     ],
 )
 def test_new_points_agree_with_scikit_learn(fit, ours, theirs):

@@ -33,7 +33,12 @@ def test_the_first_step_and_the_optimum_are_scikit_learns(loss, peer):
     algorithm = nmf.algorithm(3, loss=loss)
     start = algorithm.init(KEY, X).params
     run = fu.fit(KEY, algorithm, X, steps=1, params=start, progress=False)
-    assert_close(run.params, theirs(1))
+    first = theirs(1)
+    assert_close(run.params.codes, first.codes)
+    if loss == "kl":
+        assert_close(run.params.components, first.components)
+    else:  # the components get a second sweep
+        assert nmf.cost(run.params, X) < nmf.cost(first, X)
     model = run.params.codes @ run.params.components
     wanted = kl_div(X.double(), model).sum() if loss == "kl" else (X - model).square().sum() / 2
     assert_close([run.history["loss"][0] * 40, nmf.cost(run.params, X)], [wanted, wanted])
