@@ -1,0 +1,95 @@
+"""Nearest neighbours, and how well an embedding keeps them (Venna and Kaski, 2001).
+
+Distances are taken for a block of rows at a time, so memory grows with the rows and time with their
+square. Distances that agree to eight digits are tied, and of tied rows the earlier counts as nearer.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup.data import as_matrix
+from fnunsup.metrics.distances import pairwise_distances
+
+_BLOCK = 1 << 22  # distances held at once
+_TILE = 1024
+_ROW_BITS = 24
+
+
+def nearest_neighbors(x: Any, neighbors: int, *, queries: Any = None) -> tuple[Tensor, Tensor]:
+    """The indices of each row's nearest other rows, nearest first, and their squared distances in float64.
+
+    With `queries`, they are the rows of `x` nearest to each query.
+
+    >>> nearest_neighbors(torch.tensor([[0.0], [1.0], [5.0]]), 1)[0].flatten()
+    tensor([1, 0, 1])
+    """
+    x = as_matrix(x)
+    queries = None if queries is None else as_matrix(queries, "queries", features=x.shape[1])
+    most = len(x) - (queries is None)
+    if _checks.count("neighbors", neighbors) > most:
+        raise ValueError(f"`neighbors` is {neighbors}, but {len(x)} rows allow at most {most}; lower it")
+    indices, distances = [], []
+    for squares, keys in _blocks(x, queries):
+        indices.append(keys.topk(neighbors, largest=False).indices)
+        distances.append(squares.gather(1, indices[-1]))
+    return torch.cat(indices), torch.cat(distances)
+
+
+def trustworthiness(x: Any, embedding: Any, neighbors: int = 5, *, per_row: bool = False) -> Tensor:
+    """How far neighbours in the embedding are also near in `x`: 1 at best, and about 0.5 by chance.
+
+    It is 1 − 2 / (n·k·(2n − 3k − 1)) Σᵢ Σⱼ max(0, rᵢⱼ − k), where j runs over the k nearest rows to i in
+    the embedding, and rᵢⱼ is the rank of j by its distance from i in `x`. The mean of `per_row` is the whole.
+    """
+    x, embedding = _checked(x, embedding, neighbors)
+    scores = _rank_scores(x, embedding, neighbors)
+    return scores if per_row else scores.mean()
+
+
+def continuity(x: Any, embedding: Any, neighbors: int = 5, *, per_row: bool = False) -> Tensor:
+    """How far neighbours in `x` stay near in the embedding: trustworthiness with the two exchanged."""
+    x, embedding = _checked(x, embedding, neighbors)
+    scores = _rank_scores(embedding, x, neighbors)
+    return scores if per_row else scores.mean()
+
+
+def _checked(x: Any, embedding: Any, neighbors: int) -> tuple[Tensor, Tensor]:
+    x, embedding = as_matrix(x).detach(), as_matrix(embedding, "embedding").detach()
+    if len(x) != len(embedding):
+        raise ValueError(f"`x` has {len(x)} rows and `embedding` has {len(embedding)}; give both the same rows")
+    if 2 * _checks.count("neighbors", neighbors) >= len(x):
+        raise ValueError(f"`neighbors` is {neighbors}, but must be below half of the {len(x)} rows; lower it")
+    return x, embedding
+
+
+def _rank_scores(ranked: Tensor, chosen: Tensor, k: int) -> Tensor:
+    """For each row, the score of the ranks in `ranked` of its neighbours in `chosen`."""
+    excess = []
+    for (_, keys), (_, others) in zip(_blocks(ranked), _blocks(chosen), strict=True):
+        limits = keys.gather(1, others.topk(k, largest=False).indices).sort().values
+        # A row counts towards the rank of every neighbour from its own place among them onwards.
+        places = torch.searchsorted(limits, keys)
+        counts = places.new_zeros(len(keys), k + 1).scatter_add(1, places, places.new_ones(()).expand_as(places))
+        excess.append((counts.cumsum(1)[:, :k] - k).clamp(min=0).sum(1))
+    return 1 - torch.cat(excess).double() * 2 / (k * (2 * len(ranked) - 3 * k - 1))
+
+
+def _blocks(x: Tensor, queries: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Squared distances from blocks of rows to all of `x`, and distinct integers in the same order."""
+    if len(x) > 1 << _ROW_BITS:
+        raise ValueError(f"`x` has {len(x):,} rows, above the limit of {1 << _ROW_BITS:,}; pass a sample")
+    size, columns = max(1, _BLOCK // len(x)), torch.arange(len(x), device=x.device)
+    for i, rows in enumerate((x if queries is None else queries).split(size)):
+        rows = rows.double()
+        squares = torch.cat([pairwise_distances(rows, tile, squared=True) for tile in x.split(_TILE)], 1)
+        # The bits of positive floats sort as they do. The lowest are rounded off, to make room for the column.
+        keys = squares.detach().view(torch.int64) + (1 << _ROW_BITS - 1)
+        keys &= -1 << _ROW_BITS
+        keys |= columns
+        if queries is None:
+            keys.diagonal(i * size).fill_(torch.iinfo(torch.int64).max)
+        yield squares, keys
