@@ -14,7 +14,7 @@ from fnunsup import _checks
 from fnunsup.data import as_matrix
 from fnunsup.metrics.distances import pairwise_distances
 
-_BLOCK = 1 << 22  # distances held at once
+_BLOCK = 1 << 23  # distances held at once
 _TILE = 1024
 _ROW_BITS = 24
 

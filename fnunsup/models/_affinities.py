@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fnunsup._numerics import Scalar
 from fnunsup.metrics.neighborhoods import nearest_neighbors
+from fnunsup.models._repulsion import BATCHED_ROWS
 
 _LOG_PRECISIONS = 64.0  # the search spans this much on either side of the scale of a row's distances
 
@@ -29,7 +30,9 @@ def affinities(x: Tensor, perplexity: Scalar, neighbors: int) -> Affinities:
     edges, reverse = (rows * len(x) + indices).flatten(), indices * len(x) + rows
     found = torch.searchsorted(edges, reverse).clamp(max=len(edges) - 1)
     joint = (weights + torch.where(edges[found] == reverse, weights.flatten()[found], 0)) / 2
-    return Affinities(indices, weights, -(weights * joint.clamp(min=1e-300).log()).sum())
+    entropy = -(weights * joint.clamp(min=1e-300).log()).sum()
+    # Float32 halves the memory traffic of a step, and is finer than the grid that many rows use.
+    return Affinities(indices, weights.float() if len(x) > BATCHED_ROWS else weights, entropy)
 
 
 def _conditionals(squares: Tensor, perplexity: Scalar) -> Tensor:
@@ -40,7 +43,7 @@ def _conditionals(squares: Tensor, perplexity: Scalar) -> Tensor:
     target = perplexity.double().log() if isinstance(perplexity, Tensor) else math.log(perplexity)
 
     def weigh(log_precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        energies = (gaps * log_precision.exp()).clamp(max=200)  # exp is slow where it underflows
+        energies = (gaps * log_precision.exp()).clamp(max=50)  # arithmetic is slow near underflow
         weights = (-energies).exp()
         total = weights.sum(1, keepdim=True)
         weights = weights / total

@@ -16,7 +16,7 @@ from fnunsup.models._per_run import per_run
 
 BATCHED_ROWS = 500  # up to here all pairs are plain tensor operations, which batch and differentiate
 _SPACING = 0.5  # at most; w has width 1
-_ORDER = 6  # nodes that a point touches along each axis
+_ORDER = 5  # nodes that a point touches along each axis
 _MIN_NODES = 32  # across the embedding, however small it is
 _MARGIN = 8  # nodes between the farthest pair and the kink where the kernel wraps round
 _PAIRS_PER_CELL = 8  # the cost of a cell of the grid
@@ -44,8 +44,8 @@ def by_pairs(y: Tensor) -> list[Tensor]:
 
 def by_grid(y: Tensor, spacing: float, sizes: tuple[int, ...]) -> list[Tensor]:
     """The sums by convolution, on a grid from `layout`."""
-    rows, k = y.shape
-    places = (y - y.amin(0)).T / spacing
+    (rows, k), axes = y.shape, y.T.contiguous()
+    places = (axes - axes.amin(1, keepdim=True)) / spacing
     weights, slopes = _splines(places.frac().float())
     nodes = places.long()[:, None] + torch.arange(_ORDER, device=y.device)[:, None]
     used = [size // 2 for size in sizes]  # the rest is padding, so that the convolution does not wrap
@@ -53,7 +53,7 @@ def by_grid(y: Tensor, spacing: float, sizes: tuple[int, ...]) -> list[Tensor]:
     for axis in range(1, k):
         cells, shares = cells[..., None, :] * used[axis] + nodes[axis], shares[..., None, :] * weights[axis]
     density = shares.new_zeros(math.prod(used)).scatter_add_(0, cells.flatten(), shares.flatten())
-    spectrum, floor = _kernel(spacing, sizes, y.device)
+    spectrum, local, floor = _kernel(spacing, sizes, y.device)
     field = torch.fft.irfftn(torch.fft.rfftn(density.view(used), sizes).mul_(spectrum), sizes)
     field = field[tuple(map(slice, used))].flatten()
 
@@ -63,8 +63,10 @@ def by_grid(y: Tensor, spacing: float, sizes: tuple[int, ...]) -> list[Tensor]:
             values = (values.view(_ORDER, -1, rows) * (slopes if axis == along else weights)[axis, :, None]).sum(0)
         return values[0]
 
-    around = field.index_select(0, cells.flatten())
-    total = (density * field).sum(dtype=torch.float64) + floor * rows**2 - rows
+    # Without its own field, whose ripple on the grid would push a point about.
+    shares = shares.view(-1, rows)
+    around = field.index_select(0, cells.flatten()).view(-1, rows) - local @ shares
+    total = (shares * around).sum(dtype=torch.float64) + floor * rows * (rows - 1)
     return [total, torch.stack([slope(axis) for axis in range(k)], 1).double() / (-2 * spacing)]
 
 
@@ -76,7 +78,7 @@ def layout(extents: list[float]) -> tuple[float, tuple[int, ...]]:
 
 
 def _cheaper(y: Tensor) -> list[Tensor]:
-    extents = (y.amax(0) - y.amin(0)).tolist()
+    extents = [float(axis.max() - axis.min()) for axis in y.T]
     if not sum(extents) < 1e100:  # a run that has diverged
         return [x.fill_(math.nan) for x in _shapes(y)]
     spacing, sizes = layout(extents)
@@ -96,18 +98,18 @@ def _splines(fractions: Tensor, order: int = _ORDER) -> tuple[Tensor, Tensor]:
     """B-spline weights of the nodes around points, and their derivatives, both [k, order, rows]."""
     t, weights = fractions[:, None], torch.ones_like(fractions[:, None])
     for degree in range(1, order):
-        node = torch.arange(degree + 1, device=t.device)[:, None]
+        node = torch.arange(degree + 1, dtype=t.dtype, device=t.device)[:, None]
         before, after = (torch.nn.functional.pad(weights, (0, 0, *ends)) for ends in ((1, 0), (0, 1)))
         weights = ((t + (degree - node)) * before + ((node + 1) - t) * after) / degree
     return weights, before - after
 
 
 @functools.lru_cache(8)
-def _kernel(spacing: float, sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, float]:
-    """The spectrum of w less a floor, sharpened to undo the blur of the splines, and that floor."""
-    squares = blur = torch.zeros((), dtype=torch.float64, device=device)
+def _kernel(spacing: float, sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, float]:
+    """The spectrum of w less a floor, undoing the splines' blur; its values among a point's nodes; the floor."""
+    squares = torch.zeros((), dtype=torch.float64, device=device)
     twice = _splines(squares.view(1, 1), 2 * _ORDER)[0].flatten()  # the spline convolved with itself
-    blur = blur + 1
+    blur = torch.ones_like(squares)
     for size in sizes:
         steps = torch.arange(size, dtype=torch.float64, device=device)
         squares = squares[..., None] + (spacing * torch.minimum(steps, size - steps)).square()
@@ -115,4 +117,7 @@ def _kernel(spacing: float, sizes: tuple[int, ...], device: torch.device) -> tup
     # In a small embedding w is all but constant, and float32 would lose the slope beside the floor.
     farthest = float(squares.max())
     spectrum = torch.fft.rfftn((farthest - squares) / ((1 + squares) * (1 + farthest))).real
-    return (spectrum / blur[..., : spectrum.shape[-1]]).to(torch.complex64), 1 / (1 + farthest)
+    spectrum = spectrum / blur[..., : spectrum.shape[-1]]
+    nodes = torch.cartesian_prod(*[torch.arange(_ORDER, device=device)] * len(sizes)).view(-1, len(sizes))
+    local = torch.fft.irfftn(spectrum, sizes)[(nodes[:, None] - nodes).unbind(-1)]
+    return spectrum.to(torch.complex64), local.float(), 1 / (1 + farthest)
