@@ -1,0 +1,157 @@
+"""Multidimensional scaling: points whose distances d match a table of dissimilarities δ.
+
+`classical` matches inner products, in closed form. `fit` lowers the metric "stress" by SMACOF (de Leeuw,
+1977). Metric stress is √(Σ (d − δ)² / Σ δ²). Non-metric stress uses only the order of δ: it is Kruskal's
+(1964) √(Σ (d − d̂)² / Σ d²), where d̂ is the non-decreasing function of δ that is closest to d.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import row_blocks, safe_sqrt, widen
+from fnunsup.data import as_matrix
+from fnunsup.models import _gram, _isotonic
+from fnunsup.models._embedding import check_all_rows, check_size, oriented, start_from
+from fnunsup.models._restarts import best_restart
+from fnunsup.random import Key
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.stopping import plateau
+
+MAX_ROWS = 10_000
+MAX_SMACOF_ROWS = 5_000
+_SLACK = 1e-3  # of the largest distance: what a table computed in float32 may be off by
+
+
+class Params(NamedTuple):
+    embedding: Float[Tensor, "rows k"]
+
+
+def classical(distances: Any, k: int, *, max_rows: int = MAX_ROWS) -> Float[Tensor, "rows k"]:
+    """Coordinates on the `k` principal axes. An axis whose eigenvalue is not positive is zero.
+
+    >>> classical(torch.tensor([[0.0, 4.0], [4.0, 0.0]]), 1).flatten()
+    tensor([ 2., -2.])
+    """
+    table = _table(distances, max_rows)
+    return _gram.coordinates(_symmetric(table), k, 4 * torch.finfo(table.dtype).eps).to(table.dtype)
+
+
+def eigenvalues(distances: Any, *, max_rows: int = MAX_ROWS) -> Float[Tensor, " rows"]:
+    """All those of classical scaling, falling, in float64. Negative ones show that no points have these distances."""
+    return torch.linalg.eigvalsh(_gram.gram(_symmetric(_table(distances, max_rows)))).flip(0)
+
+
+def transform(coordinates: Any, distances: Any, new: Any) -> Float[Tensor, "new k"]:
+    """Add points to `coordinates = classical(distances, k)`. Each row of `new` has one's distances to the old."""
+    y = as_matrix(coordinates, "coordinates")
+    table, new = _table(distances, len(distances)), as_matrix(new, "new")
+    if not len(y) == len(table) == new.shape[1] or _checks.plain(new).min() < 0:
+        raise ValueError(f"`distances` and `new` need a column of distances ≥ 0 for each of the {len(y)} `coordinates`")
+    return _gram.placed(y, _symmetric(table).square().mean(0), new).to(widen(new[:1]).dtype)
+
+
+def stress(params: Params, distances: Any, *, metric: bool = True) -> Tensor:
+    """The stress, in float64: 0 for a perfect fit."""
+    table = _symmetric(_table(distances, len(distances)))
+    y = start_from(params.embedding, len(table), params.embedding.shape[-1], "params")
+    return _stress_and_move(y, table, () if metric else _isotonic.levels(table))[0]
+
+
+def algorithm(k: int = 2, *, metric: bool = True, max_rows: int = MAX_SMACOF_ROWS) -> Algorithm:
+    """SMACOF from random points, on a whole table. The "stress" of a step is that of the params that it returns."""
+    k = _checks.count("k", k)
+
+    def init(key: Key, distances: Tensor, params: Params | None = None) -> State:
+        table = _symmetric(_table(distances, max_rows))
+        if params is None:
+            y = random.normal(key, (len(table), k), dtype=torch.float64) * table.mean()
+        else:
+            y = start_from(params.embedding, len(table), k, "params")
+        levels = () if metric else _isotonic.levels(table)
+        return State(Params(y), {"move": _stress_and_move(y, table, levels)[1], "levels": levels})
+
+    def step(key: Key, state: State, distances: Tensor) -> tuple[State, Info]:
+        y, levels = state.params.embedding + state.carry["move"], state.carry["levels"]
+        check_all_rows(distances, y)
+        if _checks.readable() and _checks.plain(distances.diagonal().max() > _SLACK * distances[0].max() * 2).any():
+            _table(distances, max_rows)  # says what is wrong with a table whose rows were shuffled
+        value, move = _stress_and_move(y, _symmetric(distances), levels)
+        return State(Params(y), {"move": move, "levels": levels}), {"stress": value}
+
+    return Algorithm(init, step, description=f"{'metric' if metric else 'non-metric'} SMACOF in {k} dimensions")
+
+
+def fit(
+    key: Key,
+    distances: Any,
+    k: int = 2,
+    *,
+    metric: bool = True,
+    restarts: int = 4,
+    steps: int = 1000,
+    tol: float = 1e-6,
+    max_rows: int = MAX_SMACOF_ROWS,
+) -> Params:
+    """The least stress of all restarts, on its principal axes. The first starts from classical scaling."""
+    table = _table(distances, max_rows)
+    first, start = int(random.split(key, 1)), _gram.coordinates(_symmetric(table), k)
+    best = best_restart(
+        key,
+        algorithm(k, metric=metric, max_rows=max_rows),
+        table,
+        restarts=restarts,
+        steps=steps,
+        stop=plateau("stress", "min", tol=tol),
+        score=lambda params: stress(params, table, metric=metric),
+        params=lambda config: Params(start) if config["seed"] == first else None,
+        chunk=max(1, (1 << 22) // table.numel()),
+    )
+    return Params(oriented(best.embedding).to(table.dtype))
+
+
+def _stress_and_move(y: Tensor, table: Tensor, levels: Any) -> tuple[Tensor, Tensor]:
+    """The stress of `y`, and the way from it to its Guttman transform."""
+    d = torch.cdist(y, y, compute_mode="donot_use_mm_for_euclid_dist")
+    if isinstance(levels, Tensor):
+        fitted = _isotonic.closest(levels, d)
+        value = torch.where(d.sum() == 0, table.sum().sign(), _share(d - fitted, d))  # one point fits no order
+        target = fitted * _share(table, fitted)  # a fixed length, or the points would shrink to nothing
+    else:
+        value, target = _share(d - table, table), table
+    ratios = target / torch.where(d > 0, d, torch.inf)
+    return value, (ratios.sum(1, keepdim=True) * y - ratios @ y) / len(y) - y
+
+
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    top, bottom = (x.flatten() @ x.flatten() for x in (part, whole))
+    return safe_sqrt(top / torch.where(bottom == 0, 1, bottom))
+
+
+def _symmetric(table: Tensor) -> Tensor:
+    table = (table.double() + table.T).mul_(0.5)
+    table.diagonal().zero_()
+    return table
+
+
+def _table(distances: Any, max_rows: int) -> Tensor:
+    table = as_matrix(distances, "distances")
+    if table.shape[0] != table.shape[1]:
+        raise ValueError(
+            f"`distances` must be square, not {tuple(table.shape)}; for rows x, pass fu.metrics.pairwise_distances(x)"
+        )
+    check_size("distances", len(table), max_rows)
+    table = widen(table)
+    slack, size = _SLACK * table.max(), len(next(row_blocks(table)))
+    skew = torch.stack([(a - b).abs().max() for a, b in zip(table.split(size), table.T.split(size), strict=True)])
+    for wrong, problem in (
+        (table.min() < 0, "has negative entries; pass distances, not similarities"),
+        (table.diagonal().max() > slack, "is not 0 on its diagonal; pass distances, with rows in the columns' order"),
+        (skew.max() > slack, "is not symmetric; average it with its transpose"),
+    ):
+        if _checks.readable() and _checks.plain(wrong).any():
+            raise ValueError(f"`distances` {problem}")
+    return table

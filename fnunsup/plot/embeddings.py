@@ -1,0 +1,53 @@
+"""A map of the rows, from any projection or embedding."""
+
+from typing import TYPE_CHECKING, Any
+
+from fnunsup import _checks
+from fnunsup.data import as_matrix
+from fnunsup.data.arrays import as_tensors, to_tensor
+from fnunsup.plot import _style
+from fnunsup.plot.projections import _MARKERS, _groups
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def embedding(
+    points: Any,
+    labels: Any = None,
+    *,
+    values: Any = None,
+    name: str | None = None,
+    pair: tuple[int, int] = (0, 1),
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """A `pair` of the columns of `points`, to one scale, coloured by class `labels` or by continuous `values`.
+
+    `points` may be params that have an `embedding`. `name` heads the legend or the colour bar.
+    """
+    y = as_matrix(points.embedding if isinstance(points, tuple) and hasattr(points, "embedding") else points, "points")
+    if len(pair) != 2 or max(_checks.count("pair", i, 0) for i in pair) >= y.shape[1]:
+        raise ValueError(f"`pair` is {pair}, but must name two of the {y.shape[1]} columns of `points`, from 0")
+    if labels is not None and values is not None:
+        raise ValueError("`labels` and `values` both set the colours; pass one")
+    if values is not None and (values := as_tensors(to_tensor(values, "values"), "values")).shape != (len(y),):
+        raise ValueError(f"`values` must have one number for each of the {len(y)} rows, not {tuple(values.shape)}")
+    xy, groups = y[:, list(pair)].double().numpy(force=True), _groups(labels, len(y))
+
+    ax, title = _style.axes(ax), _style.text(name or "")
+    size = min(30, max(2, 15_000 / len(y)))
+    if values is None:
+        handles = [
+            ax.scatter(*xy[rows].T, s=size, alpha=0.8, linewidths=0, color=_style.line(i)["color"], marker=marker)
+            for i, rows in enumerate(groups.values())
+            for marker in _MARKERS[i // len(_style.COLORS)]
+        ]
+        if labels is not None:
+            scale = (40 / size) ** 0.5
+            ax.legend(handles, list(groups), title=title, loc="upper left", bbox_to_anchor=(1, 1), markerscale=scale)
+    else:
+        dots = ax.scatter(xy[:, 0], xy[:, 1], s=size, c=values.double().numpy(force=True), linewidths=0)
+        ax.figure.colorbar(dots, ax=ax, label=title or "value")
+    ax.set_aspect("equal", adjustable="datalim")
+    ax.set(xlabel=f"coordinate {pair[0] + 1}", ylabel=f"coordinate {pair[1] + 1}")
+    return ax

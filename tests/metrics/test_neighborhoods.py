@@ -1,0 +1,51 @@
+import pytest
+import torch
+from sklearn import manifold
+
+from fnunsup.metrics import neighborhoods
+from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
+from tests.helpers import assert_close, assert_equal, normal
+from tests.memory import largest_tensor
+
+x = normal(0, 200, 6, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("k", [1, 5, 99])
+def test_scores_are_scikit_learns_in_blocks_of_bounded_size(k, monkeypatch):
+    monkeypatch.setattr(neighborhoods, "_BLOCK", 6000)
+    monkeypatch.setattr(neighborhoods, "_TILE", 128)
+    score, largest = largest_tensor(lambda: trustworthiness(x, x[:, :2], k))
+    assert largest <= 6000
+    assert score.item() == pytest.approx(manifold.trustworthiness(x, x[:, :2], n_neighbors=k), abs=1e-12)
+    assert continuity(x, x[:, :2], k).item() == pytest.approx(manifold.trustworthiness(x[:, :2], x, n_neighbors=k))
+    assert_close(trustworthiness(x.numpy(), x[:, :2], k, per_row=True).mean(), score)
+
+
+def test_ties_neither_fault_a_copy_nor_flatter_a_collapse():
+    whole = x.round()
+    assert trustworthiness(whole, whole * 3 + 1) == continuity(whole, whole) == 1
+    assert continuity(x, torch.zeros(200, 2)) < 0.6
+    assert trustworthiness(x, torch.zeros(200, 2)) < 0.6
+
+
+@pytest.mark.parametrize("rows", [torch.arange(30.0) + 30000, torch.arange(30, dtype=torch.uint8)])
+def test_neighbours_survive_offsets_and_unsigned_integers(rows):
+    indices, squares = nearest_neighbors(rows[:, None], 3)
+    assert indices[[0, 5]].tolist() == [[1, 2, 3], [4, 6, 3]]
+    assert squares[0].tolist() == [1, 4, 9]
+    assert nearest_neighbors(rows[:, None], 2, queries=rows[5:6, None])[0].tolist() == [[5, 4]]
+
+
+def test_embeddings_batch():
+    stack = normal(1, 3, 200, 2)
+    for score in trustworthiness, continuity:
+        assert_equal(torch.func.vmap(score, (None, 0))(x, stack), torch.stack([score(x, y) for y in stack]))
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match="below half"):
+        trustworthiness(x, x, 100)
+    with pytest.raises(ValueError, match="same rows"):
+        continuity(x, x[1:])
+    with pytest.raises(ValueError, match="at most 199"):
+        nearest_neighbors(x, 200)
