@@ -72,7 +72,7 @@ def _rank_scores(ranked: Tensor, chosen: Tensor, k: int) -> Tensor:
     for (_, keys), (_, others) in zip(_blocks(ranked), _blocks(chosen), strict=True):
         limits = keys.gather(1, others.topk(k, largest=False).indices).sort().values
         # A row counts towards the rank of every neighbour from its own place among them onwards.
-        places = torch.searchsorted(limits, keys)
+        places = torch.searchsorted(limits, keys + torch.zeros_like(limits[:, :1]))  # batched as `limits` is
         counts = places.new_zeros(len(keys), k + 1).scatter_add(1, places, places.new_ones(()).expand_as(places))
         excess.append((counts.cumsum(1)[:, :k] - k).clamp(min=0).sum(1))
     return 1 - torch.cat(excess).double() * 2 / (k * (2 * len(ranked) - 3 * k - 1))

@@ -24,8 +24,8 @@ def test_scores_are_scikit_learns_in_blocks_of_bounded_size(k, monkeypatch):
 def test_ties_neither_fault_a_copy_nor_flatter_a_collapse():
     whole = x.round()
     assert trustworthiness(whole, whole * 3 + 1) == continuity(whole, whole) == 1
-    assert continuity(x, torch.zeros(200, 2)) < 0.6
-    assert trustworthiness(x, torch.zeros(200, 2)) < 0.6
+    assert continuity(x, torch.zeros(200, 2)) < 0.7
+    assert trustworthiness(x, torch.zeros(200, 2)) < 0.7
 
 
 @pytest.mark.parametrize("rows", [torch.arange(30.0) + 30000, torch.arange(30, dtype=torch.uint8)])

@@ -58,7 +58,7 @@ def test_steps_are_scikit_learns():
 def test_non_metric_scaling_undoes_a_monotone_distortion():
     true = pairwise_distances(x[:, :2])
     y = mds.fit(KEY, true**3, metric=False, restarts=2).embedding
-    assert np.corrcoef(pdist(y), squareform(true))[0, 1] > 0.999
+    assert np.corrcoef(pdist(y), pdist(x[:, :2]))[0, 1] > 0.999
     assert mds.stress(mds.Params(0 * y), true, metric=False) == 1
 
 
