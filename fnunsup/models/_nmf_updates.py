@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_BLOCK = 8
 _TINY = 1e-150  # its square is still a normal number
 
 
@@ -23,10 +24,16 @@ def _coordinate_sweep(factor: Tensor, gram: Tensor, targets: Tensor) -> Tensor:
     """Minimise ½ tr(FᵀGF) − tr(Fᵀ·targets) over each row of F ≥ 0 in turn. `targets` come divided by G's diagonal."""
     unused = gram.diagonal() == 0  # such a row has no effect; it stays, so that its partner can come back
     gram = gram / _divisors(gram)
-    pending, rows = targets - (gram.triu(1) - torch.diag_embed(unused.double())) @ factor, []
-    for j, column in enumerate(gram.T[:, :, None].unbind()):
-        rows.append(pending[0].relu())
-        pending = torch.addcmul(pending[1:], column[j + 1 :], rows[-1], value=-1)
+    pending, rows = targets + (torch.diag_embed(unused.double()) - gram.triu(1)) @ factor, []
+    for start in range(0, len(gram), _BLOCK):
+        # Rows within a block see each other one by one; later blocks see them all in one product.
+        own, couplings = pending[start : start + _BLOCK], gram[start : start + _BLOCK]
+        if rows:
+            own = own - couplings[:, :start] @ torch.stack(rows)
+        for j, column in enumerate(couplings.T[start : start + _BLOCK, :, None].unbind(), 1):
+            rows.append(own[0].relu())
+            if j < len(column):
+                own = torch.addcmul(own[1:], column[j:], rows[-1], value=-1)
     return torch.stack(rows)
 
 
@@ -42,9 +49,10 @@ def _squares_codes(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
 
 def _squares_components(x: Tensor, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     gram, products = w @ w.T, w @ x
-    h = _coordinate_sweep(h, gram, products / _divisors(gram))
+    targets = products / _divisors(gram)
+    h = _coordinate_sweep(_coordinate_sweep(h, gram, targets), gram, targets)  # a second sweep needs no data
     # ‖X − WH‖² expanded, so that no run forms a matrix the size of the data.
-    return h, (0.5 * x.square().sum() + (h * (0.5 * gram @ h - products)).sum()).clamp(min=0)
+    return h, (0.5 * x.norm().square() + (h * (0.5 * gram @ h - products)).sum()).clamp(min=0)
 
 
 def _squares(x: Tensor, w: Tensor, h: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random, tree
+from fnunsup import _checks, _describe, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.models import _spread
@@ -39,7 +39,7 @@ class KLParams(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    before: tuple[Tensor, Tensor]
+    before: tuple[Tensor, Tensor]  # the factors that get momentum, a step ago
     streak: Tensor  # it grows while steps succeed, and sets the momentum
     loss: Tensor
     order: Tensor  # a checksum, because the codes belong to the rows in their order
@@ -100,6 +100,10 @@ def fit(
 
 def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
     rule, kind = LOSSES[loss], KLParams if loss == "kl" else Params
+    push_codes = loss == "kl" or not learn  # coordinate descent on the codes keeps up with the components unaided
+
+    def factors(w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        return w if push_codes else w[:0], h
 
     def init(key: Key, data: Tensor, params: Any = None) -> State:
         x = _non_negative(data, "data").double()
@@ -110,7 +114,7 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
         if (codes.shape, h.shape) != ((len(x), k), (k, x.shape[1])):
             raise ValueError(f"`params` must have codes of shape {(len(x), k)} and components of {(k, x.shape[1])}")
         w = codes.T.contiguous()
-        return State(kind(w.T, h), _Carry((w, h), x.new_zeros(()), x.new_full((), 1e300), _checksum(x)))
+        return State(kind(w.T, h), _Carry(factors(w, h), x.new_zeros(()), x.new_full((), 1e300), _checksum(x)))
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         (codes, h), carry, x = state.params, state.carry, batch.double()
@@ -118,14 +122,13 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
             raise ValueError("NMF keeps a code for each row, so a step needs all rows in order; leave out `batch_size`")
         w, momentum = codes.T, carry.streak / (carry.streak + 3)
         new_h = rule.ahead(carry.before[1], h, momentum) if learn else h
-        new_w = rule.codes(x, rule.ahead(carry.before[0], w, momentum), new_h)
+        new_w = rule.codes(x, rule.ahead(carry.before[0], w, momentum) if push_codes else w, new_h)
         new_h, total = rule.components(x, new_w, new_h) if learn else (h, rule.per_row(x, new_w, h).sum())
         # A step that overshoots is turned down, and the next has no momentum. NaN passes, to be noticed.
         worse = total > carry.loss
-        new_w, new_h, total = tree.map(
-            lambda old, new: torch.where(worse, old, new), (w, h, carry.loss), (new_w, new_h, total)
-        )
-        carry = _Carry((w, h), torch.where(worse, 0, carry.streak + 1), total, carry.order)
+        new_w, new_h = new_w.lerp(w, worse.double()), new_h.lerp(h, worse.double())  # a faster `where`
+        total = torch.where(worse, carry.loss, total)
+        carry = _Carry(factors(w, h), torch.where(worse, 0, carry.streak + 1), total, carry.order)
         return State(kind(new_w.T, new_h), carry), {"loss": total / len(x)}
 
     def evaluate(params: Any, key: Key, data: Tensor) -> Info:

@@ -80,7 +80,7 @@ def _arrow(ax: "Axes", tip: np.ndarray, name: str) -> None:
     left, angle = tip[0] < 0, np.degrees(np.arctan2(tip[1], tip[0]))
     side = "right" if left else "left"
     ax.text(tip[0], tip[1], name, ha=side, va="center", rotation=angle + 180 * left, rotation_mode="anchor", size=9)
-    ax.update_datalim([(1.2 + 0.03 * min(len(name), 20)) * tip])
+    ax.update_datalim([(1.1 + 0.05 * min(len(name), 30)) * tip])
     ax.autoscale_view()
 
 
