@@ -19,9 +19,8 @@ from fnunsup.models import pca
 from fnunsup.models._affinities import Affinities, affinities
 from fnunsup.models._embedding import check_all_rows, oriented, start_from
 from fnunsup.models._repulsion import repulsion
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models._restarts import ConvergenceWarning, all_restarts
 from fnunsup.random import Key
-from fnunsup.train import api
 from fnunsup.train.protocol import Algorithm, Info, State
 
 MAX_ROWS = 100_000  # the search for neighbours takes time n²
@@ -105,9 +104,8 @@ def algorithm(
 
 def fit(key: Key, x: Any, k: int = 2, *, restarts: int = 1, steps: int = 1000, **options: Any) -> Params:
     """The embedding with the lowest KL of all restarts, on its principal axes. `options` are those of `algorithm`."""
-    x, method = as_matrix(x), algorithm(k, **options)
-    seeds = random.split(key, _checks.count("restarts", restarts)).tolist()
-    runs = api.sweep(lambda: method, x, seeds=seeds, steps=steps, progress=False)
+    x = as_matrix(x)
+    runs = all_restarts(key, algorithm(k, **options), x, restarts=restarts, steps=steps)
     best = runs.best(lambda run: _kl_and_gradient(run.params.embedding, run.state.carry.affinities, 1.0)[0], "min")
     recent = best.history["kl"][-50:]
     if steps < options.get("exaggerated_steps", 250) + 50 or recent[0] - recent[-1] > _SETTLED:
