@@ -3,6 +3,8 @@
 from fnunsup.metrics.agreement import adjusted_rand, matched_accuracy, normalized_mutual_info
 from fnunsup.metrics.alignment import Alignment, align_components, align_labels
 from fnunsup.metrics.distances import pairwise_distances
+from fnunsup.metrics.independence import amari_index, cumulants, mutual_information, negentropy
+from fnunsup.metrics.neighborhoods import continuity, trustworthiness
 from fnunsup.metrics.separation import calinski_harabasz, davies_bouldin, silhouette, within_squares
 
 __all__ = [
@@ -10,11 +12,17 @@ __all__ = [
     "adjusted_rand",
     "align_components",
     "align_labels",
+    "amari_index",
     "calinski_harabasz",
+    "continuity",
+    "cumulants",
     "davies_bouldin",
     "matched_accuracy",
+    "mutual_information",
+    "negentropy",
     "normalized_mutual_info",
     "pairwise_distances",
     "silhouette",
+    "trustworthiness",
     "within_squares",
 ]

@@ -1,20 +1,25 @@
 """Figures. They need matplotlib, which the `plot` extra installs, and each returns its Axes."""
 
 from fnunsup.plot.clustering import dendrogram, k_comparison, k_distances
+from fnunsup.plot.embeddings import embedding
 from fnunsup.plot.experiments import curves, differences, sensitivity
 from fnunsup.plot.heat_maps import biclusters, heat_map
 from fnunsup.plot.maps import u_matrix
 from fnunsup.plot.pictures import images
+from fnunsup.plot.projections import biplot, scree
 
 __all__ = [
     "biclusters",
+    "biplot",
     "curves",
     "dendrogram",
     "differences",
+    "embedding",
     "heat_map",
     "images",
     "k_comparison",
     "k_distances",
+    "scree",
     "sensitivity",
     "u_matrix",
 ]
