@@ -58,8 +58,8 @@ def biplot(
 
     ax = _style.axes(ax)
     handles = [
-        ax.scatter(*points[rows].T, s=14, alpha=0.6, linewidths=0, color=_style.line(i)["color"], marker=marker)
-        for i, rows in enumerate(groups.values())
+        ax.scatter(points[own, 0], points[own, 1], s=14, alpha=0.6, lw=0, color=_style.line(i)["color"], marker=marker)
+        for i, own in enumerate(groups.values())
         for marker in _MARKERS[i // len(_style.COLORS)]
     ]
     if labels is not None:
