@@ -77,8 +77,6 @@ def algorithm(k: int = 2, *, metric: bool = True, max_rows: int = MAX_SMACOF_ROW
     def step(key: Key, state: State, distances: Tensor) -> tuple[State, Info]:
         y, levels = state.params.embedding + state.carry["move"], state.carry["levels"]
         check_all_rows(distances, y)
-        if _checks.readable() and _checks.plain(distances.diagonal().max() > _SLACK * distances[0].max() * 2).any():
-            _table(distances, max_rows)  # says what is wrong with a table whose rows were shuffled
         value, move = _stress_and_move(y, _symmetric(distances), levels)
         return State(Params(y), {"move": move, "levels": levels}), {"stress": value}
 

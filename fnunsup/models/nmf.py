@@ -42,7 +42,6 @@ class _Carry(NamedTuple):
     before: tuple[Tensor, Tensor]  # the factors that get momentum, a step ago
     streak: Tensor  # it grows while steps succeed, and sets the momentum
     loss: Tensor
-    order: Tensor  # a checksum, because the codes belong to the rows in their order
 
 
 def transform(params: Params | KLParams, x: Any, *, steps: int = 1000) -> Tensor:
@@ -114,12 +113,12 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
         if (codes.shape, h.shape) != ((len(x), k), (k, x.shape[1])):
             raise ValueError(f"`params` must have codes of shape {(len(x), k)} and components of {(k, x.shape[1])}")
         w = codes.T.contiguous()
-        return State(kind(w.T, h), _Carry(factors(w, h), x.new_zeros(()), x.new_full((), 1e300), _checksum(x)))
+        return State(kind(w.T, h), _Carry(factors(w, h), x.new_zeros(()), x.new_full((), 1e300)))
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         (codes, h), carry, x = state.params, state.carry, batch.double()
-        if len(x) != len(codes) or _differ(_checksum(x), carry.order):
-            raise ValueError("NMF keeps a code for each row, so a step needs all rows in order; leave out `batch_size`")
+        if len(x) != len(codes):
+            raise ValueError("NMF keeps a code for each row, so a step needs all rows; leave out `batch_size`")
         w, momentum = codes.T, carry.streak / (carry.streak + 3)
         new_h = rule.ahead(carry.before[1], h, momentum) if learn else h
         new_w = rule.codes(x, rule.ahead(carry.before[0], w, momentum) if push_codes else w, new_h)
@@ -128,7 +127,7 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
         worse = total > carry.loss
         new_w, new_h = new_w.lerp(w, worse.double()), new_h.lerp(h, worse.double())  # a faster `where`
         total = torch.where(worse, carry.loss, total)
-        carry = _Carry(factors(w, h), torch.where(worse, 0, carry.streak + 1), total, carry.order)
+        carry = _Carry(factors(w, h), torch.where(worse, 0, carry.streak + 1), total)
         return State(kind(new_w.T, new_h), carry), {"loss": total / len(x)}
 
     def evaluate(params: Any, key: Key, data: Tensor) -> Info:
@@ -154,14 +153,6 @@ def _first_codes(x: Tensor, h: Tensor) -> Float[Tensor, "k rows"]:
 
 def _loss_of(params: Params | KLParams) -> str:
     return "kl" if isinstance(params, KLParams) else "frobenius"
-
-
-def _checksum(x: Tensor) -> Tensor:
-    return torch.arange(len(x), dtype=x.dtype, device=x.device).sqrt() @ x.detach()
-
-
-def _differ(a: Tensor, b: Tensor) -> bool:
-    return _checks.readable() and bool(_checks.plain((a - b).abs() > 1e-11 * b).any())
 
 
 def _non_negative(x: Any, name: str, features: int | None = None) -> Tensor:

@@ -14,10 +14,11 @@ def batch_indices(key: Key, step: Tensor, rows: Tensor, batch_size: int) -> Tens
     """The rows of one batch: a stretch of a keyed permutation that is new each epoch.
 
     An epoch has `rows // batch_size` steps, and the rows left over differ from one epoch to the next.
+    A batch of all the rows keeps their order, on which params for each row depend.
     """
     per_epoch = rows // batch_size
     positions = step % per_epoch * batch_size + torch.arange(batch_size, device=key.device)
-    return shuffled(random.fold_in(key, step // per_epoch), positions, rows)
+    return torch.where(rows == batch_size, positions, shuffled(random.fold_in(key, step // per_epoch), positions, rows))
 
 
 def shuffled(key: Key, positions: Tensor, n: Tensor) -> Tensor:

@@ -84,9 +84,12 @@ def test_what_is_not_a_table_of_distances_is_named(wrong, message):
 def test_limits_and_minibatches_are_refused():
     with pytest.raises(ValueError, match="max_rows"):
         mds.fit(KEY, table, max_rows=24)
-    for size, message in (10, "batch_size"), (25, "diagonal"):
-        with pytest.raises(ValueError, match=message):
-            fu.fit(KEY, mds.algorithm(), table, steps=1, batch_size=size)
+    with pytest.raises(ValueError, match="batch_size"):
+        fu.fit(KEY, mds.algorithm(), table, steps=1, batch_size=10)
+
+
+def test_a_batch_of_all_rows_keeps_each_row_with_its_point():
+    assert_close(*(fu.unroll(KEY, mds.algorithm(), table, steps=3, batch_size=size) for size in (None, len(table))))
 
 
 @pytest.mark.slow

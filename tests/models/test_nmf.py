@@ -99,7 +99,6 @@ def test_degenerate_data_is_reconstructed(loss, x):
         (lambda: fit(X - 1), "negative values"),
         (lambda: fit(X, loss="l1"), "`loss` must be one of"),
         (lambda: fu.fit(KEY, nmf.algorithm(2), X, steps=1, batch_size=10), "leave out `batch_size`"),
-        (lambda: fu.fit(KEY, nmf.algorithm(2), X, steps=1, batch_size=40), "leave out `batch_size`"),
         (lambda: fu.fit(KEY, nmf.algorithm(2), X, steps=1, params=nmf.Params(X, PARTS)), "codes of shape"),
         (lambda: nmf.cost(nmf.Params(X[:, :3], PARTS), X[:1]), "40 codes"),
     ],

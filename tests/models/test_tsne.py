@@ -100,7 +100,7 @@ def test_impossible_settings_are_named():
         tsne.fit(KEY, torch.zeros(100_001, 1))
     with pytest.raises(ValueError, match="leave out `batch_size`"):
         fu.fit(KEY, tsne.algorithm(), x, steps=1, batch_size=10)
-    with pytest.raises(ValueError, match="perplexity.*static"):
+    with pytest.raises(ValueError, match=r"perplexity.*static"):
         fu.sweep(
             lambda perplexity: tsne.algorithm(perplexity=perplexity), x, seeds=1, grid={"perplexity": [5]}, steps=1
         )
