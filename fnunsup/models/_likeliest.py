@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from fnunsup import _checks, random, tree
+from fnunsup import _checks, tree
 from fnunsup.data.arrays import to_tensor
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models._restarts import all_restarts, warn_unless_converged
 from fnunsup.random import Key
-from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.runs import Run
 from fnunsup.train.stopping import plateau
@@ -42,16 +41,8 @@ def likeliest(
         isinstance(starts, Sequence) and starts and all(hasattr(s, "_fields") for s in starts)
     ):
         raise TypeError(f"`init` must be Params, or a list of them, not {type(init).__name__}")
-    seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
-    runs = sweep(
-        lambda: algorithm,
-        data,
-        seeds=seeds,
-        params=starts and (lambda config: starts[seeds.index(config["seed"])]),
-        steps=steps,
-        stop=plateau(metric, "max", tol=tol, patience=1 if tol else steps),
-        progress=False,
-    )
+    stop = plateau(metric, "max", tol=tol, patience=1 if tol else steps)
+    runs = all_restarts(key, algorithm, data, restarts=restarts, starts=starts, steps=steps, stop=stop)
     finite = [run for run in runs if run.status != "diverged"]
     if not finite:
         raise ValueError(
@@ -66,9 +57,8 @@ def likeliest(
     return max(finite, key=rank)
 
 
-def warn_of_faults(run: Run, steps: int, *, collapsed: bool, remedy: str = "") -> None:
-    if run.status != "converged":
-        warnings.warn(f"not converged after {steps} steps; raise `steps`", ConvergenceWarning, stacklevel=3)
+def warn_of_faults(run: Run, *, collapsed: bool, remedy: str = "") -> None:
+    warn_unless_converged(run, stacklevel=3)
     if collapsed:
         message = "in every restart a Gaussian has no spread in some direction, so `ridge` sets its likelihood"
         warnings.warn(f"{message}; {remedy}", CollapseWarning, stacklevel=3)

@@ -1,7 +1,7 @@
 """The restarts behind each classical method's one-line `fit`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -40,8 +40,13 @@ def best_restart(
     return best.params
 
 
-def all_restarts(key: Key, algorithm: Algorithm, data: Tree, *, restarts: int, **options: Any) -> Runs:
-    seeds = random.split(key, _checks.count("restarts", restarts)).tolist()
+def all_restarts(
+    key: Key, algorithm: Algorithm, data: Tree, *, restarts: int, starts: Sequence[Tree] | None = None, **options: Any
+) -> Runs:
+    """One sweep of `restarts` runs, or in their place one run from each of the params in `starts`."""
+    seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
+    if starts is not None:
+        options["params"] = lambda config: starts[seeds.index(config["seed"])]
     return sweep(lambda: algorithm, data, seeds=seeds, **{"progress": False, "fingerprint": False, **options})
 
 

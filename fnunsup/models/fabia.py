@@ -9,7 +9,6 @@ bound on the log-likelihood per row, with the loadings integrated out. Params ar
 """
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +19,10 @@ from fnunsup import _checks, _describe, random, tree
 from fnunsup._numerics import row_blocks
 from fnunsup.data import as_matrix
 from fnunsup.models import _spike_slab
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models._restarts import all_restarts, warn_unless_converged
 from fnunsup.models._spike_slab import Posterior, Prior
 from fnunsup.models.spectral_biclustering import Biclusters
 from fnunsup.random import Key
-from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
 
@@ -150,12 +148,10 @@ def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: 
     """The restart with the highest bound, biclusters in order of evidence. `tol` is in nats per entry of `x`."""
     x = as_matrix(x)
     _checks.within("tol", tol, 0)
-    seeds = random.split(key, _checks.count("restarts", restarts)).tolist()
     stop = plateau("bound", "max", tol=tol * x.shape[1])
     # The bound needs the carry, so restarts are compared by their history, not by their params.
-    best = sweep(lambda: algorithm(k), x, seeds=seeds, steps=steps, stop=stop, progress=False).best("bound", "max")
-    if best.status != "converged":
-        warnings.warn(f"not converged after {steps} steps; raise `steps`", ConvergenceWarning, stacklevel=2)
+    best = all_restarts(key, algorithm(k), x, restarts=restarts, steps=steps, stop=stop).best("bound", "max")
+    warn_unless_converged(best, stacklevel=2)
     params = best.params
     order, signs = params.evidence.argsort(descending=True, stable=True), torch.where(params.prior.center < 0, -1, 1)
     by_factor = params.loadings * signs, params.uncertainty, params.prior.times(signs), params.evidence

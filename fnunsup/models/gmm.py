@@ -137,7 +137,7 @@ def fit(
     run = train(expand)
     if expand and not expanding_is_accurate(checked(run.params)[1], x):
         run = train(False)
-    warn_of_faults(run, steps, collapsed=collapse(run.params) > 0, remedy="lower `k`, or pass prior=gmm.Prior()")
+    warn_of_faults(run, collapsed=collapse(run.params) > 0, remedy="lower `k`, or pass prior=gmm.Prior()")
     if not variational:
         return run.params
     weights, means, covariances = run.params

@@ -131,5 +131,5 @@ def fit(
     run = train(expand)
     if expand and not expanding_is_accurate(run.params.emissions, values):
         run = train(False)
-    warn_of_faults(run, steps, collapsed=collapse(run.params) > 0, remedy="lower `states`, or raise `ridge`")
+    warn_of_faults(run, collapsed=collapse(run.params) > 0, remedy="lower `states`, or raise `ridge`")
     return run.params
