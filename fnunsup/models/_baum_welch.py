@@ -13,7 +13,7 @@ from fnunsup.models._chain_layout import Layout
 from fnunsup.models._chain_scan import LOG, RAREST, SCALED, Arithmetic, Chain, can_scale
 from fnunsup.models._emissions import FAMILIES, Emissions, ratio_or_old
 from fnunsup.models._likeliest import check_probabilities, in_float64
-from fnunsup.models._sequences import Packed, as_line, check_order
+from fnunsup.models._sequences import Packed, as_line, check_order, in_order
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.expectation import em
@@ -28,12 +28,15 @@ class Params(NamedTuple):
 
 def checked(params: Params, x: Tensor | None, states: int | None = None, family: Any = None) -> tuple[Params, Any]:
     """`params` in float64, and their family of emissions."""
+    if not isinstance(params, Params):
+        given = getattr(params, "_fields", type(params).__name__)
+        raise TypeError(f"`params` or `init` must be hmm.Params(initial, transitions, emissions), not {given}")
     own = FAMILIES.get(type(params.emissions))
-    if own is None or not isinstance(family, own | None):
-        raise TypeError(
-            "`params.emissions` must be hmm.Categorical, hmm.Gaussian or hmm.Poisson, and agree with `emission`, "
-            f"but is {type(params.emissions).__name__}"
-        )
+    name = type(params.emissions).__name__
+    if own is None:
+        raise TypeError(f"`params.emissions` must be hmm.Categorical, hmm.Gaussian or hmm.Poisson, not {name}")
+    if not isinstance(family, own | None):
+        raise TypeError(f"the start has {name} emissions, which must agree with `emission`; pass {name.lower()!r}")
     params, family = in_float64(params), own() if family is None else family
     states = states or params.initial.numel()
     check_probabilities("initial", params.initial, (states,))
@@ -119,12 +122,19 @@ def algorithm(
         return State(params, (frame, carry, scaled)), info
 
     def evaluate(params: Params, key: Key, data: Any) -> Info:
-        (values, _), period = _packed(data)
+        ordered = None
+        if isinstance(data, Packed):
+            # Held-out data that is longer than the training data is also tried in shuffled pieces, whose
+            # figures are dropped for that of the whole. So disorder gives NaN here, not an error.
+            ordered = in_order(data.positions)
+            data = Packed(data.values, torch.where(ordered, data.positions, 0))
+        values = _packed(data)[0].values
         params, own = checked(params, values)
         chain, _ = _forward(params, own, data, SCALED if can_scale(params.initial, params.transitions) else LOG)
         increments = chain.log_increments()
-        # The rows of packed data are steps, which cannot be scored apart, so they get one figure.
-        return {"log_likelihood": increments.mean() if period is None else increments.reshape(-1, period).mean(1)}
+        if ordered is not None:  # packed rows are steps, which cannot be scored apart, so they get one figure
+            return {"log_likelihood": torch.where(ordered, increments.mean(), torch.nan)}
+        return {"log_likelihood": increments.reshape(len(data), -1).mean(1)}
 
     own = {"covariance": covariance, "ridge": ridge, "expand": expand or None} if emission == "gaussian" else {}
     return Algorithm(

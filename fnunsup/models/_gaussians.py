@@ -48,6 +48,23 @@ def check_shapes(gaussian: Gaussian, k: int, kind: str | None = None) -> None:
         raise ValueError(f"`covariances` has shape {covariances}; give it the shape of its kind, {allowed}")
 
 
+def check_covariances(covariances: Tensor) -> None:
+    """For the functions that users call, not for steps, where a run must fail alone. NaN passes, as a failed run."""
+    if not _checks.readable():
+        return
+    values = covariances.detach()
+    wrong = (diagonal(values) <= 0).any()
+    if values.ndim == 3:
+        spreads = diagonal(values).sqrt()
+        lopsided = (values - values.mT).abs() > 1e-4 * outer(spreads, spreads, values)
+        wrong = wrong | lopsided.any() | (cholesky(values).isnan().any() & values.isfinite().all())
+    if _checks.plain(wrong).any():
+        raise ValueError(
+            "`covariances` must be symmetric and positive definite, or positive variances; "
+            "for a Cholesky factor L, pass L @ L.mT"
+        )
+
+
 def _shapes(k: int, d: int) -> dict[str, tuple[int, ...]]:
     return {"full": (k, d, d), "tied": (1, d, d), "diagonal": (k, d), "spherical": (k, 1)}
 

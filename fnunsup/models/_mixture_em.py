@@ -32,6 +32,9 @@ class Params(NamedTuple):
 
 
 def checked(params: Params, k: int | None = None, kind: str | None = None) -> tuple[Tensor, Gaussian]:
+    if not isinstance(params, Params):
+        given = getattr(params, "_fields", type(params).__name__)
+        raise TypeError(f"`params` or `init` must be gmm.Params(weights, means, covariances), not {given}")
     weights, means, covariances = in_float64(params)
     check_probabilities("weights", weights, (k or weights.numel(),))
     _gaussians.check_shapes(Gaussian(means, covariances), len(weights), kind)

@@ -68,6 +68,12 @@ def as_line(x: Any, name: str = "x", *, finite: bool = True) -> Line:
         parts = [part.reshape(len(part), -1) for part in parts]
         if len(widths := {part.shape[1] for part in parts}) != 1:
             raise ValueError(f"`{name}` must hold sequences with one number of features, not {sorted(widths)}")
+        if len(columns := {tuple(part.columns) for part in x if hasattr(part, "columns")}) > 1:
+            raise ValueError(
+                f"`{name}` holds DataFrames with different columns, {columns}; give all the same, in order"
+            )
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part.double() for part in parts]  # torch would round large integers to float32
         positions = torch.cat([torch.arange(len(part), device=part.device) for part in parts])
         return Line(Packed(torch.cat(parts), positions), [len(part) for part in parts], None)
     x = converted(x, name, 3)
@@ -77,6 +83,10 @@ def as_line(x: Any, name: str = "x", *, finite: bool = True) -> Line:
     return Line(Packed(x.reshape(len(positions), -1), positions), [shape[-1]] * sequences, shape)
 
 
+def in_order(positions: Tensor) -> Tensor:
+    return ((positions[1:] == 0) | (positions.diff() == 1)).all()
+
+
 def check_order(positions: Tensor) -> None:
-    if _checks.readable() and _checks.plain((positions[1:] != 0) & (positions.diff() != 1)).any():
+    if _checks.readable() and not _checks.plain(in_order(positions)).all():
         raise ValueError("the steps of packed sequences are out of order; do not shuffle them or give a `batch_size`")

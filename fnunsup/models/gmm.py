@@ -48,22 +48,22 @@ __all__ = [
 def log_prob(params: Params, x: Any) -> Tensor:
     """log p(x) for each row."""
     x = as_matrix(x)
-    return over_log_joint(params, x, lambda log_joint: log_joint.logsumexp(0)).to(widen(x[:1]).dtype)
+    return over_log_joint(_valid(params), x, lambda log_joint: log_joint.logsumexp(0)).to(widen(x[:1]).dtype)
 
 
 def responsibilities(params: Params, x: Any) -> Float[Tensor, "rows k"]:
     """p(component | x) for each row."""
     x = as_matrix(x)
-    return over_log_joint(params, x, lambda log_joint: log_joint.softmax(0).T.to(widen(x[:1]).dtype))
+    return over_log_joint(_valid(params), x, lambda log_joint: log_joint.softmax(0).T.to(widen(x[:1]).dtype))
 
 
 def assign(params: Params, x: Any) -> Tensor:
     """The most probable component of each row."""
-    return over_log_joint(params, x, lambda log_joint: log_joint.max(0).indices)
+    return over_log_joint(_valid(params), x, lambda log_joint: log_joint.max(0).indices)
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
-    weights, gaussian = checked(params)
+    weights, gaussian = checked(_valid(params))
     component_key, noise_key = random.split(key)
     return _gaussians.draw(
         gaussian, noise_key, random.categorical(component_key, weights.log(), _checks.count("n", n, 0))
@@ -91,9 +91,14 @@ def aic(params: Params, x: Any) -> Tensor:
     return _deviance(params, x) + 2 * free_parameters(params)
 
 
+def _valid(params: Params) -> Params:
+    _gaussians.check_covariances(checked(params)[1].covariances)
+    return params
+
+
 def _deviance(params: Params, x: Any) -> Tensor:
     """A collapsed component is counted as if it had the data's spread, or it would win every comparison."""
-    x, (weights, gaussian) = as_matrix(x), checked(params)
+    x, (weights, gaussian) = as_matrix(x), checked(_valid(params))
     total = over_log_joint(params, x, lambda log_joint: log_joint.logsumexp(0)).sum()
     return -2 * (total - len(x) * _gaussians.owed_to_ridge(gaussian, weights, measure(x).local))
 
@@ -118,7 +123,7 @@ def fit(
     where to start, or a list with a start for each restart. `tol` is in nats per row, and 0 takes all
     `steps`. The other options are those of `algorithm`.
     """
-    x, kind = as_matrix(x), _gaussians.kind_of(covariance)
+    x, kind = as_matrix(x).detach(), _gaussians.kind_of(covariance)
     _checks.within("ridge", ridge, 0, open_low=True)
     local = measure(x).local
 

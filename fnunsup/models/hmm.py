@@ -60,9 +60,16 @@ def viterbi(params: Params, x: Any) -> Any:
     return markov.viterbi(*_chain(params, x))
 
 
+def _valid(params: Params, x: Tensor | None) -> tuple[Params, Any]:
+    params, family = checked(params, x)
+    if isinstance(params.emissions, Gaussian):
+        _gaussians.check_covariances(params.emissions.covariances)
+    return params, family
+
+
 def _chain(params: Params, x: Any) -> tuple[Tensor, Tensor, Any]:
     line = as_line(x)
-    params, family = checked(params, line.packed.values)
+    params, family = _valid(params, line.packed.values)
     log_likelihoods = family.log_likelihoods(params.emissions, line.packed.values)
     if _checks.readable() and _checks.plain(log_likelihoods).isnan().any():
         raise ValueError("`params` give no density; check for NaN, and that the covariances are positive definite")
@@ -71,7 +78,7 @@ def _chain(params: Params, x: Any) -> tuple[Tensor, Tensor, Any]:
 
 def simulate(params: Params, key: Key, n: int, length: int) -> tuple[Tensor, Tensor]:
     """`n` sequences, [n, length, features], and the states behind them, [n, length]."""
-    params, family = checked(params, None)
+    params, family = _valid(params, None)
     shape = _checks.count("n", n), _checks.count("length", length)
     state_key, emission_key = random.split(key)
     # One uniform number settles where each state would go next, so the steps can be composed in parallel.

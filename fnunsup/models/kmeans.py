@@ -39,13 +39,14 @@ class Params(NamedTuple):
 
 def assign(params: Params, x: Any) -> Tensor:
     """The index of each row's nearest centre."""
-    return objectives.nearest_center(params.centers, as_matrix(x, features=params.centers.shape[1]))
+    centers = _centers(params)
+    return objectives.nearest_center(centers, as_matrix(x, features=centers.shape[1]))
 
 
 def cost(params: Params, x: Any) -> Tensor:
     """J, in float64."""
-    x = as_matrix(x, features=params.centers.shape[1])
-    centers = params.centers.double()
+    centers = _centers(params).double()
+    x = as_matrix(x, features=centers.shape[1])
     # A running sum: small results kept between the blocks' temporaries would fragment the heap.
     return sum((objectives.kmeans_j(centers, block).sum() for block in row_blocks(x, 1 << 19)), centers.new_zeros(()))
 
@@ -191,6 +192,11 @@ def _evaluate(params: Params, key: Key, x: Tensor) -> Info:
     return {"j": objectives.kmeans_j(params.centers.double(), x)}
 
 
+def _centers(params: Params) -> Tensor:
+    _check_type(params)
+    return as_matrix(params.centers, "params.centers")
+
+
 def _given_starts(init: Any, x: Tensor, k: int) -> Tensor:
     starts = as_tensors(to_tensor(init.centers if isinstance(init, Params) else init, "init"), "init")
     if starts.ndim > 3 or starts.shape[-2:] != (k, x.shape[1]):
@@ -204,14 +210,19 @@ def _starting(key: Key, x: Tensor, k: int, params: Params | None) -> Params:
     _checks.one_array("data", x)
     if params is None:
         return plus_plus(key, x, k)
-    if not isinstance(params, Params):
-        raise TypeError(f"`params` must be kmeans.Params(centers), not {type(params).__name__}")
+    _check_type(params)
     if params.centers.shape != (k, *x.shape[1:]) or x.ndim != 2:
         raise ValueError(
             f"`params` and `data` must be [{k}, features] and [rows, features], "
             f"not {list(params.centers.shape)} and {list(x.shape)}"
         )
     return Params(widen(params.centers))
+
+
+def _check_type(params: Any) -> None:
+    if not isinstance(params, Params):
+        kind = type(params)
+        raise TypeError(f"`params` must be kmeans.Params(centers), not {kind.__module__}.{kind.__name__}")
 
 
 def _check_rows(k: int, x: Tensor) -> None:

@@ -273,3 +273,25 @@ def test_old_faithful(real_data, seed):
         assert len(gmm.fit(key, x, 8, variational=True).weights) == 2
     assert gmm.log_prob(fits[1], x).sum() == pytest.approx(-1130.264, abs=5e-4)
     assert np.argmin([gmm.bic(params, x) for params in fits]) == 1
+
+
+@pytest.mark.parametrize(
+    "covariances",
+    [torch.ones(2, 3, 3).tril(), 2 - torch.eye(3)[None], torch.tensor([[1.0], [0.0]])],
+    ids=["factor", "indefinite", "zero"],
+)
+def test_what_is_no_covariance_is_refused(covariances):
+    params = start("full")._replace(covariances=covariances)
+    for function in (gmm.log_prob, gmm.assign, gmm.responsibilities, gmm.bic, lambda p, x: gmm.sample(p, KEY, 2)):
+        with pytest.raises(ValueError, match="symmetric and positive definite"):
+            function(params, X)
+
+
+def test_params_of_another_model_are_named():
+    with pytest.raises(TypeError, match=r"gmm\.Params.*centers"):
+        gmm.fit(KEY, X, 2, init=fu.models.kmeans.Params(X[:2]))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_data_that_requires_a_gradient_fits_without_warning():
+    assert_equal(gmm.fit(KEY, X.clone().requires_grad_(), 1, restarts=1), gmm.fit(KEY, X, 1, restarts=1))

@@ -238,3 +238,30 @@ def test_earthquakes(real_data, seed):
         params = hmm.fit(fu.random.key(seed), counts, states, emission="poisson")
         assert -hmm.log_prob(params, counts).item() == pytest.approx(published, abs=5e-5)
     assert params.emissions.rates.flatten().sort().values.tolist() == pytest.approx([13.134, 19.713, 29.710], abs=2e-3)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_packed_held_out_data_may_be_longer_than_the_training_data(packed):
+    x = normal(0, 4, 12, 1)
+    train, held_out = hmm.pack(x[0]) if packed else x[:3], hmm.pack([x[1, :5], x[2], x[3]])
+    for run in fu.sweep(lambda: hmm.algorithm(2), train, held_out=held_out, seeds=2, steps=1, progress=False):
+        assert_close(run.evals["val/log_likelihood"][-1], hmm.log_prob(run.params, held_out).sum() / 29)
+    backwards = hmm.Packed(*(leaf.flip(0) for leaf in held_out))
+    assert hmm.algorithm(2).evaluate(run.params, KEY, backwards)["log_likelihood"].isnan()
+
+
+def test_hand_built_params_are_checked():
+    params = model("gaussian")._replace(emissions=hmm.Gaussian(torch.zeros(2, 2), torch.ones(2, 2, 2).tril()))
+    with pytest.raises(ValueError, match="symmetric"):
+        hmm.log_prob(params, torch.zeros(3, 2))
+    with pytest.raises(ValueError, match="symmetric"):
+        hmm.sample(params, KEY, 1, 3)
+    with pytest.raises(TypeError, match=r"hmm\.Params"):
+        hmm.log_prob(params.emissions, torch.zeros(3, 2))
+
+
+def test_the_sequences_of_a_list_keep_their_values_and_columns():
+    assert hmm.pack([torch.tensor([2**24 + 1]), torch.ones(1)]).values.tolist() == [[2**24 + 1], [1]]
+    table = pd.DataFrame({"a": [1.0], "b": [2.0]})
+    with pytest.raises(ValueError, match="different columns"):
+        hmm.pack([table, table[["b", "a"]]])

@@ -370,3 +370,16 @@ def test_the_benchmark_reaches_the_objective_of_its_peers(fashion_folder, tmp_pa
     metrics = run_script("bench/classical.py", tmp_path, "--quick", "--works", "kmeans-components")
     ours, peer = (metrics[f"kmeans-components/{name}/objective"] for name in ("fnunsup", "scikit-learn lloyd"))
     assert ours == pytest.approx(peer, rel=1e-4)
+
+
+def test_hand_built_params_may_be_arrays_and_are_checked():
+    x, params = column(0, 1, 10), kmeans.Params(np.array([[0.0], [9.0]]))
+    assert kmeans.assign(params, x).tolist() == [0, 0, 1]
+    assert kmeans.cost(params, x) == 2
+    for wrong, message in [
+        (kmeans.Params(column(torch.nan, 9)), "`params.centers` has NaN"),
+        (kmeans.Params(torch.zeros(2)), "`params.centers` must be"),
+        (column(0, 9), "kmeans.Params"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            kmeans.assign(wrong, x)
