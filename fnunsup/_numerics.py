@@ -12,7 +12,7 @@ Scalar: TypeAlias = float | Tensor
 
 def widen(x: Tensor) -> Tensor:
     """`x` as float32 at least, because integers wrap and half precision overflows."""
-    if x.dtype in (torch.int32, torch.int64):
+    if x.dtype in (torch.int32, torch.int64, torch.uint32, torch.uint64):
         return x.double()  # float32 would round anything above 2**24
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
