@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,12 +21,20 @@ from fnunsup.random import Key
 _FIRST_STEPS = 250
 
 
+class Search(NamedTuple):
+    """Mean-field ascent, which finds modes too narrow for the chains to fall into."""
+
+    starts: Callable[[Key], Tensor]
+    ascend: Callable[[Tensor], tuple[Tensor, Tensor]]  # states -> the means reached, and their lower bounds on log Z
+
+
 class Path(NamedTuple):
     """`log_weight(s, β)` is f, which at β = 0 is the same for all s. `move(key, s, β, (1 − β)·a)` keeps p_β."""
 
     logits: Tensor  # a, in float64
     log_weight: Callable[[Tensor, float], Tensor]
     move: Callable[[Key, Tensor, float, Tensor], Tensor]
+    search: Search | None = None
 
 
 class Estimate(NamedTuple):
@@ -51,16 +60,24 @@ def annealed(key: Key, path: Path, chains: int, steps: int) -> tuple[Tensor, Ten
 def estimate(key: Key, path: Path, chains: int, tol: float, max_steps: int) -> Estimate:
     """Passes of ever more steps, until the standard error is below `tol` and the pass before agrees.
 
-    Each pass starts from units with about the means that the one before found.
+    Each pass starts from units with about the means that the one before found. With a `search`, the first
+    is also run from the best mode, and the higher counts, since a pass errs low.
     """
     chains, max_steps = _checks.count("chains", chains, 16), _checks.count("max_steps", max_steps, 2)
     _checks.within("tol", tol, 0, open_low=True)
     steps, previous = min(_FIRST_STEPS, max_steps // 2), math.inf
+    starts = [path.logits]
+    if path.search:
+        modes, bounds = path.search.ascend(path.search.starts(random.fold_in(key, 0)))
+        starts.append(_near(modes[bounds.argmax()]))
     while True:
-        states, log_weights = annealed(random.fold_in(key, steps), path, chains, steps)
+        passes = (annealed(random.fold_in(key, steps), path._replace(logits=a), chains, steps) for a in starts)
+        states, log_weights = max(passes, key=lambda result: float(result[1].logsumexp(0)))
         log_z, shares = log_weights.logsumexp(0) - math.log(chains), log_weights.softmax(0)
         error, change = shares.std() * math.sqrt(chains), abs(float(log_z) - previous)
         if error <= tol and change <= 5 * tol:
+            if path.search:
+                _warn_of_missed(modes, bounds - log_z, path.search.ascend(states)[0], tol)
             return Estimate(log_z, error, steps)
         if steps == max_steps:
             warnings.warn(
@@ -70,6 +87,22 @@ def estimate(key: Key, path: Path, chains: int, tol: float, max_steps: int) -> E
                 stacklevel=3,
             )
             return Estimate(log_z, error, steps)
-        # Means are kept away from 0 and 1, so that a mode that this pass missed stays within reach.
-        path = path._replace(logits=(0.05 + 0.9 * shares @ states).logit())
+        starts = [_near(shares @ states)]
         steps, previous = min(max_steps, steps * (4 if error > 2 * tol and previous < math.inf else 2)), float(log_z)
+
+
+def _near(means: Tensor) -> Tensor:
+    """Logits for means that are kept away from 0 and 1, so that other modes stay within reach."""
+    return (0.05 + 0.9 * means).logit()
+
+
+def _warn_of_missed(modes: Tensor, log_shares: Tensor, reached: Tensor, tol: float) -> None:
+    """The standard error cannot show a mode in which no chain ended."""
+    missed = torch.cdist(modes, reached, p=math.inf).amin(1) > 0.25
+    if (gap := float(torch.where(missed, F.softplus(log_shares), 0).max())) > 2 * tol:
+        warnings.warn(
+            f"no chain reached one of the machine's modes, so log Z is probably too low by {gap:.2g} nats or more, "
+            "whatever its standard error; read likelihoods as upper limits, or raise `chains`",
+            ConvergenceWarning,
+            stacklevel=4,
+        )

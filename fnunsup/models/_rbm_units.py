@@ -137,9 +137,33 @@ def path(params: Machine) -> _annealing.Path:
 
     if isinstance(params, GaussianParams):
         return _annealing.Path(
-            torch.zeros_like(hidden_bias), lambda h, beta: beta * hidden_log_weight(params, h), gaussian_move
+            torch.zeros_like(hidden_bias),
+            lambda h, beta: beta * hidden_log_weight(params, h),
+            gaussian_move,
+            _mean_field(params),
         )
-    return _annealing.Path(torch.zeros_like(visible_bias), binary_log_weight, binary_move)
+    return _annealing.Path(torch.zeros_like(visible_bias), binary_log_weight, binary_move, _mean_field(params))
+
+
+def _mean_field(params: Machine) -> _annealing.Search:
+    """Over the states of the block Gibbs path: the hidden units of a Gaussian machine, or else the visible."""
+    gaussian = isinstance(params, GaussianParams)
+
+    def starts(key: Key) -> Tensor:
+        density_key, state_key = random.split(key)
+        h = random.bernoulli(state_key, random.uniform(density_key, (512, 1)), (512, len(params.hidden_bias))).double()
+        return h if gaussian else visible_means(params, h)
+
+    def ascend(states: Tensor) -> tuple[Tensor, Tensor]:
+        h = states if gaussian else hidden_logits(params, states).sigmoid()
+        for _ in range(50):
+            h = hidden_logits(params, visible_means(params, h)).sigmoid()
+        x = visible_means(params, h)
+        if gaussian:
+            return h, hidden_log_weight(params, 0 * h) - free_energy(params, x)
+        return x, (torch.special.entr(x) + torch.special.entr(1 - x)).sum(1) - free_energy(params, x)
+
+    return _annealing.Search(starts, ascend)
 
 
 def _collapsed_path(params: Machine) -> _annealing.Path:

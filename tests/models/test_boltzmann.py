@@ -230,3 +230,25 @@ def test_a_machine_trained_on_fashion(fashion_folder):
     assert (
         check_ais("fashion", rbm, rbm.fit(KEY, x[:9000], 12, steps=500, k=1, chains=64, batch_size=64), x[9000:]) > -330
     )
+
+
+def narrow_modes(*patterns):
+    """Each hidden unit stores a pattern, in a mode about 10 nats above the broad one that has all units off."""
+    weights = 12 * torch.stack(patterns, 1).double() - 6
+    return rbm.Params(weights, torch.zeros(100).double(), 10 + 100 * math.log(2) - weights.relu().sum(0))
+
+
+@pytest.mark.filterwarnings("error")
+def test_ais_of_a_large_machine_finds_a_narrow_mode():
+    small = narrow_modes(torch.arange(100) % 2)
+    weights, hidden_bias = (torch.nn.functional.pad(part, (0, 64)) for part in (small.weights, small.hidden_bias))
+    estimate = rbm.ais(rbm.Params(weights, small.visible_bias, hidden_bias), KEY, chains=128, tol=0.04, max_steps=1000)
+    assert abs(estimate.log_z - rbm.log_partition(small) - 64 * math.log(2)) < 0.1
+
+
+def test_ais_of_a_large_machine_warns_of_a_mode_that_no_chain_reached(monkeypatch):
+    monkeypatch.setattr(_rbm_units, "MAX_COLLAPSED_UNITS", 0)
+    with pytest.warns(ConvergenceWarning, match="no chain reached"):
+        rbm.ais(
+            narrow_modes(torch.arange(100) % 2, 1 - torch.arange(100) % 2), KEY, chains=64, tol=0.06, max_steps=1000
+        )
