@@ -52,3 +52,8 @@ def test_under_vmap_and_grad():
 def test_other_columns_are_refused():
     with pytest.raises(ValueError, match="has 1 features"):
         standardize.transform(standardize.fit(normal(0, 5, 3)), normal(0, 5, 1))
+
+
+def test_booleans_count_as_zeros_and_ones():
+    x = torch.tensor([[True], [False]])
+    assert standardize.transform(standardize.fit(x), x).tolist() == [[1], [-1]]

@@ -26,8 +26,8 @@ def fit(x: Any) -> Params:
     """Each column's mean and standard deviation (over n), in float64. A constant column gets scale 1."""
     x = as_matrix(x)
     first = x[0].double()  # sums about a row are exact for a constant column
-    mean = first + sum((block - first).sum(0) for block in row_blocks(x)) / len(x)
-    variances = torch.stack([(block - mean).square().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
+    mean = first + sum((block.double() - first).sum(0) for block in row_blocks(x)) / len(x)
+    variances = torch.stack([(block.double() - mean).square().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
     # A column that holds both 0.3 and 0.1 + 0.2 is constant: scaling it would turn rounding into a feature.
     varies = variances > (2 * torch.finfo(torch.float64).eps * mean).square()
     return Params(mean, torch.where(varies, variances, 1).sqrt())

@@ -67,7 +67,7 @@ def choose_k(
     sample = random.permutation(sample_key, len(x))[: _checks.count("silhouette_rows", silhouette_rows, 2)]
     settings: dict[str, Any] = {"resamples": resamples, "fraction": fraction, "noise": noise, "covariance": covariance}
 
-    rows, labels = [], {}
+    rows, labels, unfilled = [], {}, []
     for k in ks:
         fit_key, mixture_key, resample_key = random.split(random.fold_in(key, k), 3)
         own = method if isinstance(method, str) else functools.partial(_with_k, method, k)
@@ -75,6 +75,8 @@ def choose_k(
             mixture = gmm.fit(mixture_key, x, k, covariance=covariance)
         labels[k] = gmm.assign(mixture, x) if method == "gmm" else cluster_all(fit_key, x, k, own, covariance)
         codes = encode(labels[k], "method(key, x, k)", len(x)).codes
+        if codes.max() + 1 < k:
+            unfilled.append(k)
         row: dict[str, float] = {}
         if "elbow" in criteria:
             row["within_squares"] = metrics.within_squares(x, codes)
@@ -93,7 +95,10 @@ def choose_k(
         rows.append(row)
 
     table = pandas.DataFrame(rows, pandas.Index(ks, name="k"))
-    return KComparison(table, {name: _best(name, table[COLUMNS[name]].dropna(), x) for name in criteria}, labels)
+    scored = {name: table[COLUMNS[name]].dropna() for name in criteria}
+    if "stability" in scored:  # a k that gave fewer clusters repeats a smaller one, and would win the tie
+        scored["stability"] = scored["stability"].drop(unfilled, errors="ignore")
+    return KComparison(table, {name: _best(name, scores, x) for name, scores in scored.items()}, labels)
 
 
 def _with_k(method: Callable[[Key, Tensor, int], Any], k: int, key: Key, x: Tensor) -> Any:

@@ -89,7 +89,7 @@ def _scatter(x: Tensor, codes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     members = x[rows.new_zeros(len(sizes)).scatter_reduce_(0, codes, rows, "amax")].double()
     shifts = torch.zeros_like(members)
     for block, own in blocks:
-        shifts.index_add_(0, own, block - members[own])
+        shifts.index_add_(0, own, block.double() - members[own])
     shifts /= sizes[:, None]
-    squares = torch.cat([(block - members[own] - shifts[own]).square().sum(1) for block, own in blocks])
-    return members - x[0] + shifts, squares
+    squares = torch.cat([(block.double() - members[own] - shifts[own]).square().sum(1) for block, own in blocks])
+    return members - x[0].double() + shifts, squares

@@ -30,7 +30,7 @@ def heat_map(
     """
     values = as_matrix(x).detach().cpu().double().numpy()
     rows, columns = (
-        np.arange(n) if order is None else np.arange(n)[torch.as_tensor(order).cpu().numpy()]
+        np.arange(n) if order is None else np.arange(n)[np.asarray(order.cpu() if torch.is_tensor(order) else order)]
         for order, n in zip((row_order, column_order), values.shape, strict=True)
     )
     low, high = np.quantile(values, [0.01, 0.99])

@@ -92,3 +92,8 @@ def test_two_kinds_of_eruption(real_data):
     x = pandas.read_csv(real_data / "tables/faithful.csv")[["eruptions", "waiting"]]
     z = fu.data.standardize.transform(fu.data.standardize.fit(x), x)
     assert set(evaluate.choose_k(KEY, z, range(1, 7)).best.values()) == {2}
+
+
+def test_stability_does_not_choose_more_clusters_than_were_found():
+    x = torch.tensor([[0.0], [1.0], [5.0]]).repeat(10, 1)
+    assert fu.evaluate.choose_k(fu.random.key(0), x, [3, 4], criteria=["stability"], resamples=2).best["stability"] == 3

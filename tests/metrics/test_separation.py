@@ -66,3 +66,9 @@ def test_refusals(score):
         score(normal(0, 4, 2), [1, 1, 1, 1])
     with pytest.raises(ValueError, match="3 labels for 4 rows"):
         score(normal(0, 4, 2), [0, 1, 1])
+
+
+@pytest.mark.parametrize("score", [metrics.within_squares, metrics.davies_bouldin, metrics.calinski_harabasz])
+def test_booleans_count_as_zeros_and_ones(score):
+    x = torch.tensor([[0.0, 0], [0, 1], [1, 1], [1, 0]])
+    assert score(x.bool(), [0, 0, 1, 1]) == score(x, [0, 0, 1, 1])

@@ -185,3 +185,8 @@ def test_the_golub_script(real_data, tmp_path, arguments):
     assert metrics["spectral/purity"] >= 35 / 38
     assert max(metrics[f"fabia/{i}/auc"] for i in (1, 2, 3)) > 0.85
     assert (tmp_path / "heat_map.png").stat().st_size > 10_000
+
+
+def test_a_heat_map_takes_a_descending_numpy_order():
+    ax = fu.plot.heat_map(np.array([[1], [3], [2]]), row_order=np.argsort([1, 3, 2])[::-1])
+    assert ax.collections[0].get_array().ravel().tolist() == [3, 2, 1]
