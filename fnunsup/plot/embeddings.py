@@ -38,7 +38,9 @@ def embedding(
     size = min(30, max(2, 15_000 / len(y)))
     if values is None:
         handles = [
-            ax.scatter(xy[rows, 0], xy[rows, 1], size, alpha=0.8, linewidths=0, color=_style.line(i)["color"], marker=marker)
+            ax.scatter(
+                xy[rows, 0], xy[rows, 1], size, alpha=0.8, linewidths=0, color=_style.line(i)["color"], marker=marker
+            )
             for i, rows in enumerate(groups.values())
             for marker in _MARKERS[i // len(_style.COLORS)]
         ]

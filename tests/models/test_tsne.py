@@ -65,7 +65,10 @@ def test_the_laws_hold_on_the_grid():
 @pytest.mark.filterwarnings("ignore:not converged")
 def test_float32_at_an_offset_ends_where_float64_does():
     shifted = x + 30000
-    got, wanted = (tsne.fit(KEY, data, perplexity=8, steps=150, exaggerated_steps=20).embedding for data in (shifted, shifted.double()))
+    got, wanted = (
+        tsne.fit(KEY, data, perplexity=8, steps=150, exaggerated_steps=20).embedding
+        for data in (shifted, shifted.double())
+    )
     assert_equal(got, wanted.float())
     assert trustworthiness(x, got) > 0.95
 
@@ -97,7 +100,7 @@ def test_impossible_settings_are_named():
         tsne.fit(KEY, torch.zeros(100_001, 1))
     with pytest.raises(ValueError, match="leave out `batch_size`"):
         fu.fit(KEY, tsne.algorithm(), x, steps=1, batch_size=10)
-    with pytest.raises(ValueError, match="perplexity.*static"):
+    with pytest.raises(ValueError, match=r"perplexity.*static"):
         fu.sweep(
             lambda perplexity: tsne.algorithm(perplexity=perplexity), x, seeds=1, grid={"perplexity": [5]}, steps=1
         )
