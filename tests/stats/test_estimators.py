@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -105,3 +107,18 @@ def test_an_iterative_estimator_under_vmap_equals_its_closed_form():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_sample_that_does_not_follow_its_key_is_refused():
+    key, generator = fu.random.key(0), np.random.default_rng(0)
+    for sample in (
+        lambda own: fu.random.normal(key, (9,)),
+        lambda own: fu.random.normal(own, (9,)) + generator.normal(),
+    ):
+        with pytest.raises(ValueError, match="`sample` must draw from the key"):
+            fu.stats.estimator_quality(key, torch.mean, sample, 0, trials=10)
+
+
+def test_a_parameter_that_leaves_torch_is_refused():
+    with pytest.raises(ValueError, match="not math's"):
+        fu.stats.fisher_information(lambda p, x: p * x - math.exp(p), 0.5, torch.arange(4.0))
