@@ -4,7 +4,7 @@ from fnunsup.metrics.agreement import adjusted_rand, matched_accuracy, normalize
 from fnunsup.metrics.alignment import Alignment, align_components, align_labels
 from fnunsup.metrics.distances import pairwise_distances
 from fnunsup.metrics.independence import amari_index, cumulants, mutual_information, negentropy
-from fnunsup.metrics.neighborhoods import continuity, trustworthiness
+from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
 from fnunsup.metrics.separation import calinski_harabasz, davies_bouldin, silhouette, within_squares
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "davies_bouldin",
     "matched_accuracy",
     "mutual_information",
+    "nearest_neighbors",
     "negentropy",
     "normalized_mutual_info",
     "pairwise_distances",
