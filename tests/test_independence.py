@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy import stats
 
+import fnunsup as fu
 from fnunsup.metrics.independence import amari_index, cumulants, mutual_information, negentropy
 from tests.helpers import assert_close, normal
 
@@ -81,3 +82,12 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.6])
+def test_repeated_rows_are_not_dependence(correlation):
+    a, b = fu.random.normal(fu.random.key(5), (2, 2000))
+    x, truth = torch.stack([a, correlation * a + (1 - correlation**2) ** 0.5 * b], 1), -math.log(1 - correlation**2) / 2
+    assert mutual_information(x.repeat(3, 1)) == mutual_information(x)
+    resample = x[fu.random.randint(fu.random.key(6), 2000, 0, 2000)]
+    assert mutual_information(resample).item() == pytest.approx(truth, abs=0.05)

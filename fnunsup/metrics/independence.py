@@ -56,21 +56,25 @@ def mutual_information(x: Any, *, neighbors: int = 5) -> Float[Tensor, ""]:
     """Σ H(column) − H(all columns), which is 0 only if they are independent. It can come out a little below.
 
     This is the estimator of Kraskov, Stögbauer and Grassberger (2004) on ranks, so a rising function of a
-    column changes nothing, and columns may be discrete. It has no gradient.
+    column changes nothing, and columns may be discrete. A row that was repeated a few times, as by a bootstrap,
+    counts once. It has no gradient and does not batch.
     """
     from scipy.spatial import KDTree
     from scipy.special import digamma
 
     x = as_matrix(x)
-    rows, columns = x.shape
-    if columns < 2 or rows <= _checks.count("neighbors", neighbors):
-        raise ValueError(f"`x` needs two or more columns, and more rows than `neighbors`, not shape {(rows, columns)}")
+    values = (x.double() if x.is_floating_point() else x).detach().cpu().numpy()
+    values = _without_copies(values, _checks.count("neighbors", neighbors)).T
+    columns, rows = values.shape
+    if columns < 2 or rows <= neighbors:
+        raise ValueError(
+            f"`x` needs two or more columns, and more rows than `neighbors`, not shape {(rows, columns)} without copies"
+        )
     if columns > 6 and rows * rows * columns > _MAX_SEARCH:
         most = math.isqrt(_MAX_SEARCH // columns)
         raise ValueError(f"with {columns} columns the time is quadratic in the rows; pass at most {most:,} rows of `x`")
     # Fixed noise breaks ties, first between equal values and then between equal distances.
     ties, jitter = random.uniform(random.key(0x6D69, device="cpu"), (2, columns, rows), dtype=torch.float64).numpy()
-    values = (x.double() if x.is_floating_point() else x).detach().cpu().numpy().T
     ranks = np.lexsort((ties, values)).argsort(1) + jitter
     radii = KDTree(ranks.T).query(ranks.T, [neighbors + 1], p=np.inf)[0][:, 0] * (1 - 1e-9)
     total = digamma(neighbors) + (columns - 1) * digamma(rows)
@@ -95,6 +99,20 @@ def amari_index(unmixing: Any, mixing: Any) -> Float[Tensor, ""]:
     # A source that is lost altogether counts as the worst case.
     leaks = [torch.where(gains.amax(axis) > 0, gains.sum(axis) / gains.amax(axis), k) - 1 for axis in (0, 1)]
     return (leaks[0] + leaks[1]).sum() / max(1, 2 * k * (k - 1))
+
+
+def _without_copies(x: np.ndarray, most: int) -> np.ndarray:
+    """Copies of a row are neighbours in every column at once, which looks like dependence.
+
+    Rows count as copies, not as draws of a discrete value, if at most `most` are equal and no other row has their
+    value in some column.
+    """
+    tallies = (np.unique(column, return_inverse=True, return_counts=True) for column in x.T)
+    rarest = np.min([counts[index] for _, index, counts in tallies], 0)
+    suspects = np.flatnonzero((rarest > 1) & (rarest <= most))
+    _, first, index, counts = np.unique(x[suspects], return_index=True, return_inverse=True, return_counts=True, axis=0)
+    index = index.ravel()
+    return np.delete(x, suspects[(counts[index] == rarest[suspects]) & (suspects != suspects[first[index]])], 0)
 
 
 def _centered(x: Any) -> tuple[Tensor, Tensor]:

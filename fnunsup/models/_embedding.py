@@ -29,6 +29,11 @@ def oriented(y: Tensor) -> Tensor:
     return fix_signs(torch.linalg.eigh(y.T @ y).eigenvectors.flip(1).T @ y.T).T.contiguous()
 
 
+def points_of(given: Any, name: str) -> Tensor:
+    """The `embedding` of params, or bare coordinates."""
+    return as_matrix(given.embedding if isinstance(given, tuple) and hasattr(given, "embedding") else given, name)
+
+
 def start_from(embedding: Any, rows: int, k: int, name: str) -> Tensor:
     y = as_matrix(embedding, name)
     if y.shape != (rows, k):

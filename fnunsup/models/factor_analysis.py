@@ -134,9 +134,11 @@ def bootstrap(
 ) -> Params:
     """Fits to resamples of the rows, stacked. Each starts from `params` and is rotated to match it.
 
-    Pass the `options` that `params` was fitted with.
+    Pass the `options` that `params` was fitted with. `noise` defaults to "isotropic" if it has one noise variance.
     """
     data, k = as_data(x), params.loadings.shape[1]
+    if params.noise_variances.max() <= (1 + 1e-12) * params.noise_variances.min():
+        options.setdefault("noise", "isotropic")
     resampled = algorithm(k, resample=True, **options)
     runs = sweep(
         lambda: resampled._replace(init=lambda key, data, _: resampled.init(key, data, params)),

@@ -15,7 +15,7 @@ from fnunsup import _checks, random
 from fnunsup._numerics import row_blocks, safe_sqrt, widen
 from fnunsup.data import as_matrix
 from fnunsup.models import _gram, _isotonic
-from fnunsup.models._embedding import check_all_rows, check_size, oriented, start_from
+from fnunsup.models._embedding import check_all_rows, check_size, oriented, points_of, start_from
 from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -47,17 +47,26 @@ def eigenvalues(distances: Any, *, max_rows: int = MAX_ROWS) -> Float[Tensor, " 
 
 def transform(coordinates: Any, distances: Any, new: Any) -> Float[Tensor, "new k"]:
     """Add points to `coordinates = classical(distances, k)`. Each row of `new` has one's distances to the old."""
-    y = as_matrix(coordinates, "coordinates")
+    y = points_of(coordinates, "coordinates")
     table, new = _table(distances, len(distances)), as_matrix(new, "new")
     if not len(y) == len(table) == new.shape[1] or _checks.plain(new).min() < 0:
         raise ValueError(f"`distances` and `new` need a column of distances ≥ 0 for each of the {len(y)} `coordinates`")
-    return _gram.placed(y, _symmetric(table).square().mean(0), new).to(widen(new[:1]).dtype)
+    mean_squares, y = _symmetric(table).square().mean(0), y.double()
+    # The formula holds only for eigenvectors, which it gives back. A sample of the old points shows that.
+    some = slice(None, None, max(1, len(y) // 256))
+    error = (_gram.placed(y, mean_squares, table[some]) - y[some]).abs().max()
+    if _checks.readable() and _checks.plain(error > 10 * _SLACK * table.max()).any():
+        raise ValueError(
+            "`coordinates` are not those of classical(distances, k), and only such a map takes new points; "
+            "for a map from `fit`, fit old and new points together"
+        )
+    return _gram.placed(y, mean_squares, new).to(widen(new[:1]).dtype)
 
 
-def stress(params: Params, distances: Any, *, metric: bool = True) -> Tensor:
-    """The stress, in float64: 0 for a perfect fit."""
-    table = _symmetric(_table(distances, len(distances)))
-    y = start_from(params.embedding, len(table), params.embedding.shape[-1], "params")
+def stress(params: Any, distances: Any, *, metric: bool = True) -> Tensor:
+    """The stress of `Params` or of bare coordinates, in float64: 0 for a perfect fit."""
+    table, y = _symmetric(_table(distances, len(distances))), points_of(params, "params")
+    y = start_from(y, len(table), y.shape[1], "params")
     return _stress_and_move(y, table, () if metric else _isotonic.levels(table))[0]
 
 
@@ -136,6 +145,8 @@ def _symmetric(table: Tensor) -> Tensor:
 
 
 def _table(distances: Any, max_rows: int) -> Tensor:
+    if getattr(distances, "ndim", None) == 1:
+        raise ValueError("`distances` must be square; expand a result of pdist with scipy.spatial.distance.squareform")
     table = as_matrix(distances, "distances")
     if table.shape[0] != table.shape[1]:
         raise ValueError(

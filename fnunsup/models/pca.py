@@ -52,6 +52,8 @@ def inverse_transform(params: Params, z: Any, *, whiten: bool = False) -> Tensor
 
 def explained(params: Params, x: Any) -> Tensor:
     """Each component's share of the total variance of `x`, which may be held-out rows or a `Summary`."""
+    if getattr(params, "_fields", None) != Params._fields:
+        raise TypeError("`params` must come from PCA: only orthonormal components divide the variance into shares")
     x, (rows, _) = _checked(x, features=len(params.mean))
     own = _spread.columns(x)
     blocks = [x.root] if isinstance(x, Summary) else centered(x, own.mean)

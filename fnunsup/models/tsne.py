@@ -116,7 +116,7 @@ def fit(key: Key, x: Any, k: int = 2, *, restarts: int = 1, steps: int = 1000, *
 def _affinities(x: Tensor, perplexity: Scalar, neighbors: int | None) -> Affinities:
     _checks.within("perplexity", perplexity, 1)
     largest = float(_checks.plain(perplexity).max() if isinstance(perplexity, Tensor) else perplexity)
-    if largest > len(x) - 1:
+    if largest >= len(x) - 1:  # at equality P is uniform, whatever the data
         raise ValueError(
             f"`perplexity` is {largest:g}, but each of {len(x)} rows has only {len(x) - 1} neighbours; "
             "lower it, to a third of the rows or less"

@@ -186,3 +186,11 @@ def test_holzinger_and_swineford(real_data, seed):
     raw = fa.varimax(fa.fit(fu.random.key(seed), x, 3))
     assert fa.uniquenesses(raw).tolist() == pytest.approx(published, abs=6e-4)
     assert raw.loadings.argmax(1).tolist() == [1, 1, 1, 0, 0, 0, 2, 2, 2]  # visual, verbal and speed tests
+
+
+def test_a_bootstrap_of_probabilistic_pca_keeps_that_model():
+    params = fa.fit(KEY, X, 2, noise="isotropic", restarts=1)
+    fits = fa.bootstrap(KEY, params, X, resamples=3)
+    assert_close(fits, fa.bootstrap(KEY, params, X, resamples=3, noise="isotropic"))
+    assert_close(fits.noise_variances, fits.noise_variances[:, :1].expand(3, 7))
+    assert fa.bootstrap(KEY, params, X, resamples=3, noise="diagonal").noise_variances.std(1).min() > 0.05

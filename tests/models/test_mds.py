@@ -101,3 +101,23 @@ def test_eurodist_gives_the_published_map(real_data):
     assert values[-1] < 0
     assert mds.stress(mds.fit(KEY, roads), roads) < mds.stress(mds.Params(y), roads)
     assert not mds.classical(roads, 20)[:, -1].any()
+
+
+def test_only_a_classical_map_takes_new_points():
+    y = mds.classical(table, 2)
+    for other in mds.fit(KEY, table, restarts=1), y / y.std(0), y.flip(0):
+        with pytest.raises(ValueError, match="not those of classical"):
+            mds.transform(other, table, table[:3])
+    assert_close(mds.transform(-y.float(), table, table[:3]), -y[:3], atol=1e-5)
+    both = torch.func.vmap(mds.transform)(*(torch.stack([a, 2 * a]) for a in (y, table, table[:3])))
+    assert_close(both[1], 2 * y[:3])
+
+
+def test_the_stress_of_classical_coordinates():
+    y = mds.classical(table, 2)
+    assert_close(mds.stress(y, table), (pairwise_distances(y) - table).norm() / table.norm())
+
+
+def test_condensed_distances_get_the_right_remedy():
+    with pytest.raises(ValueError, match="squareform"):
+        mds.classical(pdist(x), 2)

@@ -6,7 +6,7 @@ from sklearn.decomposition import PCA
 from torch.func import grad, vmap
 
 import fnunsup as fu
-from fnunsup.models import _spread, pca
+from fnunsup.models import _spread, ica, pca, random_projection
 from fnunsup.models._signs import fix_signs
 from tests.helpers import assert_close, normal
 
@@ -188,3 +188,9 @@ def test_wide_gene_data(real_data):
     assert x.shape == (38, 3051)
     assert_close(pca.fit(x, 37), oracle(x, 37))
     assert pca.fit(x).variances[-1] == 0
+
+
+def test_components_of_other_methods_have_no_shares():
+    for params in random_projection.fit(KEY, X, 2), ica.algorithm(2).init(KEY, X).params:
+        with pytest.raises(TypeError, match="must come from PCA"):
+            pca.explained(params, X)

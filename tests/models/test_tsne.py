@@ -114,3 +114,8 @@ def test_digits_are_mapped_as_well_as_by_scikit_learn():
     ours, theirs = tsne.fit(KEY, data), tsne.Params(TSNE(random_state=0).fit_transform(data.numpy()))
     assert trustworthiness(data, ours.embedding) > trustworthiness(data, theirs.embedding) - 0.003
     assert tsne.kl(ours, data) < tsne.kl(theirs, data) + 0.02
+
+
+def test_a_perplexity_that_makes_all_rows_equally_near_is_refused():
+    with pytest.raises(ValueError, match="each of 31 rows has only 30 neighbours"):
+        tsne.fit(KEY, x[:31])
