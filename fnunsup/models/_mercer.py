@@ -1,7 +1,6 @@
 """The kernels of kernel PCA. The built-in ones are trees of tensors, so their params batch and save."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +9,9 @@ from fnunsup import _checks
 from fnunsup._numerics import Scalar
 from fnunsup.models import _spread
 
-Kernel: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+
+class Kernel(Protocol):
+    def __call__(self, a: Tensor, b: Tensor, /) -> Tensor: ...
 
 
 class RBF(NamedTuple):

@@ -24,7 +24,8 @@ def _coordinate_sweep(factor: Tensor, gram: Tensor, targets: Tensor) -> Tensor:
     """Minimise ½ tr(FᵀGF) − tr(Fᵀ·targets) over each row of F ≥ 0 in turn. `targets` come divided by G's diagonal."""
     unused = gram.diagonal() == 0  # such a row has no effect; it stays, so that its partner can come back
     gram = gram / _divisors(gram)
-    pending, rows = targets + (torch.diag_embed(unused.double()) - gram.triu(1)) @ factor, []
+    pending = targets + (torch.diag_embed(unused.double()) - gram.triu(1)) @ factor
+    rows: list[Tensor] = []
     for start in range(0, len(gram), _BLOCK):
         # Rows within a block see each other one by one; later blocks see them all in one product.
         own, couplings = pending[start : start + _BLOCK], gram[start : start + _BLOCK]
