@@ -81,6 +81,8 @@ def stability(
     if labels is None:
         labels = cluster_all(whole_key, x, k, method, covariance)
     reference = encode(labels, "labels", len(x))
+    if len(reference.names) == 1 and k != 1:
+        raise ValueError("all rows of `x` got one label, which would be trivially stable; change `method`'s settings")
     if isinstance(clusterer, Clusterer):
         results: list[Any] = cluster_each(clusterer, list(fit_keys), resample)
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, random, tree
 from fnunsup.random import Key
 from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm
@@ -44,6 +44,8 @@ def all_restarts(
     key: Key, algorithm: Algorithm, data: Tree, *, restarts: int, starts: Sequence[Tree] | None = None, **options: Any
 ) -> Runs:
     """One sweep of `restarts` runs, or in their place one run from each of the params in `starts`."""
+    if any(_checks.plain(x) is not x for x in tree.leaves((key, data)) if isinstance(x, Tensor)):
+        raise ValueError("`fit` cannot run under vmap or grad; pass the method's `algorithm` to fu.sweep or fu.unroll")
     seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
     if starts is not None:
         options["params"] = lambda config: starts[seeds.index(config["seed"])]

@@ -51,14 +51,16 @@ def fit(key: Key, x: Any, k: int | Sequence[int], *, normalize: str = "auto", re
     `normalize="auto"` is "center" if any value is negative, and otherwise "scale". With "none", rows or
     columns that differ only in their level count as different.
     """
-    matrix = as_matrix(x).detach().double()
+    given = as_matrix(x).detach()
+    matrix = given.double()
+    rounding = max(1e-14, torch.finfo(given.dtype).eps if given.is_floating_point() else 0)
     counts = _counts(k, matrix)
     _checks.choice("normalize", normalize, ("auto", "scale", "center", "none"))
     if normalize in ("auto", "scale"):
         _refuse_zero_lines(matrix, x)
     if normalize == "auto":
         normalize = "center" if matrix.min() < 0 else "scale"
-    residual, row_weights, column_weights = _normalized(matrix, normalize)
+    residual, row_weights, column_weights = _normalized(matrix, normalize, rounding)
     svd_key, row_key, column_key = random.split(key, 3).to(matrix.device)
     left, right = _coordinates(svd_key, residual, min(counts) - (normalize != "none"))
     rows, columns = (
@@ -90,7 +92,7 @@ def _refuse_zero_lines(matrix: Tensor, given: Any) -> None:
             )
 
 
-def _normalized(x: Tensor, normalize: str) -> tuple[Tensor, Tensor | float, Tensor | float]:
+def _normalized(x: Tensor, normalize: str, rounding: float) -> tuple[Tensor, Tensor | float, Tensor | float]:
     """The matrix to decompose, with largest entry 1, and the factors that make its vectors constant on clusters."""
     row_weights: Tensor | float = 1.0
     column_weights: Tensor | float = 1.0
@@ -99,12 +101,13 @@ def _normalized(x: Tensor, normalize: str) -> tuple[Tensor, Tensor | float, Tens
             raise ValueError("normalize='scale' divides by sums, but `x` has negative values; use 'center'")
         rows, columns = x.sum(1, keepdim=True), x.sum(0, keepdim=True)
         residual = (x - rows / rows.sum() * columns) / rows.sqrt() / columns.sqrt()
-        row_weights, column_weights, size = (rows / rows.mean()).rsqrt(), (columns / columns.mean()).rsqrt().T, 1.0
+        row_weights, column_weights = (rows / rows.mean()).rsqrt(), (columns / columns.mean()).rsqrt().T
+        size = float((x / rows.sqrt() / columns.sqrt()).max())
     else:
         residual, size = x - x.mean(), float(x.abs().max())
         if normalize == "center":
             residual = residual - residual.mean(0) - residual.mean(1, keepdim=True)
-    if (largest := residual.abs().max()) <= 1e-14 * size:
+    if (largest := residual.abs().max()) <= rounding * size:
         raise ValueError(
             "`x` has no blocks: the levels of its rows and columns explain all of it; "
             "use normalize='none' to cluster by level"

@@ -6,7 +6,6 @@ from fnunsup import _checks
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import as_tensors, to_tensor
 from fnunsup.plot import _style
-from fnunsup.plot.projections import _MARKERS, _groups
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,7 +31,7 @@ def embedding(
         raise ValueError("`labels` and `values` both set the colours; pass one")
     if values is not None and (values := as_tensors(to_tensor(values, "values"), "values")).shape != (len(y),):
         raise ValueError(f"`values` must have one number for each of the {len(y)} rows, not {tuple(values.shape)}")
-    xy, groups = y[:, list(pair)].double().numpy(force=True), _groups(labels, len(y))
+    xy, groups = y[:, list(pair)].double().numpy(force=True), _style.groups(labels, len(y))
 
     ax, title = _style.axes(ax), _style.text(name or "")
     size = min(30, max(2, 15_000 / len(y)))
@@ -42,7 +41,7 @@ def embedding(
                 xy[rows, 0], xy[rows, 1], size, alpha=0.8, linewidths=0, color=_style.line(i)["color"], marker=marker
             )
             for i, rows in enumerate(groups.values())
-            for marker in _MARKERS[i // len(_style.COLORS)]
+            for marker in _style.MARKERS[i // len(_style.COLORS)]
         ]
         if labels is not None:
             scale = (40 / size) ** 0.5

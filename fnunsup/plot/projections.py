@@ -12,8 +12,6 @@ from fnunsup.plot import _style
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MARKERS = "o^sDv"
-
 
 def scree(params: pca.Params, x: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Each component's share of the variance of `x`, and their running total."""
@@ -54,13 +52,13 @@ def biplot(
     names = list(getattr(x, "columns", range(features)) if names is None else names)
     if len(names) != features:
         raise ValueError(f"`names` has {len(names)} entries, but there are {features} features")
-    groups = _groups(labels, len(points))
+    groups = _style.groups(labels, len(points))
 
     ax = _style.axes(ax)
     handles = [
         ax.scatter(points[own, 0], points[own, 1], s=14, alpha=0.6, lw=0, color=_style.line(i)["color"], marker=marker)
         for i, own in enumerate(groups.values())
-        for marker in _MARKERS[i // len(_style.COLORS)]
+        for marker in _style.MARKERS[i // len(_style.COLORS)]
     ]
     if labels is not None:
         ax.legend(handles, list(groups), loc="upper left", bbox_to_anchor=(1, 1), markerscale=1.5)
@@ -82,16 +80,3 @@ def _arrow(ax: "Axes", tip: np.ndarray, name: str) -> None:
     ax.text(tip[0], tip[1], name, ha=side, va="center", rotation=angle + 180 * left, rotation_mode="anchor", size=9)
     ax.update_datalim([(1.1 + 0.05 * min(len(name), 30)) * tip])
     ax.autoscale_view()
-
-
-def _groups(labels: Any, rows: int) -> dict[str, np.ndarray]:
-    """The rows of each label."""
-    if labels is None:
-        return {"": np.arange(rows)}
-    values = np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels)
-    if values.shape != (rows,):
-        raise ValueError(f"`labels` must have one entry for each of the {rows} rows, not shape {values.shape}")
-    distinct, index = np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)
-    if len(distinct) > (most := len(_MARKERS) * len(_style.COLORS)):
-        raise ValueError(f"`labels` has {len(distinct)} values, but only {most} can be told apart; group them")
-    return {_style.text(label): np.flatnonzero(index == i) for i, label in enumerate(distinct)}

@@ -105,3 +105,8 @@ def test_a_resample_that_diverges_is_counted_and_left_out():
 def test_refusals(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         evaluate.stability(KEY, X, **options)
+
+
+def test_a_clustering_that_is_all_noise_is_not_called_stable():
+    with pytest.raises(ValueError, match="one label"):
+        evaluate.stability(fu.random.key(0), normal(0, 30, 2), method=lambda key, x: dbscan.fit(x, 1e-6, 3))

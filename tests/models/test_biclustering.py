@@ -190,3 +190,8 @@ def test_the_golub_script(real_data, tmp_path, arguments):
 def test_a_heat_map_takes_a_descending_numpy_order():
     ax = fu.plot.heat_map(np.array([[1], [3], [2]]), row_order=np.argsort([1, 3, 2])[::-1])
     assert ax.collections[0].get_array().ravel().tolist() == [3, 2, 1]
+
+
+def test_float32_rounding_is_not_taken_for_blocks():
+    with pytest.raises(ValueError, match="no blocks"):
+        spectral.fit(fu.random.key(0), normal(0, 20, 1).exp() * normal(1, 1, 12).exp(), 2)

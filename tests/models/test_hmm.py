@@ -222,7 +222,7 @@ def test_steps_of_time_are_never_shuffled():
     x = normal(0, 12, 1)
     for data, options, batch_size, message in [
         (x, {}, None, "hmm.pack"),
-        (hmm.pack(x), {}, 12, "out of order"),
+        (fu.tree.take(hmm.pack(x), fu.random.permutation(KEY, 12)), {}, None, "out of order"),
         (hmm.pack(x), {"rate": 0.5}, 4, "whole sequences"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -388,3 +388,8 @@ def test_hand_built_params_may_be_arrays_and_are_checked():
 def test_large_unsigned_integers_keep_their_digits():
     x = np.array([[0], [2], [20], [22]], "u4") + 4_000_000_000
     assert sorted(kmeans.fit(fu.random.key(0), x, 2).centers.flatten().tolist()) == [4e9 + 1, 4e9 + 21]
+
+
+def test_fit_under_vmap_names_the_alternative():
+    with pytest.raises(ValueError, match=r"fu\.sweep"):
+        vmap(lambda x: kmeans.fit(fu.random.key(0), x, 2))(torch.arange(12.0).view(2, 3, 2))
