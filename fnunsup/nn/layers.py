@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, cast, widen
+from fnunsup.nn._arguments import check_width, scale_and_bias, uniform_init
 from fnunsup.nn.activations import relu
 from fnunsup.nn.net import Layer, Net, sequential
 from fnunsup.random import Key
@@ -20,39 +21,27 @@ def linear(inputs: int, outputs: int, *, bias: bool = True, dtype: torch.dtype |
     Both start uniform within ±1/√inputs, as in `torch.nn.Linear`.
     """
     inputs, outputs = _checks.count("inputs", inputs), _checks.count("outputs", outputs)
-    shapes = {"weight": (inputs, outputs), "bias": (outputs,)} if bias else {"weight": (inputs, outputs)}
-    bound = inputs**-0.5
-
-    def init(key: Key) -> Tree:
-        return {
-            name: random.uniform(k, shape, low=-bound, high=bound, dtype=dtype)
-            for (name, shape), k in zip(shapes.items(), random.split(key, len(shapes)), strict=True)
-        }
 
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
-        _check_width("linear", x, inputs)
+        check_width("linear", x, inputs)
         y = x.to(params["weight"].dtype) @ params["weight"]
         return y + params["bias"] if bias else y
 
-    return Net(init, apply)
+    return Net(uniform_init((inputs, outputs), outputs if bias else 0, inputs, dtype), apply)
 
 
 def layer_norm(features: int, *, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
     """Standardise the last axis, then apply a trained scale and bias."""
     features = _checks.count("features", features)
 
-    def init(key: Key) -> Tree:
-        scale = torch.ones(features, dtype=dtype, device=key.device)
-        return {"scale": scale, "bias": torch.zeros_like(scale)}
-
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
-        _check_width("layer_norm", x, features)
+        check_width("layer_norm", x, features)
         x = widen(x)
         centered = x - x.mean(-1, keepdim=True)
         standard = centered * (centered.square().mean(-1, keepdim=True) + eps).rsqrt()
         return standard.to(params["scale"].dtype) * params["scale"] + params["bias"]
 
-    return Net(init, apply)
+    return Net(lambda key: scale_and_bias(key, features, dtype), apply)
 
 
 def dropout(rate: Scalar) -> Net:
@@ -95,11 +84,3 @@ def mlp(
         if dropout_rate is not None:
             layers.append(dropout(dropout_rate))
     return sequential(*layers, linear(sizes[-2], sizes[-1], dtype=dtype))
-
-
-def _check_width(layer: str, x: Tensor, width: int) -> None:
-    if x.shape[-1:] != (width,):
-        raise ValueError(
-            f"`{layer}` was built for {width} features but got data of shape {tuple(x.shape)}; "
-            "build the model with the width of the data"
-        )

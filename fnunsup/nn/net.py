@@ -1,6 +1,6 @@
 """The `Net` type, and how nets compose."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -38,26 +38,60 @@ def activation(fn: Callable[[Tensor], Tensor]) -> Net:
     if not callable(fn):
         raise TypeError(f"a layer must be a Net or a function of one tensor, such as torch.tanh, not {fn!r}")
     if isinstance(fn, Module) and fn.state_dict():
-        raise TypeError(f"the weights of a torch.nn.{type(fn).__name__} would never be trained; use a layer of fu.nn")
+        raise TypeError(f"the weights of a torch.nn.{type(fn).__name__} would never be trained; use fu.nn.from_module")
     return Net(lambda key: {}, lambda params, x, key=None: fn(x))
 
 
 def sequential(*layers: Layer) -> Net:
     """Nets or plain functions applied in order. The params are a list, and each layer gets its own key."""
-    nets = [layer if isinstance(layer, Net) else activation(layer) for layer in layers]
+    nets = [_as_net(layer) for layer in layers]
 
     def init(key: Key) -> Tree:
         return [net.init(k) for net, k in zip(nets, random.split(key, len(nets)), strict=True)]
 
     def update(params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
-        keys = [None] * len(nets) if key is None else random.split(key, len(nets)).unbind()
         new_params = []
-        for net, own_params, own_key in zip(nets, params, keys, strict=True):
+        for net, own_params, own_key in zip(nets, params, _keys(key, len(nets)), strict=True):
             x, new = forward(net, own_params, x, own_key)
             new_params.append(new)
         return x, new_params
 
+    return from_update(init, update, any(net.update for net in nets))
+
+
+def residual(*layers: Layer, shortcut: Layer | None = None) -> Net:
+    """x + layers(x), or shortcut(x) + layers(x) where the layers change the shape (He et al., 2016)."""
+    paths = {"body": sequential(*layers), "shortcut": _as_net(shortcut or (lambda x: x))}
+
+    def init(key: Key) -> Tree:
+        return {name: net.init(k) for (name, net), k in zip(paths.items(), random.split(key), strict=True)}
+
+    def update(params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
+        (change, body), (kept, skip) = (
+            forward(net, params[name], x, k) for (name, net), k in zip(paths.items(), _keys(key, 2), strict=True)
+        )
+        if change.shape != kept.shape:
+            raise ValueError(
+                f"`residual` cannot add its layers' output of shape {tuple(change.shape)} to {tuple(kept.shape)}; "
+                "give it a `shortcut` that makes the same shape"
+            )
+        return kept.to(change.dtype) + change, {"body": body, "shortcut": skip}
+
+    return from_update(init, update, any(net.update for net in paths.values()))
+
+
+def from_update(init: Callable[[Key], Tree], update: Callable[..., tuple[Tensor, Tree]], stateful: bool) -> Net:
+    """The net whose `update` also serves for inference, when its key is None."""
+
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
         return update(params, x, key)[0]
 
-    return Net(init, apply, update if any(net.update for net in nets) else None)
+    return Net(init, apply, update if stateful else None)
+
+
+def _keys(key: Key | None, n: int) -> Sequence[Key | None]:
+    return [None] * n if key is None else random.split(key, n).unbind()
+
+
+def _as_net(layer: Layer) -> Net:
+    return layer if isinstance(layer, Net) else activation(layer)

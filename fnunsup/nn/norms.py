@@ -1,0 +1,79 @@
+"""Group norm and batch norm, over [n, channels, ...]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup._numerics import Scalar, cast, widen
+from fnunsup.nn._arguments import check_channels, scale_and_bias
+from fnunsup.nn.net import Net, from_update
+from fnunsup.random import Key
+from fnunsup.tree import Tree
+
+
+def group_norm(groups: int, channels: int, *, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
+    """Standardise each example's groups of channels, then scale and shift each channel (Wu and He, 2018)."""
+    groups, channels = _checks.count("groups", groups), _checks.count("channels", channels)
+    if channels % groups:
+        raise ValueError(f"`groups` must divide the {channels} channels, but is {groups}")
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        check_channels("group_norm", x, channels)
+        if x.shape[1:].numel() == groups:
+            raise ValueError(
+                f"`group_norm` has one value in each group for data of shape {tuple(x.shape)}, "
+                "which it would turn into 0; use fewer `groups`"
+            )
+        return F.group_norm(x.to(params["scale"].dtype).contiguous(), groups, params["scale"], params["bias"], eps)
+
+    return Net(lambda key: scale_and_bias(key, channels, dtype), apply)
+
+
+def batch_norm(channels: int, *, momentum: Scalar = 0.1, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
+    """Standardise each channel over the batch, then scale and shift it (Ioffe and Szegedy, 2015).
+
+    With a key it uses the batch's statistics, and `update` moves the running ones under "buffers"
+    towards them by `momentum`, as `torch.nn.BatchNorm2d` does. Without a key it uses the running ones.
+    """
+    channels = _checks.count("channels", channels)
+    _checks.within("momentum", momentum, 0)
+    _checks.within("1 - momentum", 1 - momentum, 0)
+
+    def init(key: Key) -> Tree:
+        params = scale_and_bias(key, channels, dtype)
+        ones = widen(params["scale"])  # a moving average stalls in half precision
+        return {**params, "buffers": {"mean": torch.zeros_like(ones), "variance": torch.ones_like(ones)}}
+
+    def update(params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
+        check_channels("batch_norm", x, channels)
+        scale, bias, running = params["scale"], params["bias"], params["buffers"]
+        if key is None:
+            return with_statistics(x, running["mean"], running["variance"], scale, bias, eps).to(scale.dtype), params
+        y, batch = with_own_statistics(x.to(scale.dtype), scale, bias, eps)
+        moved = {name: old + cast(momentum, old) * (batch[name] - old) for name, old in running.items()}
+        return y, {**params, "buffers": moved}
+
+    return from_update(init, update, stateful=True)
+
+
+def with_own_statistics(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Batch norm in training, and the mean and unbiased variance of each channel."""
+    values = x.numel() // x.shape[1]
+    if values < 2:
+        raise ValueError(
+            f"batch norm needs more than one value per channel in training, but got a batch of shape {tuple(x.shape)}; "
+            "use a larger `batch_size`, or group norm"
+        )
+    y, mean, inverse_deviation = torch.native_batch_norm(x, scale, bias, None, None, True, 0.0, eps)
+    variance = (widen(inverse_deviation) ** -2 - eps).clamp(min=0) * (values / (values - 1))
+    return y, {"mean": mean, "variance": variance}
+
+
+def with_statistics(x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Batch norm in inference."""
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    factor = scale * (variance + eps).rsqrt()
+    return torch.addcmul(bias.view(by_channel), x - mean.view(by_channel), factor.view(by_channel))

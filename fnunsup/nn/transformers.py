@@ -1,0 +1,165 @@
+"""Embeddings, attention and transformers over sequences [n, time, width] (Vaswani et al., 2017)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import Scalar
+from fnunsup.nn._arguments import check_channels, check_width, scale_and_bias
+from fnunsup.nn.activations import gelu
+from fnunsup.nn.layers import dropout, linear
+from fnunsup.nn.net import Layer, Net, residual, sequential
+from fnunsup.nn.shapes import patchify
+from fnunsup.random import Key
+from fnunsup.tree import Tree
+
+
+def embedding(count: int, width: int, *, std: Scalar = 1.0, dtype: torch.dtype | None = None) -> Net:
+    """A trained vector for each integer from 0 to `count` − 1, normal at the start. It adds a last axis."""
+    count, width = _checks.count("count", count), _checks.count("width", width)
+    _checks.within("std", std, 0)
+
+    def init(key: Key) -> Tree:
+        weight = random.normal(key, (count, width), dtype=dtype)
+        return {"weight": (std * weight).to(weight.dtype)}
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        if x.is_floating_point():
+            raise TypeError(f"`embedding` takes integers from 0 to {count - 1}, not {x.dtype}")
+        return F.embedding(in_bounds(x, count), params["weight"])
+
+    return Net(init, apply)
+
+
+def in_bounds(indices: Tensor, count: int) -> Tensor:
+    """`indices`, or an error. Under vmap an embedding past the end of its table would read the next run's."""
+    return torch.arange(count, device=indices.device).gather(0, indices.long().flatten()).view(indices.shape)
+
+
+def positions(length: int, width: int, *, dtype: torch.dtype | None = None) -> Net:
+    """Add a trained vector to each of up to `length` positions. They start as sines and cosines of the position."""
+    length, width = _checks.count("length", length), _checks.count("width", width)
+
+    def init(key: Key) -> Tree:
+        time, feature = (torch.arange(n, dtype=torch.float64, device=key.device) for n in (length, width))
+        angles = time[:, None] * 10_000 ** (-(feature - feature % 2) / width) + feature % 2 * (math.pi / 2)
+        return {"weight": angles.sin().to(dtype or torch.get_default_dtype())}
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        _check_sequences("positions", x, width)
+        if x.shape[1] > length:
+            raise ValueError(f"`positions` was built for a `length` of {length}, but got {x.shape[1]} steps")
+        return x.to(params["weight"].dtype) + params["weight"][: x.shape[1]]
+
+    return Net(init, apply)
+
+
+def attention(width: int, heads: int, *, causal: bool = False, dtype: torch.dtype | None = None) -> Net:
+    """Multi-head self-attention, softmax(QKᵀ/√d)·V. If `causal`, no position sees a later one.
+
+    The params are two `linear` layers: "qkv", to the queries, keys and values side by side, and "out".
+    """
+    width, heads = _checks.count("width", width), _checks.count("heads", heads)
+    if width % heads:
+        raise ValueError(f"`heads` must divide the width {width}, but is {heads}")
+    qkv, out = linear(width, 3 * width, dtype=dtype), linear(width, width, dtype=dtype)
+
+    def init(key: Key) -> Tree:
+        qkv_key, out_key = random.split(key)
+        return {"qkv": qkv.init(qkv_key), "out": out.init(out_key)}
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        _check_sequences("attention", x, width)
+        # Written out, because torch's fused attention neither batches over runs nor has a second derivative.
+        q, k, v = rearrange(qkv.apply(params["qkv"], x), "n t (part h d) -> part (n h) t d", part=3, h=heads)
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        if causal:
+            scores = scores + torch.full(scores.shape[1:], -math.inf, dtype=scores.dtype, device=x.device).triu(1)
+        return out.apply(params["out"], rearrange(scores.softmax(-1) @ v, "(n h) t d -> n t (h d)", h=heads))
+
+    return Net(init, apply)
+
+
+def transformer(
+    width: int,
+    depth: int,
+    heads: int,
+    *,
+    hidden: int | None = None,
+    causal: bool = False,
+    dropout_rate: Scalar | None = None,
+    dtype: torch.dtype | None = None,
+) -> Net:
+    """`depth` pre-norm blocks of attention and a GELU MLP (`hidden` wide, by default 4·width), then a layer norm.
+
+    It knows nothing of order unless it is `causal`, so put `positions` before it. Dropout acts on each branch's output.
+    """
+    width, depth = _checks.count("width", width), _checks.count("depth", depth)
+    hidden = 4 * width if hidden is None else _checks.count("hidden", hidden)
+    norm = _fused_layer_norm(width, dtype)
+    drop = [] if dropout_rate is None else [dropout(dropout_rate)]
+    mixing = residual(norm, attention(width, heads, causal=causal, dtype=dtype), *drop)
+    dense = residual(norm, linear(width, hidden, dtype=dtype), gelu, linear(hidden, width, dtype=dtype), *drop)
+    return sequential(*[mixing, dense] * depth, norm)
+
+
+def vit(
+    shape: Sequence[int],
+    patch: int,
+    width: int,
+    depth: int,
+    heads: int,
+    *,
+    pool: bool = True,
+    hidden: int | None = None,
+    dropout_rate: Scalar | None = None,
+    dtype: torch.dtype | None = None,
+) -> Net:
+    """A vision transformer (Dosovitskiy et al., 2021) for images of `shape` (channels, height, width).
+
+    It gives the mean of the patches' outputs, [n, width], or without `pool` all of them, [n, patches, width].
+
+    >>> net = vit((1, 28, 28), 7, width=16, depth=1, heads=2)
+    >>> net.apply(net.init(random.key(0)), torch.zeros(5, 1, 28, 28)).shape
+    torch.Size([5, 16])
+    """
+    if not isinstance(shape, Sequence) or len(shape) != 3:
+        raise ValueError(f"`shape` must be that of one image, (channels, height, width), not {shape}")
+    patch = _checks.count("patch", patch)
+    channels, *sides = (_checks.count("shape", size) for size in shape)
+    if any(side % patch for side in sides):
+        raise ValueError(f"`patch` must divide the height and width {sides}, but is {patch}")
+
+    def cut(x: Tensor) -> Tensor:
+        check_channels("vit", x, channels, 2)
+        if list(x.shape[2:]) != sides:
+            raise ValueError(f"`vit` was built for images of `shape` {tuple(shape)}, but got {tuple(x.shape[1:])}")
+        return patchify(x, patch)
+
+    layers: list[Layer] = [
+        cut,
+        linear(channels * patch**2, width, dtype=dtype),
+        positions(math.prod(sides) // patch**2, width, dtype=dtype),
+        transformer(width, depth, heads, hidden=hidden, dropout_rate=dropout_rate, dtype=dtype),
+    ]
+    return sequential(*layers, *([lambda x: x.mean(1)] if pool else []))
+
+
+def _fused_layer_norm(width: int, dtype: torch.dtype | None) -> Net:
+    """`layer_norm` in one kernel. That one is written out so that per-example gradients can see through it."""
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        check_width("transformer", x, width)
+        return F.layer_norm(x.to(params["scale"].dtype), (width,), params["scale"], params["bias"])
+
+    return Net(lambda key: scale_and_bias(key, width, dtype), apply)
+
+
+def _check_sequences(layer: str, x: Tensor, width: int) -> None:
+    if x.ndim != 3 or x.shape[2] != width:
+        raise ValueError(f"`{layer}` was built for data of shape [n, time, {width}], but got {tuple(x.shape)}")
