@@ -2,23 +2,49 @@
 
 from fnunsup.nn.activations import gelu, leaky_relu, relu, sigmoid, silu, tanh
 from fnunsup.nn.conditioning import conditional
+from fnunsup.nn.convnets import cnn, temporal_cnn
+from fnunsup.nn.convolutions import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fnunsup.nn.layers import dropout, layer_norm, linear, mlp
-from fnunsup.nn.net import Net, activation, forward, sequential
+from fnunsup.nn.net import Net, activation, forward, residual, sequential
+from fnunsup.nn.norms import batch_norm, group_norm
+from fnunsup.nn.shapes import avg_pool, flatten, global_avg_pool, max_pool, patchify, unflatten, unpatchify
+from fnunsup.nn.transformers import attention, embedding, positions, transformer, vit
 
 __all__ = [
     "Net",
     "activation",
+    "attention",
+    "avg_pool",
+    "batch_norm",
+    "cnn",
     "conditional",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "dropout",
+    "embedding",
+    "flatten",
     "forward",
     "gelu",
+    "global_avg_pool",
+    "group_norm",
     "layer_norm",
     "leaky_relu",
     "linear",
+    "max_pool",
     "mlp",
+    "patchify",
+    "positions",
     "relu",
+    "residual",
     "sequential",
     "sigmoid",
     "silu",
     "tanh",
+    "temporal_cnn",
+    "transformer",
+    "unflatten",
+    "unpatchify",
+    "vit",
 ]
