@@ -74,7 +74,8 @@ def _from_pandas(table: Any, name: str) -> np.ndarray:
     dtypes = list(table.dtypes.items()) if table.ndim == 2 else [(table.name, table.dtype)]
     if wrong := {column: str(dtype) for column, dtype in dtypes if dtype.kind not in "biuf"}:
         raise TypeError(f"`{name}` has columns that are not numeric, {wrong}; convert or drop them")
-    if table.size == 0 or table.isna().to_numpy().any():
+    nullable = any(not isinstance(dtype, np.dtype) for _, dtype in dtypes)
+    if table.size == 0 or (nullable and table.isna().to_numpy().any()):
         return table.to_numpy(np.float64, na_value=np.nan)
     common = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for _, dtype in dtypes))
     return np.ascontiguousarray(table.to_numpy(common))

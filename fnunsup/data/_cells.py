@@ -1,0 +1,171 @@
+"""The cells of a text table, by column name and line number."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
+
+_HEAD = 200  # lines in which to look for the separator and the header
+_VALUE = re.compile(r"[-+−]?[.,]?\d[\d\s.,:/'+\-eETZ]*")  # a number, a date or a time
+
+
+def read(
+    path: Path,
+    needed: Sequence[str],
+    texts: Sequence[str],
+    separator: str | None,
+    header: int | None,
+    names: Sequence[str] | None,
+    skip: Sequence[int],
+    encoding: str | None,
+) -> "DataFrame":
+    """Stripped text, indexed by line, without titles, empty rows, repeated headers and empty unnamed columns."""
+    content = _decoded(path, encoding)
+    separator = separator or _separator(content)
+    cells, widths = _split(content, separator)
+    cells = cells[(cells != "").any(axis=1) & ~cells.index.isin(skip)]
+    if cells.empty:
+        raise ValueError("the file is empty")
+    if names is None:
+        header = header or _header_line(cells.iloc[:_HEAD], needed)
+        if header not in cells.index:
+            raise ValueError(f"`header` is line {header}, which is empty or not in the file")
+        top = cells.loc[header]
+        cells, names = cells[(cells.index > header) & (cells != top).any(axis=1)], list(top)
+    if cells.empty:
+        raise ValueError(f"there are no rows below the header on line {header}")
+    named = _respelled(names, needed)
+    _check_widths(widths[cells.index], named, texts, separator)
+    for column in cells.columns.difference(list(named)):
+        _check_unnamed(cells[column], header)
+    cells = cells[list(named)].rename(columns=named)
+    cells.attrs["separator"] = separator
+    return cells
+
+
+def where(column: "Series", wrong: np.ndarray) -> str:
+    """The first of the `wrong` cells, for a message."""
+    first = int(np.argmax(wrong))
+    return f"line {column.index[first]}, column {column.name!r}: {column.iloc[first][:60]!r}"
+
+
+def _decoded(path: Path, encoding: str | None) -> str:
+    from charset_normalizer import from_path
+
+    match = from_path(path, cp_isolation=[encoding] if encoding else ["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    if match is None or "\0" in (content := str(match)):
+        raise ValueError("it is not text in the expected encoding; save it as CSV in UTF-8, or pass `encoding`")
+    return io.StringIO(content, newline=None).read()
+
+
+def _separator(content: str) -> str:
+    """The mark that most lines have equally many of. A comma loses ties, since it may be a decimal mark."""
+    lines = re.sub(r'"[^"]*"', "", "\n".join(content.split("\n", _HEAD)[:_HEAD])).split("\n")
+
+    def agreeing(mark: str) -> int:
+        return max(Counter(line.count(mark) for line in lines if mark in line).values(), default=0)
+
+    best = max("\t;|,", key=agreeing)
+    return best if agreeing(best) else ","
+
+
+def _split(content: str, separator: str) -> tuple["DataFrame", "Series"]:
+    """All cells, and how many each line has. pandas tells neither that nor the line numbers."""
+    import pandas
+
+    if len(separator) != 1:
+        raise ValueError(f"`separator` must be one character, not {separator!r}")
+    reader, lines, widths = csv.reader(io.StringIO(content), delimiter=separator, skipinitialspace=True), [1], []
+    try:
+        for row in reader:
+            lines.append(reader.line_num + 1)
+            widths.append(len(row))
+        cells = pandas.read_csv(
+            io.StringIO(content),
+            sep=separator,
+            names=range(max(widths, default=1) or 1),
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except (csv.Error, pandas.errors.ParserError) as error:
+        line = lines[-1 if isinstance(error, csv.Error) else -2]
+        raise ValueError(f"line {line} opens a quote that is never closed") from None
+    return cells.set_axis(lines[:-1]).map(str.strip).astype(object), pandas.Series(widths, index=lines[:-1])
+
+
+def _header_line(head: "DataFrame", needed: Sequence[str]) -> int:
+    """The first line with all the `needed` names, or else the first full line without a number or a date."""
+    filled = (head != "").sum(axis=1)
+    if needed:
+        for line, row in head.iterrows():
+            if set(map(_plain, needed)) <= set(map(_plain, row)):
+                return line
+    usual = filled.iloc[len(head) // 2 :].mode().max()
+    values = head.map(lambda cell: bool(_VALUE.fullmatch(cell))).sum(axis=1)
+    full = head.index[filled + (head[0] == "") >= usual]
+    for line, following in itertools.zip_longest(full, full[1:]):
+        if values[line] == 0:
+            # Text, a blank line and more text are a note and then the header. Units follow the header directly.
+            if following is None or values[following] or following == line + 1:
+                return line
+            continue
+        if values[line] == filled[line] or filled[line] > 2:  # more than a note such as "Exported: 2024-01-31"
+            break
+    first = head.index[np.argmax(filled >= usual)]
+    raise ValueError(
+        f"found no header, since line {first} has numbers or dates; pass header={first} if those are the column "
+        "names, or `names` if the file has none"
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+
+
+def _respelled(names: Sequence[str], needed: Sequence[str]) -> dict[int, str]:
+    """The names by position, with those that the caller asked for in the caller's spelling."""
+    named = {i: name for i, name in enumerate(names) if name}
+    if repeated := [name for name, count in Counter(named.values()).items() if count > 1]:
+        raise ValueError(f"the header has {repeated} more than once; rename them")
+    for name in needed:
+        if name not in named.values():
+            alike = [i for i, own in named.items() if _plain(own) == _plain(name)]
+            if len(alike) != 1:
+                raise ValueError(f"there is no single column {name!r}; the columns are {list(named.values())}")
+            named[alike[0]] = name
+    return named
+
+
+def _check_widths(widths: "Series", named: dict[int, str], texts: Sequence[str], separator: str) -> None:
+    """A short line may have lost any of its cells. Spreadsheets do leave out empty ones, so it may end before text."""
+    least = 1 + max((i for i, name in named.items() if name not in texts), default=0)
+    if len(short := widths[widths < least]):
+        raise ValueError(
+            f"line {short.index[0]} has {short.iloc[0]} cells between {separator!r}, but there are {len(named)} "
+            f"column names; complete it, or pass skip=[{short.index[0]}]"
+        )
+
+
+def _check_unnamed(column: "Series", header: int | None) -> None:
+    """Such a column may be empty, or hold the row numbers that pandas and R write first."""
+    filled = (column != "").to_numpy()
+    if not filled.any():
+        return
+    counts = column.name == 0 and column.str.isdecimal().all() and (np.diff(column.astype(int)) == 1).all()
+    if not counts:
+        raise ValueError(
+            f"line {column.index[np.argmax(filled)]} has {column[filled].iloc[0][:60]!r} in column {column.name + 1}, "
+            f"which has no name {f'on line {header}' if header else 'in `names`'}; name it, or quote the cell "
+            "that holds a separator"
+        )

@@ -1,0 +1,84 @@
+"""One reader for users' tables."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fnunsup import _checks
+from fnunsup.data import _cells, _dates, _numbers
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def read_table(
+    path: str | PathLike[str],
+    *,
+    time: str | None = None,
+    text: str | Sequence[str] = (),
+    columns: str | Sequence[str] | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    dayfirst: bool | None = None,
+    time_format: str | None = None,
+    header: int | None = None,
+    names: Sequence[str] | None = None,
+    skip: Sequence[int] = (),
+    encoding: str | None = None,
+) -> "DataFrame":
+    """A CSV or TSV file, or a memory-mapped `.npy`, as a DataFrame. What is ambiguous is refused, never guessed.
+
+    Every column but `time` and `text` must hold numbers, and becomes float64 with NaN where a value is
+    missing. Names match whatever their case, and come back as they are spelled in the call.
+
+    Args:
+        time: The column of dates and times. Those with a zone are given in UTC.
+        text: Columns to keep as text, such as a machine's name.
+        columns: The columns of numbers to read, by default all the others.
+        separator: By default a tab, ";", "|" or ",", whichever the lines agree on.
+        decimal: "." or ",", for a file whose numbers fit both, as 1,234 does.
+        dayfirst: Whether 01/02/2024 is in February, for a file in which no day is above 12.
+        time_format: A `strptime` format, or for numbers "s", "ms", "us" or "ns" since 1970, or "excel".
+        header: The line of the column names, from 1. By default titles above it are passed over.
+        names: The column names, for a file that has none.
+        skip: Lines to leave out, from 1, such as a line of units.
+        encoding: By default UTF-8, UTF-16 or Windows-1252.
+    """
+    import pandas
+
+    path = Path(path).expanduser()
+    if decimal is not None:
+        _checks.choice("decimal", decimal, (".", ","))
+    times, texts, asked = _listed(time), _listed(text), _listed(columns)
+    try:
+        if path.suffix.lower() == ".npy":
+            if times or texts or asked:
+                raise ValueError("a .npy file is read whole, and has no `time`, `text` or `columns`")
+            return _mapped(path, names)
+        cells = _cells.read(path, [*times, *texts, *asked], texts, separator, header, names, skip, encoding)
+        numeric = [name for name in cells if name not in (*times, *texts) and (columns is None or name in asked)]
+        parsed = {name: _dates.parse(cells[name], dayfirst, time_format) for name in times}
+        parsed |= _numbers.parse(cells[numeric], decimal, point_is_usual=cells.attrs["separator"] != ";")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    parsed |= {name: cells[name].to_numpy() for name in texts}
+    return pandas.DataFrame({name: parsed[name] for name in cells if name in parsed})
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [] if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def _mapped(path: Path, names: Sequence[str] | None) -> "DataFrame":
+    import pandas
+
+    array = np.lib.format.open_memmap(path, mode="r")
+    if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"a table is [rows, columns] of numbers, but this is {array.dtype} of shape {array.shape}; "
+            "open it with numpy.load(path, mmap_mode='r')"
+        )
+    return pandas.DataFrame(array, columns=names, copy=False)

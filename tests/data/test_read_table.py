@@ -1,0 +1,176 @@
+import mmap
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fnunsup as fu
+from fnunsup.data import read_table
+
+TIMES = pd.to_datetime(["2024-02-01 09:05:00", "2024-02-12 13:00:30", "2024-02-13 00:00:00"]).as_unit("ns")
+EXPECTED = pd.DataFrame(
+    {"time": TIMES, "machine": ["007", "Süd, 2", "NA"], "flow": [1234.5, -0.25, np.nan], "fault": [0.0, 1.0, 0.0]}
+)
+CLEAN = """time,machine,flow,fault
+2024-02-01 09:05:00,007,1234.5,0
+2024-02-12 13:00:30,"Süd, 2",-0.25,1
+2024-02-13 00:00:00,NA,,0
+"""
+GERMAN = """time;machine;flow;fault
+01.02.2024 09:05;007;1.234,5;0
+12.02.2024 13:00:30;Süd, 2;-0,25;1
+13.02.2024 00:00;NA;;0
+"""
+AMERICAN = """Time, Machine, flow, fault
+2/1/24 9:05 AM, 007, "1,234.5", FALSE
+2/12/24 1:00:30 PM, "Süd, 2", −2.5E-01, TRUE
+2/13/24 12:00 AM, NA, #N/A, FALSE
+"""
+LINES = CLEAN.splitlines(keepends=True)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        (tmp_path / "table.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / "table.csv", **options)
+
+    return read
+
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons and decimal commas": GERMAN,
+    "spaces, capitals and twelve hours": AMERICAN,
+    "tabs": GERMAN.replace(";", "\t"),
+    "separator hint": "sep=;\n" + GERMAN,
+    "crlf with a mark": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows": CLEAN.encode("cp1252"),
+    "titles": "Plant report,,,\nExported:,2024-03-01\n\n" + CLEAN,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n\n"),
+    "empty last column": CLEAN.replace("\n", ",\n"),
+    "joined files": "".join([*LINES[:2], LINES[0], *LINES[2:]]),
+    "row numbers": "".join(f"{i or ''},{line}" for i, line in enumerate(LINES)),
+    "zones": CLEAN.replace("09:05:00", "10:05:00+01:00").replace(":30,", ":30Z,").replace("00:00:00", "02:00+02:00"),
+    "month names": CLEAN.replace("2024-02-01", "01-Feb-24").replace("2024-02-12", "Feb 12 2024"),
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_result(read, content):
+    pd.testing.assert_frame_equal(read(content, time="time", text="machine"), EXPECTED)
+
+
+@pytest.mark.parametrize("title", ["", "Pump 3\n", "Pump 3,\nExported:,2024-03-01\n\n", "Site,North\n\n"])
+def test_the_header_is_found_without_being_named(read, title):
+    assert read(title + "a,b\n1,2\n3,4\n5,6\n").to_dict("list") == {"a": [1, 3, 5], "b": [2, 4, 6]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\n1,2\n\n3,oops\n", "line 4, column 'b': 'oops' is not a number"),
+        ('a,b\n1,"x\ny"\n2,z\n', "line 2, column 'b'.*name the column"),
+        ("a,b\nm/s,bar\n1,2\n", r"line 2, column 'a': 'm/s'.*skip=\[2\]"),
+        ("a,b\n1,2 bar\n3,4 bar\n", "column 'b'.*remove its units"),
+        ("a;b\n1,5;2,5\n1.5;3\n", "line 3, column 'a': '1.5' has the other decimal mark"),
+        ("a;b\n1;1.234\n2;987\n", "line 2, column 'b': '1.234' may have a decimal mark or a thousands"),
+        ('a,b\n1,"1,234"\n', "'1,234' may have a decimal mark"),
+        ("a,b,c\n1,2,3\n4,6\n7,8,9\n", "line 3 has 2 cells"),
+        ("a,b\n1,2\n3,4,5\n6,7\n8,9\n", "line 3 has '5' in column 3, which has no name"),
+        (",b\n5,2\n3,4\n", "column 1, which has no name"),
+        ('a,b\n1,2\n3,"4\n5,6\n', "line 3 opens a quote"),
+        ("1,2\n3,4\n", "found no header"),
+        ("a,a\n1,2\n", "more than once"),
+        ("a,b\n", "no rows below the header"),
+        ("\n\n", "empty"),
+        ("", "empty"),
+        (b"PK\x03\x04\x00\x00\x81", "not text"),
+    ],
+)
+def test_what_cannot_be_read_is_named(read, content, message):
+    with pytest.raises(ValueError, match=f"table.csv: .*{message}"):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["01/02/2024", "02/02/2024"], "line 2.*day or the month first"),
+        (["01.02.2024", "01.03.2024"], "day or the month first"),
+        (["13/02/2024", "02/14/2024"], "line 2.*day first, but line 3"),
+        (["24-02-01", "24-02-02"], "the day, the month or the year"),
+        (["2024-01-12", "2024-13-01"], "line 3.*not a date"),
+        (["10:00:01", "10:00:02"], "not a date"),
+        (["Feb 12 10:00:01", "Feb 12 10:00:02"], "not a date"),
+        (["20240131", "20240201"], "time_format"),
+        (["2024-01-12", ""], "line 3.*not a date"),
+        (["2024-01-12 10:00+01:00", "2024-01-12 11:00"], "line 3.*zone"),
+    ],
+)
+def test_dates_are_never_guessed(read, times, message):
+    with pytest.raises(ValueError, match=message):
+        read("t,x\n" + "".join(f"{time},1\n" for time in times), time="t")
+
+
+@pytest.mark.parametrize(
+    ("time", "options", "expected"),
+    [
+        ("01/02/2024", {"dayfirst": True}, "2024-02-01"),
+        ("01/02/2024", {"dayfirst": False}, "2024-01-02"),
+        ("20240131", {"time_format": "%Y%m%d"}, "2024-01-31"),
+        ("86401", {"time_format": "s"}, "1970-01-02 00:00:01"),
+        ("45322.5", {"time_format": "excel"}, "2024-01-31 12:00"),
+    ],
+)
+def test_options_settle_a_date(read, time, options, expected):
+    assert read(f"t,x\n{time},1\n", time="t", **options)["t"][0] == pd.Timestamp(expected)
+
+
+def test_a_stated_order_is_not_given_up(read):
+    with pytest.raises(ValueError, match="line 3.*not a date"):
+        read("t,x\n01/02/2024 1:00 PM,1\n01/13/2024 1:00 PM,1\n", time="t", dayfirst=True)
+
+
+def test_options_settle_numbers_and_layout(read):
+    assert read("a;b\n1;1.234\n", decimal=",")["b"][0] == 1234
+    assert read("a;b\n1;1.234\n", decimal=".")["b"][0] == read("a,b\n1,1.234\n")["b"][0] == 1.234
+    assert read("a;b\n0,5;1.234\n")["b"][0] == 1234
+    assert read("1,2\n3,4\n", names=["a", "b"])["a"].tolist() == [1, 3]
+    assert read("1,2\n3,4\n", header=1).to_dict("list") == {"1": [3], "2": [4]}
+    assert read("a,b\nm/s,bar\n1,2\n", skip=[2]).to_dict("list") == {"a": [1], "b": [2]}
+    assert read(CLEAN, columns="FAULT").to_dict("list") == {"FAULT": [0, 1, 0]}
+    with pytest.raises(ValueError, match="no single column 'clock'; the columns are"):
+        read(CLEAN, time="clock")
+
+
+def test_every_digit_survives(read):
+    x = np.random.default_rng(0).normal(size=(50, 3)) * 10.0 ** np.arange(-20, 40, 20)
+    assert (read(pd.DataFrame(x, columns=list("abc")).to_csv()).to_numpy() == x).all()
+
+
+def test_npy_is_mapped_and_never_copied(tmp_path):
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    np.save(tmp_path / "x.npy", x)
+    table = read_table(tmp_path / "x.npy")
+    owner = values = table.to_numpy()
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner, mmap.mmap)
+    assert fu.data.as_matrix(table).data_ptr() == values.ctypes.data
+    assert (values == x).all()
+
+    np.save(tmp_path / "objects.npy", np.array([{}]))
+    with pytest.raises(ValueError, match=r"objects\.npy"):
+        read_table(tmp_path / "objects.npy")
+
+
+@pytest.mark.slow
+def test_skab_reads_as_pandas_reads_it_when_told_the_format(real_data):
+    paths = sorted((real_data / "skab").glob("*/*.csv"))
+    assert len(paths) == 35
+    for path in paths:
+        expected = pd.read_csv(path, sep=";", parse_dates=["datetime"], float_precision="round_trip")
+        pd.testing.assert_frame_equal(read_table(path, time="datetime"), expected, check_dtype=False, check_exact=True)
