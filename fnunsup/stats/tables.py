@@ -70,6 +70,12 @@ def to_csv(frame: "DataFrame") -> str:
     return inert.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
 
 
+def markdown_text(text: str) -> str:
+    """A paragraph or a heading, in which nothing starts a list, a heading, a rule or a block of code."""
+    escaped = _markdown(text.strip()).replace("#", "\\#").replace("&\\#92;", "&#92;")
+    return re.sub(r"^(\d*)([-+=.)])", r"\1\\\2", escaped)
+
+
 def _cells(frame: "DataFrame") -> tuple[list[str], list[list[Any]]]:
     """The header, and rows whose cells are int, float, str, or None where a value is missing."""
     import pandas

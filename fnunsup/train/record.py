@@ -35,11 +35,16 @@ def records(chunk: Chunk, plan: Plan, inputs: list[Inputs], options: Options) ->
             "seed": chunk.configs[member]["seed"],
             "config": {name: label(value) for name, value in chunk.configs[member].items()},
             "algorithm": chunk.family.algorithm({name: x[i] for name, x in plan.seats.grid.items()}).description,
+            "data_shapes": _shapes({"data": inputs[member].data, "held_out": inputs[member].held_out}),
             "fingerprints": inputs[member].fingerprints,
             **shared,
         }
         for i, member in enumerate(plan.members)
     ]
+
+
+def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:
+    return {path: list(x.shape) for path, x in tree.paths(arrays).items() if x is not None}
 
 
 def versions() -> dict[str, str]:

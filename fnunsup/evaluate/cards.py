@@ -1,0 +1,115 @@
+"""A model card (Mitchell et al., 2019) in Markdown, from a run's record and its evaluations."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fnunsup.stats.tables import markdown_text, to_markdown
+from fnunsup.train.run import Run
+
+
+def model_card(
+    run: Run,
+    *,
+    title: str = "Model card",
+    purpose: Any = None,
+    data: Any = None,
+    results: Any = None,
+    subgroups: Any = None,
+    shift: Any = None,
+    memorisation: Any = None,
+    limits: Any = None,
+) -> str:
+    """What `run` is, what it was trained on and how it scored. A section that was not given says so.
+
+    Each section takes text, a DataFrame, a dict or named tuple of figures, or a list of those. A dict
+    of tables gives each its own heading. No text is read as Markdown or HTML.
+    """
+    if not isinstance(run, Run):
+        raise TypeError(f"`run` must be one Run, such as runs[0] or runs.best(...), not {type(run).__name__}")
+    record = run.record
+    model = {
+        "algorithm": record["algorithm"],
+        **{f"config: {name}": value for name, value in record["config"].items()},
+        "numbers in params": sum(int(np.prod(shape)) for shape in record["shapes"].values()),
+        "status": run.status,
+        "steps": record["steps_taken"],
+        "batch size": record["batch_size"] or "all rows",
+    }
+    arrays = {
+        name: f"shape {tuple(shape)}" + (f", SHA-256 {digest}" if (digest := record["fingerprints"].get(name)) else "")
+        for name, shape in record["data_shapes"].items()
+    }
+    provenance = {
+        **{f"script {name}": value for name, value in (record["script"] or {}).items()},
+        "git commit": record["git_commit"],
+        **record["versions"],
+        **record["hardware"],
+    }
+    finals = {name: run.final(name) for name in run.metrics if run.status != "diverged"}
+    sections = {
+        "Purpose": [purpose],
+        "Model": [model],
+        "Data": [arrays, data],
+        "Results": [finals or None, results],
+        "Subgroups": [subgroups],
+        "Shift": [shift],
+        "Memorisation": [memorisation],
+        "Limits": [_known_limits(run), limits],
+        "Provenance": [provenance],
+    }
+    blocks = [f"# {markdown_text(title)}"]
+    for name, content in sections.items():
+        blocks += [f"## {name}", *(_blocks(content) or ["Not stated." if name == "Purpose" else "Not evaluated."])]
+    return "\n\n".join(block.rstrip("\n") for block in blocks) + "\n"
+
+
+def _known_limits(run: Run) -> list[str]:
+    limits = ["This card describes one run. Other seeds give other figures."]
+    if run.status in ("diverged", "unfinished"):
+        limits.append(f"The run is {run.status}: its params are not those of a trained model.")
+    if not run.evals:
+        limits.append("The run had no held-out data, so its own metrics are from training rows.")
+    if run.best_params is not None:
+        limits.append("The run's own metrics are those of its last params, not of its best ones.")
+    return limits
+
+
+def _blocks(content: Any) -> list[str]:
+    import pandas
+
+    content = _unpacked(content)
+    if content is None:
+        return []
+    if isinstance(content, pandas.DataFrame):
+        return [to_markdown(content) if len(content) else "The table has no rows."]
+    if isinstance(content, Mapping):
+        values = {name: _unpacked(value) for name, value in content.items()}
+        tables = {name: value for name, value in values.items() if isinstance(value, pandas.DataFrame | Mapping)}
+        figures = [(name, _cell(value)) for name, value in values.items() if name not in tables and value is not None]
+        blocks = [to_markdown(pandas.DataFrame(figures, columns=["name", "value"], dtype=object))] if figures else []
+        for name, table in tables.items():
+            blocks += [f"### {markdown_text(str(name))}", *_blocks(table)]
+        return blocks
+    if isinstance(content, list | tuple):
+        return [block for part in content for block in _blocks(part)]
+    return [markdown_text(str(_cell(content)))]
+
+
+def _unpacked(value: Any) -> Any:
+    """Named tuples, dataclasses and Series as dicts."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    return value.to_dict() if hasattr(value, "iloc") and value.ndim == 1 else value
+
+
+def _cell(value: Any) -> Any:
+    """Arrays may hold rows of the data, which do not belong on a card."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.item() if value.ndim == 0 else f"array of shape {tuple(value.shape)}"
+    return value
