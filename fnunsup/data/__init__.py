@@ -1,7 +1,22 @@
 """Data sets, standardisation, and the conversion of users' arrays to checked tensors."""
 
-from fnunsup.data import standardize
+from fnunsup.data import splits, standardize
 from fnunsup.data.arrays import as_matrix, as_tensors
+from fnunsup.data.auditing import audit
 from fnunsup.data.sets import Dataset, digits
+from fnunsup.data.tables import read_table
+from fnunsup.data.windowing import Windows, segments, windows
 
-__all__ = ["Dataset", "as_matrix", "as_tensors", "digits", "standardize"]
+__all__ = [
+    "Dataset",
+    "Windows",
+    "as_matrix",
+    "as_tensors",
+    "audit",
+    "digits",
+    "read_table",
+    "segments",
+    "splits",
+    "standardize",
+    "windows",
+]
