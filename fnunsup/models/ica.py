@@ -14,7 +14,7 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
-from fnunsup.metrics.alignment import align_components
+from fnunsup.metrics.matching import align_components
 from fnunsup.metrics.independence import negentropy
 from fnunsup.models import _sphering, _unmixing
 from fnunsup.models._restarts import ConvergenceWarning, best_restart

@@ -130,7 +130,7 @@ def test_options_settle_a_date(read, time, options, expected):
 
 
 def test_a_stated_order_is_not_given_up(read):
-    with pytest.raises(ValueError, match="line 3.*not a date"):
+    with pytest.raises(ValueError, match=r"line 3.*not a date"):
         read("t,x\n01/02/2024 1:00 PM,1\n01/13/2024 1:00 PM,1\n", time="t", dayfirst=True)
 
 
