@@ -1,9 +1,9 @@
 """Measures of data, clusterings and components, as functions of arrays."""
 
 from fnunsup.metrics.agreement import adjusted_rand, matched_accuracy, normalized_mutual_info
-from fnunsup.metrics.alignment import Alignment, align_components, align_labels
 from fnunsup.metrics.distances import pairwise_distances
 from fnunsup.metrics.independence import amari_index, cumulants, mutual_information, negentropy
+from fnunsup.metrics.matching import Alignment, align_components, align_labels
 from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
 from fnunsup.metrics.separation import calinski_harabasz, davies_bouldin, silhouette, within_squares
 
