@@ -3,17 +3,20 @@
 from fnunsup.data import splits, standardize
 from fnunsup.data.arrays import as_matrix, as_tensors
 from fnunsup.data.auditing import audit
+from fnunsup.data.fashion import FASHION_CLASSES, fashion_mnist
 from fnunsup.data.sets import Dataset, digits
 from fnunsup.data.tables import read_table
 from fnunsup.data.windowing import Windows, segments, windows
 
 __all__ = [
+    "FASHION_CLASSES",
     "Dataset",
     "Windows",
     "as_matrix",
     "as_tensors",
     "audit",
     "digits",
+    "fashion_mnist",
     "read_table",
     "segments",
     "splits",
