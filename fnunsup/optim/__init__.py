@@ -1,5 +1,6 @@
 """Optimizers as pure functions. Every rate may be a number, a tensor with a value per run, or a schedule."""
 
+from fnunsup.optim.averaging import moving_average, start_average
 from fnunsup.optim.optimizer import Optimizer, apply_updates, chain, clip_by_global_norm, clip_by_value
 from fnunsup.optim.rules import adam, adamw, rmsprop, sgd
 from fnunsup.optim.schedules import Schedule, cosine, linear, warmup, warmup_cosine
@@ -15,8 +16,10 @@ __all__ = [
     "clip_by_value",
     "cosine",
     "linear",
+    "moving_average",
     "rmsprop",
     "sgd",
+    "start_average",
     "warmup",
     "warmup_cosine",
 ]
