@@ -1,0 +1,54 @@
+"""What the augmentations share: their checks, and a draw for each row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import Scalar, widen
+from fnunsup.data.arrays import to_tensor
+from fnunsup.random import Key
+
+SIGNALS, IMAGES = 3, 4  # their numbers of axes
+_LAYOUTS = {
+    SIGNALS: "signals [n, channels, time]",
+    IMAGES: "images [n, channels, height, width]",
+}
+
+
+def checked(name: str, x: Any, *layouts: int) -> Tensor:
+    """`x` as a tensor in one of `layouts`, or with any axes after its rows if none is named."""
+    x = to_tensor(x, "x")
+    if x.ndim < 2 or (layouts and x.ndim not in layouts):
+        wanted = " or ".join(_LAYOUTS[layout] for layout in layouts) or "a batch [n, ...] with two axes or more"
+        raise ValueError(f"`{name}` takes {wanted}, not shape {tuple(x.shape)}; reshape `x`")
+    return x
+
+
+def in_floats(name: str, fn: Callable[[Key, Tensor], Tensor], *layouts: int) -> Callable[[Key, Tensor], Tensor]:
+    """`fn` computed in float32 or wider. Floats keep their dtype, and integers become float32."""
+
+    def apply(key: Key, x: Tensor) -> Tensor:
+        x = checked(name, x, *layouts)
+        x = x if x.is_floating_point() else x.float()
+        return fn(key, widen(x)).to(x.dtype)
+
+    return apply
+
+
+def check_share(name: str, value: Scalar) -> None:
+    _checks.within(name, value, 0)
+    _checks.within(f"1 - {name}", 1 - value, 0)
+
+
+def draw(key: Key, x: Tensor, low: Scalar = 0.0, high: Scalar = 1.0) -> Tensor:
+    """A uniform number for each row, shaped to broadcast against `x`."""
+    dtype = x.dtype if x.is_floating_point() and x.dtype.itemsize >= 4 else torch.float32
+    return random.uniform(key, (len(x), *[1] * (x.ndim - 1)), low=low, high=high, dtype=dtype)
+
+
+def positions(x: Tensor, axis: int) -> Tensor:
+    """0, 1, 2, ... along `axis`, shaped to broadcast against `x`."""
+    return torch.arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (x.ndim - 1 - axis))
