@@ -1,6 +1,6 @@
 """Data sets, standardisation, and the conversion of users' arrays to checked tensors."""
 
-from fnunsup.data import splits, standardize
+from fnunsup.data import augment, splits, standardize
 from fnunsup.data.arrays import as_matrix, as_tensors
 from fnunsup.data.auditing import audit
 from fnunsup.data.fashion import FASHION_CLASSES, fashion_mnist
@@ -15,6 +15,7 @@ __all__ = [
     "as_matrix",
     "as_tensors",
     "audit",
+    "augment",
     "digits",
     "fashion_mnist",
     "read_table",
