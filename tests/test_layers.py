@@ -13,7 +13,7 @@ LAYERS = [
     ["train"],
     ["per_example"],
     ["models"],
-    ["evaluate"],
+    ["evaluate", "anomaly"],
     ["plot", "testing"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

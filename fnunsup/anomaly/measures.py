@@ -1,0 +1,108 @@
+"""How good alarms are, row by row and fault by fault. A measure with nothing to count is NaN.
+
+Each function gives a table with one row, or with `by` a row for each group. `by` is a column, such as the
+machine or the regime, or a DataFrame or dict of several.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fnunsup import _checks
+from fnunsup.anomaly import _series
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_DAY = 86_400
+
+
+def pointwise(alarms: Any, labels: Any, *, by: Any = None) -> "DataFrame":
+    """Counts of rows, F1, and the rates of false alarms and misses. One alarm earns one row: no point adjustment."""
+    import pandas as pd
+
+    on = _series.flags(alarms, "alarms")
+    faulty = _series.flags(labels, "labels", len(on))
+    codes, index = _series.groups(by, len(on))
+    kinds = {"tp": on & faulty, "fp": on & ~faulty, "fn": ~on & faulty, "tn": ~on & ~faulty}
+    t = pd.DataFrame({name: np.bincount(codes[rows], minlength=len(index)) for name, rows in kinds.items()}, index)
+    return t.assign(
+        f1=2 * t.tp / (2 * t.tp + t.fp + t.fn), false_alarm_rate=t.fp / (t.fp + t.tn), miss_rate=t.fn / (t.tp + t.fn)
+    )
+
+
+def eventwise(
+    alarms: Any,
+    labels: Any,
+    time: Any,
+    *,
+    machine: Any = None,
+    by: Any = None,
+    early: float = 0.0,
+    join: int = 0,
+    max_gap: float | None = None,
+) -> "DataFrame":
+    """Event recall, false alarms per machine-day, and the median delay and lead time in seconds.
+
+    A fault is a run of labelled rows on one machine. Any alarm from `early` seconds before its first row to its
+    last detects it. `delay` runs from its first row to the first such alarm, and `lead` from there to its last row.
+    A false alarm is a run of alarms, bridging `join` quiet rows, that starts outside all those spans.
+    `days` is the time outside them, and `false_time` the share of it under alarm, which exposes an alarm that never
+    ends. A step above `max_gap` seconds (by default ten usual steps) is downtime, and counts as one usual step.
+    A fault or false alarm belongs to the group of its first row. `time` holds timestamps or seconds.
+    """
+    import pandas as pd
+
+    on = _series.flags(alarms, "alarms")
+    faulty, clock = _series.flags(labels, "labels", len(on)), _series.seconds(time, len(on))
+    _checks.within("early", early, 0)
+    (codes, index), (order, age) = _series.groups(by, len(on)), _series.timeline(machine, len(on), "machine")
+    starts = age == 0
+    _series.check_forward(clock, order, starts)
+    on, faulty, clock, codes = on[order], faulty[order], clock[order], codes[order]
+
+    first, last = _series.stretches(faulty, starts)
+    normal, caught = np.ones(len(on), bool), np.full(len(first), math.nan)
+    for i, (a, b) in enumerate(zip(first, last, strict=True)):
+        earliest = max(a - age[a], last[i - 1] + 1 if i else 0)  # an alarm in one fault is no warning of the next
+        opens = earliest + np.searchsorted(clock[earliest:a], clock[a] - early)
+        normal[opens : b + 1] = False
+        if on[opens : b + 1].any():
+            caught[i] = clock[opens + on[opens : b + 1].argmax()]
+    onsets = _series.stretches(on, starts, _checks.count("join", join, 0))[0]
+    spent = _durations(clock, starts, max_gap) * normal
+
+    def total(rows: Any, weights: Any = None) -> Any:
+        return pd.Series(np.bincount(codes[rows], weights, len(index)), index)
+
+    def median(values: np.ndarray) -> np.ndarray:
+        return pd.Series(values).groupby(codes[first]).median().reindex(range(len(index))).to_numpy()
+
+    faults, detected = total(first), total(first[~np.isnan(caught)])
+    false, seconds = total(onsets[normal[onsets]]), total(slice(None), spent)
+    return pd.DataFrame(
+        {
+            "faults": faults,
+            "detected": detected,
+            "recall": detected / faults,
+            "delay": median(caught - clock[first]),
+            "lead": median(clock[last] - caught),
+            "false_alarms": false,
+            "days": seconds / _DAY,
+            "false_per_day": false / seconds * _DAY,
+            "false_time": total(on, spent[on]) / seconds,
+        }
+    )
+
+
+def _durations(clock: np.ndarray, starts: np.ndarray, max_gap: float | None) -> np.ndarray:
+    """The seconds that each row stands for. Machines may log at different rates, so each has its own usual step."""
+    if max_gap is not None:
+        _checks.within("max_gap", max_gap, 0, open_low=True)
+    spans = []
+    for own in np.split(clock, np.flatnonzero(starts)[1:]):
+        steps = np.diff(own)
+        usual = np.median(steps[steps > 0]) if steps.any() else 0.0
+        spans.append(np.r_[np.where(steps > (max_gap or 10 * usual), usual, steps), usual])
+    return np.concatenate(spans)
