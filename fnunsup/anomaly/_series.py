@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from fnunsup.data._columns import column
 from fnunsup.data.arrays import to_tensor
 
 
 def numbers(x: Any, name: str, rows: int | None = None, *, nan: bool = False) -> np.ndarray:
     """A float64 column, in which NaN is refused unless `nan`."""
     values = to_tensor(np.asarray(x) if isinstance(x, list | tuple) else x, name).double().numpy(force=True)
-    _check_length(values, name, rows)
+    if values.ndim != 1 or not len(values) or rows not in (None, len(values)):
+        wanted = "each row" if rows is None else f"each of the {rows} rows"
+        raise ValueError(f"`{name}` must have one value for {wanted}, not shape {values.shape}")
     if not nan and (wrong := np.flatnonzero(np.isnan(values))).size:
         raise ValueError(f"`{name}` is NaN in {wrong.size} rows, first in row {wrong[0]}; leave those rows out")
     return values
@@ -23,21 +25,6 @@ def flags(x: Any, name: str, rows: int | None = None) -> np.ndarray:
     if (wrong := np.flatnonzero((values != 0) & (values != 1))).size:
         raise ValueError(f"`{name}` must be 0 or 1, or False or True, but row {wrong[0]} is {values[wrong[0]]:g}")
     return values == 1
-
-
-def column(x: Any, name: str, rows: int | None = None) -> Any:
-    """Names or times as a Series indexed by position."""
-    import pandas as pd
-
-    if isinstance(x, Tensor):
-        x = x.numpy(force=True)
-    elif not hasattr(x, "shape"):
-        x = np.asarray(x, dtype=object)
-    _check_length(x, name, rows)
-    values = pd.Series(x).reset_index(drop=True).infer_objects()
-    if (wrong := np.flatnonzero(values.isna())).size:
-        raise ValueError(f"`{name}` is missing in row {wrong[0]}; fill it in, or leave the row out")
-    return values
 
 
 def groups(by: Any, rows: int, name: str = "by") -> tuple[np.ndarray, Any]:
@@ -84,24 +71,8 @@ def stretches(on: np.ndarray, starts: np.ndarray, join: int = 0) -> tuple[np.nda
     return rows[np.r_[0, breaks + 1]], rows[np.r_[breaks, -1]]
 
 
-def seconds(time: Any, rows: int) -> np.ndarray:
-    """Timestamps or durations as seconds since the first row. Numbers are seconds already."""
-    values = column(time, "time", rows)
-    if values.dtype.kind in "Mm":
-        return (values - values[0]).dt.total_seconds().to_numpy()
-    if values.dtype.kind not in "iuf":
-        raise TypeError(f"`time` must hold timestamps or seconds, not {values.dtype}; parse it with pandas.to_datetime")
-    return values.to_numpy(np.float64)
-
-
 def check_forward(clock: np.ndarray, order: np.ndarray, starts: np.ndarray) -> None:
     if (wrong := np.flatnonzero((np.diff(clock[order]) < 0) & ~starts[1:])).size:
         raise ValueError(
             f"`time` runs backwards at row {order[wrong[0] + 1]}; sort the rows by time, or say which `machine` each is"
         )
-
-
-def _check_length(values: Any, name: str, rows: int | None) -> None:
-    if values.ndim != 1 or not len(values) or len(values) != (rows or len(values)):
-        wanted = f"each of the {rows} rows" if rows else "each row, and at least one"
-        raise ValueError(f"`{name}` must have one entry for {wanted}, not shape {tuple(values.shape)}")

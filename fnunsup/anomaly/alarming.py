@@ -17,6 +17,7 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import row_blocks
 from fnunsup.anomaly import _series
+from fnunsup.data._columns import column, ticks
 from fnunsup.data.arrays import to_tensor
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def alarms(scores: Any, threshold: Any, *, missing: str = "error") -> Tensor:
             f"`scores` is NaN in {unscored.sum()} rows, first in row {unscored.argmax()}; "
             "say what that means with missing='alarm' or missing='quiet'"
         )
-    return torch.from_numpy(np.where(unscored, missing == "alarm", values > _limits(threshold, len(values))))
+    return torch.from_numpy(np.where(unscored, missing == "alarm", values > limits(threshold, len(values))))
 
 
 def events(
@@ -87,33 +88,33 @@ def events(
     import pandas as pd
 
     values = _series.numbers(scores, "scores", nan=True)
-    on, limits = alarms(values, threshold, missing=missing).numpy(), _limits(threshold, len(values))
+    on, cuts = alarms(values, threshold, missing=missing).numpy(), limits(threshold, len(values))
     order, age = _series.timeline(machine, len(values), "machine")
     spans = zip(*_series.stretches(on[order], age == 0, _checks.count("join", join, 0)), strict=True)
     members = [rows[on[rows]] for rows in (order[first : last + 1] for first, last in spans)]
     with np.errstate(invalid="ignore"):
-        excess = values - limits
+        excess = values - cuts
     ranking = np.where(np.isnan(excess), -math.inf, excess)
     first, last, peak = np.array([(r[0], r[-1], r[ranking[r].argmax()]) for r in members], np.int64).reshape(-1, 3).T
 
     table: dict[str, Any] = {}
     for name, given in {"machine": machine, "regime": regime}.items():
         if given is not None:
-            table[name] = _series.column(given, name, len(values)).array[peak]
+            table[name] = column(given, name, len(values)).array[peak]
     if time is not None:
-        _series.check_forward(_series.seconds(time, len(values)), order, age == 0)
-        times = _series.column(time, "time").array
+        _series.check_forward(ticks(time, len(values))[0], order, age == 0)
+        times = column(time, "time").array
         table |= {"start": times[first], "end": times[last]}
     table |= {"first_row": first, "last_row": last, "alarms": np.array([len(rows) for rows in members], np.int64)}
-    table |= {"peak": values[peak], "threshold": limits[peak], "excess": excess[peak]}
+    table |= {"peak": values[peak], "threshold": cuts[peak], "excess": excess[peak]}
     if shares is not None:
-        table |= _leading(shares, sensors, members, len(values))
+        table |= _leading(*named_shares(shares, sensors, len(values)), members)
     return pd.DataFrame(table).sort_values(
         "excess", ascending=False, kind="stable", na_position="first", ignore_index=True
     )
 
 
-def _limits(threshold: Any, rows: int) -> np.ndarray:
+def limits(threshold: Any, rows: int) -> np.ndarray:
     if isinstance(threshold, Mapping):
         raise TypeError("`threshold` is a dict; give each row its own with thresholds.for_rows(threshold, by)")
     if isinstance(threshold, Real) or getattr(threshold, "ndim", None) == 0:
@@ -121,12 +122,15 @@ def _limits(threshold: Any, rows: int) -> np.ndarray:
     return _series.numbers(threshold, "threshold", rows)
 
 
-def _leading(shares: Any, sensors: Sequence[str] | None, members: list[np.ndarray], rows: int) -> dict[str, Any]:
+def named_shares(shares: Any, sensors: Sequence[str] | None, rows: int) -> tuple[Tensor, list[str]]:
     parts = to_tensor(shares, "shares").double().cpu()
     if parts.ndim != 2 or len(parts) != rows or (sensors is not None and len(sensors) != parts.shape[1]):
         wanted = "sensors" if sensors is None else len(sensors)
         raise ValueError(f"`shares` must be [{rows}, {wanted}] for these rows and `sensors`, not {tuple(parts.shape)}")
-    names = [str(name) for name in (range(parts.shape[1]) if sensors is None else sensors)]
+    return parts, [str(name) for name in (range(parts.shape[1]) if sensors is None else sensors)]
+
+
+def _leading(parts: Tensor, names: list[str], members: list[np.ndarray]) -> dict[str, Any]:
     tops = [parts[own].nanmean(0).max(0) for own in members]
     return {
         "sensor": [names[top.indices] if top.values > 0 else "" for top in tops],

@@ -11,6 +11,7 @@ import numpy as np
 
 from fnunsup import _checks
 from fnunsup.anomaly import _series
+from fnunsup.data._columns import Span, longest_step, span, ticks
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -39,45 +40,45 @@ def eventwise(
     *,
     machine: Any = None,
     by: Any = None,
-    early: float = 0.0,
+    early: Span = 0,
     join: int = 0,
-    max_gap: float | None = None,
+    max_gap: Span | None = None,
 ) -> "DataFrame":
     """Event recall, false alarms per machine-day, and the median delay and lead time in seconds.
 
-    A fault is a run of labelled rows on one machine. Any alarm from `early` seconds before its first row to its
+    A fault is a run of labelled rows on one machine. Any alarm from `early` before its first row to its
     last detects it. `delay` runs from its first row to the first such alarm, and `lead` from there to its last row.
     A false alarm is a run of alarms, bridging `join` quiet rows, that starts outside all those spans.
     `days` is the time outside them, and `false_time` the share of it under alarm, which exposes an alarm that never
-    ends. A step above `max_gap` seconds (by default ten usual steps) is downtime, and counts as one usual step.
+    ends. A gap in time, as in `data.segments`, is downtime, and counts as one usual step.
     A fault or false alarm belongs to the group of its first row. `time` holds timestamps or seconds.
     """
     import pandas as pd
 
     on = _series.flags(alarms, "alarms")
-    faulty, clock = _series.flags(labels, "labels", len(on)), _series.seconds(time, len(on))
-    _checks.within("early", early, 0)
+    faulty, (clock, per_second) = _series.flags(labels, "labels", len(on)), ticks(time, len(on))
+    warning = span(early, "early", per_second)
     (codes, index), (order, age) = _series.groups(by, len(on)), _series.timeline(machine, len(on), "machine")
     starts = age == 0
     _series.check_forward(clock, order, starts)
-    on, faulty, clock, codes = on[order], faulty[order], clock[order], codes[order]
+    on, faulty, clock, codes = on[order], faulty[order], (clock[order] - clock.min()).astype(float), codes[order]
 
     first, last = _series.stretches(faulty, starts)
     normal, caught = np.ones(len(on), bool), np.full(len(first), math.nan)
     for i, (a, b) in enumerate(zip(first, last, strict=True)):
         earliest = max(a - age[a], last[i - 1] + 1 if i else 0)  # an alarm in one fault is no warning of the next
-        opens = earliest + np.searchsorted(clock[earliest:a], clock[a] - early)
+        opens = earliest + np.searchsorted(clock[earliest:a], clock[a] - warning)
         normal[opens : b + 1] = False
         if on[opens : b + 1].any():
             caught[i] = clock[opens + on[opens : b + 1].argmax()]
     onsets = _series.stretches(on, starts, _checks.count("join", join, 0))[0]
-    spent = _durations(clock, starts, max_gap) * normal
+    spent = _durations(clock, starts, max_gap, per_second) * normal / per_second
 
     def total(rows: Any, weights: Any = None) -> Any:
         return pd.Series(np.bincount(codes[rows], weights, len(index)), index)
 
     def median(values: np.ndarray) -> np.ndarray:
-        return pd.Series(values).groupby(codes[first]).median().reindex(range(len(index))).to_numpy()
+        return pd.Series(values / per_second).groupby(codes[first]).median().reindex(range(len(index))).to_numpy()
 
     faults, detected = total(first), total(first[~np.isnan(caught)])
     false, seconds = total(onsets[normal[onsets]]), total(slice(None), spent)
@@ -96,13 +97,11 @@ def eventwise(
     )
 
 
-def _durations(clock: np.ndarray, starts: np.ndarray, max_gap: float | None) -> np.ndarray:
-    """The seconds that each row stands for. Machines may log at different rates, so each has its own usual step."""
-    if max_gap is not None:
-        _checks.within("max_gap", max_gap, 0, open_low=True)
+def _durations(clock: np.ndarray, starts: np.ndarray, max_gap: Span | None, per_second: float) -> np.ndarray:
+    """The ticks that each row stands for. Machines may log at different rates, so each has its own usual step."""
     spans = []
     for own in np.split(clock, np.flatnonzero(starts)[1:]):
         steps = np.diff(own)
         usual = np.median(steps[steps > 0]) if steps.any() else 0.0
-        spans.append(np.r_[np.where(steps > (max_gap or 10 * usual), usual, steps), usual])
+        spans.append(np.r_[np.where(steps > longest_step(steps, max_gap, per_second), usual, steps), usual])
     return np.concatenate(spans)

@@ -1,0 +1,105 @@
+"""A ranked queue of events for a person to review in a spreadsheet, and the threshold that the verdicts suggest."""
+
+import csv
+import re
+from collections.abc import Hashable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fnunsup.anomaly.thresholds import cheapest
+from fnunsup.data.tables import read_table
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_NUMBERS = ["rank", "first_row", "last_row", "peak", "threshold"]
+_TEXTS = ["machine", "regime", "start", "end", "sensor", "verdict", "note"]
+_VERDICTS = ["fault", "false alarm", "unsure", ""]
+# Words that a spreadsheet turns into a truth value or a date.
+_NOT_TEXT = re.compile(r"(?i)true$|false$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d")
+
+
+def write(events: "DataFrame", path: str | PathLike[str]) -> None:
+    """`anomaly.events` as CSV, with an empty `verdict` and `note` for the reviewer.
+
+    Text that a spreadsheet would take for a formula, number or date gets a leading apostrophe, which `read` removes.
+    An existing file is replaced only if it is a queue that nobody has written in.
+    """
+    path = Path(path).expanduser()
+    if absent := [name for name in _NUMBERS[1:] if name not in events]:
+        raise ValueError(f"`events` lacks the columns {absent}; pass the table that anomaly.events gives")
+    table = events.assign(rank=np.arange(1, len(events) + 1), **{name: "" for name in _TEXTS if name not in events})
+    first = ["rank", *_TEXTS]
+    table = table[first + [name for name in table if name not in first]]
+    if path.exists() and not _untouched(path, len(table.columns)):
+        raise FileExistsError(f"{path} has a reviewer's work in it, or is no queue; write to a new file")
+    for name in table:
+        if name in _TEXTS or table[name].dtype.kind not in "biuf":
+            table[name] = table[name].astype(object).map(_guarded, na_action="ignore")
+    # Excel reads UTF-8 only after a byte-order mark.
+    table.rename(columns=_guarded).to_csv(path, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
+
+
+def read(path: str | PathLike[str], **options: Any) -> "DataFrame":
+    """A queue, however a spreadsheet saved it. `options` are those of `data.read_table`.
+
+    A verdict is "fault", "false alarm", "unsure" or empty, in any letter case.
+    """
+    queue = read_table(path, text=_TEXTS, columns=_NUMBERS, **options)
+    for name in _TEXTS:
+        queue[name] = queue[name].map(lambda text: text[1:].removesuffix("'") if text.startswith("'") else text)
+    return queue.assign(verdict=_verdicts(queue))
+
+
+def next_threshold(queue: "DataFrame", current: float, *, miss: float, false_alarm: float) -> float:
+    """The threshold at which the reviewed events would have cost least, given the cost of one event of each kind.
+
+    Nobody saw what lay below `current`, so the result is never lower. Without verdicts it is `current`.
+    """
+    verdicts = _verdicts(queue)
+    judged = verdicts.isin(_VERDICTS[:2]) & queue["peak"].notna()  # no threshold acts on a missing score
+    peaks, faulty = queue["peak"][judged].to_numpy(float), (verdicts[judged] == "fault").to_numpy()
+    return max(float(current), cheapest(peaks, faulty, miss, false_alarm))
+
+
+def next_thresholds(
+    queue: "DataFrame", current: Mapping[Any, float], by: str | list[str], *, miss: float, false_alarm: float
+) -> dict[Hashable, float]:
+    """`next_threshold` for each group of `thresholds.per_group`. `by` is "machine", "regime" or a list of both."""
+    columns = [by] if isinstance(by, str) else by
+    rows = [tuple(map(str, row)) for row in queue[columns].itertuples(index=False)]
+    names = {key: tuple(map(str, key if isinstance(key, tuple) else [key])) for key in current}
+    if unknown := sorted(set(rows) - set(names.values())):
+        raise ValueError(f"the queue has the {columns} {unknown}, but `current` has thresholds only for {list(current)}")
+    return {
+        key: next_threshold(queue.loc[[row == name for row in rows]], current[key], miss=miss, false_alarm=false_alarm)
+        for key, name in names.items()
+    }
+
+
+def _verdicts(queue: "DataFrame") -> Any:
+    given = queue["verdict"].fillna("").astype(str)
+    verdicts = given.str.replace(r"[\s_-]+", " ", regex=True).str.strip().str.lower()
+    if (wrong := ~verdicts.isin(_VERDICTS)).any():
+        raise ValueError(
+            f"the verdict of event {wrong.argmax() + 1} from the top is {given[wrong].iloc[0]!r}; "
+            f"write one of {_VERDICTS[:-1]} or nothing, and put remarks under `note`"
+        )
+    return verdicts
+
+
+def _guarded(value: Any) -> str:
+    text = str(value)
+    ending = "'" if text[-1:].isspace() or text.endswith("'") else ""  # readers strip a space that ends a cell
+    return text if not text or (text[0].isalpha() and not ending and not _NOT_TEXT.match(text)) else f"'{text}{ending}"
+
+
+def _untouched(path: Path, columns: int) -> bool:
+    """Whether the file is laid out as `write` left it. One that a spreadsheet saved in another way counts as work."""
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        header, *rows = list(csv.reader(file)) or [[]]
+    same = header[: len(_TEXTS) + 1] == ["rank", *_TEXTS] and all(len(row) == columns for row in [header, *rows])
+    return same and not any(row[header.index("verdict")] or row[header.index("note")] for row in rows)
