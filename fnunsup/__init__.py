@@ -1,6 +1,7 @@
 """Unsupervised, self-supervised and generative learning as pure functions on torch.func."""
 
 from fnunsup import (
+    anomaly,
     data,
     evaluate,
     metrics,
@@ -37,6 +38,7 @@ __all__ = [
     "State",
     "__version__",
     "alternate",
+    "anomaly",
     "data",
     "descend",
     "em",

@@ -5,6 +5,7 @@ from fnunsup.data.arrays import as_matrix, as_tensors
 from fnunsup.data.auditing import audit
 from fnunsup.data.fashion import FASHION_CLASSES, fashion_mnist
 from fnunsup.data.sets import Dataset, digits
+from fnunsup.data.simulated import fleet
 from fnunsup.data.tables import read_table
 from fnunsup.data.windowing import Windows, segments, windows
 
@@ -18,6 +19,7 @@ __all__ = [
     "augment",
     "digits",
     "fashion_mnist",
+    "fleet",
     "read_table",
     "segments",
     "splits",

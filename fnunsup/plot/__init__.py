@@ -7,6 +7,7 @@ from fnunsup.plot.heat_maps import biclusters, heat_map
 from fnunsup.plot.maps import u_matrix
 from fnunsup.plot.pictures import images
 from fnunsup.plot.projections import biplot, scree
+from fnunsup.plot.timelines import timeline
 
 __all__ = [
     "biclusters",
@@ -21,5 +22,6 @@ __all__ = [
     "k_distances",
     "scree",
     "sensitivity",
+    "timeline",
     "u_matrix",
 ]
