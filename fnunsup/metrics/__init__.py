@@ -1,29 +1,40 @@
 """Measures of data, clusterings and components, as functions of arrays."""
 
 from fnunsup.metrics.agreement import adjusted_rand, matched_accuracy, normalized_mutual_info
+from fnunsup.metrics.copying import copying_score, membership_auc
 from fnunsup.metrics.distances import pairwise_distances
+from fnunsup.metrics.distributions import frechet_distance, kernel_distance, mmd, sliced_wasserstein
 from fnunsup.metrics.independence import amari_index, cumulants, mutual_information, negentropy
 from fnunsup.metrics.matching import Alignment, align_components, align_labels
 from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
 from fnunsup.metrics.separation import calinski_harabasz, davies_bouldin, silhouette, within_squares
+from fnunsup.metrics.support import Support, precision_recall
 
 __all__ = [
     "Alignment",
+    "Support",
     "adjusted_rand",
     "align_components",
     "align_labels",
     "amari_index",
     "calinski_harabasz",
     "continuity",
+    "copying_score",
     "cumulants",
     "davies_bouldin",
+    "frechet_distance",
+    "kernel_distance",
     "matched_accuracy",
+    "membership_auc",
+    "mmd",
     "mutual_information",
     "nearest_neighbors",
     "negentropy",
     "normalized_mutual_info",
     "pairwise_distances",
+    "precision_recall",
     "silhouette",
+    "sliced_wasserstein",
     "trustworthiness",
     "within_squares",
 ]
