@@ -1,0 +1,49 @@
+"""How many of a distribution's known modes a set of samples reaches."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup._numerics import Scalar, row_blocks
+from fnunsup.data.arrays import as_matrix, to_tensor
+
+
+class ModeCoverage(NamedTuple):
+    shares: Tensor  # [modes]: the share of all samples that is near each mode
+    covered: Tensor  # the number of modes with at least `min_share`
+    quality: Tensor  # the share of samples that is near some mode
+    full: Tensor  # whether every mode is covered, and the quality is at least `min_quality`
+
+
+def mode_coverage(
+    samples: Any, centers: Any, std: Scalar, *, sigmas: Scalar = 3, min_share: float = 0.02, min_quality: float = 0.8
+) -> ModeCoverage:
+    """Count each sample for its nearest centre, if it lies within `sigmas`·`std` of it. This works under `vmap`.
+
+    A sample that is not finite is near no mode. True samples lie about √features·std from their centre,
+    so raise `sigmas` beyond three features, and lower `min_share` if there are dozens of modes.
+
+    >>> mode_coverage(torch.tensor([[0.0], [0.1], [0.2], [3]]), torch.tensor([[0.0], [5]]), std=0.1).shares.tolist()
+    [0.75, 0.0]
+    """
+    samples, centers = to_tensor(samples, "samples"), as_matrix(centers, "centers").double()
+    if samples.shape[1:] != centers.shape[1:] or not len(samples):
+        raise ValueError(
+            f"`samples` must be [rows, {centers.shape[1]}], like `centers`, and not empty, "
+            f"but is {tuple(samples.shape)}"
+        )
+    _checks.within("std", std, 0, open_low=True)
+    _checks.within("sigmas", sigmas, 0, open_low=True)
+    for name, share in {"min_share": min_share, "min_quality": min_quality}.items():
+        if not 0 < share <= 1:
+            raise ValueError(f"`{name}` must be a share in (0, 1], not {share}")
+    centers, modes = centers.to(samples.device), torch.arange(len(centers), device=samples.device)
+    counts = torch.zeros_like(modes)
+    for block in row_blocks(samples, (1 << 20) // len(centers)):
+        distance, nearest = torch.linalg.vector_norm(block.double()[:, None] - centers, dim=2).min(1)
+        counts = counts + ((nearest[:, None] == modes) & (distance <= sigmas * std)[:, None]).sum(0)
+    shares, quality = counts.double() / len(samples), counts.sum().double() / len(samples)
+    covered = (shares >= min_share).sum()
+    return ModeCoverage(shares, covered, quality, (covered == len(centers)) & (quality >= min_quality))
