@@ -1,98 +1,154 @@
 """The generative adversarial network (Goodfellow et al., 2014).
 
 The critic maximises log D(x) + log(1 − D(G(z))). The generator minimises the same ("minimax"), or
-−log D(G(z)) ("non_saturating"), whose gradient does not vanish when the critic is winning. Neither
-loss measures the quality of samples.
+−log D(G(z)) ("non_saturating"), whose gradient does not vanish when the critic is winning. For
+"hinge" and "wasserstein", see `objectives.critic_loss`. No loss measures the quality of samples.
+A conditional model (Mirza and Osindero, 2014) gives the condition to both networks.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fnunsup import _checks, nn, objectives, optim, random
+from fnunsup import _checks, _describe, nn, objectives, optim, random
+from fnunsup._numerics import Scalar, cast
+from fnunsup.models import _conditioning
+from fnunsup.models._gan_nets import Model, Params, check_settings, cnn, generate, init, mlp, sample, sampler
+from fnunsup.objectives.adversarial import LOSSES
 from fnunsup.random import Key
-from fnunsup.train.composition import alternate, repeat
+from fnunsup.train.composition import alternate, map_params, repeat
 from fnunsup.train.descent import descend
-from fnunsup.train.protocol import Algorithm, Info
+from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import Tree
 
+__all__ = ["Model", "Params", "algorithm", "cnn", "evaluate", "init", "mlp", "sample"]
 
-class Model(NamedTuple):
-    """The generator maps `latent` standard normals to a row, and the critic maps a row to one logit."""
-
-    generator: nn.Net
-    critic: nn.Net
-    latent: int
+Judge: TypeAlias = Callable[[Tensor, Tensor], Info]
 
 
-class Params(NamedTuple):
-    generator: Tree
-    critic: Tree
-
-
-def mlp(features: int, hidden: Sequence[int], latent: int, **layers: Any) -> Model:
-    """An MLP generator with a linear output, and an MLP critic. `layers` are options of `nn.mlp`."""
-    latent, hidden = _checks.count("latent", latent), _checks.widths("hidden", hidden)
-    layers = {"activation": nn.leaky_relu(0.2), **layers}
-    return Model(nn.mlp([latent, *hidden, features], **layers), nn.mlp([features, *hidden[::-1], 1], **layers), latent)
-
-
-def init(model: Model, key: Key) -> Params:
-    generator_key, critic_key = random.split(key)
-    return Params(model.generator.init(generator_key), model.critic.init(critic_key))
-
-
-def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:
-    return model.generator.apply(params.generator, random.normal(key, (n, model.latent)))
-
-
-def evaluate(model: Model, params: Params, key: Key, x: Tensor) -> Info:
-    """The value of the game and the critic's accuracy, on each row and one sample."""
-    logits = [model.critic.apply(params.critic, rows) for rows in (x, sample(model, params, key, len(x)))]
-    return {"value": objectives.minimax(*logits), "accuracy": _accuracy(*logits)}
+def evaluate(
+    model: Model, params: Params, key: Key, data: Tree, *, loss: str = "non_saturating", judge: Judge | None = None
+) -> Info:
+    """The value of the game and the critic's accuracy, on each row and one sample, and what `judge` gives."""
+    _conditioning.check(model, data, "held_out")
+    x, vector = _rows(model, data)
+    game_key, judge_key = random.split(key)
+    samples = generate(model, params.generator, game_key, len(x), vector)
+    real, fake = (_conditioning.forward(model.critic, params.critic, rows, vector)[0] for rows in (x, samples))
+    info = {"value": -objectives.critic_loss(real, fake, loss), "accuracy": _accuracy(real, fake, loss)}
+    return info | (judge(generate(model, sampler(params), judge_key, len(x), vector), x) if judge else {})
 
 
 def algorithm(
     model: Model,
     optimizer: optim.Optimizer,
     *,
+    loss: str = "non_saturating",
     critic_optimizer: optim.Optimizer | None = None,
     critic_steps: int = 1,
-    loss: str = "non_saturating",
+    gradient_penalty: Scalar | None = None,
+    r1: Scalar | None = None,
+    average: Scalar | None = None,
+    judge: Judge | None = None,
 ) -> Algorithm:
-    """`critic_steps` steps of the critic, each on its own slice of the batch, then one of the generator."""
-    _checks.choice("loss", loss, ("non_saturating", "minimax"))
+    """`critic_steps` steps of the critic, each on its own slice of the batch, then one of the generator.
 
-    def generate(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Tree]:
-        _checks.one_array("data", x)
+    Args:
+        loss: "non_saturating", "minimax", "hinge" or "wasserstein". The last needs a penalty or spectral norm.
+        gradient_penalty, r1: The weights of those penalties, which see the critic in inference mode.
+        average: The decay of a moving average of the generator, which `sample` then uses.
+        judge: `fn(samples, held_out_x)` gives a dict of further held-out metrics, such as mode coverage.
+    """
+    check_settings(model)
+    _checks.choice("loss", loss, LOSSES)
+    weights = {name: w for name, w in {"gradient_penalty": gradient_penalty, "r1": r1}.items() if w is not None}
+    for name, weight in weights.items():
+        _checks.within(name, weight, 0)
+
+    def fakes(params: Params, key: Key, x: Tensor, vector: Tensor | None) -> tuple[Tensor, Tree]:
         noise_key, layer_key = random.split(key)
-        return nn.forward(
-            model.generator, params.generator, random.normal(noise_key, (len(x), model.latent)), layer_key
-        )
+        noise = random.normal(noise_key, (len(x), model.latent))
+        samples, generator = _conditioning.forward(model.generator, params.generator, noise, vector, layer_key)
+        _checks.same_shape(data=x, samples=samples)
+        return samples, generator
 
-    def critic_loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Tree]:
-        generator_key, real_key, fake_key = random.split(key, 3)
-        real, critic = nn.forward(model.critic, params.critic, x, real_key)
-        fake, critic = nn.forward(model.critic, critic, generate(params, generator_key, x)[0], fake_key)
-        return -objectives.minimax(real, fake), {"accuracy": _accuracy(real, fake)}, {"critic": critic}
+    def critic_loss(params: Params, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
+        x, vector = _rows(model, batch)
+        generator_key, real_key, fake_key, mix_key = random.split(key, 4)
+        samples = fakes(params, generator_key, x, vector)[0]
+        real, critic = _conditioning.forward(model.critic, params.critic, x, vector, real_key)
+        fake, critic = _conditioning.forward(model.critic, critic, samples, vector, fake_key)
+        losses, info = objectives.critic_loss(real, fake, loss), {"accuracy": _accuracy(real, fake, loss)}
+        for name, weight in weights.items():
+            info[name] = _penalty(name, model.critic, params.critic, x, samples, vector, mix_key)
+            losses = losses + cast(weight, losses) * info[name]
+        return losses, info, {"critic": critic}
 
-    def generator_loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Tree]:
+    def generator_loss(params: Params, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
+        x, vector = _rows(model, batch)
         generator_key, critic_key = random.split(key)
-        samples, generator = generate(params, generator_key, x)
-        logits = nn.forward(model.critic, params.critic, samples, critic_key)[0].reshape(len(x))
-        return -F.softplus(logits) if loss == "minimax" else F.softplus(-logits), {}, {"generator": generator}
+        samples, generator = fakes(params, generator_key, x, vector)
+        logits = _conditioning.forward(model.critic, params.critic, samples, vector, critic_key)[0]
+        return objectives.generator_loss(logits, loss), {}, {"generator": generator}
 
     critic = descend(critic_loss, None, critic_optimizer or optimizer, wrt="critic")
     game = alternate(
         lambda key, data: init(model, key),
         critic=repeat(critic, _checks.count("critic_steps", critic_steps), split=True),
         generator=descend(generator_loss, None, optimizer, wrt="generator"),
+        **({} if average is None else {"average": _averaging(average)}),
     )
-    return game._replace(evaluate=lambda params, key, x: evaluate(model, params, key, x))
+
+    def start(key: Key, data: Tree, params: Params | None = None) -> State:
+        _conditioning.check(model, data)
+        state = game.init(key, data, params)
+        generator, critic, old = Params(*state.params)
+        steps = torch.zeros((), dtype=torch.int64, device=key.device)
+        # An average that is no longer updated is dropped, or `sample` would go on using it.
+        kept = () if average is None else old or {"generator": optim.start_average(generator), "steps": steps}
+        return state._replace(params=Params(generator, critic, kept))
+
+    return Algorithm(
+        start,
+        game.step,
+        lambda params, key, data: evaluate(model, params, key, data, loss=loss, judge=judge),
+        _describe.call("gan", game, loss=loss, **weights, average=average),
+    )
 
 
-def _accuracy(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
-    return torch.stack([real_logits > 0, fake_logits <= 0]).float().mean(0).flatten()
+def _averaging(decay: Scalar) -> Algorithm:
+    """The weights of the steps so far sum to 1, so the untrained generator has no share in the average."""
+    _checks.within("average", decay, 0, 1)
+
+    def average(params: Params, key: Key, batch: Tree) -> Params:
+        steps = params.average["steps"] + 1
+        rate = cast(decay, steps.double())
+        corrected = (1 - (1 - rate) / (1 - rate ** steps.double())).clamp(min=0)
+        generator = optim.moving_average(params.average["generator"], params.generator, corrected)
+        return params._replace(average={"generator": generator, "steps": steps})
+
+    return map_params(average)
+
+
+def _penalty(
+    name: str, critic: nn.Net, params: Tree, x: Tensor, samples: Tensor, vector: Tensor | None, key: Key
+) -> Tensor:
+    def score(rows: Tensor) -> Tensor:
+        return _conditioning.forward(critic, params, rows, vector)[0]
+
+    if name == "r1":
+        return objectives.r1_penalty(score, x)
+    return objectives.gradient_penalty(score, x, samples, random.uniform(key, len(x)))
+
+
+def _rows(model: Model, data: Tree) -> tuple[Tensor, Tensor | None]:
+    x, vector = _conditioning.split(model, data)
+    return x if model.divide_by == 1 else x / model.divide_by, vector
+
+
+def _accuracy(real: Tensor, fake: Tensor, loss: str) -> Tensor:
+    if loss == "wasserstein":  # its scores have no zero point, so each pair is ranked
+        return (((real - fake).sign() + 1) / 2).float().flatten()
+    return torch.stack([real > 0, fake <= 0]).float().mean(0).flatten()

@@ -1,91 +1,73 @@
 """The variational autoencoder (Kingma and Welling, 2014), with the β of Higgins et al. (2017).
 
 It minimises −E_q[log p(x|z)] + β·KL(q(z|x) ‖ N(0, I)). The metrics are "reconstruction", "kl" and
-their difference "elbo", in nats per row; "loss" alone depends on β.
+their difference "elbo", in nats per row; "loss" alone depends on β, free bits and importance weights.
+A conditional model (Sohn et al., 2015) gives the condition to both networks, and keeps the same prior.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
-from fnunsup import _checks, nn, objectives, optim, random
-from fnunsup._numerics import Scalar, row_blocks, widen
-from fnunsup.data import as_tensors
-from fnunsup.objectives.variational import Likelihood
+from fnunsup import _checks, _describe, optim
+from fnunsup._numerics import Scalar
+from fnunsup.models import _conditioning
+from fnunsup.models._vae_codes import (
+    Usage,
+    decode,
+    encode,
+    interpolate,
+    log_prob,
+    posterior,
+    sample,
+    traverse,
+    usage,
+    usage_of,
+)
+from fnunsup.models._vae_loss import bound, check_range, loss, scaled
+from fnunsup.models._vae_nets import Model, Params, check_settings, cnn, init, mlp, with_encoder
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import Tree
 
+__all__ = [
+    "Model",
+    "Params",
+    "Usage",
+    "algorithm",
+    "cnn",
+    "decode",
+    "encode",
+    "evaluate",
+    "init",
+    "interpolate",
+    "log_prob",
+    "loss",
+    "mlp",
+    "sample",
+    "traverse",
+    "usage",
+    "with_encoder",
+]
 
-class Model(NamedTuple):
-    """The encoder gives 2·`latent` numbers per row: the means, then the log-variances.
 
-    Each batch is divided by `divide_by`, so that uint8 images need no float copy: use 255.
+def evaluate(
+    model: Model, params: Params, key: Key, data: Tree, *, samples: int = 1, active_units: bool = False
+) -> Info:
+    """The ELBO of each row and its parts, with the networks in inference mode.
+
+    Several `samples` add the importance-weighted "bound". "active_units" is one number for all the rows.
     """
-
-    encoder: nn.Net
-    decoder: nn.Net
-    latent: int
-    likelihood: Likelihood = "bernoulli"
-    divide_by: float = 1
-
-
-class Params(NamedTuple):
-    encoder: Tree
-    decoder: Tree
-
-
-def mlp(
-    features: int,
-    hidden: Sequence[int],
-    latent: int,
-    *,
-    likelihood: Likelihood = "bernoulli",
-    divide_by: float = 1,
-    **layers: Any,
-) -> Model:
-    """An MLP encoder and its mirror image. `layers` are options of `nn.mlp`."""
-    latent = _checks.count("latent", latent)
-    hidden = _checks.widths("hidden", hidden)
-    _checks.within("divide_by", divide_by, 0, open_low=True)
-    encoder = nn.mlp([features, *hidden, 2 * latent], **layers)
-    return Model(encoder, nn.mlp([latent, *reversed(hidden), features], **layers), latent, likelihood, divide_by)
-
-
-def init(model: Model, key: Key) -> Params:
-    encoder_key, decoder_key = random.split(key)
-    return Params(model.encoder.init(encoder_key), model.decoder.init(decoder_key))
-
-
-def encode(model: Model, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and log-variance of q(z|x)."""
-    return _halves(model.encoder.apply(params.encoder, _scaled(model, as_tensors(x, "x"))))
-
-
-def decode(model: Model, params: Params, z: Tensor) -> Tensor:
-    """The mean of p(x|z); with a likelihood of your own, the decoder's output."""
-    output = model.decoder.apply(params.decoder, as_tensors(z, "z"))
-    return output.sigmoid() if model.likelihood == "bernoulli" else output
-
-
-def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:
-    """The decoded means of `n` draws from the prior."""
-    return decode(model, params, random.normal(key, (n, model.latent)))
-
-
-def loss(model: Model, params: Params, key: Key, x: Tensor, beta: Scalar = 1.0) -> tuple[Tensor, Info, Params]:
-    """The training loss of each row, its parts, and the networks' new state."""
-    return _loss(model, params, x, beta, *random.split(key, 3))
-
-
-def evaluate(model: Model, params: Params, key: Key, x: Tensor) -> Info:
-    """The ELBO of each row and its parts, from one sample, with the networks in inference mode."""
-    _check_range(model, x, "held_out")
-    return _loss(model, params, x, 1.0, key, None, None)[1]
+    check_range(model, _conditioning.check(model, data, "held_out"), "held_out")
+    x, vector = _conditioning.split(model, data)
+    losses, info, _ = bound(model, params, scaled(model, x), vector, key, samples=samples)
+    if samples > 1:
+        info["bound"] = -losses
+    if active_units:
+        info["active_units"] = usage_of(*posterior(model, params, x, vector)).active
+    return info
 
 
 def algorithm(
@@ -94,67 +76,48 @@ def algorithm(
     *,
     beta: Rate = 1.0,
     anneal: Scalar = 0,
+    free_bits: Scalar | None = None,
+    samples: int = 1,
+    augment: Callable[[Key, Tensor], Tensor] | None = None,
+    active_units: bool = False,
+    wrt: str | Sequence[str] | None = None,
     gradient: Gradient = mean_gradient,
 ) -> Algorithm:
-    """Train on the β-ELBO. The KL weight rises from 0 to `beta` over `anneal` steps; `beta` may be a schedule."""
+    """Train on the β-ELBO, or on the importance-weighted bound.
+
+    Args:
+        beta: The weight of the KL, a number or a schedule. It rises from 0 over `anneal` steps.
+        free_bits: The nats that each latent dimension may use at no cost, on average over the batch.
+        samples: Codes drawn for each row. With more than one, the bound is importance-weighted.
+        augment: `fn(key, x)` changes each training batch; `fu.random.bernoulli` binarises it anew.
+        active_units: Report "val/active_units". Each reading then takes all held-out rows at once.
+        wrt, gradient: As in `descend`.
+    """
+    check_settings(model)
     if not callable(beta):
         _checks.within("beta", beta, 0)
     _checks.within("anneal", anneal, 0)
+    _checks.within("free_bits", 0 if free_bits is None else free_bits, 0)
+    samples = _checks.count("samples", samples)
 
-    def negative_elbo(params: Params, key: Key, x: Tensor, beta: Scalar) -> tuple[Tensor, Info, Params]:
-        return loss(model, params, key, x, beta)
+    def negative_elbo(params: Params, key: Key, batch: Tree, beta: Scalar) -> tuple[Tensor, Info, Params]:
+        return loss(model, params, key, batch, beta, samples=samples, free_bits=free_bits, augment=augment)
 
     descent = descend(
         negative_elbo,
         lambda key, data: init(model, key),
         optimizer,
+        wrt=wrt,
         gradient=gradient,
         schedules={"beta": optim.warmup(beta, anneal)},
-        evaluate=lambda params, key, x: evaluate(model, params, key, x),
+        evaluate=lambda params, key, x: evaluate(model, params, key, x, samples=samples, active_units=active_units),
     )
 
-    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
-        _check_range(model, data, "data")
+    def start(key: Key, data: Tree, params: Params | None = None) -> State:
+        check_range(model, _conditioning.check(model, data), "data")
         return descent.init(key, data, params)
 
-    return descent._replace(init=start)
-
-
-def _loss(
-    model: Model, params: Params, x: Tensor, beta: Scalar, key: Key, encoder_key: Key | None, decoder_key: Key | None
-) -> tuple[Tensor, Info, Params]:
-    x = _scaled(model, x)
-    code, encoder = nn.forward(model.encoder, params.encoder, x, encoder_key)
-    decoder = params.decoder
-
-    def decode(z: Tensor) -> Tensor:
-        nonlocal decoder
-        output, decoder = nn.forward(model.decoder, params.decoder, z, decoder_key)
-        return output
-
-    noise = random.normal(key, (len(x), model.latent), dtype=code.dtype)
-    value, reconstruction, kl = objectives.elbo(
-        lambda x: _halves(code), decode, x, noise, likelihood=model.likelihood, beta=beta
-    )
-    return -value, {"elbo": reconstruction - kl, "reconstruction": reconstruction, "kl": kl}, Params(encoder, decoder)
-
-
-def _scaled(model: Model, x: Tensor) -> Tensor:
-    return x if model.divide_by == 1 else x / model.divide_by
-
-
-def _halves(code: Tensor) -> tuple[Tensor, Tensor]:
-    mean, log_variance = code.chunk(2, dim=-1)
-    return mean, log_variance
-
-
-def _check_range(model: Model, x: Tensor, name: str) -> None:
-    _checks.one_array(name, x)
-    if model.likelihood == "bernoulli" and _checks.readable():
-        bounds = torch.stack([torch.stack(widen(block).aminmax()) for block in row_blocks(_checks.plain(x))])
-        low, high = float(bounds.min()) / model.divide_by, float(bounds.max()) / model.divide_by
-        if low < 0 or high > 1:
-            raise ValueError(
-                f"a Bernoulli likelihood needs values in [0, 1], but `{name}` has some from {low:g} to {high:g}; "
-                "rescale them (for uint8 images, with divide_by=255), or use likelihood='gaussian'"
-            )
+    options = {"free_bits": free_bits, "samples": samples if samples > 1 else None, "augment": augment}
+    plain = all(option is None for option in options.values())
+    description = descent.description if plain else _describe.call("vae", descent, **options)
+    return descent._replace(init=start, description=description)

@@ -3,7 +3,7 @@ from fnunsup.models import vae
 from tests.helpers import blobs
 from tests.laws.case import Case
 
-x = blobs(48, 6)[0]
+x, labels = blobs(48, 6)
 
 
 def annealed(beta, lr):
@@ -16,7 +16,19 @@ def regularized(rate):
     return vae.algorithm(model, optimizer)
 
 
+def conditional(free_bits):
+    model = vae.cnn((1, 6), [2], 2, classes=3)
+    return vae.algorithm(model, fu.optim.adam(), free_bits=free_bits, augment=fu.random.bernoulli, active_units=True)
+
+
+def weighted(beta):
+    model = vae.mlp(6, [], 2, likelihood="categorical", categories=3)
+    return vae.algorithm(model, fu.optim.adam(1e-2), beta=beta, samples=3)
+
+
 CASES = [
     Case("vae", annealed, x.sigmoid(), {"beta": [0.5, 2], "lr": [1e-2]}, batch_size=16, compile=True),
     Case("vae-dropout", regularized, x, {"rate": [0.0, 0.3]}, batch_size=20),
+    Case("vae-conditional", conditional, (x.sigmoid()[:, None], labels), {"free_bits": [0.0, 0.5]}, batch_size=16),
+    Case("vae-weighted", weighted, x.long() % 3, {"beta": [0.5, 1]}, batch_size=16),
 ]
