@@ -8,6 +8,7 @@ from fnunsup.nn.layers import dropout, layer_norm, linear, mlp
 from fnunsup.nn.net import Net, activation, forward, residual, sequential
 from fnunsup.nn.norms import batch_norm, group_norm
 from fnunsup.nn.shapes import avg_pool, flatten, global_avg_pool, max_pool, patchify, unflatten, unpatchify
+from fnunsup.nn.spectral import spectral_norm
 from fnunsup.nn.transformers import attention, embedding, positions, transformer, vit
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "sequential",
     "sigmoid",
     "silu",
+    "spectral_norm",
     "tanh",
     "temporal_cnn",
     "transformer",

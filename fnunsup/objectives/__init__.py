@@ -3,18 +3,30 @@
 They take no params and no keys, and noise is an argument, so each can be tested alone and used in
 ordinary `nn.Module` code. Integer and half-precision inputs are computed in float32 or wider."""
 
-from fnunsup.objectives.adversarial import gradient_penalty, minimax
+from fnunsup.objectives.adversarial import critic_loss, generator_loss, gradient_penalty, minimax, r1_penalty
 from fnunsup.objectives.clustering import em_bound, kmeans_j, nearest_center
 from fnunsup.objectives.contrastive import nt_xent
 from fnunsup.objectives.denoising import noise_prediction
 from fnunsup.objectives.discrepancy import mmd
-from fnunsup.objectives.variational import elbo, gaussian_kl, log_likelihood
+from fnunsup.objectives.variational import (
+    elbo,
+    free_bits_kl,
+    gaussian_kl,
+    importance_weighted_bound,
+    kl_per_dimension,
+    log_likelihood,
+)
 
 __all__ = [
+    "critic_loss",
     "elbo",
     "em_bound",
+    "free_bits_kl",
     "gaussian_kl",
+    "generator_loss",
     "gradient_penalty",
+    "importance_weighted_bound",
+    "kl_per_dimension",
     "kmeans_j",
     "log_likelihood",
     "minimax",
@@ -22,4 +34,5 @@ __all__ = [
     "nearest_center",
     "noise_prediction",
     "nt_xent",
+    "r1_penalty",
 ]
