@@ -56,7 +56,7 @@ def leave_one_group_out(groups: Any) -> dict[Hashable, Split]:
 def _codes(groups: Any) -> tuple[np.ndarray, list[Hashable]]:
     codes, names = column(groups, "groups").factorize(sort=True)
     if len(names) < 2:
-        raise ValueError(f"`groups` has only {names[0]!r}, so no group can be held out; split by time instead")
+        raise ValueError(f"`groups` has only {names.tolist()[0]!r}, so no group can be held out; split by time instead")
     return codes, names.tolist()
 
 
