@@ -5,6 +5,7 @@ from fnunsup.nn.conditioning import conditional
 from fnunsup.nn.convnets import cnn, temporal_cnn
 from fnunsup.nn.convolutions import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fnunsup.nn.layers import dropout, layer_norm, linear, mlp
+from fnunsup.nn.modules import from_module, to_module
 from fnunsup.nn.net import Net, activation, forward, residual, sequential
 from fnunsup.nn.norms import batch_norm, group_norm
 from fnunsup.nn.shapes import avg_pool, flatten, global_avg_pool, max_pool, patchify, unflatten, unpatchify
@@ -27,6 +28,7 @@ __all__ = [
     "embedding",
     "flatten",
     "forward",
+    "from_module",
     "gelu",
     "global_avg_pool",
     "group_norm",
@@ -45,6 +47,7 @@ __all__ = [
     "spectral_norm",
     "tanh",
     "temporal_cnn",
+    "to_module",
     "transformer",
     "unflatten",
     "unpatchify",
