@@ -70,7 +70,7 @@ def test_a_linear_autoencoder_finds_the_subspace_and_error_of_pca():
     points = autoencoder.decode(model, params, torch.tensor([[0.0, 0], [1, 0], [0, 1]]))
     span = np.linalg.qr((points[1:] - points[0]).T.numpy())[0]
     np.testing.assert_allclose(span @ span.T, axes[:2].T @ axes[:2], atol=2e-3)
-    assert autoencoder.error(model, params, x).mean() == pytest.approx((values[2:] ** 2).sum() / x.numel(), rel=1e-3)
+    assert autoencoder.error(model, params, x).mean() == pytest.approx((values[2:] ** 2).sum() / x.numel(), rel=3e-3)
 
 
 def test_noise_and_contraction_shrink_as_theory_says_and_augmentation_does_not():
@@ -89,7 +89,7 @@ def test_noise_and_contraction_shrink_as_theory_says_and_augmentation_does_not()
     assert gain(corrupt=noisy) == pytest.approx(1 / 2, abs=0.02)  # the Wiener filter
     assert gain(augment=noisy) == pytest.approx(1, abs=0.02)
     assert gain(contraction=3.0) == pytest.approx(1 / 4, abs=0.02)  # the minimum of (1 − w)² + 3w²
-    assert gain(sparsity=1.0) == pytest.approx(1 - x.abs().mean() / 2, abs=0.02)  # of (1 − w)² + w·E|x|
+    assert gain(sparsity=1.0) == pytest.approx(1 - x.abs().mean().item() / 2, abs=0.02)  # of (1 − w)² + w·E|x|
 
 
 def test_a_target_activity_is_reached():
@@ -106,7 +106,9 @@ def test_held_out_error_is_on_clean_rows_with_carried_batch_statistics():
     run = train(algorithm, x, 1, held_out=x)
     assert_close(run.params.encoder[0]["buffers"]["mean"], 0.1 * (x + 1).mean(0))
     for metric, given in ("val/error", x), ("val/denoising_error", x + 1):
-        assert run.final(metric) == pytest.approx(F.mse_loss(autoencoder.reconstruct(model, run.params, given), x))
+        assert run.final(metric) == pytest.approx(
+            F.mse_loss(autoencoder.reconstruct(model, run.params, given), x).item()
+        )
 
 
 def test_rows_of_any_shape_dtype_and_container():

@@ -1,0 +1,168 @@
+"""Masked token prediction, the pretraining task of BERT (Devlin et al., 2019).
+
+A share of each row's tokens is replaced by a mask symbol, and the model minimises the cross-entropy at those
+positions alone. Unlike in BERT, a chosen token is always replaced, so none reaches the network.
+
+The metrics are "loss", in nats per hidden token, and "accuracy".
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fnunsup import _checks, nn, optim, random
+from fnunsup._numerics import Scalar, row_blocks
+from fnunsup.models._blockwise import blockwise, checked
+from fnunsup.objectives.pretext import masked_cross_entropy, masked_mean
+from fnunsup.random import Key
+from fnunsup.train.descent import descend
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.tree import Tree
+
+
+class Model(NamedTuple):
+    """`encoder` is any net from embeddings [n, time, width] to features of that shape.
+
+    Tokens are integers below `vocabulary`; the mask symbol is the next one. The token `pad` is never hidden.
+    """
+
+    encoder: nn.Net
+    vocabulary: int
+    width: int
+    pad: int | None = None
+
+
+class Params(NamedTuple):
+    embedding: Tree
+    encoder: Tree
+    head: Tree
+
+
+def cnn(
+    vocabulary: int, width: int, dilations: Sequence[int] = (1, 1, 2, 4), *, kernel: int = 3, pad: int | None = None
+) -> Model:
+    """A residual convolution for each dilation. It sees (kernel − 1)/2 · Σ dilations tokens on each side."""
+    if _checks.count("kernel", kernel) % 2 == 0:
+        raise ValueError(f"`kernel` must be odd, to keep the length, not {kernel}")
+    dilations = _checks.widths("dilations", dilations)
+    blocks = [nn.residual(nn.conv1d(width, width, kernel, dilation=d), nn.gelu) for d in dilations]
+    return Model(nn.sequential(lambda x: x.mT.contiguous(), *blocks, lambda x: x.mT), vocabulary, width, pad)
+
+
+def transformer(
+    vocabulary: int, length: int, width: int, depth: int, heads: int, *, pad: int | None = None, **layers: Any
+) -> Model:
+    """A transformer for up to `length` tokens. `layers` are options of `nn.transformer`."""
+    encoder = nn.sequential(nn.positions(length, width), nn.transformer(width, depth, heads, **layers))
+    return Model(encoder, vocabulary, width, pad)
+
+
+def init(model: Model, key: Key) -> Params:
+    return Params(*(net.init(k) for net, k in zip(_nets(model), random.split(key, 3), strict=True)))
+
+
+def choose_hidden(model: Model, key: Key, tokens: Any, rate: Scalar = 0.15) -> Bool[Tensor, "rows time"]:
+    """A uniform choice of positions: in each row, `rate` of those that are not padding, rounded, and at least one.
+
+    A fixed count keeps the mean over rows from being diluted by rows in which chance hid nothing.
+    """
+    _checks.within("rate", rate, 0, 1, open_low=True)
+    tokens = _checked(model, tokens)
+    real = torch.ones_like(tokens, dtype=torch.bool) if model.pad is None else tokens != model.pad
+    ranks = torch.where(real, random.uniform(key, tokens.shape, dtype=torch.float64), 2).argsort(1).argsort(1)
+    # In float32, as a `grid` value is, so that a sweep and a single fit round alike.
+    counts = real.sum(1, keepdim=True).float() * torch.as_tensor(rate, dtype=torch.float32, device=tokens.device)
+    return real & (ranks < counts.round().clamp(min=1))
+
+
+def encode(model: Model, params: Params, tokens: Any) -> Float[Tensor, "rows time width"]:
+    """The features of each position, with nothing hidden."""
+
+    def features(tokens: Tensor) -> Tensor:
+        return model.encoder.apply(params.encoder, _nets(model)[0].apply(params.embedding, tokens))
+
+    return blockwise(features, _checked(model, tokens), width=16)
+
+
+def logits(model: Model, params: Params, tokens: Any, hidden: Any) -> Float[Tensor, "rows time vocabulary"]:
+    """What the model makes of each position once those in `hidden` are masked. Only there is it trained."""
+    return blockwise(lambda *x: _forward(model, params, *x, None)[0], *_masked(model, tokens, hidden), width=16)
+
+
+def fill(model: Model, params: Params, tokens: Any, hidden: Any) -> Int[Tensor, "rows time"]:
+    """`tokens` with each `hidden` one replaced by the model's likeliest."""
+
+    def filled(tokens: Tensor, hidden: Tensor) -> Tensor:
+        return torch.where(hidden, _forward(model, params, tokens, hidden, None)[0].argmax(2), tokens)
+
+    return blockwise(filled, *_masked(model, tokens, hidden), width=max(16, model.vocabulary // 16))
+
+
+def algorithm(
+    model: Model, optimizer: optim.Optimizer, *, rate: Scalar = 0.15, held_out_rate: Scalar | None = None
+) -> Algorithm:
+    """Train with a share `rate` of each row hidden. Fix `held_out_rate` to compare several rates on one task."""
+    held_out_rate = rate if held_out_rate is None else held_out_rate
+    _checks.within("rate", rate, 0, 1, open_low=True)
+    _checks.within("held_out_rate", held_out_rate, 0, 1, open_low=True)
+
+    def scored(params: Params, tokens: Tensor, hidden: Tensor, key: Key | None) -> tuple[Tensor, Info, Params]:
+        output, params = _forward(model, params, tokens, hidden, key)
+        losses = masked_cross_entropy(output, tokens, hidden)
+        return losses, {"accuracy": masked_mean((output.argmax(2) == tokens).to(losses.dtype), hidden)}, params
+
+    def loss(params: Params, key: Key, tokens: Tensor) -> tuple[Tensor, Info, Params]:
+        mask_key, encoder_key = random.split(key)
+        return scored(params, tokens, choose_hidden(model, mask_key, tokens, rate), encoder_key)
+
+    def evaluate(params: Params, key: Key, tokens: Tensor) -> Info:
+        tokens = _checked(model, tokens, "held_out")
+        losses, info, _ = scored(params, tokens, choose_hidden(model, key, tokens, held_out_rate), None)
+        return {"loss": losses, **info}
+
+    descent = descend(loss, lambda key, data: init(model, key), optimizer, evaluate=evaluate)
+
+    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
+        return descent.init(key, _checked(model, data, "data"), params)
+
+    return descent._replace(init=start)
+
+
+def _nets(model: Model) -> tuple[nn.Net, nn.Net, nn.Net]:
+    vocabulary, width = _checks.count("vocabulary", model.vocabulary), _checks.count("width", model.width)
+    if model.pad is not None and _checks.count("pad", model.pad, 0) >= vocabulary:
+        raise ValueError(f"`pad` must be a token, from 0 to {vocabulary - 1}, not {model.pad}")
+    return nn.embedding(vocabulary + 1, width), model.encoder, nn.linear(width, vocabulary)
+
+
+def _forward(model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: Key | None) -> tuple[Tensor, Params]:
+    embedding, _, head = _nets(model)
+    embedded = embedding.apply(params.embedding, torch.where(hidden, model.vocabulary, tokens.long()))
+    features, encoder = nn.forward(model.encoder, params.encoder, embedded, key)
+    if features.shape != embedded.shape:
+        raise ValueError(f"`encoder` must keep the shape {tuple(embedded.shape)}, but gave {tuple(features.shape)}")
+    return head.apply(params.head, features), params._replace(encoder=encoder)
+
+
+def _masked(model: Model, tokens: Any, hidden: Any) -> tuple[Tensor, Tensor]:
+    tokens, hidden = _checked(model, tokens), checked(hidden, "hidden")
+    _checks.same_shape(tokens=tokens, hidden=hidden)
+    if hidden.dtype != torch.bool:
+        raise TypeError(f"`hidden` must be boolean, True where a token is hidden, not {hidden.dtype}")
+    return tokens, hidden
+
+
+def _checked(model: Model, tokens: Any, name: str = "tokens") -> Tensor:
+    tokens = checked(tokens, name)
+    if tokens.ndim != 2 or tokens.is_floating_point():
+        raise ValueError(f"`{name}` must be integer tokens [rows, time], not {tokens.dtype} {tuple(tokens.shape)}")
+    for block in row_blocks(_checks.plain(tokens)) if _checks.readable() else ():
+        low, high = map(int, block.long().aminmax())
+        if low < 0 or high >= model.vocabulary:
+            raise ValueError(
+                f"`{name}` has the token {low if low < 0 else high}, outside a `vocabulary` of {model.vocabulary}"
+            )
+    return tokens
