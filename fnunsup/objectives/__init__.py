@@ -8,6 +8,9 @@ from fnunsup.objectives.clustering import em_bound, kmeans_j, nearest_center
 from fnunsup.objectives.contrastive import nt_xent
 from fnunsup.objectives.denoising import noise_prediction
 from fnunsup.objectives.discrepancy import mmd
+from fnunsup.objectives.pretext import masked_cross_entropy, masked_mse, rotation_prediction
+from fnunsup.objectives.reconstruction import contraction, kl_sparsity, l1_sparsity, reconstruction_error
+from fnunsup.objectives.soft_clustering import cluster_kl, sharpened_targets, student_assignments
 from fnunsup.objectives.variational import (
     elbo,
     free_bits_kl,
@@ -18,6 +21,8 @@ from fnunsup.objectives.variational import (
 )
 
 __all__ = [
+    "cluster_kl",
+    "contraction",
     "critic_loss",
     "elbo",
     "em_bound",
@@ -27,12 +32,20 @@ __all__ = [
     "gradient_penalty",
     "importance_weighted_bound",
     "kl_per_dimension",
+    "kl_sparsity",
     "kmeans_j",
+    "l1_sparsity",
     "log_likelihood",
+    "masked_cross_entropy",
+    "masked_mse",
     "minimax",
     "mmd",
     "nearest_center",
     "noise_prediction",
     "nt_xent",
     "r1_penalty",
+    "reconstruction_error",
+    "rotation_prediction",
+    "sharpened_targets",
+    "student_assignments",
 ]
