@@ -1,36 +1,104 @@
-"""The normalised temperature-scaled cross-entropy of SimCLR (Chen et al., 2020)."""
+"""Losses that pick an example's other view out of negatives, by cosine similarity over a temperature.
+
+NT-Xent (Chen et al., 2020) takes the negatives from the batch, and InfoNCE (van den Oord et al., 2018) is given them.
+Memory grows with the rows and the negatives, not with their product. A zero row has cosine 0 with everything.
+"""
 
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import Scalar, cast, widen
-from fnunsup.objectives import _arguments
+from fnunsup.objectives import _arguments, _codes
+from fnunsup.objectives._recompute import recomputed
+
+_BLOCK = 1 << 22  # similarities held at once, by each run
 
 
-def nt_xent(z1: Float[Tensor, "rows width"], z2: Float[Tensor, "rows width"], temperature: Scalar) -> Tensor:
+def nt_xent(
+    z1: Float[Tensor, "rows width"],
+    z2: Float[Tensor, "rows width"],
+    temperature: Scalar,
+    *,
+    groups: Int[Tensor, " rows"] | None = None,
+) -> Tensor:
     """For each example, the mean loss of its two directed pairs, to be minimised.
 
     Row i of `z1` and of `z2` are two views of one example, and all other rows of both are negatives,
-    so each value depends on the whole batch. A zero row has cosine 0 with everything.
+    so each value depends on the whole batch. Examples with the same integer in `groups` are not each
+    other's negatives, nor are they positives.
     """
-    _arguments.matching(z1=z1, z2=z2)
+    z = _codes.unit_rows(torch.cat(_codes.pair(z1=z1, z2=z2)))
+    rows = len(z1)
+    groups = torch.arange(rows, device=z.device) if groups is None else _checked_groups("groups", groups, rows)
+    groups = torch.cat([groups, groups])
+    losses = _cross_entropy(z, z.roll(rows, 0), z, temperature, groups, groups)
+    return 0.5 * (losses[:rows] + losses[rows:])
+
+
+def info_nce(
+    queries: Float[Tensor, "rows width"],
+    keys: Float[Tensor, "rows width"],
+    negatives: Float[Tensor, "negatives width"],
+    temperature: Scalar,
+    *,
+    groups: Int[Tensor, " rows"] | None = None,
+    negative_groups: Int[Tensor, " negatives"] | None = None,
+) -> Tensor:
+    """For each query, the cross-entropy of its own key against all `negatives`, to be minimised.
+
+    All three are normalised here, and all get gradients. A negative whose group is the query's is left out.
+    """
+    queries, keys = _codes.pair(queries=queries, keys=keys)
+    _arguments.tensors(negatives=negatives)
+    if negatives.shape[1:] != queries.shape[1:] or not len(negatives):
+        raise ValueError(f"`negatives` must be [one or more, {queries.shape[1]}], not {tuple(negatives.shape)}")
+    labels = []
+    if groups is not None and negative_groups is not None:
+        labels.append(_checked_groups("groups", groups, len(queries)))
+        labels.append(_checked_groups("negative_groups", negative_groups, len(negatives)))
+    elif groups is not None or negative_groups is not None:
+        raise ValueError("`groups` and `negative_groups` are compared with each other; pass both or neither")
+    dtype = torch.promote_types(queries.dtype, widen(negatives).dtype)
+    queries, keys, negatives = (_codes.unit_rows(z.to(dtype)) for z in (queries, keys, negatives))
+    return _cross_entropy(queries, keys, negatives, temperature, *labels)
+
+
+def _cross_entropy(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: Scalar, *groups: Tensor) -> Tensor:
+    """Of unit rows. `groups` is empty, or those of the queries and of the negatives."""
     _arguments.one_number("temperature", temperature)
     _checks.within("temperature", temperature, 0, open_low=True)
-    if z1.ndim != 2:
-        raise ValueError(f"`z1` and `z2` must be [rows, width], not {tuple(z1.shape)}")
-    rows = len(z1)
-    z = _unit_rows(widen(torch.cat([z1, z2])))
-    scaled = z / cast(temperature, z)
-    itself = torch.eye(2 * rows, dtype=torch.bool, device=z.device)
-    normalizer = (scaled @ z.T).masked_fill(itself, -torch.inf).logsumexp(1)
-    positive = (scaled[:rows] * z[rows:]).sum(1)
-    return 0.5 * (normalizer[:rows] + normalizer[rows:]) - positive
+    scaled = queries / cast(temperature, queries)
+    size = max(1, _BLOCK // len(negatives))
+    if len(scaled) <= size:
+        rivals = _log_sum(scaled, negatives, *groups)
+    else:
+        own_groups = [(part, groups[1]) for part in groups[0].split(size)] if groups else None
+        rivals = torch.cat(
+            [
+                recomputed(_log_sum, block, negatives, *(own_groups[i] if own_groups else ()))
+                for i, block in enumerate(scaled.split(size))
+            ]
+        )
+    return F.softplus(rivals - (scaled * keys).sum(1), threshold=40)
 
 
-def _unit_rows(z: Tensor) -> Tensor:
-    # Dividing by the largest entry first keeps the squares in range, with no epsilon to bias short rows.
-    largest = z.detach().abs().amax(1, keepdim=True)
-    z = z / torch.where(largest == 0, 1, largest)
-    return z * torch.where(largest == 0, 1, z.square().sum(1, keepdim=True)).rsqrt()
+def _log_sum(scaled: Tensor, negatives: Tensor, *groups: Tensor) -> Tensor:
+    # Autocast would round the product to half precision here, but not when it is recomputed.
+    with torch.autocast(scaled.device.type, enabled=False):
+        logits = scaled @ negatives.T
+    if groups:
+        # Finite, so that a row with no negative left has a loss of 0 and no NaN in its gradient.
+        logits = logits.masked_fill(groups[0][:, None] == groups[1], torch.finfo(logits.dtype).min / 2)
+    return logits.logsumexp(1)
+
+
+def _checked_groups(name: str, groups: Tensor, rows: int) -> Tensor:
+    _arguments.tensors(**{name: groups})
+    if groups.shape != (rows,) or groups.is_floating_point():
+        raise ValueError(
+            f"`{name}` must hold one integer for each of {rows} rows, not {groups.dtype} {tuple(groups.shape)}"
+        )
+    return groups
