@@ -1,0 +1,165 @@
+"""What the methods that compare two views of each example share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, nn, optim, random
+from fnunsup._numerics import widen
+from fnunsup.data import as_tensors
+from fnunsup.data.augment.combining import Augmentation, check
+from fnunsup.objectives._codes import unit_rows
+from fnunsup.optim.schedules import Rate, value_at
+from fnunsup.random import Key
+from fnunsup.train.composition import alternate, map_params
+from fnunsup.train.descent import Gradient, descend, mean_gradient
+from fnunsup.train.protocol import Algorithm, Info, Init, per_row
+from fnunsup.tree import Tree
+
+Views: TypeAlias = Augmentation | tuple[Augmentation, Augmentation]
+_ROWS_AT_ONCE = 512
+
+
+class Model(NamedTuple):
+    """The encoder gives the features [n, features]. The head maps them to the codes that the loss sees.
+
+    Data is divided by `divide_by` before it is augmented, so that uint8 images need no float copy: use 255.
+    """
+
+    encoder: nn.Net
+    head: nn.Net
+    divide_by: float = 1
+
+
+class Params(NamedTuple):
+    encoder: Tree
+    head: Tree
+
+
+class Networks(Protocol):
+    """The `Model` of any of these methods."""
+
+    @property
+    def encoder(self) -> nn.Net: ...
+    @property
+    def head(self) -> nn.Net: ...
+    @property
+    def divide_by(self) -> float: ...
+
+
+def with_head(encoder: nn.Net, features: int, *, hidden: int = 256, width: int = 128, divide_by: float = 1) -> Model:
+    """An encoder of `features` outputs, and a head: linear, batch norm, ReLU, and linear to `width`."""
+    if not isinstance(encoder, nn.Net):
+        raise TypeError(f"`encoder` must be a Net, not {type(encoder).__name__}; wrap a module with nn.from_module")
+    _checks.within("divide_by", divide_by, 0, open_low=True)
+    return Model(encoder, head(_checks.count("features", features), hidden, width), divide_by)
+
+
+def head(inputs: int, hidden: int, width: int) -> nn.Net:
+    hidden, width = _checks.count("hidden", hidden), _checks.count("width", width)
+    layers = nn.linear(inputs, hidden, bias=False), nn.batch_norm(hidden), nn.relu, nn.linear(hidden, width, bias=False)
+    return nn.sequential(*layers)
+
+
+def init(model: Networks, key: Key) -> Params:
+    encoder_key, head_key = random.split(key)
+    return Params(model.encoder.init(encoder_key), model.head.init(head_key))
+
+
+def embed(model: Networks, params: Tree, x: Tensor) -> Tensor:
+    """The encoder's features of `x`, without augmentation or head, in inference mode."""
+    x = as_tensors(x, "x")
+    _checks.one_array("x", x)
+    return torch.cat([model.encoder.apply(params.encoder, _scaled(model, rows)) for rows in x.split(_ROWS_AT_ONCE)])
+
+
+def project(model: Networks, params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Params]:
+    """The codes of `x` and the networks' new state. No key means inference."""
+    encoder_key, head_key = (None, None) if key is None else random.split(key)
+    features, encoder = nn.forward(model.encoder, params.encoder, x, encoder_key)
+    if features.ndim != 2:
+        raise ValueError(
+            f"the encoder must give [n, features], not {tuple(features.shape)}; end it with a pooling or nn.flatten"
+        )
+    codes, head = nn.forward(model.head, params.head, features, head_key)
+    return codes, Params(encoder, head)
+
+
+def views(model: Networks, augment: Views, key: Key, x: Tensor) -> tuple[Tensor, Tensor]:
+    _checks.one_array("data", x)
+    x = _scaled(model, x)
+    (first, second), (first_key, second_key) = _both(augment), random.split(key)
+    return first(first_key, x), second(second_key, x)
+
+
+def codes(
+    model: Networks, params: Tree, key: Key, x: Tensor, augment: Views, training: bool
+) -> tuple[Tensor, Tensor, Params]:
+    """The codes of two views. They pass as one batch, so batch norm cannot tell them apart."""
+    view_key, layer_key = random.split(key)
+    both, new = project(model, params, torch.cat(views(model, augment, view_key, x)), layer_key if training else None)
+    return both[: len(x)], both[len(x) :], new
+
+
+def grouped(batch: Tree) -> tuple[Tensor, Tensor | None]:
+    """The rows and their groups, from `x` or `(x, groups)`."""
+    if isinstance(batch, Tensor):
+        return batch, None
+    # A Dataset is a pair too, but its labels must not slip into training unasked.
+    if type(batch) not in (tuple, list) or len(batch) != 2:
+        raise TypeError(f"`data` must be `x` or the plain tuple `(x, groups)`, not this {type(batch).__name__}")
+    return batch[0], batch[1]
+
+
+def agreement(z1: Tensor, z2: Tensor) -> Info:
+    """The cosine of each example's two codes, and the squared distance of its direction from the batch's mean."""
+    first, second = unit_rows(widen(z1.detach())), unit_rows(widen(z2.detach()))
+    return {"similarity": (first * second).sum(1), "spread": (first - first.mean(0)).square().sum(1)}
+
+
+def descent(
+    loss: Callable[..., tuple[Tensor, Info, Tree]],
+    init: Init | None,
+    optimizer: optim.Optimizer,
+    augment: Views,
+    gradient: Gradient = mean_gradient,
+) -> Algorithm:
+    """`descend` on `loss(params, key, batch, training=True)`, with held-out data in inference mode."""
+    for augmentation in _both(augment):
+        check(augmentation)
+
+    def evaluate(params: Tree, key: Key, data: Tree) -> Info:
+        losses, info, _ = loss(params, key, data, training=False)
+        return per_row({"loss": losses, **info}, len(grouped(data)[0]))
+
+    return descend(loss, init, optimizer, gradient=gradient, evaluate=evaluate)
+
+
+def start_target(online: Params, key: Key) -> dict[str, Any]:
+    return {"target": optim.start_average(online), "steps": torch.zeros((), dtype=torch.int64, device=key.device)}
+
+
+def with_target(online: Algorithm, init: Init, decay: Rate) -> Algorithm:
+    """Each step of `online`, and then one of the moving average that `start_target` put in the params' buffers."""
+    if not callable(decay):
+        _checks.within("decay", decay, 0)
+        _checks.within("1 - decay", 1 - decay, 0)
+
+    def follow(params: Tree, key: Key, batch: Tree) -> Tree:
+        target, steps = params.buffers["target"], params.buffers["steps"]
+        target = optim.moving_average(target, Params(params.encoder, params.head), value_at(decay, steps))
+        return params._replace(buffers={**params.buffers, "target": target, "steps": steps + 1})
+
+    return alternate(init, online=online, target=map_params(follow))._replace(evaluate=online.evaluate)
+
+
+def _both(augment: Views) -> tuple[Augmentation, Augmentation]:
+    if isinstance(augment, list) or (isinstance(augment, tuple) and len(augment) != 2):
+        raise TypeError("`augment` must be one function, or a tuple of one for each view; chain several with compose")
+    return augment if isinstance(augment, tuple) else (augment, augment)
+
+
+def _scaled(model: Networks, x: Tensor) -> Tensor:
+    return x if model.divide_by == 1 else x / model.divide_by

@@ -1,0 +1,114 @@
+"""MoCo (He et al., 2020): tell an example's other view from a queue of earlier keys.
+
+One view gives the query q. A moving average of the network turns the other into the key k, and the loss is
+−log [exp(cos(q, k)/τ) / Σₙ exp(cos(q, n)/τ)] over k and the queue. The data is `x`, or `(x, groups)` with an
+integer for each row: keys of a query's own group are not its negatives.
+
+Keys are made in inference mode, with averaged batch-norm statistics (Cai et al., 2021). With the batch's own
+they would carry a mark of their batch, which sets them apart from the queue; the paper shuffles across devices.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, nn, objectives, optim, random, tree
+from fnunsup._numerics import Scalar
+from fnunsup.models import _siamese
+from fnunsup.models._siamese import Views, embed
+from fnunsup.optim.schedules import Rate
+from fnunsup.random import Key
+from fnunsup.train.descent import Gradient, mean_gradient
+from fnunsup.train.protocol import Algorithm, Info
+from fnunsup.tree import Tree
+
+__all__ = ["Model", "Params", "algorithm", "embed", "init", "loss", "push", "with_head"]
+
+_NO_GROUP = torch.iinfo(torch.int64).min
+
+
+class Model(NamedTuple):
+    """As `simclr.Model`, with a `queue` of that many codes, each of the head's `width`."""
+
+    encoder: nn.Net
+    head: nn.Net
+    width: int
+    queue: int = 4096
+    divide_by: float = 1
+
+
+class Params(NamedTuple):
+    """`buffers` has the "target" encoder and head, their "steps", and the "queue", oldest first, with its "groups"."""
+
+    encoder: Tree
+    head: Tree
+    buffers: Tree
+
+
+def with_head(
+    encoder: nn.Net, features: int, *, hidden: int = 256, width: int = 128, queue: int = 4096, divide_by: float = 1
+) -> Model:
+    """As `simclr.with_head`, with a `queue` of that many keys."""
+    head = _siamese.with_head(encoder, features, hidden=hidden, width=width, divide_by=divide_by).head
+    return Model(encoder, head, width, _checks.count("queue", queue), divide_by)
+
+
+def init(model: Model, key: Key) -> Params:
+    """The queue starts as random directions that belong to no group."""
+    online, size = _siamese.init(model, key), _checks.count("queue", model.queue)
+    buffers = _siamese.start_target(online, key)
+    dtype = next(x.dtype for x in tree.leaves(buffers) if x.is_floating_point())
+    queue = random.normal(random.fold_in(key, 0), (size, model.width), dtype=dtype)
+    return Params(*online, {**buffers, "queue": queue, "groups": torch.full((size,), _NO_GROUP, device=key.device)})
+
+
+def push(queue: Tensor, rows: Tensor) -> Tensor:
+    """The newest `len(queue)` entries once `rows` have joined, however many those are."""
+    return torch.cat([queue[len(rows) :], rows[-len(queue) :].to(queue.dtype)])
+
+
+def loss(
+    model: Model,
+    params: Params,
+    key: Key,
+    batch: Tree,
+    augment: Views,
+    *,
+    temperature: Scalar = 0.2,
+    training: bool = True,
+) -> tuple[Tensor, Info, Params]:
+    """The loss of each row, the "similarity" and "spread" of its codes, and the new state, with the keys queued."""
+    x, groups = _siamese.grouped(batch)
+    view_key, layer_key = random.split(key)
+    first, second = _siamese.views(model, augment, view_key, x)
+    queries, online = _siamese.project(model, params, first, layer_key if training else None)
+    keys = _siamese.project(model, params.buffers["target"], second, None)[0]
+    if keys.shape[1:] != (model.width,):
+        raise ValueError(f"the model's `width` is {model.width}, but its head gives codes of shape {tuple(keys.shape)}")
+    queue, queued = params.buffers["queue"], params.buffers["groups"]
+    losses = objectives.info_nce(
+        queries, keys, queue, temperature, groups=groups, negative_groups=None if groups is None else queued
+    )
+    joining = torch.full((len(x),), _NO_GROUP, device=x.device) if groups is None else groups
+    buffers = {**params.buffers, "queue": push(queue, keys), "groups": push(queued, joining)}
+    return losses, _siamese.agreement(queries, keys), Params(*online, buffers)
+
+
+def algorithm(
+    model: Model,
+    optimizer: optim.Optimizer,
+    augment: Views,
+    *,
+    temperature: Scalar = 0.2,
+    decay: Rate = 0.99,
+    gradient: Gradient = mean_gradient,
+) -> Algorithm:
+    """Train on two views from `augment`. After each step the target keeps the share `decay`, a number or a schedule."""
+    _checks.within("temperature", temperature, 0, open_low=True)
+
+    def moco(params: Params, key: Key, batch: Tree, training: bool = True) -> tuple[Tensor, Info, Params]:
+        return loss(model, params, key, batch, augment, temperature=temperature, training=training)
+
+    online = _siamese.descent(moco, None, optimizer, augment, gradient)
+    return _siamese.with_target(online, lambda key, data: init(model, key), decay)
