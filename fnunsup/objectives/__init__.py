@@ -5,9 +5,10 @@ ordinary `nn.Module` code. Integer and half-precision inputs are computed in flo
 
 from fnunsup.objectives.adversarial import critic_loss, generator_loss, gradient_penalty, minimax, r1_penalty
 from fnunsup.objectives.clustering import em_bound, kmeans_j, nearest_center
-from fnunsup.objectives.contrastive import nt_xent
+from fnunsup.objectives.contrastive import info_nce, nt_xent
 from fnunsup.objectives.denoising import noise_prediction
 from fnunsup.objectives.discrepancy import mmd
+from fnunsup.objectives.invariance import barlow_twins, byol, vicreg, vicreg_terms
 from fnunsup.objectives.pretext import masked_cross_entropy, masked_mse, rotation_prediction
 from fnunsup.objectives.reconstruction import contraction, kl_sparsity, l1_sparsity, reconstruction_error
 from fnunsup.objectives.soft_clustering import cluster_kl, sharpened_targets, student_assignments
@@ -21,6 +22,8 @@ from fnunsup.objectives.variational import (
 )
 
 __all__ = [
+    "barlow_twins",
+    "byol",
     "cluster_kl",
     "contraction",
     "critic_loss",
@@ -31,6 +34,7 @@ __all__ = [
     "generator_loss",
     "gradient_penalty",
     "importance_weighted_bound",
+    "info_nce",
     "kl_per_dimension",
     "kl_sparsity",
     "kmeans_j",
@@ -48,4 +52,6 @@ __all__ = [
     "rotation_prediction",
     "sharpened_targets",
     "student_assignments",
+    "vicreg",
+    "vicreg_terms",
 ]
