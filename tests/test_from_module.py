@@ -250,6 +250,23 @@ def test_a_module_can_be_built_inside_a_sweep_and_differentiated_through():
     assert slope == pytest.approx(float(final(0.1001) - final(0.0999)) / 0.0002, rel=1e-4)
 
 
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_weight_norm_batches_over_runs(dim):
+    def build():
+        return nn.utils.parametrizations.weight_norm(nn.Linear(4, 3), dim=dim)
+
+    net = from_module(build)
+    runs = tree.map(lambda x: x + 0.5, vmap(net.init)(KEYS))
+    assert_close(vmap(net.apply, (0, None))(runs, ROWS)[1], to_module(build, tree.take(runs, 1))(ROWS))
+
+
+def test_a_weight_behind_a_closure_is_refused_not_left_untrained():
+    layer = nn.Linear(4, 2)
+    net = from_module(Custom(lambda self, x: layer(x), layer=layer))
+    with pytest.raises(ValueError, match=r"reaches 'layer\.weight' through a closure"):
+        net.apply(net.init(KEY), ROWS)
+
+
 def test_outputs_are_chosen_by_key_index_or_function():
     named, pair = Custom(lambda self, x: {"a": x, "b": 2 * x}), Custom(lambda self, x: (x, 2 * x))
     for module, output in (named, "b"), (pair, 1), (pair, lambda result: 2 * result[0]):
@@ -267,6 +284,7 @@ def test_outputs_are_chosen_by_key_index_or_function():
         nn.EmbeddingBag(2, 2),
         nn.Embedding(2, 2, max_norm=1),
         nn.RReLU(),
+        nn.FractionalMaxPool2d(2, 3),
         nn.AlphaDropout(),
         nn.SyncBatchNorm(2),
         nn.LazyLinear(2),

@@ -89,6 +89,15 @@ def test_batch_norm_at_an_offset_and_on_a_constant_channel():
     assert_close(net.apply(params, x), torch.tensor([[-1.0, 0], [0, 0], [1, 0]]))
 
 
+def test_running_statistics_are_differentiable():
+    net = nn.batch_norm(4, **F64)
+
+    def inferred(x):
+        return net.apply(net.update(net.init(KEY), x, KEY)[1], SIGNALS)
+
+    assert torch.autograd.gradcheck(inferred, IMAGES.clone().requires_grad_(), fast_mode=True)
+
+
 def test_half_precision_statistics_keep_moving():
     net = nn.batch_norm(1, momentum=0.001, dtype=torch.bfloat16)
     params = net.init(KEY)

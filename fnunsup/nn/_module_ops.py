@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,13 +19,20 @@ from fnunsup.random import Key
 class PureOps(TorchFunctionMode):
     """Active during one call of a module. The stand-ins' arguments have torch's names, since callers use them."""
 
-    def __init__(self, key: Key | None) -> None:
+    def __init__(self, key: Key | None, originals: Mapping[int, str]) -> None:
+        """`originals` names, by `id`, the module's own weights, which the call must not reach."""
         super().__init__()
+        self._originals = originals
         self._key, self._draws = key, 0
         self._moved: dict[Tensor, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if stale := [self._originals[id(x)] for x in (*args, *kwargs.values()) if id(x) in self._originals]:
+            raise ValueError(
+                f"the module reaches {stale[0]!r} through a closure or a list, where params cannot replace it; "
+                "read it from `self` in `forward`"
+            )
         if func in _STAND_INS:
             return _STAND_INS[func](self, *args, **kwargs)
         if func in _MADE_OF_OTHERS:
@@ -107,6 +114,9 @@ class PureOps(TorchFunctionMode):
     def embedding(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return F.embedding(in_bounds(input, len(weight)), weight, *args, **kwargs)
 
+    def weight_norm(self, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+        return v * (g / v.square().sum_to_size(g.shape).sqrt())
+
     def bernoulli(self, input: Tensor, p: float | Tensor | None = None) -> Tensor:
         return random.bernoulli(self.key(), input if p is None else p, input.shape).to(input.dtype)
 
@@ -144,6 +154,7 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.scaled_dot_product_attention: PureOps.attention,
     F.batch_norm: PureOps.batch_norm,
     F.embedding: PureOps.embedding,
+    torch._weight_norm: PureOps.weight_norm,
     torch.rand: _sized(random.uniform),
     torch.randn: _sized(random.normal),
     torch.rand_like: _like(random.uniform),
@@ -153,9 +164,4 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.bernoulli_: lambda ops, x, p=0.5: x.copy_(ops.bernoulli(x, p)),
 }
 # A mode sees only the outermost call, unless it looks inside these.
-_MADE_OF_OTHERS = {
-    F.multi_head_attention_forward,
-    F.gumbel_softmax,
-    F.fractional_max_pool2d_with_indices,
-    F.fractional_max_pool3d_with_indices,
-}
+_MADE_OF_OTHERS = {F.multi_head_attention_forward, F.gumbel_softmax}

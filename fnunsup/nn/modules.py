@@ -68,11 +68,12 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
         dtype = next((x.dtype for x in values.values() if x.is_floating_point()), None)
         x = tree.map(lambda x: _private(x, dtype), x)
         args, kwargs = ((), dict(x)) if isinstance(x, Mapping) else (tuple(x) if isinstance(x, tuple) else (x,), {})
+        originals = {id(own[name]): name for name in trained if values[name] is not own[name]}
         worker.train(key is not None)
         for layer in held_in_eval:
             layer.training = False
         try:
-            with PureOps(key) as ops:  # `given` ends up with any buffer that the module assigns
+            with PureOps(key, originals) as ops:  # `given` ends up with any buffer that the module assigns
                 result = torch.func.functional_call(worker, given, args, kwargs, tie_weights=False)
         except Exception as error:
             _name_the_layer(error, worker)
@@ -114,10 +115,12 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "`sparse` and `max_norm` do not work under torch.func; leave them out"
     if isinstance(layer, nn.RReLU | nn.AlphaDropout | nn.FeatureAlphaDropout):
         return "its random numbers have no keyed form; use LeakyReLU or Dropout"
+    if isinstance(layer, nn.FractionalMaxPool2d | nn.FractionalMaxPool3d):
+        return "its random numbers have no keyed form; use adaptive pooling"
     if isinstance(layer, nn.SyncBatchNorm | nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "it communicates between devices; use the plain layer"
-    if isinstance(layer, torch.jit.ScriptModule):
-        return "TorchScript hides its operations; pass the module that it was made from"
+    if isinstance(layer, torch.jit.ScriptModule) or hasattr(layer, "_orig_mod"):
+        return "it is compiled; pass the module that it was made from, and give the sweep `compile=True`"
     if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
         return "its shapes are not known yet; call the module once first"
     if getattr(layer, "track_running_stats", False):

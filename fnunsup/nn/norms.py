@@ -67,9 +67,11 @@ def with_own_statistics(
             f"batch norm needs more than one value per channel in training, but got a batch of shape {tuple(x.shape)}; "
             "use a larger `batch_size`, or group norm"
         )
-    y, mean, inverse_deviation = torch.native_batch_norm(x, scale, bias, None, None, True, 0.0, eps)
-    variance = (widen(inverse_deviation) ** -2 - eps).clamp(min=0) * (values / (values - 1))
-    return y, {"mean": mean, "variance": variance}
+    # The kernel has these statistics too, but without the derivatives that `grad` through `unroll` needs.
+    wide, axes = widen(x), (0, *range(2, x.ndim))
+    mean = wide.mean(axes, keepdim=True)
+    variance = (wide - mean).square().sum(axes) / (values - 1)
+    return F.batch_norm(x, None, None, scale, bias, True, eps=eps), {"mean": mean.flatten(), "variance": variance}
 
 
 def with_statistics(x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
