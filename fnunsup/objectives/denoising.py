@@ -1,13 +1,16 @@
-"""The denoising loss of diffusion models (Ho et al., 2020; the v target is Salimans and Ho's, 2022)."""
+"""The losses of diffusion (Ho et al., 2020; the v target is Salimans and Ho's, 2022) and of flow matching."""
 
 from collections.abc import Callable
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import row_sums, safe_sqrt, widen
+from fnunsup._numerics import Scalar, cast, row_sums, safe_sqrt, widen
 from fnunsup.objectives import _arguments
+
+TARGETS = ("eps", "x0", "v")
 
 
 def noise_prediction(
@@ -24,7 +27,7 @@ def noise_prediction(
     With ᾱ = alpha_bar[t], x_t = √ᾱ·x0 + √(1 − ᾱ)·noise. The `target` is the noise ("eps"), the
     clean data ("x0"), or √ᾱ·noise − √(1 − ᾱ)·x0 ("v").
     """
-    _checks.choice("target", target, ("eps", "x0", "v"))
+    _checks.choice("target", target, TARGETS)
     _arguments.matching(x0=x0, noise=noise)
     _arguments.tensors(t=t, alpha_bar=alpha_bar)
     if alpha_bar.ndim != 1:
@@ -42,3 +45,83 @@ def noise_prediction(
     _arguments.matching(prediction=prediction, x0=x0)
     wanted = noise if target == "eps" else x0 if target == "x0" else signal * noise - spread * x0
     return row_sums((prediction - wanted).square())
+
+
+def flow_matching(
+    velocity: Callable[[Tensor, Tensor], Tensor],
+    x0: Float[Tensor, "rows *features"],
+    t: Float[Tensor, " rows"],
+    noise: Float[Tensor, "rows *features"],
+) -> Tensor:
+    """The squared error of `velocity(x_t, t)` against noise − x0, summed over features, to be minimised.
+
+    x_t = (1 − t)·x0 + t·noise is the straight path of Lipman et al. (2023) and Liu et al. (2023). As in
+    diffusion, the data is at t = 0 and the noise at t = 1.
+    """
+    _arguments.matching(x0=x0, noise=noise)
+    _arguments.tensors(t=t)
+    if t.shape != x0.shape[:1] or not t.is_floating_point():
+        raise ValueError(f"`t` must hold one float for each of {len(x0)} rows, not {t.dtype} {tuple(t.shape)}")
+    if (times := _arguments.bounds(t)) and (times[0] < 0 or times[1] > 1):
+        raise ValueError(f"`t` must be in [0, 1], but spans {times}")
+    given_dtype = x0.dtype if x0.is_floating_point() else noise.dtype
+    x0, noise = widen(x0), widen(noise)
+    share = t.to(x0.dtype).reshape(-1, *[1] * (x0.ndim - 1))
+    prediction = velocity(((1 - share) * x0 + share * noise).to(given_dtype), t)
+    _arguments.matching(prediction=prediction, x0=x0)
+    return row_sums((prediction - (noise - x0)).square())
+
+
+def convert_prediction(prediction: Tensor, x_t: Tensor, alpha_bar: Scalar, *, source: str, target: str) -> Tensor:
+    """A `prediction` of `source` as the one of `target` that it implies; each is "eps", "x0" or "v".
+
+    `alpha_bar` is the ᾱ of `x_t`: one number, or one for each row.
+
+    >>> convert_prediction(torch.tensor([0.5]), torch.tensor([0.7]), 0, source="v", target="x0")
+    tensor([-0.5000])
+    """
+    _checks.choice("source", source, TARGETS)
+    _checks.choice("target", target, TARGETS)
+    _arguments.matching(prediction=prediction, x_t=x_t)
+    kept = torch.as_tensor(alpha_bar, dtype=torch.float64, device=x_t.device)
+    if kept.shape not in ((), x_t.shape[:1]):
+        raise ValueError(f"`alpha_bar` must be one number, or one for each of {len(x_t)} rows, not {tuple(kept.shape)}")
+    low, high = _arguments.bounds(kept) or (0.5, 0.5)
+    if low < 0 or high > 1:
+        raise ValueError(f"`alpha_bar` must be in [0, 1], but spans {low, high}")
+    prediction, x_t = widen(prediction), widen(x_t)
+    if source == target:
+        return prediction
+    if (source == "eps" and low == 0) or (source == "x0" and high == 1):
+        raise ValueError(
+            f"at `alpha_bar` = {int(source == 'x0')} a prediction of {source!r} only repeats `x_t`, "
+            f"so it cannot give {target!r}; predict 'v'"
+        )
+    kept = kept.reshape(-1, *[1] * (x_t.ndim - 1))
+    signal, spread = safe_sqrt(kept).to(x_t.dtype), safe_sqrt(1 - kept).to(x_t.dtype)
+    if source == "v":
+        return signal * x_t - spread * prediction if target == "x0" else spread * x_t + signal * prediction
+    if source == "eps":
+        return (x_t - spread * prediction if target == "x0" else prediction - spread * x_t) / signal
+    return (x_t - signal * prediction if target == "eps" else signal * x_t - prediction) / spread
+
+
+def min_snr_weight(snr: Tensor, gamma: Scalar = 5.0, *, target: str = "eps") -> Tensor:
+    """The factor that makes the loss of `target` min(SNR, γ) times the squared error in x0 (Hang et al., 2023).
+
+    The signal-to-noise ratio is ᾱ / (1 − ᾱ), and may be 0 or infinite.
+
+    >>> min_snr_weight(torch.tensor([0.0, 1.0, 9.0]), 5, target="v").tolist()
+    [0.0, 0.5, 0.5]
+    """
+    _checks.choice("target", target, TARGETS)
+    _arguments.tensors(snr=snr)
+    _arguments.one_number("gamma", gamma)
+    _checks.within("gamma", gamma, 0, open_low=True)
+    if (bounds := _arguments.bounds(snr)) and bounds[0] < 0:
+        raise ValueError(f"`snr` must be a ratio, not its logarithm, but goes down to {bounds[0]:g}")
+    snr = widen(snr)
+    capped = snr.clamp(max=cast(gamma, snr))
+    if target == "eps":
+        return torch.where(snr == 0, 1, capped / torch.where(snr == 0, 1, snr))
+    return capped if target == "x0" else capped / (snr + 1)
