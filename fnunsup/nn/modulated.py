@@ -1,0 +1,83 @@
+"""An MLP whose layers are scaled and shifted by a second input, such as the time and class of a denoiser."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fnunsup import _checks, random, tree
+from fnunsup._numerics import Scalar
+from fnunsup.nn.layers import dropout, linear
+from fnunsup.nn.net import Net
+from fnunsup.random import Key
+from fnunsup.tree import Tree
+
+
+def modulated_mlp(
+    features: int,
+    hidden: Sequence[int],
+    context: int,
+    *,
+    embedding: int = 64,
+    dropout_rate: Scalar | None = None,
+    dtype: torch.dtype | None = None,
+) -> Net:
+    """A net of `(x, vector)`, from [rows, features] and [rows, context] to [rows, features]. It starts at 0.
+
+    The vector, through one layer of width `embedding`, scales and shifts each hidden layer (FiLM; Perez et
+    al., 2018). Layers of equal width are residual. The vector also gates a path from each input straight
+    to its output, so that noise in more features than the hidden layers have can still be removed.
+
+    >>> net = modulated_mlp(4, [16, 16], context=3)
+    >>> net.apply(net.init(random.key(0)), (torch.ones(5, 4), torch.ones(5, 3))).shape
+    torch.Size([5, 4])
+    """
+    sizes = [_checks.count("features", features), *_checks.widths("hidden", hidden)]
+    embedding = _checks.count("embedding", embedding)
+    parts: dict[str, Any] = {
+        "embed": linear(_checks.count("context", context), embedding, dtype=dtype),
+        "layers": [linear(inputs, outputs, dtype=dtype) for inputs, outputs in pairwise(sizes)],
+        "films": [linear(embedding, 2 * width, dtype=dtype) for width in sizes[1:]],
+        "gate": zeroed(linear(embedding, features, dtype=dtype)),
+        "output": zeroed(linear(sizes[-1], features, dtype=dtype)),
+    }
+    drop = None if dropout_rate is None else dropout(dropout_rate)
+
+    def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
+        x, vector = unpaired(pair)
+        code, h = F.silu(parts["embed"].apply(params["embed"], vector)), x
+        for i, (layer, film) in enumerate(zip(parts["layers"], parts["films"], strict=True)):
+            scale, shift = film.apply(params["films"][i], code).chunk(2, dim=1)
+            y = F.silu(layer.apply(params["layers"][i], h) * (1 + scale) + shift)
+            if drop and key is not None:
+                y = drop.apply({}, y, random.fold_in(key, i))
+            h = h + y if i and y.shape == h.shape else y
+        return parts["output"].apply(params["output"], h) + parts["gate"].apply(params["gate"], code) * x.to(code.dtype)
+
+    return Net(lambda key: init_parts(parts, key), apply)
+
+
+def zeroed(net: Net) -> Net:
+    """`net` with params that start at 0."""
+    return net._replace(init=lambda key: tree.map(torch.zeros_like, net.init(key)))
+
+
+def init_parts(parts: Any, key: Key) -> Tree:
+    """The params of nets in dicts and lists, in the same structure."""
+    if isinstance(parts, Net):
+        return parts.init(key)
+    if isinstance(parts, dict):
+        return dict(zip(parts, init_parts(list(parts.values()), key), strict=True))
+    return [init_parts(part, k) for part, k in zip(parts, random.split(key, len(parts)), strict=True)]
+
+
+def unpaired(pair: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise TypeError(f"this net takes the pair (x, vector), not a {type(pair).__name__}")
+    x, vector = pair
+    if vector.ndim != 2 or len(vector) != len(x):
+        raise ValueError(f"the vector must be [rows, context] with the {len(x)} rows of `x`, not {tuple(vector.shape)}")
+    return x, vector

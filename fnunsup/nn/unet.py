@@ -1,0 +1,104 @@
+"""A small U-Net (Ronneberger et al., 2015) with the modulated residual blocks of diffusion models."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import Scalar
+from fnunsup.nn.convolutions import conv1d, conv2d
+from fnunsup.nn.layers import dropout, linear
+from fnunsup.nn.modulated import init_parts, unpaired, zeroed
+from fnunsup.nn.net import Net
+from fnunsup.nn.norms import group_norm
+from fnunsup.random import Key
+from fnunsup.tree import Tree
+
+
+def unet(
+    channels: int,
+    widths: Sequence[int],
+    context: int,
+    *,
+    axes: int = 2,
+    embedding: int = 64,
+    dropout_rate: Scalar | None = None,
+    dtype: torch.dtype | None = None,
+) -> Net:
+    """A net of `(x, vector)`, from images and [n, context] to images of the same shape. It starts at 0.
+
+    Each of `widths` is a level at half the size of the one before, rounded up, so any size works. A level
+    has one block on the way down and, but for the last, one on the way up. The vector, through one layer
+    of width `embedding`, scales and shifts every block. With `axes=1` it takes signals [n, channels, time].
+
+    >>> net = unet(1, [8, 16], context=3)
+    >>> net.apply(net.init(random.key(0)), (torch.ones(5, 1, 7, 9), torch.ones(5, 3))).shape
+    torch.Size([5, 1, 7, 9])
+    """
+    channels, embedding = _checks.count("channels", channels), _checks.count("embedding", embedding)
+    if not (widths := _checks.widths("widths", widths)):
+        raise ValueError("`widths` must list the channels of one level at least, such as [32, 64]")
+    if axes not in (1, 2):
+        raise ValueError(f"`axes` must be 1 for signals or 2 for images, not {axes}")
+    conv = partial(conv1d if axes == 1 else conv2d, dtype=dtype)
+    block = partial(_block, conv=conv, embedding=embedding, dropout_rate=dropout_rate, dtype=dtype)
+    parts: dict[str, Any] = {
+        "embed": linear(_checks.count("context", context), embedding, dtype=dtype),
+        "input": conv(channels, widths[0], 3),
+        "down": [block(width) for width in widths],
+        "halve": [conv(fine, coarse, 3, stride=2) for fine, coarse in pairwise(widths)],
+        "narrow": [conv(coarse, fine, 1) for fine, coarse in pairwise(widths)],
+        "up": [block(width) for width in widths[:-1]],
+        "output": zeroed(conv(widths[0], channels, 3)),
+        "gate": zeroed(linear(embedding, channels, dtype=dtype)),
+    }
+
+    def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
+        x, vector = unpaired(pair)
+        code = F.silu(parts["embed"].apply(params["embed"], vector))
+        keys = iter([None] * 2 * len(widths) if key is None else random.split(key, 2 * len(widths)).unbind())
+
+        def through(name: str, level: int, inputs: Any) -> Tensor:
+            return parts[name][level].apply(params[name][level], inputs, next(keys) if name in ("down", "up") else None)
+
+        skips = [through("down", 0, (parts["input"].apply(params["input"], x), code))]
+        for level in range(1, len(widths)):
+            skips.append(through("down", level, (through("halve", level - 1, skips[-1]), code)))
+        h = skips.pop()
+        for level, skip in reversed(list(enumerate(skips))):
+            h = through("up", level, (skip + F.interpolate(through("narrow", level, h), skip.shape[2:]), code))
+        # No norm here or on the residual path: it would hide an image's overall brightness from the output.
+        gate = _planes(parts["gate"].apply(params["gate"], code), x)
+        return parts["output"].apply(params["output"], F.silu(h)) + gate * x.to(gate.dtype)
+
+    return Net(lambda key: init_parts(parts, key), apply)
+
+
+def _block(width: int, *, conv: Any, embedding: int, dropout_rate: Scalar | None, dtype: torch.dtype | None) -> Net:
+    """h + conv(silu(film(norm(conv(silu(h)))))), as a net of `(h, code)`."""
+    parts = {
+        "first": conv(width, width, 3),
+        "norm": group_norm(math.gcd(width // 4, 8) if width % 4 == 0 else 1, width, dtype=dtype),
+        "film": linear(embedding, 2 * width, dtype=dtype),
+        "second": conv(width, width, 3),
+    }
+    drop = None if dropout_rate is None else dropout(dropout_rate)
+
+    def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
+        h, code = pair
+        scale, shift = _planes(parts["film"].apply(params["film"], code), h).chunk(2, dim=1)
+        y = parts["norm"].apply(params["norm"], parts["first"].apply(params["first"], F.silu(h)))
+        y = F.silu(y * (1 + scale) + shift)
+        return h + parts["second"].apply(params["second"], drop.apply({}, y, key) if drop else y)
+
+    return Net(lambda key: init_parts(parts, key), apply)
+
+
+def _planes(vector: Tensor, like: Tensor) -> Tensor:
+    return vector.reshape(*vector.shape, *[1] * (like.ndim - 2))
