@@ -1,0 +1,201 @@
+"""Samplers: from noise to data, by a plain `denoise(x_t, t)` or `velocity(x_t, t)` with a `t` for each row.
+
+`ddpm`, `ddim` and `dpm_solver` take any denoiser and the schedule that it was trained on, and these options:
+
+- `target`: what the denoiser predicts, "eps", "x0" or "v".
+- `steps`: how often to call it, or the falling times at which to. The last call gives the sample.
+- `clip`: (low, high), numbers or tensors, which bound each estimate of the data.
+
+`start` is the shape of the result, rows first, or the noisy rows to start from. Each sampler is a pure
+function, so it batches over keys, params and guidance under `vmap`.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, random
+from fnunsup._numerics import Scalar, cast, safe_sqrt, widen
+from fnunsup.models import noise_schedules
+from fnunsup.objectives import _arguments
+from fnunsup.objectives.denoising import TARGETS, convert_prediction
+from fnunsup.random import Key
+
+Denoise: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+Start: TypeAlias = Sequence[int] | Tensor
+Steps: TypeAlias = int | Sequence[int] | None
+Clip: TypeAlias = tuple[Scalar, Scalar] | None
+
+# A schedule that ends below the first ᾱ is entered at the second to predict noise. The linear one ends at 4e-5.
+_NO_SIGNAL, _ENOUGH_SIGNAL = 1e-5, 1e-3
+_MOST_SIGNAL = 0.02  # above this ᾱ, pure noise is a poor stand-in for x_t
+
+
+def ddpm(
+    denoise: Denoise,
+    schedule: Tensor,
+    key: Key,
+    start: Start,
+    *,
+    target: str = "eps",
+    steps: Steps = None,
+    clip: Clip = None,
+) -> Tensor:
+    """Ancestral sampling with the posterior's variance (Ho et al., 2020), by default through every time."""
+    return _walk(denoise, schedule, key, start, target, _times(schedule, steps, None), clip, eta=1.0)
+
+
+def ddim(
+    denoise: Denoise,
+    schedule: Tensor,
+    key: Key,
+    start: Start,
+    *,
+    target: str = "eps",
+    steps: Steps = None,
+    clip: Clip = None,
+    eta: Scalar = 0.0,
+) -> Tensor:
+    """DDIM (Song et al., 2021), by default in 50 steps. It adds no noise at `eta` = 0, and is DDPM at 1."""
+    _checks.within("eta", eta, 0)
+    if _checks.readable() and _checks.plain(torch.as_tensor(eta > 1)).any():
+        raise ValueError("`eta` must be at most 1, or a step would add more noise than the next time has")
+    return _walk(denoise, schedule, key, start, target, _times(schedule, steps, 50), clip, eta=eta)
+
+
+def dpm_solver(
+    denoise: Denoise,
+    schedule: Tensor,
+    key: Key,
+    start: Start,
+    *,
+    target: str = "eps",
+    steps: Steps = None,
+    clip: Clip = None,
+) -> Tensor:
+    """DPM-Solver++(2M) (Lu et al., 2022), by default in 25 steps: DDIM made second-order at no extra call.
+
+    It extrapolates the last two estimates of the data to the middle of each step in log SNR. Its
+    times crowd near 0, where even ones would be too far apart in log SNR for that.
+    """
+    return _walk(denoise, schedule, key, start, target, _times(schedule, steps, 25, power=2), clip, extrapolate=True)
+
+
+def euler(velocity: Denoise, key: Key, start: Start, *, steps: int = 50, clip: Clip = None) -> Tensor:
+    """Follow a flow from t = 1 to t = 0 in even steps of one call each."""
+    return _flow(velocity, key, start, steps, clip, midpoint=False)
+
+
+def midpoint(velocity: Denoise, key: Key, start: Start, *, steps: int = 16, clip: Clip = None) -> Tensor:
+    """Follow a flow to second order, with two calls a step. None is at t = 0, where the velocity is least defined."""
+    return _flow(velocity, key, start, steps, clip, midpoint=True)
+
+
+def guided(conditional: Denoise, unconditional: Denoise, guidance: Scalar) -> Denoise:
+    """Classifier-free guidance (Ho and Salimans, 2022), which is the same for every target.
+
+    `guidance` is 0 for the unconditional model and 1 for the conditional one; more exaggerates the condition.
+    """
+    _checks.within("guidance", guidance, 0)
+
+    def denoise(x: Tensor, t: Tensor) -> Tensor:
+        plain = widen(unconditional(x, t))
+        return plain + cast(guidance, plain) * (conditional(x, t) - plain)
+
+    return denoise
+
+
+def _walk(
+    denoise: Denoise,
+    schedule: Tensor,
+    key: Key,
+    start: Start,
+    target: str,
+    steps: list[int],
+    clip: Clip,
+    *,
+    eta: Scalar = 0.0,
+    extrapolate: bool = False,
+) -> Tensor:
+    _checks.choice("target", target, TARGETS)
+    start_key, step_key = random.split(key)
+    x = _started(start_key, start, clip)
+    schedule = noise_schedules.checked(schedule, target).to(x.device)
+    times = torch.tensor(steps, device=x.device)
+    if not isinstance(start, Tensor):
+        if target == "eps":
+            # The error of such a denoiser is divided by √ᾱ, and noise is as good a start a little later.
+            # A step from a time to itself changes nothing.
+            usable = (schedule >= _ENOUGH_SIGNAL) | (schedule[-1] >= _NO_SIGNAL)
+            times = times.clamp(max=(usable.sum() - 1).clamp(min=0))
+        if (bounds := _arguments.bounds(schedule[steps[0]])) and bounds[1] > _MOST_SIGNAL:
+            message = f"sampling starts from pure noise at ᾱ = {bounds[1]:.2g}, where training still saw the data"
+            warnings.warn(f"{message}; use a schedule and `steps` that reach nearly 0", stacklevel=3)
+
+    kept = schedule[times]
+    signal, spread = safe_sqrt(kept), (1 - kept).sqrt()
+    fresh = eta * spread[1:] / spread[:-1] * safe_sqrt(1 - kept[:-1] / kept[1:])
+    carried = safe_sqrt((1 - kept[1:] - fresh.square()).clamp(min=0)) / spread[:-1]
+    of_x, of_estimate, of_noise = torch.stack([carried, signal[1:] - carried * signal[:-1], fresh]).to(x.dtype)
+    strides = kept.logit().diff()
+    # A stride of no or infinite length gives no slope, so the step after it is first-order.
+    reach = (strides[1:] / strides[:-1] / 2).nan_to_num(0, 0, 0).to(x.dtype)
+
+    def estimated(x: Tensor, i: int) -> Tensor:
+        output = denoise(x, times[i].repeat(len(x)))
+        return _clipped(convert_prediction(output, x, kept[i], source=target, target="x0").to(x.dtype), clip)
+
+    estimate = previous = estimated(x, 0)
+    for i in range(len(steps) - 1):
+        aim = estimate + reach[i - 1] * (estimate - previous) if extrapolate and i else estimate
+        x = of_x[i] * x + of_estimate[i] * aim
+        if isinstance(eta, Tensor) or eta:
+            x = x + of_noise[i] * random.normal(random.fold_in(step_key, i), x.shape, dtype=x.dtype)
+        previous, estimate = estimate, estimated(x, i + 1)
+    return estimate
+
+
+def _flow(velocity: Denoise, key: Key, start: Start, steps: int, clip: Clip, *, midpoint: bool) -> Tensor:
+    x, stride = _started(random.split(key)[0], start, clip), 1 / _checks.count("steps", steps)
+
+    def slope(x: Tensor, t: float) -> Tensor:
+        output = velocity(x, torch.full((len(x),), t, dtype=x.dtype, device=x.device))
+        _arguments.matching(prediction=output, x_t=x)
+        output = output.to(x.dtype)
+        return output if clip is None else (x - _clipped(x - t * output, clip)) / t
+
+    for i in range(steps):
+        t = 1 - i / steps
+        x = x - stride * (slope(x - stride / 2 * slope(x, t), t - stride / 2) if midpoint else slope(x, t))
+    return _clipped(x, clip)
+
+
+def _times(schedule: Tensor, steps: Steps, default: int | None, power: float = 1) -> list[int]:
+    total = len(noise_schedules.checked(schedule))
+    if not isinstance(steps, Sequence):
+        return noise_schedules.timesteps(total, min(default or total, total) if steps is None else steps, power=power)
+    times = [_checks.count("steps", t, 0) for t in steps]
+    if not times or any(later >= earlier for earlier, later in pairwise([total, *times])):
+        raise ValueError(f"`steps` must be a count, or falling times from at most {total - 1}, not {steps}")
+    return times
+
+
+def _started(key: Key, start: Start, clip: Clip) -> Tensor:
+    if clip is not None:
+        if not isinstance(clip, tuple | list) or len(clip) != 2:
+            raise TypeError(f"`clip` must be the pair (low, high) or None, not {clip!r}")
+        if _checks.readable() and _checks.plain(torch.as_tensor(clip[0] > clip[1])).any():
+            raise ValueError("`clip` must be (low, high), but its low is above its high")
+    if isinstance(start, Tensor) and start.ndim:
+        return widen(start)
+    if not isinstance(start, Sequence) or not start:
+        raise TypeError(f"`start` must be a shape with rows first, such as (100, 2), or noisy rows, not {start!r}")
+    return random.normal(key, start)
+
+
+def _clipped(x: Tensor, clip: Clip) -> Tensor:
+    return x if clip is None else x.clamp(min=cast(clip[0], x)).clamp(max=cast(clip[1], x))
