@@ -5,12 +5,14 @@ from fnunsup.nn.conditioning import conditional
 from fnunsup.nn.convnets import cnn, temporal_cnn
 from fnunsup.nn.convolutions import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fnunsup.nn.layers import dropout, layer_norm, linear, mlp
+from fnunsup.nn.modulated import modulated_mlp
 from fnunsup.nn.modules import from_module, to_module
 from fnunsup.nn.net import Net, activation, forward, residual, sequential
 from fnunsup.nn.norms import batch_norm, group_norm
 from fnunsup.nn.shapes import avg_pool, flatten, global_avg_pool, max_pool, patchify, unflatten, unpatchify
 from fnunsup.nn.spectral import spectral_norm
 from fnunsup.nn.transformers import attention, embedding, positions, transformer, vit
+from fnunsup.nn.unet import unet
 
 __all__ = [
     "Net",
@@ -37,6 +39,7 @@ __all__ = [
     "linear",
     "max_pool",
     "mlp",
+    "modulated_mlp",
     "patchify",
     "positions",
     "relu",
@@ -49,6 +52,7 @@ __all__ = [
     "temporal_cnn",
     "to_module",
     "transformer",
+    "unet",
     "unflatten",
     "unpatchify",
     "vit",

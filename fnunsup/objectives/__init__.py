@@ -6,7 +6,7 @@ ordinary `nn.Module` code. Integer and half-precision inputs are computed in flo
 from fnunsup.objectives.adversarial import critic_loss, generator_loss, gradient_penalty, minimax, r1_penalty
 from fnunsup.objectives.clustering import em_bound, kmeans_j, nearest_center
 from fnunsup.objectives.contrastive import info_nce, nt_xent
-from fnunsup.objectives.denoising import noise_prediction
+from fnunsup.objectives.denoising import convert_prediction, flow_matching, min_snr_weight, noise_prediction
 from fnunsup.objectives.discrepancy import mmd
 from fnunsup.objectives.invariance import barlow_twins, byol, vicreg, vicreg_terms
 from fnunsup.objectives.pretext import masked_cross_entropy, masked_mse, rotation_prediction
@@ -26,9 +26,11 @@ __all__ = [
     "byol",
     "cluster_kl",
     "contraction",
+    "convert_prediction",
     "critic_loss",
     "elbo",
     "em_bound",
+    "flow_matching",
     "free_bits_kl",
     "gaussian_kl",
     "generator_loss",
@@ -42,6 +44,7 @@ __all__ = [
     "log_likelihood",
     "masked_cross_entropy",
     "masked_mse",
+    "min_snr_weight",
     "minimax",
     "mmd",
     "nearest_center",
