@@ -107,3 +107,12 @@ def test_the_real_files(fashion_folder):
     assert train.y.bincount().tolist() == [6000] * 10 and test.y.bincount().tolist() == [1000] * 10
     assert (train.x.mean().item(), train.x.std().item()) == pytest.approx((0.2860, 0.3530), abs=1e-4)
     assert fu.data.FASHION_CLASSES[train.y[0]] == "Ankle boot"
+
+
+@pytest.mark.slow
+def test_the_checksums_are_those_of_debians_files_with_the_original_headers(fashion_folder):
+    """Debian strips the name and time from each gzip header."""
+    for name, checksum in fashion.CHECKSUMS.items():
+        time = 1504176606 if name.startswith("train") else 1504176627
+        header = b"\x1f\x8b\x08\x08" + struct.pack("<I", time) + b"\0\3" + name.removesuffix(".gz").encode() + b"\0"
+        assert "md5:" + hashlib.md5(header + (fashion_folder / name).read_bytes()[10:]).hexdigest() == checksum
