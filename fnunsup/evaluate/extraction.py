@@ -1,0 +1,38 @@
+"""Features of many rows, in bounded memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, tree
+from fnunsup.data import as_tensors
+from fnunsup.tree import Tree
+
+
+@torch.no_grad()
+def features(fn: Callable[[Tree], Tree], x: Tree, *, batch_size: int = 256) -> Tree:
+    """`fn(x)`, computed for `batch_size` rows at a time and without gradients.
+
+    `fn` must treat each row alone: call a net without a key, and put a module in `eval()` mode.
+
+    >>> features(lambda rows: rows.sum(1), torch.ones(3, 2), batch_size=2)
+    tensor([2., 2., 2.])
+    """
+    if isinstance(fn, torch.nn.Module) and any(part.training for part in fn.modules()):
+        raise ValueError("`fn` is a module in training mode, where dropout and BatchNorm act; pass fn.eval()")
+    x, batch_size = as_tensors(x, "x"), _checks.count("batch_size", batch_size)
+    rows, result = tree.rows(x), None
+    for start in range(0, rows, batch_size):
+        part, size = fn(tree.take(x, slice(start, start + batch_size))), min(batch_size, rows - start)
+        for leaf in tree.leaves(part):
+            if not isinstance(leaf, Tensor) or leaf.shape[:1] != (size,):
+                got = f"shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
+                raise ValueError(f"`fn` must give a tensor with a row for each of its {size} rows, not {got}")
+        if result is None:
+            result = tree.map(lambda leaf: leaf.new_empty(rows, *leaf.shape[1:]), part)
+        for whole, leaf in zip(tree.leaves(result), tree.leaves(part), strict=True):
+            if whole.shape[1:] != leaf.shape[1:]:
+                raise ValueError("`fn` gave rows whose shape depends on the batch; it must treat each row alone")
+            whole[start : start + size] = leaf
+    return result
