@@ -1,0 +1,115 @@
+"""Fine-tuning as a probe: one run of `models.classifier`, stopped where the validation rows say."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fnunsup import _checks, nn, optim, random
+from fnunsup.evaluate import _labelled
+from fnunsup.evaluate._labelled import ClassWeights, Pair
+from fnunsup.models import classifier
+from fnunsup.random import Key
+from fnunsup.train.api import fit
+from fnunsup.train.run import Run
+from fnunsup.tree import Tree
+
+
+class FineTuned(NamedTuple):
+    """Scores and predictions on the test set, and the classifier that made them."""
+
+    accuracy: float
+    balanced_accuracy: float
+    predictions: Any
+    params: classifier.Params
+    classes: np.ndarray
+    model: classifier.Model
+    run: Run
+
+    def probabilities(self, x: Any) -> Float[Tensor, "rows classes"]:
+        """Of each of `classes`, for new inputs."""
+        return classifier.probabilities(self.model, self.params, x)
+
+    def predict(self, x: Any) -> Any:
+        return _labelled.decoded(classifier.predict(self.model, self.params, x), self.classes)
+
+
+def fine_tune(
+    key: Key,
+    train: Pair,
+    test: Pair,
+    *,
+    encoder: nn.Net,
+    params: Tree = None,
+    validation: Pair | None = None,
+    class_weights: ClassWeights = None,
+    optimizer: optim.Optimizer | None = None,
+    steps: int = 500,
+    batch_size: int = 64,
+    frozen: bool = False,
+    encoder_rate: float | None = None,
+    augment: Callable[[Key, Tensor], Tensor] | None = None,
+    progress: bool = False,
+) -> FineTuned:
+    """Train `encoder` and a linear head on `train`, and score them on `test`, each a pair (inputs, labels).
+
+    Args:
+        params: The encoder's pretrained params. Without them it trains from scratch.
+        validation: The rows on which the best of ten readings is chosen, by accuracy with the class weights. By
+            default they are a stratified fifth of `train`, which is then not trained on.
+        class_weights: "balanced", or a weight for each label.
+        optimizer: By default Adam at 1e-3. The options that follow are those of `classifier.algorithm` and `fit`.
+    """
+    fold_key, init_key, fit_key = random.split(key, 3)
+    every = max(1, _checks.count("steps", steps) // 10)
+    rows, classes = _labelled.training(train)
+    tested = _labelled.held_out(test, "test", rows, classes)
+    data, held_out = (rows.x, rows.codes), None
+    if validation is not None:
+        held_out = _labelled.validating(validation, rows, classes)[:2]
+    elif folds := _labelled.folds(fold_key, rows.codes):
+        data, held_out = ((rows.x[part], rows.codes[part]) for part in (~folds[0], folds[0]))
+
+    params = encoder.init(random.fold_in(init_key, 0)) if params is None else params
+    code = encoder.apply(params, rows.x[:2])
+    head = nn.sequential(
+        lambda code: code.reshape(len(code), -1), nn.linear(code[0].numel(), len(classes), dtype=code.dtype)
+    )
+    model = classifier.Model(encoder, head, len(classes))
+    weights = _labelled.weights_of(class_weights, data[1], classes)
+    algorithm = classifier.algorithm(
+        model,
+        optimizer or optim.adam(1e-3),
+        class_weights=weights,
+        frozen=frozen,
+        encoder_rate=encoder_rate,
+        augment=augment,
+    )
+
+    def evaluate(params: classifier.Params, key: Key, data: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        info = classifier.evaluate(model, params, data)
+        # A few rows soon tie on accuracy; the loss then decides.
+        score = weights[data[1]] * info["accuracy"] - 1e-6 * info["loss"]
+        return {"loss": info["loss"], "accuracy": info["accuracy"], "score": score}
+
+    run = fit(
+        fit_key,
+        algorithm._replace(evaluate=evaluate),
+        data,
+        params=classifier.init(model, init_key, params),
+        steps=steps,
+        batch_size=min(_checks.count("batch_size", batch_size), len(data[0])),
+        held_out=held_out,
+        every=every,
+        keep_best=("val/score", "max") if held_out else None,
+        progress=progress,
+    )
+    if run.status == "diverged":
+        raise FloatingPointError("fine-tuning diverged, so it has no score; give `optimizer` a lower learning rate")
+    best = run.best_params if held_out else run.params
+    with torch.no_grad():
+        predictions = _labelled.decoded(classifier.predict(model, best, tested.x), classes)
+    return FineTuned(*_labelled.scores(tested.labels, predictions), predictions, best, classes, model, run)

@@ -1,0 +1,184 @@
+"""A head on an encoder, trained on labels: fine-tuning, or the same network from scratch.
+
+It minimises the mean of weight[y] · −log softmax(head(encoder(x)))[y]. Data is the pair (x, y), with
+classes numbered from 0. The metrics are "loss" and "accuracy", and on held-out data "balanced_accuracy".
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, _describe, nn, optim, random
+from fnunsup._numerics import Scalar, cast, widen
+from fnunsup.data import as_tensors
+from fnunsup.objectives.classification import check_labels, class_cross_entropy
+from fnunsup.random import Key
+from fnunsup.train.descent import Gradient, descend, mean_gradient
+from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.tree import Tree
+
+Batch: TypeAlias = tuple[Tensor, Tensor]
+ClassWeights: TypeAlias = str | Sequence[Scalar] | Tensor | None
+
+_ROWS_AT_ONCE = 256
+
+
+class Model(NamedTuple):
+    """The head turns the encoder's output into [rows, classes] logits."""
+
+    encoder: nn.Net
+    head: nn.Net
+    classes: int
+
+
+class Params(NamedTuple):
+    """`buffers` holds the "class_weights", which an algorithm sets from its own data when it starts."""
+
+    encoder: Tree
+    head: Tree
+    buffers: dict[str, Tensor]
+
+
+def linear(encoder: nn.Net, features: int, classes: int, *, dtype: torch.dtype | None = None) -> Model:
+    """A linear head on an encoder that gives [rows, features]."""
+    classes = _checks.count("classes", classes, minimum=2)
+    return Model(encoder, nn.linear(features, classes, dtype=dtype), classes)
+
+
+def init(model: Model, key: Key, encoder: Tree = None) -> Params:
+    """A fresh head, on the pretrained params `encoder` or on fresh ones. Pass the result as `params`."""
+    encoder_key, head_key = random.split(key)
+    encoder = model.encoder.init(encoder_key) if encoder is None else encoder
+    return Params(encoder, model.head.init(head_key), {"class_weights": torch.ones(model.classes, device=key.device)})
+
+
+def logits(model: Model, params: Params, x: Any) -> Tensor:
+    """In inference mode, a few rows at a time."""
+    return _logits(model, params, as_tensors(x, "x"))
+
+
+def probabilities(model: Model, params: Params, x: Any) -> Tensor:
+    return widen(logits(model, params, x)).softmax(1)
+
+
+def predict(model: Model, params: Params, x: Any) -> Tensor:
+    return logits(model, params, x).argmax(1)
+
+
+def loss(model: Model, params: Params, key: Key, batch: Batch, frozen: bool = False) -> tuple[Tensor, Info, Params]:
+    """The weighted loss of each row, whether it is right, and the networks' new state."""
+    (x, y), (encoder_key, head_key) = batch, random.split(key)
+    code, encoder = nn.forward(model.encoder, params.encoder, x, None if frozen else encoder_key)
+    scores, head = nn.forward(model.head, params.head, code, head_key)
+    losses = class_cross_entropy(scores, y, params.buffers["class_weights"])
+    return losses, {"accuracy": scores.argmax(1) == y}, Params(encoder, head, params.buffers)
+
+
+def evaluate(model: Model, params: Params, data: Batch) -> Info:
+    """Each row's loss and accuracy in inference mode, and the mean recall of the classes that occur."""
+    x, y = _pair(model, data, "held_out")
+    scores = _logits(model, params, x)
+    right = (scores.argmax(1) == y).double()
+    counts = _counts(model, y)
+    return {
+        "loss": class_cross_entropy(scores, y, params.buffers["class_weights"]),
+        "accuracy": right,
+        "balanced_accuracy": (right / counts[y]).sum() / (counts > 0).sum(),
+    }
+
+
+def algorithm(
+    model: Model,
+    optimizer: optim.Optimizer,
+    *,
+    class_weights: ClassWeights = None,
+    frozen: bool = False,
+    encoder_rate: Scalar | None = None,
+    augment: Callable[[Key, Tensor], Tensor] | None = None,
+    gradient: Gradient = mean_gradient,
+) -> Algorithm:
+    """Train on pairs (x, y). To start from a pretrained encoder, give `fit` or `sweep` the params from `init`.
+
+    Args:
+        class_weights: "balanced", or a weight for each class. They are scaled to mean 1 over each run's data.
+        frozen: Train only the head. The encoder runs in inference mode, and its statistics stay as they are.
+        encoder_rate: The encoder's learning rate as a share of the head's.
+        augment: `fn(key, x)`, applied to each training batch.
+    """
+    weights_of = _weigher(model, class_weights)
+    if not isinstance(frozen, bool):
+        raise TypeError(f"`frozen` must be True or False, not {type(frozen).__name__}; in a sweep, put it in `static`")
+    if encoder_rate is not None:
+        _checks.within("encoder_rate", encoder_rate, 0)
+        optimizer = optim.chain(optimizer, _slowed_encoder(encoder_rate))
+
+    def weighted_cross_entropy(params: Params, key: Key, batch: Batch) -> tuple[Tensor, Info, Params]:
+        (x, y), (augment_key, net_key) = batch, random.split(key)
+        return loss(model, params, net_key, (augment(augment_key, x) if augment else x, y), frozen)
+
+    descent = descend(
+        weighted_cross_entropy,
+        None,
+        optimizer,
+        wrt="head" if frozen else None,
+        gradient=gradient,
+        evaluate=lambda params, key, data: evaluate(model, params, data),
+    )
+
+    def start(key: Key, data: Batch, params: Params | None = None) -> State:
+        if params is not None and not isinstance(params, Params):
+            raise TypeError(
+                "`params` must be a classifier's; make them with classifier.init(model, key, encoder_params)"
+            )
+        weights = weights_of(_counts(model, _pair(model, data, "data")[1]))
+        params = init(model, key) if params is None else params
+        return descent.init(key, data, params._replace(buffers={"class_weights": weights.float()}))
+
+    return descent._replace(init=start)
+
+
+def _weigher(model: Model, class_weights: ClassWeights) -> Callable[[Tensor], Tensor]:
+    """A function from the number of rows in each class to its weight."""
+    balanced = isinstance(class_weights, str)
+    if balanced:
+        _checks.choice("class_weights", class_weights, ["balanced"])
+    given: Any = [1.0] * model.classes if balanced or class_weights is None else class_weights
+    if isinstance(given, dict) or not hasattr(given, "__len__") or len(given) != model.classes:
+        raise ValueError(
+            f"`class_weights` must be 'balanced' or a list with a weight for each of {model.classes} classes"
+        )
+    for weight in given:
+        _checks.within("class_weights", weight, 0, open_low=True)
+
+    def weights_of(counts: Tensor) -> Tensor:
+        weights = torch.stack([torch.as_tensor(weight).to(counts) for weight in given])
+        weights = weights / counts.clamp(min=1) if balanced else weights
+        return weights * counts.sum() / (weights * counts).sum()
+
+    return weights_of
+
+
+def _slowed_encoder(rate: Scalar) -> optim.Optimizer:
+    def update(updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        return {path: cast(rate, x) * x if path.startswith("encoder") else x for path, x in updates.items()}, state
+
+    return optim.Optimizer(lambda params: (), update, _describe.call("encoder_rate", rate))
+
+
+def _logits(model: Model, params: Params, x: Tensor) -> Tensor:
+    codes = (model.encoder.apply(params.encoder, rows) for rows in x.split(_ROWS_AT_ONCE))
+    return torch.cat([model.head.apply(params.head, code) for code in codes])
+
+
+def _counts(model: Model, y: Tensor) -> Tensor:
+    ones = torch.ones_like(y, dtype=torch.float64)
+    return ones.new_zeros(model.classes).scatter_add(0, y, ones)
+
+
+def _pair(model: Model, data: Batch, name: str) -> Batch:
+    if not isinstance(data, tuple | list) or len(data) != 2 or data[1].ndim != 1:
+        raise TypeError(f"`{name}` must be the pair (x, y), with one class in y for each row")
+    check_labels(data[1], model.classes, name)
+    return data[0], data[1].long()

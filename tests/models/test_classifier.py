@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score
+
+import fnunsup as fu
+from fnunsup.evaluate import fine_tune
+from fnunsup.models import classifier
+from fnunsup.objectives import class_cross_entropy
+from fnunsup.testing import check_objective
+from tests.helpers import assert_close, assert_equal, blobs, normal
+
+KEY = fu.random.key(0)
+Y = (torch.arange(400) % 10 == 0).long()  # one row in ten
+X = normal(0, 400, 2) + Y[:, None]
+IDENTITY = fu.nn.activation(lambda x: x)
+ENCODER = fu.nn.sequential(fu.nn.linear(2, 4, bias=False), fu.nn.batch_norm(4), fu.nn.tanh)
+MODEL = classifier.linear(ENCODER, 4, 2)
+
+
+def fit(algorithm, data=(X, Y), **options):
+    return fu.fit(KEY, algorithm, data, progress=False, **options)
+
+
+def test_the_objective():
+    def reference(logits, labels, weights):
+        return F.cross_entropy(logits, labels, weights, reduction="none")
+
+    labels = torch.tensor([0, 2, 1, 2, 2])
+    check_objective(class_cross_entropy, normal(0, 5, 3), labels, torch.tensor([2.0, 3, 0.5]), reference=reference)
+
+
+@pytest.mark.parametrize("weights", [None, "balanced", [1, 3]])
+def test_a_head_alone_finds_weighted_logistic_regression(weights):
+    model = classifier.linear(IDENTITY, 2, 2)
+    algorithm = classifier.algorithm(model, fu.optim.sgd(1.0, momentum=0.6), class_weights=weights)
+    params = fit(algorithm, steps=60).params
+    by_class = dict(enumerate(weights)) if isinstance(weights, list) else weights
+    peer = LogisticRegression(C=1e10, class_weight=by_class, tol=1e-8).fit(X.double().numpy(), Y.numpy())
+    np.testing.assert_allclose(classifier.probabilities(model, params, X.numpy()), peer.predict_proba(X), atol=1e-3)
+
+
+def test_held_out_scores_are_of_the_whole_set_in_inference_mode():
+    algorithm = classifier.algorithm(MODEL, fu.optim.adam(0.05), class_weights="balanced")
+    run = fit(algorithm, (X, Y.bool()), held_out=(X, Y.byte()), steps=20, batch_size=16)
+    predictions = classifier.predict(MODEL, run.params, X)
+    assert run.final("val/balanced_accuracy") == pytest.approx(balanced_accuracy_score(Y, predictions))
+    assert run.final("val/accuracy") == pytest.approx((predictions == Y).double().mean().item())
+
+
+def test_what_moves_in_a_frozen_slowed_and_free_encoder():
+    start = classifier.init(MODEL, KEY, ENCODER.init(fu.random.key(7)))
+    frozen, slowed, free = (
+        fit(classifier.algorithm(MODEL, fu.optim.sgd(1.0), **options), params=start, steps=1).params
+        for options in ({"frozen": True}, {"encoder_rate": 0.25}, {})
+    )
+    assert_equal(frozen.encoder, ENCODER.init(fu.random.key(7)))
+    assert not torch.equal(frozen.head["weight"], start.head["weight"])
+    weight = start.encoder[0]["weight"]
+    assert_close(4 * (slowed.encoder[0]["weight"] - weight), free.encoder[0]["weight"] - weight)
+    assert_equal(slowed.head, free.head)
+    assert_close(free.encoder[1]["buffers"]["mean"], 0.1 * (X @ weight).mean(0))
+
+
+def test_each_run_of_a_sweep_has_its_own_encoder_data_and_class_weights():
+    def make():
+        return classifier.algorithm(MODEL, fu.optim.adam(0.01), class_weights="balanced")
+
+    def data(config):
+        return fu.tree.take((X, Y), slice((21, 40)[config["seed"]]))
+
+    def params(config):
+        return classifier.init(MODEL, KEY, ENCODER.init(fu.random.key(5 + config["seed"])))
+
+    options = {"steps": 5, "batch_size": 8, "held_out": (X[:50], Y[:50]), "progress": False}
+    runs = fu.sweep(make, data, params=params, seeds=2, **options)
+    for run, expected in zip(runs, [[21 / 36, 21 / 6], [40 / 72, 40 / 8]], strict=True):
+        assert run.params.buffers["class_weights"].tolist() == pytest.approx(expected)
+        alone = fu.fit(
+            fu.random.key(run.config["seed"]), make(), data(run.config), params=params(run.config), **options
+        )
+        assert_close((run.params, run.evals), (alone.params, alone.evals))
+
+
+@pytest.mark.parametrize(
+    ("options", "inputs", "message"),
+    [
+        ({}, {"data": X}, "`data` must be the pair"),
+        ({}, {"data": (X, Y.float())}, "`data` must hold integer classes"),
+        ({}, {"data": (X, Y - 1)}, "`data` must hold classes from 0 to 1, not from -1 to 0"),
+        ({}, {"held_out": (X, Y + 1)}, "`held_out` must hold classes from 0 to 1"),
+        ({}, {"params": ENCODER.init(KEY)}, "classifier.init"),
+        ({"class_weights": [1, 2, 3]}, {}, "each of 2 classes"),
+        ({"class_weights": [1, -2]}, {}, "`class_weights` must be in"),
+        ({"frozen": torch.tensor(1.0)}, {}, "`static`"),
+    ],
+)
+def test_bad_input(options, inputs, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(classifier.algorithm(MODEL, fu.optim.adam(), **options), steps=1, **inputs)
+
+
+def test_fine_tuning_with_class_weights_finds_the_rare_class():
+    labels = np.array(["ok", "fault"])[Y]
+    train, test = (X[:300], labels[:300]), (X[300:], labels[300:])
+    options = {"encoder": ENCODER, "steps": 30, "optimizer": fu.optim.adam(0.1)}
+    plain, weighted, other = (
+        fine_tune(KEY, train, rows, class_weights=weights, **options)
+        for rows, weights in [(test, None), (test, "balanced"), ((-test[0], np.roll(test[1], 1)), "balanced")]
+    )
+    assert weighted.balanced_accuracy > plain.balanced_accuracy + 0.1
+    assert weighted.balanced_accuracy == pytest.approx(balanced_accuracy_score(test[1], weighted.predict(test[0])))
+    assert_equal(weighted.params, other.params)
+
+
+def test_fine_tuning_keeps_the_reading_that_the_validation_rows_prefer():
+    x, y = blobs(60, 2, 2, spread=10)
+    params = ENCODER.init(fu.random.key(3))
+    options = {"encoder": ENCODER, "params": params, "frozen": True, "steps": 20, "optimizer": fu.optim.adam(0.1)}
+    agreeing, opposed = (fine_tune(KEY, (x, y), (x, y), validation=(x, labels), **options) for labels in (y, 1 - y))
+    assert_equal(agreeing.params, agreeing.run.params)
+    assert_equal(agreeing.params.encoder, params)
+    assert opposed.probabilities(x)[range(60), y].mean() < agreeing.probabilities(x)[range(60), y].mean() - 0.05
