@@ -1,0 +1,79 @@
+"""Whether an encoder has collapsed, from its features alone.
+
+Alignment and uniformity (Wang and Isola, 2020) take each row as a direction; rows of zeros share one of their
+own. All three measures work in float64 on blocks of rows, and under `vmap`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnunsup import _checks
+from fnunsup._numerics import row_blocks, safe_sqrt
+from fnunsup.data import as_matrix
+
+_TILE = 1024
+
+
+def alignment(z1: Any, z2: Any, *, alpha: float = 2.0) -> Tensor:
+    """The mean of ‖u₁ − u₂‖^α over the directions of two views of each row: 0 if they agree.
+
+    A collapsed encoder is perfectly aligned, so read it beside `uniformity`.
+    """
+    z1, z2 = as_matrix(z1, "z1").detach(), as_matrix(z2, "z2").detach()
+    _checks.same_shape(z1=z1, z2=z2)
+    _checks.within("alpha", alpha, 0, open_low=True)
+    pairs = zip(row_blocks(z1), row_blocks(z2), strict=True)
+    return torch.cat([(_directions(a) - _directions(b)).norm(dim=1) for a, b in pairs]).pow(alpha).mean()
+
+
+def uniformity(z: Any, *, t: float = 2.0) -> Tensor:
+    """log mean exp(−t·‖uᵢ − uⱼ‖²) over the directions of all pairs of rows, in time that grows with their square.
+
+    It is 0 if all rows point one way, and near −2t if they cover a sphere of many dimensions.
+
+    >>> uniformity(torch.eye(3))
+    tensor(-4., dtype=torch.float64)
+    """
+    z = as_matrix(z, "z").detach()
+    _checks.within("t", t, 0, open_low=True)
+    if len(z) < 2:
+        raise ValueError("`z` has one row, but uniformity is a mean over pairs; pass two or more")
+    tiles, sums = z.split(_TILE), []
+    for i, tile in enumerate(tiles):
+        rows = _directions(tile)
+        own = (2 * t * rows @ rows.T).masked_fill(torch.eye(len(rows), dtype=torch.bool, device=z.device), -math.inf)
+        sums.append(own.logsumexp((0, 1)))
+        sums += [(2 * t * rows @ _directions(other).T).logsumexp((0, 1)) + math.log(2) for other in tiles[:i]]
+    return (torch.stack(sums).logsumexp(0) - math.log(len(z) * (len(z) - 1)) - 2 * t).clamp(max=0)
+
+
+def effective_rank(z: Any, *, center: bool = False) -> Tensor:
+    """exp of the entropy of the singular values' shares (Roy and Vetterli, 2007; RankMe, Garrido et al., 2023).
+
+    It is r for r equally strong directions, near 1 for features that hardly vary about their mean, and 0 for
+    zeros. With `center` it describes the variation about the mean, however faint.
+
+    >>> round(effective_rank(torch.eye(3)).item(), 6)
+    3.0
+    """
+    z = as_matrix(z, "z").detach()
+    origin = z[0].double() if center else 0.0  # sums about a row are exact for a constant column
+    if center:
+        origin = origin + sum((block.double() - origin).sum(0) for block in row_blocks(z)) / len(z)
+    if len(z) >= z.shape[1]:
+        blocks = (block.double() - origin for block in row_blocks(z))
+    else:
+        blocks = (block.T for block in [z.double() - origin])
+    squares = torch.linalg.eigvalsh(sum(block.T @ block for block in blocks))
+    values = safe_sqrt(torch.where(squares > 1e-14 * squares[-1], squares, 0))  # the rest is rounding
+    return torch.where(values[-1] > 0, torch.special.entr(values / values.sum()).sum().exp(), 0)
+
+
+def _directions(z: Tensor) -> Tensor:
+    z = z.double()
+    sizes = z.abs().amax(1, keepdim=True)
+    z = torch.cat([z / torch.where(sizes > 0, sizes, 1), (sizes == 0).double()], 1)
+    return z / z.norm(dim=1, keepdim=True)
