@@ -1,8 +1,33 @@
 """Judgements that fit or call models."""
 
+from fnunsup.evaluate.breakdowns import by_subgroup, robustness, sensitive_probe
 from fnunsup.evaluate.cards import model_card
 from fnunsup.evaluate.choosing import KComparison, choose_k
 from fnunsup.evaluate.clusterers import Clusterer
+from fnunsup.evaluate.extraction import features
+from fnunsup.evaluate.few_labels import label_curve, stratified_rows
+from fnunsup.evaluate.fine_tuning import FineTuned, fine_tune
+from fnunsup.evaluate.linear import LinearProbe, linear_probe
+from fnunsup.evaluate.neighbors import NeighborProbe, knn_probe
 from fnunsup.evaluate.resampling import Stability, stability
 
-__all__ = ["Clusterer", "KComparison", "Stability", "choose_k", "model_card", "stability"]
+__all__ = [
+    "Clusterer",
+    "FineTuned",
+    "KComparison",
+    "LinearProbe",
+    "NeighborProbe",
+    "Stability",
+    "by_subgroup",
+    "choose_k",
+    "features",
+    "fine_tune",
+    "knn_probe",
+    "label_curve",
+    "linear_probe",
+    "model_card",
+    "robustness",
+    "sensitive_probe",
+    "stability",
+    "stratified_rows",
+]

@@ -1,6 +1,7 @@
 """Measures of data, clusterings and components, as functions of arrays."""
 
 from fnunsup.metrics.agreement import adjusted_rand, matched_accuracy, normalized_mutual_info
+from fnunsup.metrics.collapse import alignment, effective_rank, uniformity
 from fnunsup.metrics.copying import copying_score, membership_auc
 from fnunsup.metrics.distances import pairwise_distances
 from fnunsup.metrics.distributions import frechet_distance, kernel_distance, mmd, sliced_wasserstein
@@ -18,12 +19,14 @@ __all__ = [
     "adjusted_rand",
     "align_components",
     "align_labels",
+    "alignment",
     "amari_index",
     "calinski_harabasz",
     "continuity",
     "copying_score",
     "cumulants",
     "davies_bouldin",
+    "effective_rank",
     "frechet_distance",
     "kernel_distance",
     "matched_accuracy",
@@ -39,5 +42,6 @@ __all__ = [
     "silhouette",
     "sliced_wasserstein",
     "trustworthiness",
+    "uniformity",
     "within_squares",
 ]

@@ -4,6 +4,7 @@ They take no params and no keys, and noise is an argument, so each can be tested
 ordinary `nn.Module` code. Integer and half-precision inputs are computed in float32 or wider."""
 
 from fnunsup.objectives.adversarial import critic_loss, generator_loss, gradient_penalty, minimax, r1_penalty
+from fnunsup.objectives.classification import class_cross_entropy
 from fnunsup.objectives.clustering import em_bound, kmeans_j, nearest_center
 from fnunsup.objectives.contrastive import info_nce, nt_xent
 from fnunsup.objectives.denoising import convert_prediction, flow_matching, min_snr_weight, noise_prediction
@@ -24,6 +25,7 @@ from fnunsup.objectives.variational import (
 __all__ = [
     "barlow_twins",
     "byol",
+    "class_cross_entropy",
     "cluster_kl",
     "contraction",
     "convert_prediction",

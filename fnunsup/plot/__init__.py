@@ -6,10 +6,12 @@ from fnunsup.plot.experiments import curves, differences, sensitivity
 from fnunsup.plot.heat_maps import biclusters, heat_map
 from fnunsup.plot.maps import u_matrix
 from fnunsup.plot.pictures import images
+from fnunsup.plot.probes import accuracies, label_curves
 from fnunsup.plot.projections import biplot, scree
 from fnunsup.plot.timelines import timeline
 
 __all__ = [
+    "accuracies",
     "biclusters",
     "biplot",
     "curves",
@@ -20,6 +22,7 @@ __all__ = [
     "images",
     "k_comparison",
     "k_distances",
+    "label_curves",
     "scree",
     "sensitivity",
     "timeline",
