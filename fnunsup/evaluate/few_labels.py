@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,7 +73,7 @@ def label_curve(
     for count in sorted(set(counts)):
         draws = [scores(count, *own) for own in (keys[:1] if count == len(rows.x) else keys)]
         plain, balanced = (stats.mean(values, level=level) for values in zip(*draws, strict=True))
-        table.append((count, *plain, *balanced, len(draws)))
+        table.append((count, *np.clip([*plain, *balanced], 0, 1), len(draws)))
     names = [prefix + name for prefix in ("", "balanced_") for name in ("accuracy", "low", "high")]
     return pandas.DataFrame(table, columns=["labels", *names, "repeats"])
 

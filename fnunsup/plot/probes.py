@@ -33,7 +33,8 @@ def accuracies(
     tables: "DataFrame | Mapping[str, DataFrame]", *, balanced: bool = False, ax: "Axes | None" = None
 ) -> "Axes":
     """Each row of `robustness`, `by_subgroup` or `sensitive_probe`, with its interval and any chance level."""
-    named, ax, lines = _named(tables), _style.axes(ax), []
+    named, ax = _named(tables), _style.axes(ax)
+    lines: list[Any] = []
     places: dict[str, int] = {}
     for i, table in enumerate(named.values()):
         rows = [places.setdefault(name, len(places)) for name in _row_names(table)]
@@ -59,7 +60,7 @@ def _named(tables: Any) -> dict[str, Any]:
 
 def _bars(table: "DataFrame", balanced: bool) -> tuple[np.ndarray, np.ndarray]:
     center, low, high = (table[("balanced_" if balanced else "") + name] for name in ("accuracy", "low", "high"))
-    return center.to_numpy(), np.stack([center - low.clip(0), high.clip(upper=1) - center])
+    return center.to_numpy(), np.stack([center - low, high - center])
 
 
 def _row_names(table: "DataFrame") -> list[str]:

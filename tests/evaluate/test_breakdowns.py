@@ -35,7 +35,7 @@ def test_the_probe_of_a_label_curve_sees_only_its_budget():
     assert [len(rows) for rows in seen] == [6, 6, 6, 40]
     assert table[["labels", "repeats"]].values.tolist() == [[6, 3], [40, 1]]
     scores = [rows.mean().item() / 40 for rows in seen[:3]]
-    expected = np.mean(scores), *stats.ttest_1samp(scores, 0).confidence_interval()
+    expected = np.clip([np.mean(scores), *stats.ttest_1samp(scores, 0).confidence_interval()], 0, 1)
     assert table.loc[0, ["accuracy", "low", "high"]].tolist() == pytest.approx(expected)
     assert np.isnan(table.low[1]) and table.balanced_accuracy.tolist() == [0.5, 0.5]
 

@@ -17,11 +17,11 @@ Y = Y.clamp(max=2)  # one class is twice the others
 TRAIN, TEST = (X[:200], Y[:200]), (X[200:], Y[200:])
 
 
-def peer(train, x, penalty, class_weight=None):
+def peer(train, x, penalty, class_weight=None, solver="newton-cholesky"):
     scaler = StandardScaler().fit(train[0].double().numpy())
     binary = 2 if len(train[1].unique()) == 2 else 1  # it then fits the difference of our two columns
     C = binary / (penalty * len(train[0]))
-    model = LogisticRegression(C=C, class_weight=class_weight, solver="newton-cholesky", tol=1e-10)
+    model = LogisticRegression(C=C, class_weight=class_weight, solver=solver, tol=1e-10)
     model.fit(scaler.transform(train[0].double().numpy()), train[1].numpy())
     return model.predict_proba(scaler.transform(x.double().numpy()))
 
@@ -67,7 +67,7 @@ def test_it_converges_in_few_passes_on_correlated_and_constant_features(rows, mo
     np.testing.assert_allclose(probe.probabilities(x), peer(train, x, 1e-3), atol=1e-3)
 
 
-def test_more_classes_than_the_preconditioner_has_room_for():
+def test_many_classes_and_few_features():
     x, y = blobs(400, 2, 40)
     probe = linear_probe(KEY, (x, y), (x, y), penalty=1e-2)
     np.testing.assert_allclose(probe.probabilities(x), peer((x, y), x, 1e-2), atol=3e-4)
@@ -163,4 +163,8 @@ def test_bad_input(change, message):
 def test_fashion_pixels(fashion_folder):
     train, test = fu.data.fashion_mnist(fashion_folder)
     assert linear_probe(KEY, train, test).accuracy == pytest.approx(0.844, abs=0.005)
-    assert linear_probe(KEY, fu.tree.take(train, slice(600)), test).accuracy == pytest.approx(0.785, abs=0.015)
+    few = train.x[:600].flatten(1), train.y[:600]
+    probe = linear_probe(KEY, few, (test.x.flatten(1), test.y))
+    assert probe.accuracy == pytest.approx(0.785, abs=0.015)
+    expected = peer(few, test.x.flatten(1), probe.penalty, solver="newton-cg")
+    assert np.abs(probe.probabilities(test.x).numpy() - expected).max() < 2e-3
