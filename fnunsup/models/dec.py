@@ -3,8 +3,9 @@
 Codes get soft assignments q_ij ∝ 1 / (1 + ‖z_i − c_j‖²). The encoder and the centres minimise KL(p ‖ q)
 against the sharper targets p_ij ∝ q_ij² / f_j, where f_j is the mean of q_ij over the data.
 
-A minibatch cannot supply f, so it is kept in the params: exact at the start, and then moved toward each batch's
-mean by the batch's share of the rows. It remembers about an epoch, and without minibatches it is the paper's f.
+The targets are held still for an interval of steps. No table of them is stored: they come from a frozen copy of
+the encoder and the centres. A minibatch cannot supply f, so that is exact at the start, and then moves toward
+each batch's mean by the batch's share of the rows. It remembers about an epoch, and is exact for a full batch.
 
 The metrics are "kl", "confidence" (the largest q of a row), and "error" if the decoder is trained too.
 """
@@ -15,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, nn, optim, random
+from fnunsup import _checks, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast
 from fnunsup.models import autoencoder, kmeans
 from fnunsup.models._blockwise import blockwise, checked
@@ -31,25 +32,25 @@ Model = autoencoder.Model
 
 
 class Params(NamedTuple):
-    """The functions of `autoencoder` take these too. `buffers` holds the "frequencies" f and the count of "rows"."""
+    """The functions of `autoencoder` take these too. `algorithm` fills `buffers` with the source of its targets."""
 
     encoder: Tree
     decoder: Tree
     centers: Float[Tensor, "k latent"]
-    buffers: dict[str, Tensor]
+    buffers: Tree = ()
 
 
 def init(model: Model, pretrained: autoencoder.Params, key: Key, x: Any, k: int, **options: Any) -> Params:
     """A trained autoencoder, with the centres that k-means finds among its codes. `options` go to `kmeans.fit`."""
     codes = autoencoder.encode(model, pretrained, x).flatten(1)
-    centers = kmeans.fit(key, codes, k, **options).centers
-    q = blockwise(lambda z: student_assignments(centers, z).exp(), codes, width=k)
-    return Params(pretrained.encoder, pretrained.decoder, centers, _buffers(q))
+    return Params(pretrained.encoder, pretrained.decoder, kmeans.fit(key, codes, k, **options).centers)
 
 
 def probabilities(model: Model, params: Params, x: Any) -> Float[Tensor, "rows k"]:
     """The soft assignments q."""
-    return blockwise(lambda x: _log_q(model, params, autoencoder.scaled(model, x)).exp(), checked(x))
+    return blockwise(
+        lambda x: _log_q(model, params.encoder, params.centers, autoencoder.scaled(model, x)).exp(), checked(x)
+    )
 
 
 def assign(model: Model, params: Params, x: Any) -> Tensor:
@@ -58,65 +59,73 @@ def assign(model: Model, params: Params, x: Any) -> Tensor:
 
 
 def algorithm(
-    model: Model, optimizer: optim.Optimizer, *, augment: Change | None = None, reconstruction: Scalar | None = None
+    model: Model,
+    optimizer: optim.Optimizer,
+    *,
+    interval: Scalar = 140,
+    augment: Change | None = None,
+    reconstruction: Scalar | None = None,
 ) -> Algorithm:
     """Refine the `params` from `init`. Targets come from the clean rows, with the encoder in inference mode.
 
     Args:
+        interval: The steps for which the targets are held still.
         augment: `fn(key, x)`. The changed rows are trained toward the targets of the clean ones (Guo et al., 2018).
         reconstruction: The weight of the autoencoder's error (Guo et al., 2017). Without one the decoder is left
             as it was, and no longer matches the encoder.
     """
+    _checks.within("interval", interval, 1)
     check_changes(augment=augment)
     if reconstruction is not None:
         _checks.within("reconstruction", reconstruction, 0)
 
-    def loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Params]:
-        augment_key, encoder_key, decoder_key = random.split(key, 3)
-        x = autoencoder.scaled(model, x)
-        log_q = _log_q(model, params, x).detach()
-        rows, frequencies = params.buffers["rows"], params.buffers["frequencies"]
-        share = (len(x) / rows.to(frequencies.dtype)).clamp(max=1)
-        frequencies = frequencies + share * (log_q.exp().to(frequencies.dtype).mean(0) - frequencies)
-        x = changed(augment, augment_key, x)
-        code, encoder = nn.forward(model.encoder, params.encoder, x, encoder_key)
-        losses = cluster_kl(params.centers, code.flatten(1), sharpened_targets(log_q, frequencies))
-        info, decoder = {"kl": losses, "confidence": log_q.amax(1).exp()}, params.decoder
+    def scored(params: Params, x: Tensor, targets: Tensor, *keys: Key | None) -> tuple[Tensor, Info, Params]:
+        code, encoder = nn.forward(model.encoder, params.encoder, x, keys[0])
+        losses = cluster_kl(params.centers, code.flatten(1), targets)
+        confidence = student_assignments(params.centers.detach(), code.detach().flatten(1)).amax(1).exp()
+        info, decoder = {"kl": losses, "confidence": confidence}, params.decoder
         if reconstruction is not None:
-            output, decoder = nn.forward(model.decoder, decoder, code, decoder_key)
+            output, decoder = nn.forward(model.decoder, decoder, code, keys[1])
             info["error"] = reconstruction_error(output, x, model.loss)
             losses = losses + cast(reconstruction, losses) * info["error"]
-        return losses, info, Params(encoder, decoder, params.centers, {"frequencies": frequencies, "rows": rows})
+        return losses, info, params._replace(encoder=encoder, decoder=decoder)
+
+    def loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Params]:
+        (augment_key, *keys), x, old = random.split(key, 3), autoencoder.scaled(model, x), params.buffers
+        due = old["age"] >= interval
+        frozen = tree.map(lambda a, b: torch.where(due, a.detach(), b), (params.encoder, params.centers), old["frozen"])
+        log_q = _log_q(model, frozen[0], frozen[1], x)
+        share = (len(x) / old["rows"].double()).clamp(max=1)
+        frequencies = torch.lerp(old["frequencies"], log_q.double().exp().mean(0), share)
+        params = params._replace(
+            buffers={**old, "frozen": frozen, "age": torch.where(due, 0, old["age"]) + 1, "frequencies": frequencies}
+        )
+        return scored(params, changed(augment, augment_key, x), sharpened_targets(log_q, frequencies), *keys)
 
     def evaluate(params: Params, key: Key, x: Tensor) -> Info:
-        _checks.one_array("held_out", x)
-        code = model.encoder.apply(params.encoder, x := autoencoder.scaled(model, x))
-        log_q = student_assignments(params.centers, code.flatten(1))
-        targets = sharpened_targets(log_q, params.buffers["frequencies"])
-        info = {"kl": cluster_kl(params.centers, code.flatten(1), targets), "confidence": log_q.amax(1).exp()}
-        if reconstruction is not None:
-            info["error"] = reconstruction_error(model.decoder.apply(params.decoder, code), x, model.loss)
-        return info
+        autoencoder.check_data(model, x, "held_out")
+        x, (encoder, centers) = autoencoder.scaled(model, x), params.buffers["frozen"]
+        targets = sharpened_targets(_log_q(model, encoder, centers, x), params.buffers["frequencies"])
+        return scored(params, x, targets, None, None)[1]
 
     wrt = ("encoder", "centers") if reconstruction is None else None
     descent = descend(loss, None, optimizer, wrt=wrt, evaluate=evaluate)
 
     def start(key: Key, data: Tensor, params: Params | None = None) -> State:
         if not isinstance(params, Params):
-            raise TypeError(
-                "DEC refines a trained autoencoder; pass params=dec.init(model, pretrained_params, key, x, k)"
-            )
+            raise TypeError("DEC refines a trained autoencoder; pass params=dec.init(model, pretrained, key, x, k)")
         autoencoder.check_data(model, data, "data")
-        # Taken afresh, since the data need not be those that `init` saw.
-        return descent.init(key, data, params._replace(buffers=_buffers(probabilities(model, params, data))))
+        buffers = {
+            "frozen": tree.map(torch.clone, (params.encoder, params.centers)),
+            "age": torch.full((), 0, device=key.device),
+            "rows": torch.full((), len(data), device=key.device),
+            # In float32, a small batch's share of a large data set would be lost to rounding.
+            "frequencies": probabilities(model, params, data).double().mean(0),
+        }
+        return descent.init(key, data, params._replace(buffers=buffers))
 
     return descent._replace(init=start)
 
 
-def _log_q(model: Model, params: Params, x: Tensor) -> Tensor:
-    return student_assignments(params.centers, model.encoder.apply(params.encoder, x).flatten(1))
-
-
-def _buffers(q: Tensor) -> dict[str, Tensor]:
-    # In float32, a small batch's share of a large data set would be lost to rounding.
-    return {"frequencies": q.double().mean(0), "rows": torch.full((), len(q), device=q.device)}
+def _log_q(model: Model, encoder: Tree, centers: Tensor, x: Tensor) -> Tensor:
+    return student_assignments(centers, model.encoder.apply(encoder, x).flatten(1))

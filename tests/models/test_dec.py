@@ -44,14 +44,18 @@ def test_the_objective_is_the_papers():
     assert objectives.sharpened_targets(log_q, torch.tensor([0.0, 0.5, 0.5])).isfinite().all()
 
 
-def test_full_batch_steps_follow_the_papers_gradient():
+@pytest.mark.parametrize("interval", [1, 2])
+def test_full_batch_steps_follow_the_papers_gradient_toward_targets_that_are_held_still(interval):
     params = dec.init(LINEAR, UNCHANGED, KEY, UNEVEN, 2, restarts=1)
-    run = fu.fit(KEY, dec.algorithm(LINEAR, fu.optim.sgd(1.0)), UNEVEN, params=params, steps=3, progress=False)
+    algorithm = dec.algorithm(LINEAR, fu.optim.sgd(1.0), interval=interval)
+    run = fu.fit(KEY, algorithm, UNEVEN, params=params, steps=5, progress=False)
     centers, weight = params.centers, torch.eye(2)
-    for _ in range(3):
+    for step in range(5):
         z = UNEVEN @ weight
         q, gaps = papers_q(centers, z), z[:, None] - centers
-        pulls = 2 * ((papers_p(q) - q) / (1 + gaps.square().sum(2)))[..., None] * gaps / len(z)
+        if step % interval == 0:
+            p = papers_p(q)
+        pulls = 2 * ((p - q) / (1 + gaps.square().sum(2)))[..., None] * gaps / len(z)
         centers, weight = centers + pulls.sum(0), weight - UNEVEN.T @ pulls.sum(1)
     assert_close((run.params.centers, run.params.encoder["weight"]), (centers, weight))
     assert_equal(run.params.decoder, params.decoder)
@@ -75,7 +79,7 @@ def test_it_sharpens_true_clusters_and_can_keep_the_decoder():
     model, adam = autoencoder.mlp(5, [], 2), fu.optim.adam(0.03)
     pretrained = fu.fit(KEY, autoencoder.algorithm(model, adam), x, steps=60, progress=False).params
     start = dec.init(model, pretrained, KEY, x, 3, restarts=2)
-    algorithm = dec.algorithm(model, adam, reconstruction=1.0)
+    algorithm = dec.algorithm(model, adam, interval=10, reconstruction=1.0)
     params = fu.fit(KEY, algorithm, x, params=start, steps=60, batch_size=30, progress=False).params
     assert fu.metrics.adjusted_rand(dec.assign(model, params, x.numpy()), labels) == 1
     before, after = (dec.probabilities(model, p, x).amax(1).mean() for p in (start, params))

@@ -22,15 +22,15 @@ def sparse(activity):
     return autoencoder.algorithm(model, fu.optim.adam(1e-2), sparsity=0.1, activity=activity)
 
 
-def clustering(weight):
+def clustering(interval, weight):
     model = autoencoder.mlp(6, [8], 2)
-    algorithm = dec.algorithm(model, fu.optim.adam(1e-2), augment=noisy(0.1), reconstruction=weight)
+    algorithm = dec.algorithm(model, fu.optim.adam(1e-2), interval=interval, augment=noisy(0.1), reconstruction=weight)
 
     def start(key, data, params=None):  # `dec.init` restarts k-means, which it cannot do under vmap
         if params is None:
             nets_key, centers_key = fu.random.split(key)
             nets = autoencoder.init(model, nets_key)
-            params = dec.Params(*nets, *kmeans.plus_plus(centers_key, autoencoder.encode(model, nets, data), 3), {})
+            params = dec.Params(*nets, *kmeans.plus_plus(centers_key, autoencoder.encode(model, nets, data), 3))
         return algorithm.init(key, data, params)
 
     return algorithm._replace(init=start)
@@ -39,5 +39,5 @@ def clustering(weight):
 CASES = [
     Case("autoencoder", denoising, x, {"std": [0.1, 0.5], "weight": [0.01]}, batch_size=16),
     Case("autoencoder-sparse", sparse, x.sigmoid(), {"activity": [0.05, 0.2]}, batch_size=16),
-    Case("dec", clustering, x, {"weight": [0.0, 0.1]}, batch_size=16),
+    Case("dec", clustering, x, {"interval": [1, 4], "weight": [0.1]}, batch_size=16),
 ]
