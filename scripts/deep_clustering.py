@@ -1,0 +1,85 @@
+"""Cluster Fashion-MNIST with a denoising autoencoder and deep embedded clustering, against k-means, over seeds.
+
+Every method is fitted on the training images without their labels, and scored on the test images.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import torch
+
+import fnunsup as fu
+from fnunsup.data import augment
+from fnunsup.models import autoencoder, dec, kmeans
+from fnunsup.plot._style import COLORS
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", type=Path, help="a folder with Fashion-MNIST's IDX files (default: found or downloaded)")
+parser.add_argument("--quick", action="store_true", help="a few images and steps")
+parser.add_argument("--out", type=Path, default=Path("out/deep_clustering"), help="folder for figures and metrics.json")
+args = parser.parse_args()
+args.out.mkdir(parents=True, exist_ok=True)
+K = 10
+seeds, steps, rows = (2, 20, 1000) if args.quick else (3, 2100, None)
+train, test = (fu.tree.take(part, slice(rows)) for part in fu.data.fashion_mnist(args.data))
+
+
+def evened(images):
+    """Half the size, with dark pixels lifted and one overall brightness, so that shape counts for more than shade."""
+    small = torch.nn.functional.avg_pool2d(images.sqrt(), 2)
+    return small / small.square().mean((1, 2, 3), keepdim=True).sqrt()
+
+
+x, x_test = evened(train.x), evened(test.x)
+model = autoencoder.mlp((1, 14, 14), [256, 128], 10, activation=fu.nn.silu)
+damage = augment.compose(augment.crop_resize(0.25), augment.cutout(0.3))
+denoise = autoencoder.algorithm(model, fu.optim.adam(fu.optim.warmup_cosine(5e-3, steps // 20, steps)), corrupt=damage)
+pretrained = fu.sweep(lambda: denoise, x, seeds=seeds, steps=steps, batch_size=256)
+
+keys = [fu.random.key(seed) for seed in range(seeds)]
+starts = [dec.init(model, run.params, key, x, K, search=False) for run, key in zip(pretrained, keys, strict=True)]
+refine = dec.algorithm(model, fu.optim.adam(fu.optim.cosine(1e-3, steps, end=2e-4)), augment=damage)
+runs = fu.sweep(
+    lambda: refine, x, params=lambda config: starts[config["seed"]], seeds=seeds, steps=steps, batch_size=256
+)
+
+
+def by_kmeans(x, x_test):
+    fits = [kmeans.fit(key, x.flatten(1), K, restarts=4, tol=1e-5, search=False) for key in keys]
+    return [kmeans.assign(params, x_test.flatten(1)) for params in fits]
+
+
+methods = {  # by the prefix of their metrics
+    "kmeans_": ("k-means,\nraw pixels", by_kmeans(train.x, test.x)),
+    "evened_kmeans_": ("k-means,\nevened pixels", by_kmeans(x, x_test)),
+    "autoencoder_": ("autoencoder,\nthen k-means", [dec.assign(model, params, x_test) for params in starts]),
+    "": ("DEC", [dec.assign(model, run.params, x_test) for run in runs]),
+}
+measures = {"accuracy": fu.metrics.matched_accuracy, "nmi": fu.metrics.normalized_mutual_info}
+scores = pd.DataFrame(
+    {
+        prefix + name: [measure(clusters, test.y) for clusters in by_seed]
+        for prefix, (_, by_seed) in methods.items()
+        for name, measure in measures.items()
+    }
+)
+(args.out / "metrics.json").write_text(json.dumps(scores.mean().to_dict(), indent=2))
+print(scores.T.add_prefix("seed ").assign(mean=scores.mean()).round(3))
+
+figure, axes = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
+for ax, name, label in zip(axes, measures, ["accuracy", "normalised mutual information"], strict=True):
+    own, names = scores[[prefix + name for prefix in methods]], [title for title, _ in methods.values()]
+    dots = ax.plot(names, own.T.to_numpy(), "o", color=COLORS[0], alpha=0.6)
+    means = ax.plot(names, own.mean().to_numpy(), "_", color=COLORS[3], markersize=30, markeredgewidth=2)
+    ax.legend([dots[0], means[0]], ["one seed", "mean"], loc="lower right", markerscale=0.7)
+    ax.set(ylabel=f"{label} on the test images", xmargin=0.15)
+figure.savefig(args.out / "scores.png", dpi=110)
+
+likeliest = dec.probabilities(model, runs[0].params, x_test).topk(12, dim=0).indices.T
+ax = fu.plot.images(test.x[likeliest.flatten()], columns=12)
+ax.set_title("DEC, seed 0: a row of the likeliest test images for each cluster")
+ax.figure.savefig(args.out / "clusters.png", dpi=130)
+print(f"Figures and metrics.json are in {args.out}")

@@ -1,0 +1,73 @@
+"""Fill in the hidden 75% of Fashion-MNIST's 4 × 4 patches with masked autoencoders trained at three mask ratios."""
+
+import argparse
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import torch
+
+import fnunsup as fu
+from fnunsup.models import mae
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", type=Path, help="a folder with Fashion-MNIST's IDX files (default: found or downloaded)")
+parser.add_argument("--quick", action="store_true", help="a few images and steps")
+parser.add_argument("--out", type=Path, default=Path("out/masked_images"), help="folder for figures and metrics.json")
+args = parser.parse_args()
+args.out.mkdir(parents=True, exist_ok=True)
+RATIO, RATIOS = 0.75, [0.5, 0.75, 0.9]
+steps, rows = (10, 100) if args.quick else (1400, 1000)
+
+train, test = (part.x for part in fu.data.fashion_mnist(args.data))
+train, validation = train[rows:], train[:rows]
+if args.quick:
+    train, test = train[:5000], test[:300]
+model = mae.vit((1, 28, 28), 4, width=64, depth=2, heads=4, decoder_width=32, hidden=128)
+
+
+def experiment(ratio):
+    optimizer = fu.optim.adamw(fu.optim.warmup_cosine(5e-3, steps // 10, steps), b2=0.95)
+    return mae.algorithm(model, optimizer, ratio=ratio, held_out_ratio=RATIO)
+
+
+def linear_guesses(x, hidden):
+    """The mean of the hidden pixels given the visible, under one Gaussian with the training images' covariance."""
+    mean, covariance = train.flatten(1).mean(0), train.flatten(1).T.cov() + 1e-3 * torch.eye(784)
+    guesses = []
+    for image, seen in zip(x.flatten(1), ~hidden.flatten(1), strict=True):
+        rows = covariance[seen]
+        guesses.append(mean + torch.linalg.solve(rows[:, seen], (image - mean)[seen]) @ rows)
+    return torch.stack(guesses).view_as(x)
+
+
+options = {"steps": steps, "every": steps // 5, "batch_size": 32, "held_out": validation}
+runs = fu.sweep(experiment, train, seeds=1, static={"ratio": RATIOS}, **options)
+
+visible = mae.choose_visible(model, fu.random.key(1), len(test), RATIO)
+hidden = mae.hidden_pixels(model, visible)
+guesses = {f"ratio={run.config['ratio']}/masked": mae.reconstruct(model, run.params, test, visible) for run in runs}
+guesses["masked"] = guesses[f"ratio={RATIO}/masked"]
+guesses["linear"] = linear_guesses(test, hidden)
+guesses["mean_image"] = train.mean(0).expand_as(test)
+metrics = {f"{name}_mse": fu.objectives.masked_mse(x, test, hidden).mean().item() for name, x in guesses.items()}
+(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
+print(json.dumps(metrics, indent=2))
+
+shown = {
+    "Test images": test,
+    "What the model is given": torch.full_like(test, 0.5),
+    f"Masked autoencoder: error {metrics['masked_mse']:.4f}": guesses["masked"],
+    f"Linear prediction: error {metrics['linear_mse']:.4f}": guesses["linear"],
+    f"Mean image: error {metrics['mean_image_mse']:.4f}": guesses["mean_image"],
+}
+figure, axes = plt.subplots(len(shown), figsize=(11, 6.5), layout="constrained")
+for ax, (title, x) in zip(axes, shown.items(), strict=True):
+    fu.plot.images(x[:12].where(hidden[:12], test[:12]), columns=12, limits=(0, 1), ax=ax).set_title(title)
+figure.savefig(args.out / "reconstructions.png", dpi=110)
+
+ax = fu.plot.curves(runs, "val/loss")
+ax.set(ylabel="mean squared error of hidden pixels", title=f"Validation images, {RATIO:.0%} hidden")
+ax.get_legend().set_title("share hidden in training")
+ax.figure.savefig(args.out / "ratios.png", dpi=110)
+print(f"Figures and metrics.json are in {args.out}")
