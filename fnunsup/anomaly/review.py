@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _NUMBERS = ["rank", "first_row", "last_row", "peak", "threshold"]
 _TEXTS = ["machine", "regime", "start", "end", "sensor", "verdict", "note"]
+_LEADING = ["rank", *_TEXTS]
 _VERDICTS = ["fault", "false alarm", "unsure", ""]
 # Words that a spreadsheet turns into a truth value or a date.
 _NOT_TEXT = re.compile(r"(?i)true$|false$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d")
@@ -32,8 +33,7 @@ def write(events: "DataFrame", path: str | PathLike[str]) -> None:
     if absent := [name for name in _NUMBERS[1:] if name not in events]:
         raise ValueError(f"`events` lacks the columns {absent}; pass the table that anomaly.events gives")
     table = events.assign(rank=np.arange(1, len(events) + 1), **{name: "" for name in _TEXTS if name not in events})
-    first = ["rank", *_TEXTS]
-    table = table[first + [name for name in table if name not in first]]
+    table = table[_LEADING + [name for name in table if name not in _LEADING]]
     if path.exists() and not _untouched(path, len(table.columns)):
         raise FileExistsError(f"{path} has a reviewer's work in it, or is no queue; write to a new file")
     for name in table:
@@ -48,6 +48,11 @@ def read(path: str | PathLike[str], **options: Any) -> "DataFrame":
 
     A verdict is "fault", "false alarm", "unsure" or empty, in any letter case.
     """
+    import pandas as pd
+
+    header, *rows = _lines(Path(path).expanduser())
+    if not rows and header[: len(_LEADING)] == _LEADING:  # a quiet spell, which the reader would refuse
+        return pd.DataFrame(columns=_NUMBERS + _TEXTS).astype(dict.fromkeys(_NUMBERS, float))
     queue = read_table(path, text=_TEXTS, columns=_NUMBERS, **options)
     for name in _TEXTS:
         queue[name] = queue[name].map(lambda text: text[1:].removesuffix("'") if text.startswith("'") else text)
@@ -73,7 +78,9 @@ def next_thresholds(
     rows = [tuple(map(str, row)) for row in queue[columns].itertuples(index=False)]
     names = {key: tuple(map(str, key if isinstance(key, tuple) else [key])) for key in current}
     if unknown := sorted(set(rows) - set(names.values())):
-        raise ValueError(f"the queue has the {columns} {unknown}, but `current` has thresholds only for {list(current)}")
+        raise ValueError(
+            f"the queue has the {columns} {unknown}, but `current` has thresholds only for {list(current)}"
+        )
     return {
         key: next_threshold(queue.loc[[row == name for row in rows]], current[key], miss=miss, false_alarm=false_alarm)
         for key, name in names.items()
@@ -99,7 +106,11 @@ def _guarded(value: Any) -> str:
 
 def _untouched(path: Path, columns: int) -> bool:
     """Whether the file is laid out as `write` left it. One that a spreadsheet saved in another way counts as work."""
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        header, *rows = list(csv.reader(file)) or [[]]
-    same = header[: len(_TEXTS) + 1] == ["rank", *_TEXTS] and all(len(row) == columns for row in [header, *rows])
+    header, *rows = _lines(path)
+    same = header[: len(_LEADING)] == _LEADING and all(len(row) == columns for row in [header, *rows])
     return same and not any(row[header.index("verdict")] or row[header.index("note")] for row in rows)
+
+
+def _lines(path: Path) -> list[list[str]]:
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        return list(csv.reader(file)) or [[]]

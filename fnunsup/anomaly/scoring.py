@@ -71,7 +71,9 @@ def at_rows(scores: Scores, last: Any, rows: int) -> Scores:
     """The scores of windows, each put at its `last` row. The other of the `rows` are NaN: they have no score."""
     last = torch.as_tensor(_series.numbers(last, "last", len(scores.values)), device=scores.values.device).long()
     if last.min() < 0 or last.max() >= _checks.count("rows", rows):
-        raise ValueError(f"`last` must hold row numbers from 0 to {rows - 1}, not {int(last.min())} to {int(last.max())}")
+        raise ValueError(
+            f"`last` must hold row numbers from 0 to {rows - 1}, not {int(last.min())} to {int(last.max())}"
+        )
     return Scores(*(x.new_full((rows, *x.shape[1:]), torch.nan).index_copy(0, last, x) for x in scores))
 
 

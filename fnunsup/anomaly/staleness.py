@@ -32,7 +32,7 @@ def drift(reference: Any, recent: Any, threshold: float, *, factor: float = 2.0,
     old, new = _series.numbers(reference, "reference"), _series.numbers(recent, "recent")
     _checks.within("threshold", threshold, -np.inf)
     _checks.within("factor", factor, 1)
-    _checks.within("level", level, 0.001, 1)
+    _checks.within("level", level, 0.002, 1)  # the test cannot give a smaller p
     size = min(len(old), len(new)) // _BLOCKS
     if size < _SHORTEST_BLOCK:
         raise ValueError(
@@ -42,7 +42,7 @@ def drift(reference: Any, recent: Any, threshold: float, *, factor: float = 2.0,
     for cut in float(threshold), np.quantile(old, 0.75, method="higher"):
         before, after = old > cut, new > cut
         blocks = _block_counts(before, size), _block_counts(after, size)
-        test = permutation_test(blocks, lambda a, b, axis: a.mean(axis) - b.mean(axis), vectorized=True, rng=0)
+        test = permutation_test(blocks, lambda a, b, axis: a.mean(axis) - b.mean(axis), n_resamples=3999, rng=0)
         p_values.append(min(1.0, 2 * float(test.pvalue)))  # two tests
         rates += [float(before.mean()), float(after.mean())]
         stale |= p_values[-1] < level and max(rates[-2:]) > factor * min(rates[-2:])

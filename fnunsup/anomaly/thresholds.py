@@ -36,7 +36,7 @@ def by_rate(scores: Any, rate: float) -> float:
     rank = len(values) - math.floor((len(values) + 1) * float(rate) * (1 + 1e-12))
     if rank >= len(values):
         raise ValueError(
-            f"{len(values)} scores cannot show a `rate` of {rate:g}; pass {math.ceil(1 / rate) - 1} or more, or raise it"
+            f"{len(values)} scores cannot show a `rate` of {rate:g}; pass {math.ceil(1 / rate) - 1}, or raise it"
         )
     return float(np.partition(values, max(rank, 0))[max(rank, 0)])
 
@@ -46,7 +46,9 @@ def by_cost(scores: Any, labels: Any, *, miss: float, false_alarm: float) -> flo
     values = _series.numbers(scores, "scores")
     faulty = _series.flags(labels, "labels", len(values))
     if faulty.all() or not faulty.any():
-        raise ValueError("`labels` must have both faults and normal rows to weigh; with normal rows only, use `by_rate`")
+        raise ValueError(
+            "`labels` must have both faults and normal rows to weigh; with normal rows only, use `by_rate`"
+        )
     return cheapest(values, faulty, miss, false_alarm)
 
 

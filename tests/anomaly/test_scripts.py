@@ -1,0 +1,79 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import fnunsup as fu
+from fnunsup import anomaly
+from fnunsup.data import standardize
+from fnunsup.models import pca
+from tests.helpers import normal, run_script
+
+pytestmark = pytest.mark.slow
+OWN = ["--quick", "--time", "when", "--label", "broken", "--train-rows", "200", "--ignore", "site"]
+
+
+def test_the_t_squared_row_of_skab(real_data):
+    alarms, labels = [], []
+    for path in sorted((real_data / "skab").glob("[ov]*/*.csv")):
+        table = fu.data.read_table(path, time="datetime")
+        x = table.drop(columns=["datetime", "anomaly", "changepoint"])
+        z = standardize.transform(standardize.fit(x[:400]), x)
+        scores = anomaly.t_squared(pca.fit(z[:400]), z[400:]).values
+        alarms.append(anomaly.alarms(anomaly.sustained(scores, 3, 5), 2 * 27.3454))
+        labels.append(table.anomaly[400:])
+    counts = anomaly.pointwise(torch.cat(alarms), pd.concat(labels))[["tp", "fp", "fn", "tn"]]
+    assert counts.iloc[0].tolist() == [7331, 2119, 5440, 8911]
+
+
+def test_quick_mode_follows_the_protocol(real_data, tmp_path):
+    metrics = run_script("pump.py", tmp_path, "--quick", "--data", real_data / "skab")
+    assert [metrics[f"T², leaderboard/{name}"] for name in ("tp", "fp", "fn", "tn")] == [7331, 2119, 5440, 8911]
+    predictions = pd.read_csv(tmp_path / "predictions.csv")
+    assert list(predictions) == ["file", "row", "seed", "alarm"] and len(predictions) == 2 * 23_801
+    hits = sum(
+        own.alarm.to_numpy() @ pd.read_csv(real_data / "skab" / file, sep=";").anomaly[own.row].to_numpy()
+        for file, own in predictions.groupby("file")
+    )
+    assert hits / 2 == metrics["autoencoder/tp"]
+
+
+def own_file(seed):
+    table = pd.DataFrame(normal(seed, 500, 3).numpy(), columns=list("pqr")).assign(site="north", broken=0)
+    table.loc[380:449, "p"] += 4
+    table.loc[380:449, "broken"] = 1
+    return table
+
+
+def run_on(folder, files):
+    (folder / "data").mkdir(parents=True)
+    for name, table in files.items():
+        dated = table.assign(when=pd.date_range("2024-05-13", periods=len(table), freq="min"))
+        dated.to_csv(folder / "data" / name, sep="\t" if name.endswith("tsv") else ",", index=False)
+    metrics = run_script("pump.py", folder / "out", "--data", folder / "data", *OWN)
+    alarms = pd.read_csv(folder / "out" / "predictions.csv").query("file == 'a.csv' and alarm == 1")
+    return metrics, alarms[["seed", "row"]].to_numpy()
+
+
+def test_a_file_is_judged_without_its_labels_or_a_clock(tmp_path):
+    a, others = own_file(0), {"b.tsv": own_file(1), "c.csv": own_file(2).iloc[:, ::-1]}
+    metrics, alarms = run_on(tmp_path / "first", {"a.csv": a, **others})
+    assert metrics["autoencoder/f1"] > 0.8 and len(alarms) > 100
+    longer = pd.concat([a[:300], own_file(3)[:150], a[300:]])
+    _, shifted = run_on(tmp_path / "second", {"a.csv": longer.assign(broken=1 - longer.broken), **others})
+    np.testing.assert_array_equal(shifted, alarms + np.array([0, 150]))
+
+
+def test_a_single_file_with_missing_readings(tmp_path):
+    table = own_file(0)
+    table.loc[[10, 250, 251], "q"] = np.nan
+    metrics, _ = run_on(tmp_path, {"a.csv": table})
+    assert metrics["unscored_rows"] == 2 + 3 and metrics["autoencoder/recall"] == 1
+    assert (tmp_path / "out" / "timelines" / "a.png").exists()
+
+
+def test_the_fleet_script(tmp_path):
+    metrics = run_script("fleet.py", tmp_path, "--quick")
+    assert metrics["persistence and context/lead_hours"] > metrics["single rows/lead_hours"]
+    assert metrics["calibration/brier"] < metrics["calibration/constant_brier"]
+    assert {path.name for path in tmp_path.glob("*.png")} == {"latent.png", "timelines.png"}
