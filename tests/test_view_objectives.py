@@ -92,6 +92,7 @@ def test_a_row_with_no_negative_left_has_no_loss_and_no_gradient(blocks):
     assert_equal(grad(total)(X), torch.zeros_like(X))
 
 
+@pytest.mark.slow
 def test_blocks_have_the_derivatives_of_the_loops_under_every_transform(monkeypatch):
     monkeypatch.setattr(contrastive, "_BLOCK", 70)
     x, y, temperatures = X.double(), Y.double(), tensor([0.3, 0.7]).double()

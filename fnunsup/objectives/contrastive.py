@@ -12,7 +12,7 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.objectives import _arguments, _codes
-from fnunsup.objectives._recompute import recomputed
+from fnunsup.objectives._blockwise import blockwise
 
 _BLOCK = 1 << 22  # similarities held at once, by each run
 
@@ -71,28 +71,19 @@ def _cross_entropy(queries: Tensor, keys: Tensor, negatives: Tensor, temperature
     _arguments.one_number("temperature", temperature)
     _checks.within("temperature", temperature, 0, open_low=True)
     scaled = queries / cast(temperature, queries)
-    size = max(1, _BLOCK // len(negatives))
-    if len(scaled) <= size:
-        rivals = _log_sum(scaled, negatives, *groups)
-    else:
-        own_groups = [(part, groups[1]) for part in groups[0].split(size)] if groups else None
-        rivals = torch.cat(
-            [
-                recomputed(_log_sum, block, negatives, *(own_groups[i] if own_groups else ()))
-                for i, block in enumerate(scaled.split(size))
-            ]
-        )
+
+    def log_sum(scaled: Tensor, *others: Tensor) -> Tensor:
+        *groups, negatives = others
+        # Autocast would round the product to half precision here, but not when it is computed again.
+        with torch.autocast(scaled.device.type, enabled=False):
+            logits = scaled @ negatives.T
+        if groups:
+            # Finite, so that a row with no negative left has a loss of 0 and no NaN in its gradient.
+            logits = logits.masked_fill(groups[0][:, None] == groups[1], torch.finfo(logits.dtype).min / 2)
+        return logits.logsumexp(1)
+
+    rivals = blockwise(log_sum, max(1, _BLOCK // len(negatives)), [scaled, *groups[:1]], [*groups[1:], negatives])
     return F.softplus(rivals - (scaled * keys).sum(1), threshold=40)
-
-
-def _log_sum(scaled: Tensor, negatives: Tensor, *groups: Tensor) -> Tensor:
-    # Autocast would round the product to half precision here, but not when it is recomputed.
-    with torch.autocast(scaled.device.type, enabled=False):
-        logits = scaled @ negatives.T
-    if groups:
-        # Finite, so that a row with no negative left has a loss of 0 and no NaN in its gradient.
-        logits = logits.masked_fill(groups[0][:, None] == groups[1], torch.finfo(logits.dtype).min / 2)
-    return logits.logsumexp(1)
 
 
 def _checked_groups(name: str, groups: Tensor, rows: int) -> Tensor:
