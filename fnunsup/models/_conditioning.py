@@ -6,7 +6,7 @@ Classes become one-hot vectors. Each of the model's nets then gets the pair `(x,
 input; `nn.conditional` makes such a net from an ordinary one.
 """
 
-from numbers import Integral
+from numbers import Real
 from typing import Any, Protocol
 
 import torch
@@ -59,7 +59,7 @@ def for_rows(model: Conditioned, condition: Any, rows: int, device: torch.device
         return None
     if condition is None:
         raise ValueError(f"this model needs a `condition`: {_wanted(model)}, or one for all rows")
-    if isinstance(condition, Integral | list | tuple | range):
+    if isinstance(condition, Real | list | tuple | range):
         condition = torch.tensor(condition)
     condition = to_tensor(condition, "condition").to(device)
     if condition.shape == (() if model.classes else (model.condition_size,)):

@@ -7,6 +7,7 @@ A conditional model (Mirza and Osindero, 2014) gives the condition to both netwo
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -25,19 +26,20 @@ from fnunsup.tree import Tree
 
 __all__ = ["Model", "Params", "algorithm", "cnn", "evaluate", "init", "mlp", "sample"]
 
+Loss: TypeAlias = str | tuple[Callable[[Tensor, Tensor], Tensor], Callable[[Tensor], Tensor]]
 Judge: TypeAlias = Callable[[Tensor, Tensor], Info]
 
 
 def evaluate(
-    model: Model, params: Params, key: Key, data: Tree, *, loss: str = "non_saturating", judge: Judge | None = None
+    model: Model, params: Params, key: Key, data: Tree, *, loss: Loss = "non_saturating", judge: Judge | None = None
 ) -> Info:
     """The value of the game and the critic's accuracy, on each row and one sample, and what `judge` gives."""
     _conditioning.check(model, data, "held_out")
     x, vector = _rows(model, data)
     game_key, judge_key = random.split(key)
     samples = generate(model, params.generator, game_key, len(x), vector)
-    real, fake = (_conditioning.forward(model.critic, params.critic, rows, vector)[0] for rows in (x, samples))
-    info = {"value": -objectives.critic_loss(real, fake, loss), "accuracy": _accuracy(real, fake, loss)}
+    real, fake = (_scores(model.critic, params.critic, rows, vector)[0] for rows in (x, samples))
+    info = {"value": -_losses(loss)[0](real, fake), "accuracy": _accuracy(real, fake, loss)}
     return info | (judge(generate(model, sampler(params), judge_key, len(x), vector), x) if judge else {})
 
 
@@ -45,7 +47,7 @@ def algorithm(
     model: Model,
     optimizer: optim.Optimizer,
     *,
-    loss: str = "non_saturating",
+    loss: Loss = "non_saturating",
     critic_optimizer: optim.Optimizer | None = None,
     critic_steps: int = 1,
     gradient_penalty: Scalar | None = None,
@@ -57,12 +59,13 @@ def algorithm(
 
     Args:
         loss: "non_saturating", "minimax", "hinge" or "wasserstein". The last needs a penalty or spectral norm.
+            Or a pair of your own, `(fn(real_scores, fake_scores), fn(fake_scores))`, for critic and generator.
         gradient_penalty, r1: The weights of those penalties, which see the critic in inference mode.
         average: The decay of a moving average of the generator, which `sample` then uses.
         judge: `fn(samples, held_out_x)` gives a dict of further held-out metrics, such as mode coverage.
     """
     check_settings(model)
-    _checks.choice("loss", loss, LOSSES)
+    of_critic, of_generator = _losses(loss)
     weights = {name: w for name, w in {"gradient_penalty": gradient_penalty, "r1": r1}.items() if w is not None}
     for name, weight in weights.items():
         _checks.within(name, weight, 0)
@@ -78,9 +81,9 @@ def algorithm(
         x, vector = _rows(model, batch)
         generator_key, real_key, fake_key, mix_key = random.split(key, 4)
         samples = fakes(params, generator_key, x, vector)[0]
-        real, critic = _conditioning.forward(model.critic, params.critic, x, vector, real_key)
-        fake, critic = _conditioning.forward(model.critic, critic, samples, vector, fake_key)
-        losses, info = objectives.critic_loss(real, fake, loss), {"accuracy": _accuracy(real, fake, loss)}
+        real, critic = _scores(model.critic, params.critic, x, vector, real_key)
+        fake, critic = _scores(model.critic, critic, samples, vector, fake_key)
+        losses, info = of_critic(real, fake), {"accuracy": _accuracy(real, fake, loss)}
         for name, weight in weights.items():
             info[name] = _penalty(name, model.critic, params.critic, x, samples, vector, mix_key)
             losses = losses + cast(weight, losses) * info[name]
@@ -90,8 +93,8 @@ def algorithm(
         x, vector = _rows(model, batch)
         generator_key, critic_key = random.split(key)
         samples, generator = fakes(params, generator_key, x, vector)
-        logits = _conditioning.forward(model.critic, params.critic, samples, vector, critic_key)[0]
-        return objectives.generator_loss(logits, loss), {}, {"generator": generator}
+        logits = _scores(model.critic, params.critic, samples, vector, critic_key)[0]
+        return of_generator(logits), {}, {"generator": generator}
 
     critic = descend(critic_loss, None, critic_optimizer or optimizer, wrt="critic")
     game = alternate(
@@ -114,8 +117,15 @@ def algorithm(
         start,
         game.step,
         lambda params, key, data: evaluate(model, params, key, data, loss=loss, judge=judge),
-        _describe.call("gan", game, loss=loss, **weights, average=average),
+        _describe.call("gan", game, loss=loss if isinstance(loss, str) else "custom", **weights, average=average),
     )
+
+
+def _losses(loss: Loss) -> tuple[Callable[[Tensor, Tensor], Tensor], Callable[[Tensor], Tensor]]:
+    if isinstance(loss, tuple) and len(loss) == 2 and all(map(callable, loss)):
+        return loss
+    _checks.choice("loss", loss, LOSSES)
+    return partial(objectives.critic_loss, loss=str(loss)), partial(objectives.generator_loss, loss=str(loss))
 
 
 def _averaging(decay: Scalar) -> Algorithm:
@@ -136,11 +146,20 @@ def _penalty(
     name: str, critic: nn.Net, params: Tree, x: Tensor, samples: Tensor, vector: Tensor | None, key: Key
 ) -> Tensor:
     def score(rows: Tensor) -> Tensor:
-        return _conditioning.forward(critic, params, rows, vector)[0]
+        return _scores(critic, params, rows, vector)[0]
 
     if name == "r1":
         return objectives.r1_penalty(score, x)
     return objectives.gradient_penalty(score, x, samples, random.uniform(key, len(x)))
+
+
+def _scores(
+    critic: nn.Net, params: Tree, x: Tensor, vector: Tensor | None, key: Key | None = None
+) -> tuple[Tensor, Tree]:
+    scores, params = _conditioning.forward(critic, params, x, vector, key)
+    if scores.shape not in ((len(x),), (len(x), 1)):
+        raise ValueError(f"the critic must give one score for each of {len(x)} rows, not shape {tuple(scores.shape)}")
+    return scores.flatten(), params
 
 
 def _rows(model: Model, data: Tree) -> tuple[Tensor, Tensor | None]:
@@ -148,7 +167,7 @@ def _rows(model: Model, data: Tree) -> tuple[Tensor, Tensor | None]:
     return x if model.divide_by == 1 else x / model.divide_by, vector
 
 
-def _accuracy(real: Tensor, fake: Tensor, loss: str) -> Tensor:
+def _accuracy(real: Tensor, fake: Tensor, loss: Loss) -> Tensor:
     if loss == "wasserstein":  # its scores have no zero point, so each pair is ranked
-        return (((real - fake).sign() + 1) / 2).float().flatten()
-    return torch.stack([real > 0, fake <= 0]).float().mean(0).flatten()
+        return (((real - fake).sign() + 1) / 2).float()
+    return torch.stack([real > 0, fake <= 0]).float().mean(0)
