@@ -118,12 +118,16 @@ for row, (stage, run) in zip(axes, stages.items(), strict=True):
 figure.suptitle(f"Simulated: the encoder's codes for the held-out {names[0]}, on two principal components")
 figure.savefig(args.out / "latent.png", dpi=100)
 
-figure, axes = plt.subplots(machines, figsize=(12, 2 * machines), sharex=True, layout="constrained")
+figure, axes = plt.subplots(machines, figsize=(12, 1.6 * machines), sharex=True, layout="constrained")
 threshold = rules["persistence and context"][1]
 for ax, (name, own) in zip(axes, test.groupby("machine"), strict=True):
     context = {"time": own.time, "labels": own.fault, "shares": shares[own.index], "sensors": sensors}
     fu.plot.timeline(level[own.index], threshold, **context, ax=ax).set_title(f"{name}, simulated")
     ax.label_outer()
+    ax.get_legend().remove()
+legend = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
+for handle in figure.legend(legend.values(), legend, loc="outside right upper").get_lines():
+    handle.set_markeredgewidth(6)
 figure.savefig(args.out / "timelines.png", dpi=100)
 
 metrics |= {f"calibration/{name}": calibrated[name] for name in ("ece", "brier", "constant_brier")}
