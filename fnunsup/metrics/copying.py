@@ -18,9 +18,9 @@ from fnunsup.metrics import _sets
 def copying_score(train: Any, held_out: Any, samples: Any, neighbors: int = 5) -> Float[Tensor, ""]:
     """0 on average if the samples are new, and about f if a share f of them are copies of training rows.
 
-    Each sample votes for its nearest real row, in either set, with the weight 1 − d / d′. Here d is its distance to
-    that row and d′ to the `neighbors`-th beyond it, so an exact copy has weight 1. The score is the mean vote of a
-    training row less that of a held-out row, times training rows / samples.
+    Each sample votes for its nearest real row, in either set, with the weight (1 − d / d′)². Here d is its distance to
+    that row and d′ to the `neighbors`-th beyond it, so an exact copy has weight 1 and a new row very little. The score
+    is the mean vote of a training row less that of a held-out row, times training rows / samples.
 
     >>> train, held_out = torch.arange(20.0).view(2, 10, 1)
     >>> copying_score(train, held_out, train[:4]).item()
@@ -58,7 +58,7 @@ def votes_and_distances(train: Tensor, held_out: Tensor, samples: Tensor, neighb
         least = squares.amin(1, keepdim=True)
         tied = squares <= least * _sets.TIED
         beyond = squares.masked_fill(tied, torch.inf).topk(neighbors, largest=False).values[:, -1]
-        votes = votes + ((1 - (least[:, 0] / beyond).sqrt()) / tied.sum(1)) @ tied.double()
+        votes = votes + ((1 - (least[:, 0] / beyond).sqrt()).square() / tied.sum(1)) @ tied.double()
         nearest = nearest.minimum(squares.amin(0))
     return votes / len(samples), nearest.sqrt()
 

@@ -16,7 +16,7 @@ def test_copying_score_by_brute_force(monkeypatch):
     train, held_out, samples = normal(0, 40, 3), normal(1, 25, 3), normal(2, 50, 3)
     distances = cdist(samples, torch.cat([train, held_out]))
     ordered = np.sort(distances)
-    votes = (1 - ordered[:, 0] / ordered[:, 2]) * np.where(distances.argmin(1) < 40, 1, -40 / 25)
+    votes = (1 - ordered[:, 0] / ordered[:, 2]) ** 2 * np.where(distances.argmin(1) < 40, 1, -40 / 25)
     assert copying_score(train, held_out, samples, 2).item() == pytest.approx(votes.mean())
 
 
@@ -33,7 +33,7 @@ def test_copying_score_averages_to_zero_over_all_splits_of_repeated_rows():
 def test_copying_score_is_the_share_of_copies_whatever_the_sizes(n, m, share):
     train, copies = normal(0, n, 50), int(200 * share)
     samples = torch.cat([train[:copies], normal(2, 200 - copies, 50)])
-    assert copying_score(train, normal(1, m, 50), samples).item() == pytest.approx(share, abs=0.04)
+    assert copying_score(train, normal(1, m, 50), samples).item() == pytest.approx(share, abs=0.01)
 
 
 def test_a_row_in_both_sets_is_no_evidence():
