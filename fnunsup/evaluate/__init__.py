@@ -8,26 +8,33 @@ from fnunsup.evaluate.extraction import features
 from fnunsup.evaluate.few_labels import label_curve, stratified_rows
 from fnunsup.evaluate.fine_tuning import FineTuned, fine_tune
 from fnunsup.evaluate.linear import LinearProbe, linear_probe
+from fnunsup.evaluate.memorizing import Memorization, memorization
 from fnunsup.evaluate.neighbors import NeighborProbe, knn_probe
 from fnunsup.evaluate.resampling import Stability, stability
+from fnunsup.evaluate.samples import SampleScores, judge_samples, utility
 
 __all__ = [
     "Clusterer",
     "FineTuned",
     "KComparison",
     "LinearProbe",
+    "Memorization",
     "NeighborProbe",
+    "SampleScores",
     "Stability",
     "by_subgroup",
     "choose_k",
     "features",
     "fine_tune",
+    "judge_samples",
     "knn_probe",
     "label_curve",
     "linear_probe",
+    "memorization",
     "model_card",
     "robustness",
     "sensitive_probe",
     "stability",
     "stratified_rows",
+    "utility",
 ]

@@ -1,6 +1,7 @@
 """Figures. They need matplotlib, which the `plot` extra installs, and each returns its Axes."""
 
 from fnunsup.plot.clustering import dendrogram, k_comparison, k_distances
+from fnunsup.plot.copies import nearest_images
 from fnunsup.plot.embeddings import embedding
 from fnunsup.plot.experiments import curves, differences, sensitivity
 from fnunsup.plot.heat_maps import biclusters, heat_map
@@ -23,6 +24,7 @@ __all__ = [
     "k_comparison",
     "k_distances",
     "label_curves",
+    "nearest_images",
     "scree",
     "sensitivity",
     "timeline",
