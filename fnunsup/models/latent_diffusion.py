@@ -85,6 +85,9 @@ def _encoded(model: Model, data: Tree, name: str) -> Tree:
 
 
 def _in_chunks(fn: Callable[..., Any], inputs: list[Tensor], size: int) -> Tensor:
+    if isinstance(fn, torch.nn.Module) and any(layer.training for layer in fn.modules()):
+        raise ValueError("the autoencoder is a module in training mode, where dropout and BatchNorm act; call .eval()")
+
     def part(*chunks: Tensor) -> Tensor:
         with torch.no_grad():  # a torch.nn autoencoder would keep the activations of every chunk
             result = fn(*chunks)

@@ -60,11 +60,11 @@ def ddim(
     clip: Clip = None,
     eta: Scalar = 0.0,
 ) -> Tensor:
-    """DDIM (Song et al., 2021), by default in 50 steps. It adds no noise at `eta` = 0, and is DDPM at 1."""
+    """DDIM (Song et al., 2021), by default in 100 steps. It adds no noise at `eta` = 0, and is DDPM at 1."""
     _checks.within("eta", eta, 0)
     if _checks.readable() and _checks.plain(torch.as_tensor(eta > 1)).any():
         raise ValueError("`eta` must be at most 1, or a step would add more noise than the next time has")
-    return _walk(denoise, schedule, key, start, target, _times(schedule, steps, 50), clip, eta=eta)
+    return _walk(denoise, schedule, key, start, target, _times(schedule, steps, 100), clip, eta=eta)
 
 
 def dpm_solver(

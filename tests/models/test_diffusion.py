@@ -211,6 +211,10 @@ def sample(model, *condition, **options):
             lambda: latent_diffusion.encode(latent_diffusion.Model(lambda x: x[:, :1], torch.sin, PLAIN), X),
             "`encode` gave",
         ),
+        (
+            lambda: latent_diffusion.encode(latent_diffusion.Model(torch.nn.BatchNorm1d(2), torch.sin, PLAIN), X),
+            "in training mode",
+        ),
     ],
 )
 def test_bad_input_is_refused_by_name(call, message):

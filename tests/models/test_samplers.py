@@ -65,7 +65,7 @@ def test_a_sampler_calls_the_denoiser_once_a_step(sampler, steps):
 @pytest.mark.parametrize(("schedule", "target"), [("linear", "x0"), ("cosine", "eps"), ("zero", "v")])
 @pytest.mark.parametrize(
     "sampler",
-    [partial(samplers.ddpm, steps=150), partial(samplers.ddim, steps=100), samplers.dpm_solver],
+    [partial(samplers.ddpm, steps=150), samplers.ddim, samplers.dpm_solver],
     ids=["ddpm", "ddim", "dpm"],
 )
 def test_every_sampler_recovers_a_mixture(sampler, schedule, target):
@@ -75,9 +75,24 @@ def test_every_sampler_recovers_a_mixture(sampler, schedule, target):
     assert PLANE.distance(x) < NOISE_LEVEL
 
 
+@pytest.mark.slow
+def test_ddpm_through_every_time_recovers_a_mixture():
+    assert PLANE.distance(samplers.ddpm(PLANE.denoiser(COSINE, "eps"), COSINE, KEY, (ROWS, 2))) < NOISE_LEVEL
+
+
 @pytest.mark.parametrize("solver", [samplers.euler, samplers.midpoint])
 def test_every_solver_of_the_flow_recovers_a_mixture(solver):
     assert PLANE.distance(solver(PLANE.velocity, KEY, (ROWS, 2))) < NOISE_LEVEL
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("sampler", [samplers.ddim, samplers.dpm_solver])
+def test_the_default_steps_move_no_quantile_far(sampler, name):
+    """The error of the steps alone, so no lucky key can hide it. DDIM in 50 steps has up to 0.021."""
+    schedule, mixture = SCHEDULES[name], LINE._replace(deviations=torch.tensor([0.2, 0.3]).double())
+    start, axis = torch.linspace(-2.5, 2.5, 101).double()[:, None], torch.ones(1).double()
+    x = sampler(mixture.denoiser(schedule, "v"), schedule, KEY, start, target="v")
+    assert (mixture.cdf(x, axis) - mixture.cdf(start, axis, schedule[-1])).abs().max() < NOISE_LEVEL / 3
 
 
 def test_too_few_steps_fail_that_measure():
