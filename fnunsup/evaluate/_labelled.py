@@ -107,6 +107,16 @@ def folds(key: Key, codes: Tensor) -> list[Tensor]:
     return [mask for mask in masks if mask.any()][: math.ceil(FOLDS * VALIDATION_ROWS / len(codes))]
 
 
+def fifth(key: Key, codes: Tensor) -> Tensor:
+    """The mask of the first fold, and a row of each class that it lacks and that has one to spare.
+
+    Rows without the rare class would favour the classifier that never predicts it.
+    """
+    mask, counts = next(iter(folds(key, codes)), codes < 0), codes.bincount()
+    lacking = (codes[mask].bincount(minlength=len(counts)) == 0) & (counts > 1)
+    return mask.index_fill(0, by_class(key, codes)[(counts.cumsum(0) - counts)[lacking]], True)
+
+
 def correct(labels: Any, predictions: Any) -> tuple[np.ndarray, np.ndarray]:
     """Whether each prediction is right, and each row's class as a code."""
     classes, codes = encode(labels, "labels")

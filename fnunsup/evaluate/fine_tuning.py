@@ -59,7 +59,8 @@ def fine_tune(
     Args:
         params: The encoder's pretrained params. Without them it trains from scratch.
         validation: The rows on which the best of ten readings is chosen, by accuracy with the class weights. By
-            default they are a stratified fifth of `train`, which is then not trained on.
+            default they are a stratified fifth of `train`, with a row of each class that has two. They are
+            then not trained on.
         class_weights: "balanced", or a weight for each label.
         optimizer: By default Adam at 1e-3. The options that follow are those of `classifier.algorithm` and `fit`.
     """
@@ -70,8 +71,8 @@ def fine_tune(
     data, held_out = (rows.x, rows.codes), None
     if validation is not None:
         held_out = _labelled.validating(validation, rows, classes)[:2]
-    elif folds := _labelled.folds(fold_key, rows.codes):
-        data, held_out = ((rows.x[part], rows.codes[part]) for part in (~folds[0], folds[0]))
+    elif (fifth := _labelled.fifth(fold_key, rows.codes)).any():
+        data, held_out = ((rows.x[part], rows.codes[part]) for part in (~fifth, fifth))
 
     params = encoder.init(random.fold_in(init_key, 0)) if params is None else params
     code = encoder.apply(params, rows.x[:2])
