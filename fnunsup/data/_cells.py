@@ -32,7 +32,9 @@ def read(
     content = _decoded(path, encoding)
     separator = separator or _separator(content)
     cells, widths = _split(content, separator)
-    cells = cells[(cells != "").any(axis=1) & ~cells.index.isin(skip)]
+    cells = cells[~cells.index.isin(skip)]
+    filled = (cells != "").any(axis=1)
+    cells, empty = cells[filled], cells.index[~filled]
     if cells.empty:
         raise ValueError("the file is empty")
     if names is None:
@@ -41,13 +43,20 @@ def read(
             raise ValueError(f"`header` is line {header}, which is empty or not in the file")
         top = cells.loc[header]
         cells, names = cells[(cells.index > header) & (cells != top).any(axis=1)], list(top)
+    elif header:
+        cells = cells[cells.index > header]
     if cells.empty:
         raise ValueError(f"there are no rows below the header on line {header}")
     named = _respelled(names, needed)
     _check_widths(widths[cells.index], named, texts, separator)
+    if cells.shape[1] == 1 and len(empty := empty[(empty > (header or 0)) & (empty < cells.index[-1])]):
+        raise ValueError(
+            f"line {empty[0]} is empty, which in a single column may be a missing value; "
+            f"write NA there, or pass skip=[{empty[0]}]"
+        )
     for column in cells.columns.difference(list(named)):
         _check_unnamed(cells[column], header)
-    cells = cells[list(named)].rename(columns=named)
+    cells = cells.reindex(columns=list(named), fill_value="").rename(columns=named)
     cells.attrs["separator"] = separator
     return cells
 
@@ -61,8 +70,12 @@ def where(column: "Series", wrong: np.ndarray) -> str:
 def _decoded(path: Path, encoding: str | None) -> str:
     from charset_normalizer import from_path
 
-    match = from_path(path, cp_isolation=[encoding] if encoding else ["utf_8", "utf_16", "cp1252"], threshold=10).best()
-    if match is None or "\0" in (content := str(match)):
+    if encoding:
+        content = path.read_bytes().decode(encoding).removeprefix("\ufeff")
+    else:
+        match = from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+        content = "\0" if match is None else str(match)
+    if "\0" in content:
         raise ValueError("it is not text in the expected encoding; save it as CSV in UTF-8, or pass `encoding`")
     return io.StringIO(content, newline=None).read()
 
@@ -125,7 +138,7 @@ def _header_line(head: "DataFrame", needed: Sequence[str]) -> int:
     first = head.index[np.argmax(filled >= usual)]
     raise ValueError(
         f"found no header, since line {first} has numbers or dates; pass header={first} if those are the column "
-        "names, or `names` if the file has none"
+        "names, `names` if the file has none, or separator=';' for one column with decimal commas"
     )
 
 

@@ -25,6 +25,12 @@ def column(values: Any, name: str, rows: int | None = None) -> Any:
     return series
 
 
+def group_column(groups: Any, rows: int | None = None) -> Any:
+    """As `column`. An empty name is missing too: a spreadsheet's merged cell names only its first row."""
+    series = column(groups, "groups", rows)
+    return column(series.mask(series.isin([""])), "groups")
+
+
 def ticks(time: Any, rows: int | None = None) -> tuple[np.ndarray, float]:
     """The times as numbers, and how many of those make a second, or a unit of numeric time."""
     series = column(time, "time", rows)
@@ -51,7 +57,7 @@ def span(value: Span, name: str, per_second: float) -> float:
 
 
 def longest_step(steps: np.ndarray, max_gap: Span | None, per_second: float) -> float:
-    """The longest step that is not a gap. The default looks only at the start, so later rows cannot change it."""
+    """The longest step that is not a gap. The default is fixed by the first 100, so later rows cannot change it."""
     if max_gap is not None:
         return span(max_gap, "max_gap", per_second)
     first = steps[steps > 0][:100]

@@ -1,6 +1,5 @@
 """A column of text as times, with day and month never swapped."""
 
-import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,11 +12,15 @@ if TYPE_CHECKING:
 _UNITS = {unit: {"unit": unit} for unit in ("s", "ms", "us", "ns")} | {"excel": {"unit": "D", "origin": "1899-12-30"}}
 _YEAR_LAST = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d{2})(?!\d),?(.*)$"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
-_IN_WORDS = rf"(?:[a-z]+,? )?(?:{_DAY}[ /-]?{_MONTH}|{_MONTH} {_DAY}),?[ /-]?\d\d+(?![\d:])"
-# A whole date in a known order. pandas would complete any other from today's date, or guess.
-_PLAIN = rf"(?i)\d{{4}}[./-]\d\d?[./-]\d|\d{{8}}T|{_IN_WORDS}"
-_ZONED = r"(?i):\d\d(?:[.,]\d+)? ?(?:[ap]m ?)?(?:z|utc|gmt|[-+]\d\d)|T\d{4,6}(?:z|[-+]\d\d)"
+_DAY = r"(?:0?[1-9]|[12]\d|3[01])(?:st|nd|rd|th|\.)?"
+_IN_WORDS = rf"(?:[a-z]+,? )?(?:{_DAY}[ /-]?{_MONTH}|{_MONTH} {_DAY}(?!\d)),?[ /-]?(?:\d{{4}}|\d\d)"
+_DATE = rf"\d{{4}}[./-](?:0?[1-9]|1[0-2])[./-]\d\d?|\d{{8}}(?=T)|{_IN_WORDS}"
+_HALF_DAY = r"(?:\s?[ap]\.?m\.?)?"
+_CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?|(?<=T)\d{4}(?:\d\d(?:\.\d+)?)?"
+_ZONE = r" ?(?:z|utc|gmt|[-+]\d\d?(?::?\d\d)?)"
+# A whole date in a known order, then at most a time and a zone. pandas would guess at anything else: it takes
+# 2024-13-01 for a day in January and 10-30-15 for a time with a zone, and completes a date from today's.
+_PLAIN = rf"(?i)^({_DATE})(?:(?:T|,? +| at | ?- ?)(?:(?:{_CLOCK}){_HALF_DAY}({_ZONE})?|\d\d?{_HALF_DAY}))?$"
 
 
 def parse(column: "Series", dayfirst: bool | None, time_format: str | None) -> np.ndarray:
@@ -25,10 +28,12 @@ def parse(column: "Series", dayfirst: bool | None, time_format: str | None) -> n
 
     if time_format in _UNITS:
         numbers = pandas.to_numeric(column.str.replace(",", "."), errors="coerce")
-        times = pandas.to_datetime(numbers, errors="coerce", utc=True, **_UNITS[time_format])
+        times = _converted(numbers, **_UNITS[time_format])
         times = times.dt.round("ms") if time_format == "excel" else times
     elif time_format:
-        times = pandas.to_datetime(column, format=time_format, errors="coerce", utc=True)
+        if "%" not in time_format:  # pandas' "mixed" would swap day and month from one line to the next
+            raise ValueError(f"`time_format` must be like '%d/%m/%Y' or one of {list(_UNITS)}, not {time_format!r}")
+        times = _converted(column, format=time_format)
     else:
         times = _any_spelling(column, dayfirst)
     if (wrong := times.isna().to_numpy()).any():
@@ -37,23 +42,27 @@ def parse(column: "Series", dayfirst: bool | None, time_format: str | None) -> n
             f"{where(column, wrong)} is not a date{f' in the format {time_format!r}' if time_format else ''}; "
             f"correct it, pass skip=[{line}], or give `time_format`, such as '%H:%M:%S', 's' for seconds, or 'excel'"
         )
-    return times.dt.tz_localize(None).dt.as_unit("ns").to_numpy()
+    return times.dt.tz_localize(None).to_numpy()
+
+
+def _converted(values: "Series", **options: str) -> "Series":
+    """Nanoseconds in UTC, and NaT for what they cannot hold, such as the stand-in 9999-12-31."""
+    import pandas
+
+    times = pandas.to_datetime(values, errors="coerce", utc=True, **options)
+    return times.where(times.dt.year.between(1678, 2261)).dt.as_unit("ns")
 
 
 def _any_spelling(column: "Series", dayfirst: bool | None) -> "Series":
-    import pandas
-
-    text = _year_first(column, dayfirst)
-    text = text.where(text.str.match(_PLAIN), "")
-    zoned = text[text != ""].str.contains(_ZONED)
+    # pandas would read UTC+2 as POSIX does, as two hours behind UTC.
+    text = _year_first(column, dayfirst).str.replace(r"(?i)(?:utc|gmt) ?(?=[-+]\d)", "", regex=True)
+    parts = text.str.extract(_PLAIN)
+    text, zoned = text.where(parts[0].notna(), ""), parts[1].notna()[parts[0].notna()]
     if zoned.nunique() > 1:
         odd = (zoned != zoned.iloc[0]).reindex(column.index, fill_value=False).to_numpy()
         raise ValueError(f"{where(column, odd)} and the first time do not both have a zone; give all one, or none")
-    times = pandas.to_datetime(text, format="ISO8601", errors="coerce", utc=True).dt.as_unit("ns")
-    # The general parser, which is slow, would also take 2024-13-01 for the 13th of January.
-    others = times.isna() & ~text.str.match(r"\d{4}[./-](?:1[3-9]|[2-9]\d)")
-    with warnings.catch_warnings(action="ignore"):  # about zones that it does not know, which give NaT
-        times[others] = pandas.to_datetime(text[others], format="mixed", errors="coerce", utc=True).dt.as_unit("ns")
+    times = _converted(text, format="ISO8601")
+    times[times.isna()] = _converted(text[times.isna()], format="mixed")  # the general parser is slow
     return times
 
 
@@ -72,10 +81,11 @@ def _year_first(column: "Series", dayfirst: bool | None) -> "Series":
                 f"{where(dates, short.to_numpy())} may start with the day, the month or the year; "
                 "pass `dayfirst` if the year is last, or else `time_format`"
             )
-        if not days_lead.any() and not months_lead.any() and (first != second).any():
+        marks = dates.str.extract(r"(\D)")[0]  # 13.02.2024 says nothing of 01/02/2024, which another program wrote
+        if (unsure := ((first != second) & ~marks.isin(marks[days_lead | months_lead])).to_numpy()).any():
             raise ValueError(
-                f"{where(dates, (first != second).to_numpy())} may have the day or the month first, and no other "
-                "date says which; pass dayfirst=True or dayfirst=False"
+                f"{where(dates, unsure)} may have the day or the month first, and no other date written like it "
+                "says which; pass dayfirst=True or dayfirst=False"
             )
         dayfirst = days_lead.any()
     day, month = (parts[0], parts[1]) if dayfirst else (parts[1], parts[0])

@@ -38,15 +38,28 @@ def parse(cells: "DataFrame", decimal: str | None, *, point_is_usual: bool) -> d
     else:
         raise ValueError(_not_numbers(cells, min((wrong for _, wrong in readings.values()), key=np.sum)))
     values = readings[mark][0]
-    if decimal is None and mark == "." and all(_number(cell, ",") is not None for cell in cells.to_numpy().flat):
-        differs = (_read(cells, ",")[0] != values) & ~np.isnan(values)
-        if differs.any() and not (point_is_usual and not any("," in cell for cell in cells.to_numpy()[differs])):
-            column = np.argmax(differs.any(0))
-            raise ValueError(
-                f"{where(cells.iloc[:, column], differs[:, column])} may have a decimal mark or a thousands "
-                "separator, and no other number says which; pass decimal='.' or decimal=','"
-            )
+    if decimal is None and (unsure := _unsure(cells, values, mark, "." if point_is_usual else ",")).any():
+        column = np.argmax(unsure.any(0))
+        raise ValueError(
+            f"{where(cells.iloc[:, column], unsure[:, column])} may have a decimal mark or a thousands "
+            "separator, and the other numbers do not settle which; pass decimal='.' or decimal=','"
+        )
     return dict(zip(cells, values.T, strict=True))
+
+
+def _unsure(cells: "DataFrame", values: np.ndarray, mark: str, usual: str) -> np.ndarray:
+    """The cells, such as 1,234, that are a thousand times more or less under the other mark, if it may be meant."""
+    other, texts = _OTHER[mark], cells.to_numpy()
+    if mark == "." and all(_number(cell, ",") is not None for cell in texts.flat):
+        doubted = mark != usual or any("," in cell for cell in texts.flat)
+    else:
+        # One 2.5 typed among 1,234 and 2,345 must not make thousands of them. A number such as 1,234.5 does.
+        grouped = [cell for cell in texts.flat if other in cell] if mark != usual else []
+        doubted = bool(grouped) and all(_number(cell, other) is not None for cell in grouped)
+    if not doubted:
+        return np.zeros(cells.shape, bool)
+    others, wrong = _read(cells, other)
+    return (others != values) & ~wrong & ~np.isnan(values)
 
 
 def _number(cell: str, mark: str) -> float | None:

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
+from fnunsup._numerics import widen
 from fnunsup.data._columns import Span, longest_step, ticks
 
 if TYPE_CHECKING:
@@ -67,16 +69,24 @@ def audit(
 def _frame(x: Any, name: Hashable) -> "DataFrame":
     import pandas
 
+    if isinstance(x, tuple | str | PathLike):
+        raise TypeError(f"`{name}` must be one table or array, not a {type(x).__name__}; see read_table, or pass its x")
     if not len(x):
         raise ValueError(f"`{name}` has no rows")
     if not isinstance(x, pandas.DataFrame):
-        x = np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x).reshape(len(x), -1)
-    return pandas.DataFrame(x).reset_index(drop=True)
+        if isinstance(x, Tensor):
+            x = (widen(x) if x.is_floating_point() else x).numpy(force=True)
+        x = pandas.DataFrame(np.asarray(x).reshape(len(x), -1))
+    if repeated := x.columns[x.columns.duplicated()].tolist():
+        raise ValueError(f"`{name}` has the column {repeated[0]!r} more than once; rename them")
+    halves = x.columns[x.dtypes == np.float16]  # which pandas cannot group by
+    return x.astype(dict.fromkeys(halves, np.float32)).reset_index(drop=True)
 
 
 def _in_columns(table: "DataFrame", features: list[Hashable]) -> Iterator[Finding]:
     for name, column in table.items():
-        yield "missing values", name, column.isna().to_numpy(), ""
+        missing = column.isna() | column.isin([""]) if column.dtype.kind == "O" else column.isna()
+        yield "missing values", name, missing.to_numpy(), ""
         if column.dtype.kind == "f":
             yield "infinite values", name, np.isinf(column.to_numpy(float, na_value=np.nan)), ""
         if name in features and column.nunique() == 1 and len(column) > 1:
@@ -87,7 +97,7 @@ def _duplicates(tables: dict[Hashable, "DataFrame"], features: list[Hashable]) -
     import pandas
 
     joined = pandas.concat([table[features] for table in tables.values()], keys=range(len(tables)))
-    kinds = joined.groupby(features, dropna=False, sort=False).ngroup()  # equal for equal rows
+    kinds = joined.groupby(features, dropna=False, sort=False, observed=True).ngroup()  # equal for equal rows
     for i, name in enumerate(tables):
         yield name, ("duplicate rows", "", kinds.loc[i].duplicated().to_numpy(), "")
         for j, earlier in enumerate(list(tables)[:i]):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup.data._columns import Span, column, span, ticks
+from fnunsup.data._columns import Span, group_column, span, ticks
 from fnunsup.random import Key
 
 
@@ -54,7 +54,7 @@ def leave_one_group_out(groups: Any) -> dict[Hashable, Split]:
 
 
 def _codes(groups: Any) -> tuple[np.ndarray, list[Hashable]]:
-    codes, names = column(groups, "groups").factorize(sort=True)
+    codes, names = group_column(groups).factorize(sort=True)
     if len(names) < 2:
         raise ValueError(f"`groups` has only {names.tolist()[0]!r}, so no group can be held out; split by time instead")
     return codes, names.tolist()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def read_table(
     path: str | PathLike[str],
     *,
-    time: str | None = None,
+    time: str | Sequence[str] | None = None,
     text: str | Sequence[str] = (),
     columns: str | Sequence[str] | None = None,
     separator: str | None = None,
@@ -26,7 +26,7 @@ def read_table(
     time_format: str | None = None,
     header: int | None = None,
     names: Sequence[str] | None = None,
-    skip: Sequence[int] = (),
+    skip: int | Sequence[int] = (),
     encoding: str | None = None,
 ) -> "DataFrame":
     """A CSV or TSV file, or a memory-mapped `.npy`, as a DataFrame. What is ambiguous is refused, never guessed.
@@ -35,7 +35,8 @@ def read_table(
     missing. Names match whatever their case, and come back as they are spelled in the call.
 
     Args:
-        time: The column of dates and times. Those with a zone are given in UTC.
+        time: The column of dates and times. Those with a zone are given in UTC. Columns such as
+            ("date", "clock") are joined into one, which has the name of the first.
         text: Columns to keep as text, such as a machine's name.
         columns: The columns of numbers to read, by default all the others.
         separator: By default a tab, ";", "|" or ",", whichever the lines agree on.
@@ -43,7 +44,7 @@ def read_table(
         dayfirst: Whether 01/02/2024 is in February, for a file in which no day is above 12.
         time_format: A `strptime` format, or for numbers "s", "ms", "us" or "ns" since 1970, or "excel".
         header: The line of the column names, from 1. By default titles above it are passed over.
-        names: The column names, for a file that has none.
+        names: The column names, for a file that has none, or in place of those on line `header`.
         skip: Lines to leave out, from 1, such as a line of units.
         encoding: By default UTF-8, UTF-16 or Windows-1252.
     """
@@ -53,14 +54,17 @@ def read_table(
     if decimal is not None:
         _checks.choice("decimal", decimal, (".", ","))
     times, texts, asked = _listed(time), _listed(text), _listed(columns)
+    names, skipped = _listed(names) or None, np.ravel(skip).tolist()
     try:
         if path.suffix.lower() == ".npy":
             if times or texts or asked:
                 raise ValueError("a .npy file is read whole, and has no `time`, `text` or `columns`")
             return _mapped(path, names)
-        cells = _cells.read(path, [*times, *texts, *asked], texts, separator, header, names, skip, encoding)
+        cells = _cells.read(path, [*times, *texts, *asked], texts, separator, header, names, skipped, encoding)
         numeric = [name for name in cells if name not in (*times, *texts) and (columns is None or name in asked)]
-        parsed = {name: _dates.parse(cells[name], dayfirst, time_format) for name in times}
+        for name in times[1:]:
+            cells[times[0]] += " " + cells[name]
+        parsed = {name: _dates.parse(cells[name], dayfirst, time_format) for name in times[:1]}
         parsed |= _numbers.parse(cells[numeric], decimal, point_is_usual=cells.attrs["separator"] != ";")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

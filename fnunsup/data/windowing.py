@@ -8,7 +8,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.data._columns import Span, column, longest_step, ticks
+from fnunsup.data._columns import Span, column, group_column, longest_step, ticks
 from fnunsup.data.arrays import as_matrix, to_tensor
 
 
@@ -30,7 +30,7 @@ def segments(time: Any = None, groups: Any = None, max_gap: Span | None = None) 
     if time is None and (groups is None or max_gap is not None):
         raise ValueError("pass `time`, `groups` or both; `max_gap` needs `time`")
     rows = len(groups if time is None else time)
-    starts = np.arange(rows) == 0 if groups is None else _changes(groups, "groups", rows)
+    starts = np.arange(rows) == 0 if groups is None else _changes(group_column(groups, rows), "groups", rows)
     if time is not None:
         times, per_second = ticks(time)
         firsts = np.flatnonzero(starts)

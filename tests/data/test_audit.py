@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from fnunsup.data import audit
 from tests.helpers import normal
@@ -39,8 +40,15 @@ def test_machines_have_their_own_clocks():
     assert findings(audit(both, time="t")) == {("data", "repeated times", "t"): (3, 1)}
 
 
-def test_images_are_compared_whole():
-    x = normal(0, 20, 1, 3, 3)
+def test_empty_text_is_missing():
+    assert findings(audit(table([0, 1, 2], range(3), machine=["x", "", "y"]))) == {
+        ("data", "missing values", "machine"): (1, 1)
+    }
+
+
+@pytest.mark.parametrize("cast", [torch.clone, torch.Tensor.bfloat16, lambda x: x.half().numpy()])
+def test_images_are_compared_whole(cast):
+    x = cast(normal(0, 20, 1, 3, 3))
     assert audit({"train": x[:10], "test": x[10:]}).empty
     assert findings(audit({"train": x[:12], "test": x[10:]})) == {("test", "duplicate rows across splits", ""): (2, 0)}
 
@@ -50,3 +58,7 @@ def test_bad_input():
         audit(table([0], [1]), time="clock")
     with pytest.raises(ValueError, match="split 'test' has the columns"):
         audit({"train": np.ones((2, 2)), "test": np.ones((2, 3))})
+    with pytest.raises(TypeError, match="`train` must be one table or array, not a tuple"):
+        audit({"train": (np.ones((2, 2)), np.ones(2))})
+    with pytest.raises(ValueError, match="column 'a' more than once"):
+        audit(pd.DataFrame([[1, 2]], columns=["a", "a"]))

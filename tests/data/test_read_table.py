@@ -78,6 +78,10 @@ def test_the_header_is_found_without_being_named(read, title):
         ("a;b\n1,5;2,5\n1.5;3\n", "line 3, column 'a': '1.5' has the other decimal mark"),
         ("a;b\n1;1.234\n2;987\n", "line 2, column 'b': '1.234' may have a decimal mark or a thousands"),
         ('a,b\n1,"1,234"\n', "'1,234' may have a decimal mark"),
+        ("a;b\n1,234;2,345\n2.5;3,456\n", "line 2, column 'a': '1,234' may have a decimal mark"),
+        ('a,b\n1.234,2.345\n"2,5",3.456\n', "line 2, column 'a': '1.234' may have a decimal mark"),
+        ("a\n1\n\n3\n\n", "line 3 is empty, which in a single column may be a missing value"),
+        ("a\n1,5\n2,5\n", "separator=';' for one column"),
         ("a,b,c\n1,2,3\n4,6\n7,8,9\n", "line 3 has 2 cells"),
         ("a,b\n1,2\n3,4,5\n6,7\n8,9\n", "line 3 has '5' in column 3, which has no name"),
         (",b\n5,2\n3,4\n", "column 1, which has no name"),
@@ -101,6 +105,12 @@ def test_what_cannot_be_read_is_named(read, content, message):
         (["01/02/2024", "02/02/2024"], "line 2.*day or the month first"),
         (["01.02.2024", "01.03.2024"], "day or the month first"),
         (["13/02/2024", "02/14/2024"], "line 2.*day first, but line 3"),
+        (["13.02.2024", "02/01/2024"], "line 3.*no other date written like it"),
+        (["2024-02-13 10-30-15"], "line 2.*not a date"),
+        (["2024-02-13 10:00 CET"], "line 2.*not a date"),
+        (["32-Jan-24"], "line 2.*not a date"),
+        (["Feb 2024"], "line 2.*not a date"),
+        (["2024-02-13", "9999-12-31"], "line 3.*not a date"),
         (["24-02-01", "24-02-02"], "the day, the month or the year"),
         (["2024-01-12", "2024-13-01"], "line 3.*not a date"),
         (["10:00:01", "10:00:02"], "not a date"),
@@ -121,6 +131,13 @@ def test_dates_are_never_guessed(read, times, message):
         ("01/02/2024", {"dayfirst": True}, "2024-02-01"),
         ("01/02/2024", {"dayfirst": False}, "2024-01-02"),
         ("20240131", {"time_format": "%Y%m%d"}, "2024-01-31"),
+        ("2024-02-13 10:00 UTC+2", {}, "2024-02-13 08:00"),
+        ("2024-02-13 10:00:00 GMT-05:30", {}, "2024-02-13 15:30"),
+        ("Tue Feb 13 2024 10:00:00 GMT+0100", {}, "2024-02-13 09:00"),
+        ("20240213T100000Z", {}, "2024-02-13 10:00"),
+        ("2024/2/3 9:05:00.25", {}, "2024-02-03 09:05:00.25"),
+        ("13.02.2024 - 10:05", {}, "2024-02-13 10:05"),
+        ("13 February 2024 at 3 PM", {}, "2024-02-13 15:00"),
         ("86401", {"time_format": "s"}, "1970-01-02 00:00:01"),
         ("45322.5", {"time_format": "excel"}, "2024-01-31 12:00"),
     ],
@@ -134,11 +151,28 @@ def test_a_stated_order_is_not_given_up(read):
         read("t,x\n01/02/2024 1:00 PM,1\n01/13/2024 1:00 PM,1\n", time="t", dayfirst=True)
 
 
+@pytest.mark.parametrize(
+    ("time", "time_format", "message"),
+    [("01/02/2024", "mixed", "`time_format` must be"), ("1707818400000", "s", "line 2.*not a date in the format 's'")],
+)
+def test_a_format_that_guesses_or_does_not_fit_is_refused(read, time, time_format, message):
+    with pytest.raises(ValueError, match=message):
+        read(f"t,x\n{time},1\n", time="t", time_format=time_format)
+
+
+def test_a_date_and_a_clock_are_joined(read):
+    table = read("Date;x;Clock\n13.02.2024;1,5;10:05\n", time=("date", "clock"))
+    assert table.to_dict("list") == {"date": [pd.Timestamp("2024-02-13 10:05")], "x": [1.5]}
+
+
 def test_options_settle_numbers_and_layout(read):
     assert read("a;b\n1;1.234\n", decimal=",")["b"][0] == 1234
     assert read("a;b\n1;1.234\n", decimal=".")["b"][0] == read("a,b\n1,1.234\n")["b"][0] == 1.234
     assert read("a;b\n0,5;1.234\n")["b"][0] == 1234
     assert read("1,2\n3,4\n", names=["a", "b"])["a"].tolist() == [1, 3]
+    assert read("a;b\n1,234.5;2,345\n")["b"][0] == read('a,b\n0.5,"2,345"\n')["b"][0] == 2345
+    assert read("a,b\n1,2\n", names=["x", "y", "z"], header=1, text="z").iloc[0].tolist() == [1, 2, ""]
+    assert read("é\n1\n\n3\n\n", skip=3, encoding="utf-8-sig").to_dict("list") == {"é": [1, 3]}
     assert read("1,2\n3,4\n", header=1).to_dict("list") == {"1": [3], "2": [4]}
     assert read("a,b\nm/s,bar\n1,2\n", skip=[2]).to_dict("list") == {"a": [1], "b": [2]}
     assert read(CLEAN, columns="FAULT").to_dict("list") == {"FAULT": [0, 1, 0]}

@@ -80,6 +80,8 @@ def test_changing_the_test_rows_changes_nothing_that_was_fitted():
     [
         (lambda: segments([0, 2, 1]), "backwards at row 2"),
         (lambda: segments([0, 1, 2], ["a", None, "a"]), "`groups` is missing in row 1"),
+        (lambda: segments(groups=["a", "", "b", ""]), "`groups` is missing in row 1"),
+        (lambda: splits.leave_one_group_out(["a", "", "b", ""]), "`groups` is missing in row 1"),
         (lambda: segments(["2024-01-01", "2024-01-02"]), "dates or numbers"),
         (lambda: segments([0, 1], max_gap="5s"), "`max_gap` must be a number"),
         (lambda: windows(torch.zeros(4, 1), 2, segments=[0, 0]), "each of the 4 rows"),
