@@ -10,6 +10,8 @@ from torch import Tensor
 from fnunsup.stats.tables import markdown_text, to_markdown
 from fnunsup.train.run import Run
 
+_CLASSIFIER = ("params", "model", "run")  # what a probe's result carries beside its scores and predictions
+
 
 def model_card(
     run: Run,
@@ -78,38 +80,46 @@ def _known_limits(run: Run) -> list[str]:
     return limits
 
 
-def _blocks(content: Any) -> list[str]:
+def _blocks(content: Any, depth: int = 3) -> list[str]:
     import pandas
 
     content = _unpacked(content)
     if content is None:
         return []
     if isinstance(content, pandas.DataFrame):
-        return [to_markdown(content) if len(content) else "The table has no rows."]
+        return [to_markdown(content.map(_cell)) if len(content) else "The table has no rows."]
     if isinstance(content, Mapping):
-        values = {name: _unpacked(value) for name, value in content.items()}
-        tables = {name: value for name, value in values.items() if isinstance(value, pandas.DataFrame | Mapping)}
-        figures = [(name, _cell(value)) for name, value in values.items() if name not in tables and value is not None]
+        tables = {name: value for name, value in content.items() if _has_table(value)}
+        figures = [(name, _cell(value)) for name, value in content.items() if name not in tables and value is not None]
         blocks = [to_markdown(pandas.DataFrame(figures, columns=["name", "value"], dtype=object))] if figures else []
         for name, table in tables.items():
-            blocks += [f"### {markdown_text(str(name))}", *_blocks(table)]
+            blocks += [f"{'#' * min(depth, 6)} {markdown_text(str(name))}", *_blocks(table, depth + 1)]
         return blocks
     if isinstance(content, list | tuple):
-        return [block for part in content for block in _blocks(part)]
+        return [block for part in content for block in _blocks(part, depth)]
     return [markdown_text(str(_cell(content)))]
+
+
+def _has_table(value: Any) -> bool:
+    value = _unpacked(value)
+    if isinstance(value, list | tuple):
+        return any(map(_has_table, value))
+    return isinstance(value, Mapping) or hasattr(value, "columns")
 
 
 def _unpacked(value: Any) -> Any:
     """Named tuples, dataclasses and Series as dicts."""
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if hasattr(value, "_asdict"):
-        return value._asdict()
-    return value.to_dict() if hasattr(value, "iloc") and value.ndim == 1 else value
+        names = [field.name for field in dataclasses.fields(value)]
+    elif not (names := getattr(value, "_fields", [])):
+        return value.to_dict() if hasattr(value, "iloc") and value.ndim == 1 else value
+    return {name: getattr(value, name) for name in names if not ("predictions" in names and name in _CLASSIFIER)}
 
 
 def _cell(value: Any) -> Any:
     """Arrays may hold rows of the data, which do not belong on a card."""
     if isinstance(value, Tensor | np.ndarray):
         return value.item() if value.ndim == 0 else f"array of shape {tuple(value.shape)}"
+    if isinstance(value, list | tuple):
+        return ", ".join(str(_cell(part)) for part in value)
     return value

@@ -60,3 +60,21 @@ def test_a_diverged_run_is_not_shown_as_a_model():
         run = fu.fit(fu.random.key(0), mean_finder(lr=1e30), normal(0, 20, 3), steps=5, progress=False)
     assert "The run is diverged" in model_card(run)
     assert "## Results\n\nNot evaluated." in model_card(run)
+
+
+def test_arrays_and_tables_inside_lists_and_cells(run):
+    row, table = torch.ones(4) * 0.777, pd.DataFrame({"recall": [0.75]})
+    shift = {"nearest": [row], "north": {"by month": [table, "Two months."]}}
+    page = rendered(model_card(run, shift=shift, data=pd.DataFrame({"row": [row], "score": [torch.tensor(0.5)]})))
+    for part in "<h3>north</h3>", "<h4>by month</h4>", ">0.75</td>", "<p>Two months.</p>", ">0.5</td>":
+        assert part in page
+    assert page.count("array of shape (4,)") == 2
+    assert "tensor" not in page
+
+
+def test_a_probe_gives_its_scores_and_not_its_classifier():
+    pair = normal(0, 10, 3), torch.arange(10) % 2
+    tuned = fu.evaluate.fine_tune(fu.random.key(0), pair, pair, encoder=fu.nn.mlp([3, 2]), steps=1)
+    card = model_card(tuned.run, results=tuned)
+    assert f"{tuned.balanced_accuracy:.4g}" in rendered(card).split("<td>balanced_accuracy</td>")[1].splitlines()[1]
+    assert "###" not in card
