@@ -56,6 +56,7 @@ def cluster_each(clusterer: Clusterer, keys: Sequence[Key], load: Callable[[int]
         steps=clusterer.steps,
         stop=clusterer.stop,
         progress=False,
+        distribute=None,
     )
     labels: list[Tensor | None] = []
     for i in range(len(keys)):

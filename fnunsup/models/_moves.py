@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _shards
 from fnunsup.models._seeding import new_centers
 from fnunsup.models._tally import Tally, farthest, sum_by, tally
 from fnunsup.random import Key
@@ -19,12 +19,25 @@ def repaired(centers: Tensor, x: Tensor, own: Tally, empty: Tensor) -> tuple[Ten
     if _checks.readable() and not _checks.plain(empty).any():
         return centers, own  # as the rest would, but sooner
     rows, donors = farthest(centers, x, empty.any())
+    points, donors = _of_all_ranks(centers, x[rows].double(), donors)
     turn = (empty.cumsum(0) - 1).clamp(min=0)
-    points, donors, moves = x[rows[turn]].double(), donors[turn].clamp(min=0), (empty & (donors[turn] >= 0))[:, None]
+    points, donors, moves = points[turn], donors[turn].clamp(min=0), (empty & (donors[turn] >= 0))[:, None]
     taken = moves.double()
     counts = own.counts + (taken - sum_by(donors, taken, len(centers)))[:, 0]
     pulls = own.pulls - sum_by(donors, taken * (points - centers[donors]), len(centers))
     return torch.where(moves, points, centers), Tally(counts, pulls, own.cost)
+
+
+def _of_all_ranks(centers: Tensor, points: Tensor, donors: Tensor) -> tuple[Tensor, Tensor]:
+    """The k farthest rows and their labels, of those that each rank has found in its slice."""
+    if not _shards.current():
+        return points, donors
+    k = len(centers)
+    with _shards.resized(lambda rows: k):
+        points, donors = _shards.gathered(points), _shards.gathered(donors)
+    distances = torch.where(donors >= 0, (points - centers[donors.clamp(min=0)]).square().sum(1), -1)
+    best = distances.argsort(stable=True, descending=True)[:k]
+    return points[best], donors[best]
 
 
 def pulled(centers: Tensor, pulls: Tensor, weights: Tensor) -> Tensor:

@@ -49,7 +49,8 @@ def all_restarts(
     seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
     if starts is not None:
         options["params"] = lambda config: starts[seeds.index(config["seed"])]
-    return sweep(lambda: algorithm, data, seeds=seeds, **{"progress": False, "fingerprint": False, **options})
+    options = {"progress": False, "fingerprint": False, "distribute": None, **options}
+    return sweep(lambda: algorithm, data, seeds=seeds, **options)
 
 
 def warn_unless_converged(run: Run, *, stacklevel: int) -> None:

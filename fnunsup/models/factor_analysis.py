@@ -149,6 +149,7 @@ def bootstrap(
         chunk=max(1, (1 << 22) // values_of(data).numel()),
         memory=math.inf,  # the chunks bound it
         progress=False,
+        distribute=None,
     )
     statuses = [run.status for run in runs]
     if failed := statuses.count("diverged"):

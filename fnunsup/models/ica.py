@@ -139,6 +139,7 @@ def reliability(
         steps=steps,
         stop=settled(tol),
         progress=False,
+        distribute=None,
     )
     if slow := sum(run.status != "converged" for run in runs):
         warnings.warn(f"{slow} of {seeds} runs not converged after {steps} steps; raise `steps`", ConvergenceWarning, 2)

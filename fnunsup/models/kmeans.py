@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, objectives, random
+from fnunsup import _checks, _describe, _shards, objectives, random
 from fnunsup._numerics import row_blocks, widen
 from fnunsup.data import as_matrix, as_tensors
 from fnunsup.data.arrays import to_tensor
@@ -84,13 +84,13 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
     def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
         carry, dtype = state.carry, state.params.centers.dtype
         centers = state.params.centers.double() + carry["rounding"]
-        own = tally(centers, x)
+        own, size = _shards.summed(tally(centers, x)), _shards.whole(len(x))
         if rate is None:
             _check_whole(x, carry["rows"])
             centers, own = _moves.repaired(centers, x, own, own.counts == 0)
             centers = _moves.pulled(centers, own.pulls, own.counts)
         else:
-            idle = torch.where(own.counts > 0, 0, carry["idle"] + len(x))
+            idle = torch.where(own.counts > 0, 0, carry["idle"] + size)
             empty = idle >= 2 * carry["rows"]  # that many rows in turn take in a whole epoch
             centers, own = _moves.repaired(centers, x, own, empty)
             count = carry["count"]
@@ -99,7 +99,7 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
             centers = _moves.pulled(centers, share * own.pulls, weights)
             carry = {**carry, "count": count + 1, "idle": torch.where(own.counts > 0, 0, idle), "weights": weights}
         params = Params(centers.to(dtype))
-        return State(params, {**carry, "rounding": centers - params.centers}), {"j": own.cost / len(x)}
+        return State(params, {**carry, "rounding": centers - params.centers}), {"j": own.cost / size}
 
     return Algorithm(init, step, _evaluate, _describe.call("kmeans", k, rate=rate))
 
@@ -123,6 +123,7 @@ def split_merge(k: int) -> Algorithm:
         return State(_starting(key, x, k, params), {"rows": torch.empty(len(x), 0, device=x.device)})
 
     def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
+        _shards.refuse("the split-merge search")
         _check_whole(x, state.carry["rows"])
         old = state.params.centers
         new = _moves.proposal(key, old.double(), x).to(old.dtype)
@@ -167,6 +168,7 @@ def fit(
             steps=steps,
             stop=stop,
             progress=False,
+            distribute=None,
         )
         best = _lowest(runs, x)
     if init is None if search is None else search:
@@ -231,8 +233,8 @@ def _check_rows(k: int, x: Tensor) -> None:
 
 
 def _check_whole(x: Tensor, rows: Tensor) -> None:
-    if len(x) != len(rows):
+    if (size := _shards.whole(len(x))) != len(rows):
         raise ValueError(
-            f"k-means got a batch of {len(x)} of the {len(rows)} rows; "
+            f"k-means got a batch of {size} of the {len(rows)} rows; "
             "use `kmeans.online`, give `kmeans.algorithm` a `rate`, or leave out `batch_size`"
         )

@@ -87,7 +87,7 @@ def fit(
     metric = "log_posterior" if log_prior else "log_likelihood"
     stop = plateau(metric, "max", tol=1e-14, relative=True, patience=min(len(vector), 16) + 2)
     method = algorithm(log_density, init, log_prior=log_prior)
-    runs = sweep(lambda: method, x, seeds=seeds.tolist(), steps=steps, stop=stop, progress=False)
+    runs = sweep(lambda: method, x, seeds=seeds.tolist(), steps=steps, stop=stop, progress=False, distribute=None)
     if all(run.status == "diverged" for run in runs):
         where = "where the search went" if any(run.record["steps_taken"] for run in runs) else "at `init`"
         raise ValueError(

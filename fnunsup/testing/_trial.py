@@ -58,7 +58,8 @@ class Trial:
 
     def sweep(self, **changes: Any) -> Runs:
         return sweep(
-            **{"make": self.make, "data": self.data, "seeds": SEEDS, "grid": self.grid} | self.options | changes
+            distribute=None,
+            **{"make": self.make, "data": self.data, "seeds": SEEDS, "grid": self.grid} | self.options | changes,
         )
 
     @cached_property

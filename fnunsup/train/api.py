@@ -10,7 +10,7 @@ import torch
 
 from fnunsup import _checks, random, tree
 from fnunsup.random import Key
-from fnunsup.train import configs
+from fnunsup.train import configs, ranks
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Sources
 from fnunsup.train.loop import train
@@ -42,6 +42,9 @@ def fit(
     callback: Callback | None = None,
     compile: bool = False,
     progress: bool = True,
+    device: torch.device | str | None = None,
+    distribute: str | None = None,
+    timeout: float = 600,
 ) -> Run:
     """Train one model.
 
@@ -57,6 +60,9 @@ def fit(
         save_every: Steps between saves: by default `every` if that is given, or else 100.
         callback: Gets `(config, step, metrics)` for each run at each reading.
         compile: Compile the whole step. Results then differ from eager ones by rounding.
+        device: Where to train, by default where the data is. The data is moved there whole.
+        distribute: In a job of several processes, "batches" gives each rank a slice of every batch.
+        timeout: The seconds after which a silent rank ends the job.
     """
     options = Options(
         steps=steps,
@@ -69,10 +75,14 @@ def fit(
         callback=callback,
         compile=compile,
         progress=progress,
+        device=device,
+        distribute=distribute,
+        timeout=timeout,
     )
     seats = Seats(tree.stack([run_keys(key)]), {})
     chunk = Chunk(Family(lambda: algorithm, batched=False), [{"seed": random.seed_of(key)}], seats)
-    (run,) = train([chunk], Sources(data, held_out, params), options)
+    with ranks.joined(distribute is not None, timeout) as team:
+        (run,) = train([chunk], Sources(data, held_out, params, device=device), options, team)
     if run.status == "diverged":
         taken = run.record["steps_taken"]
         message = f"the run diverged after {taken} steps: its state or one of {run.metrics} was not finite"
@@ -92,6 +102,7 @@ def sweep(
     fingerprint: bool = True,
     held_out: Any = None,
     params: Any = None,
+    distribute: str | None = "runs",
     **fit_options: Any,
 ) -> Runs:
     """Train `make(**setting)` for every setting and seed, as batched programs.
@@ -108,9 +119,10 @@ def sweep(
         memory: The bytes that the sweep may use, by default those that are free. One that needs more is
             refused, with a `chunk` that would fit. `math.inf` skips the estimate.
         fingerprint: Hash shared data for the record. That takes a pass over it, which `checkpoint` needs.
+        distribute: In a job of several processes, what the ranks share: "runs", "batches", or with None nothing.
         fit_options: The other options of `fit`.
     """
-    options = Options(**fit_options)
+    options = Options(distribute=distribute, **fit_options)
     grid_axes, static_axes = configs.axes("grid", grid), configs.axes("static", static)
     configs.check_names(make, grid_axes, static_axes)
     batched = configs.product({**grid_axes, "seed": configs.seed_list(seeds)})
@@ -129,6 +141,8 @@ def sweep(
         for setting, family in families
         for start in range(0, len(batched), size)
     ]
-    sources = Sources(data, held_out, params, hashed=fingerprint or options.checkpoint is not None)
-    check_fits(chunks, sources, options, memory)
-    return Runs(train(chunks, sources, options))
+    hashed = fingerprint or options.checkpoint is not None
+    with ranks.joined(distribute is not None, options.timeout) as team:
+        sources = Sources(data, held_out, params, hashed=hashed, device=options.device)
+        check_fits(chunks, sources, options, memory, team.size)
+        return Runs(train(chunks, sources, options, team))

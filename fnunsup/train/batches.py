@@ -10,14 +10,14 @@ _ROUNDS = 4
 _ODD = 0x2545F4914F6CDD1D  # the multiplier of Vigna's xorshift64*
 
 
-def batch_indices(key: Key, step: Tensor, rows: Tensor, batch_size: int) -> Tensor:
-    """The rows of one batch: a stretch of a keyed permutation that is new each epoch.
+def batch_indices(key: Key, step: Tensor, rows: Tensor, batch_size: int, part: range | None = None) -> Tensor:
+    """The rows of one batch, or of a `part` of it: a stretch of a keyed permutation that is new each epoch.
 
     An epoch has `rows // batch_size` steps, and the rows left over differ from one epoch to the next.
     A batch of all the rows keeps their order, on which params for each row depend.
     """
-    per_epoch = rows // batch_size
-    positions = step % per_epoch * batch_size + torch.arange(batch_size, device=key.device)
+    per_epoch, part = rows // batch_size, part or range(batch_size)
+    positions = step % per_epoch * batch_size + torch.arange(part.start, part.stop, device=key.device)
     return torch.where(rows == batch_size, positions, shuffled(random.fold_in(key, step // per_epoch), positions, rows))
 
 

@@ -1,20 +1,22 @@
 """Runs that train as one batched program, each of which can end on its own."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from time import monotonic
 
 import torch
 from torch import Tensor
 
-from fnunsup import tree
-from fnunsup.train import compilation, cpu
+from fnunsup import _shards, tree
+from fnunsup.train import compilation, cpu, cuda, programs
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
 from fnunsup.train.ledger import Ledger, Series, Standing
 from fnunsup.train.options import Options
+from fnunsup.train.programs import Program, Stack, all_finite
 from fnunsup.train.protocol import Info, State
-from fnunsup.tree import Tree
+
+_LONGEST, _SECONDS = 1000, 0.5  # of a stretch of steps
 
 
 class Cohort:
@@ -33,6 +35,7 @@ class Cohort:
         inputs: Sequence[Inputs],
         options: Options,
         metrics: tuple[Info, Info],
+        shard: _shards.Shard | None = None,
     ) -> None:
         self.family, self.options = family, options
         self.ledger = Ledger(options, *metrics, states)
@@ -43,38 +46,46 @@ class Cohort:
         self._all_runs = seats, windows
         self.seats, self.windows, self.states = seats, windows, states
         self.live = self.seat_of_live = self._owners = torch.arange(len(inputs), device=windows.rows.device)
-        self._eager = functools.partial(family.step, size=self.size, shuffle=options.batch_size is not None)
-        self._program: Callable[..., Any] | None = None if options.compile else self._eager
+        self._step = functools.partial(family.step, size=self.size, shuffle=options.batch_size is not None)
+        self._shard = shard
+        self._program: Program | None = None
+        # A compiled or captured program has one shape, and takes many steps at once.
+        self._fixed = options.compile or (self.live.is_cuda and not shard)
+        self._stride = 1
 
     @property
     def done(self) -> bool:
         return self.steps >= self.options.steps or not len(self.live)
 
     def advance(self) -> Tensor | None:
-        """One step of every live run. If a reading is due, it gives the runs that were read."""
-        step = torch.full((), self.steps, device=self.live.device)
-        arguments = self.seats, self.states, self.windows, step, self.data
+        """One or more steps of every live run, up to a reading or a save. It gives the runs that were read."""
+        options, started = self.options, monotonic()
+        marks = [options.interval, *([options.save_interval] if options.checkpoint else [])]
+        steps = min(self._stride, options.steps - self.steps, *(mark - self.steps % mark for mark in marks))
+        stride, self._stride = self._stride, 1  # after a failure, short stretches close in on it
         try:
-            self._program = self._program or compilation.compiled(self._eager, *arguments)
-            with cpu.fast_products():
-                states, info, sums = self._program(*arguments)
+            with cpu.fast_products(), _shards.using(self._shard):
+                self._program = self._program or self._choose_program()
+                states, history, finite = self._program(Stack(self.seats, self.states, self.windows), self.steps, steps)
         except torch.linalg.LinAlgError:
             # One singular matrix makes a factorisation raise for the whole batch.
-            failed = torch.tensor([self._raises_alone(seat, step) for seat in self.seat_of_live.tolist()])
-            if not failed.any():
-                raise
-            self._end(failed.to(step.device), "diverged")
+            if steps == 1:
+                failed = torch.tensor([self._raises_alone(seat) for seat in self.seat_of_live.tolist()])
+                if not failed.any():
+                    raise
+                self._end(failed.to(self.live.device), "diverged")
             return None
-        info = tree.take(info, self.seat_of_live)
-        self.ledger.add_step(self.steps, self.live, info)
+        if not (sound := bool(finite.all())) and steps > 1:
+            return None
+        self.ledger.add_steps(self.steps, self.live, {name: x[:, self.seat_of_live] for name, x in history.items()})
         if self.ledger.keeps_before_step:
             self.ledger.keep_best(self.steps + 1, self.live, self.states.params, self.seat_of_live)
-        if sums.isfinite().all():
-            self.states = states
-        else:  # a sum may merely have overflowed, so look at the values
-            self._end(~_finite((tree.take(states, self.seat_of_live), info)), "diverged", then=states)
-        self.steps += 1
-        return self._read() if len(self.live) and self.steps % self.options.interval == 0 else None
+        if sound:
+            self.states, self._stride = states, self._next_stride(stride, steps, monotonic() - started)
+        else:
+            self._end(~finite[0, self.seat_of_live], "diverged", then=states)
+        self.steps += steps
+        return self._read() if len(self.live) and self.steps % options.interval == 0 else None
 
     def close(self) -> Tensor | None:
         """Finish the live runs, with a last reading if they are between two. It gives the runs that were read."""
@@ -94,7 +105,7 @@ class Cohort:
 
     def _read(self) -> Tensor:
         evals = self._evaluate()
-        if evals and not (finite := _finite(evals)).all():
+        if evals and not (finite := all_finite(evals)).all():
             self._end(~finite, "diverged")
             evals = tree.take(evals, finite)
         read = self.live
@@ -124,22 +135,40 @@ class Cohort:
         if not len(self.live):
             self.seat_of_live = positions
             return
-        self._owners = (~self.ledger.runs_that_are("converged") | bool(self.options.compile)).nonzero()[:, 0]
+        self._owners = (~self.ledger.runs_that_are("converged") | bool(self._fixed)).nonzero()[:, 0]
         self.seat_of_live = torch.searchsorted(self._owners, self.live)
         source = torch.zeros_like(self._owners)
         source[self.seat_of_live] = torch.arange(len(self.live), device=source.device)
         self.states = tree.map(lambda x: x[positions[source]].contiguous(), states)
         self.seats, self.windows = tree.take(self._all_runs, self.live[source])
 
-    def _raises_alone(self, seat: int, step: Tensor) -> bool:
+    def _choose_program(self) -> Program:
+        stack = Stack(self.seats, self.states, self.windows)
+        if self._fixed and not self.live.is_cuda:
+            return programs.compiled(self._step, stack, self.data)
+        if self._fixed:
+            try:
+                with torch.cuda.device(self.live.device):
+                    return programs.replayed(
+                        self._step, stack, self.data, compile=self.options.compile, capture=cuda.capture
+                    )
+            except (cuda.NotCapturable, compilation.Untraceable):
+                compilation.say_once("this step waits for the host, so it runs eagerly and not as a CUDA graph")
+                self._fixed = False
+        return programs.eager(self._step, self.data)
+
+    def _next_stride(self, stride: int, steps: int, seconds: float) -> int:
+        """On a CPU, few enough steps that the bar moves and Ctrl-C is heard. Their number changes no result."""
+        if not self._fixed:
+            return 1
+        most = _LONGEST if self.live.is_cuda else min(_LONGEST, 1 + int(_SECONDS * steps / (seconds + 1e-9)))
+        return min(most, 4 * stride)
+
+    def _raises_alone(self, seat: int) -> bool:
+        alone = tree.take(Stack(self.seats, self.states, self.windows), slice(seat, seat + 1))
         try:
-            seats, states, windows = tree.take((self.seats, self.states, self.windows), slice(seat, seat + 1))
-            self._eager(seats, states, windows, step, self.data)
+            with _shards.using(self._shard):
+                programs.eager(self._step, self.data)(alone, self.steps, 1)
         except torch.linalg.LinAlgError:
             return True
         return False
-
-
-def _finite(stacked: Tree) -> Tensor:
-    """For each run, whether all its values are finite."""
-    return torch.stack([x.isfinite().unsqueeze(-1).flatten(1).all(1) for x in tree.leaves(stacked)]).all(0)

@@ -25,6 +25,10 @@ class PerformanceWarning(UserWarning):
     """The results are right, but could come sooner."""
 
 
+class Untraceable(ValueError):
+    """A step reads the value of a tensor."""
+
+
 class Trace(NamedTuple):
     graph: GraphModule  # of the constants, then the leaves of the arguments
     constants: list[Tensor]
@@ -38,7 +42,7 @@ class _NoReading(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in self._READERS:
-            raise ValueError(
+            raise Untraceable(
                 f"`compile` and `checkpoint` trace the step, so it cannot read a tensor's value, as {func.__name__} "
                 "does; use tensor operations, such as torch.where in place of `if`"
             )
@@ -71,15 +75,30 @@ def trace(fn: Callable[..., Tree], *args: Tree) -> Trace:
     return Trace(graph, constants, rebuilders[0])
 
 
-def compiled(fn: Callable[..., Tree], *args: Tree) -> Callable[..., Tree]:
+class Flat(NamedTuple):
+    """A function of the leaves of its arguments, which spares a loop the cost of taking trees apart."""
+
+    flat: Callable[..., Sequence[Tensor]]
+    rebuild: Callable[[Sequence[Tensor]], Tree]
+
+    def __call__(self, *args: Tree) -> Tree:
+        return self.rebuild(self.flat(*tree.leaves(args)))
+
+
+def traced(fn: Callable[..., Tree], *args: Tree) -> Flat:
+    """`fn` as its bare sequence of tensor operations, for arguments with the shapes and dtypes of `args`."""
+    graph, constants, rebuild = trace(fn, *args)
+    return Flat(functools.partial(graph, *constants), rebuild)
+
+
+def compiled(fn: Callable[..., Tree], *args: Tree) -> Flat:
     """`fn` as machine code, for arguments with the shapes, strides and dtypes of `args`."""
     graph, constants, rebuild = trace(fn, *args)
     inputs = [*constants, *tree.leaves(args)]
     identity = (graph.code, tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs), torch.get_num_threads())
     if identity not in _programs:
         _programs[identity] = _compile(graph, inputs)
-    program = _programs[identity]
-    return lambda *args: rebuild(program(*constants, *tree.leaves(args)))
+    return Flat(functools.partial(_programs[identity], *constants), rebuild)
 
 
 _programs: dict[Any, Callable[..., Any]] = {}

@@ -1,10 +1,11 @@
 """Algorithms made of algorithms."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 
-from fnunsup import _checks, _describe, random, tree
+from fnunsup import _checks, _describe, _shards, random, tree
 from fnunsup.random import Key
 from fnunsup.train.evaluation import in_parts
 from fnunsup.train.protocol import Algorithm, Info, Init, State, averaged, starting_params
@@ -53,13 +54,17 @@ def repeat(algorithm: Algorithm, times: int, *, split: bool = False) -> Algorith
     def slices(rows: int) -> list[slice]:
         return [slice(i * rows // times, (i + 1) * rows // times) for i in range(times)]
 
+    def rows_of(i: int, rows: int) -> int:
+        return len(range(rows)[slices(rows)[i]]) if split else rows
+
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         rows = tree.rows(batch)
         if split and rows < times:
             raise ValueError(f"cannot split a batch of {rows} rows {times} `times`; raise `batch_size`")
         infos = []
-        for own_rows, own_key in zip(slices(rows), random.split(key, times), strict=True):
-            state, info = algorithm.step(own_key, state, tree.take(batch, own_rows) if split else batch)
+        for i, own_key in enumerate(random.split(key, times)):
+            with _shards.resized(functools.partial(rows_of, i)):
+                state, info = algorithm.step(own_key, state, tree.take(batch, slices(rows)[i]) if split else batch)
             infos.append(averaged(info))
         return state, tree.map(torch.mean, tree.stack(infos))
 

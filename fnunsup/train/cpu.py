@@ -1,12 +1,17 @@
-"""Two ways to make steps faster on a CPU that cost no precision."""
+"""Ways to make steps faster on a CPU that cost no precision."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
 from fnunsup import random
+
+_GROUP_BYTES = 1 << 20  # of state
 
 
 @contextlib.contextmanager
@@ -14,6 +19,38 @@ def fast_products() -> Iterator[None]:
     """Float32 matrix products by oneDNN, which with AVX-512 on AMD's CPUs is twice as fast as the default."""
     with _onednn() if _onednn_keeps_float32() else contextlib.nullcontext():
         yield
+
+
+def layout(runs: int, state_bytes: int) -> tuple[int, int]:
+    """The threads that take groups of runs, and the runs in a group. With too few runs, kernels use the threads."""
+    threads = torch.get_num_threads()
+    if runs < threads or (runs % threads and runs < 4 * threads):
+        return 1, runs
+    rounds = -(-runs // (threads * max(1, _GROUP_BYTES // max(1, state_bytes))))
+    return threads, -(-runs // (threads * rounds))
+
+
+@functools.cache
+def workers(threads: int) -> Callable[..., Iterator[Any]]:
+    """A `map` over that many threads, in each of which torch uses just the one."""
+    if threads == 1:
+        return map
+    pool, started = ThreadPoolExecutor(threads, "fnunsup"), threading.Barrier(threads)
+    with single_thread(True):  # a thread keeps the setting that it first sees
+        list(pool.map(lambda _: (torch.get_num_threads(), started.wait()), range(threads)))
+    return pool.map
+
+
+@contextlib.contextmanager
+def single_thread(wanted: bool) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if wanted:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if wanted:
+            torch.set_num_threads(before)
 
 
 @functools.cache

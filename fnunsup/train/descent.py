@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup import _describe, tree
+from fnunsup import _describe, _shards, tree
 from fnunsup.optim import Optimizer, apply_updates
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Evaluate, Info, Init, State, as_info, averaged, per_row, starting_params
@@ -21,9 +21,10 @@ def mean_gradient(loss: Loss, params: Tree, key: Key, batch: Tree) -> tuple[Tree
 
     def mean_loss(params: Tree) -> tuple[Tensor, tuple[Any, ...]]:
         result = loss(params, key, batch)
-        return result[0].mean(), result
+        return _shards.weighted(result[0].mean()), result
 
-    return torch.func.grad(mean_loss, has_aux=True)(params)
+    grads, result = torch.func.grad(mean_loss, has_aux=True)(params)
+    return _shards.summed(grads), result
 
 
 def descend(
@@ -61,7 +62,10 @@ def descend(
         scheduled = {name: _rounded(schedule(carry["count"]), dtype) for name, schedule in (schedules or {}).items()}
 
         def trained_loss(leaves: Tree, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
-            losses, info, new = checked_result(loss(replaced(leaves), key, batch, **scheduled))
+            with _shards.in_loss():
+                losses, info, new = checked_result(loss(replaced(leaves), key, batch, **scheduled))
+            if losses.ndim == 0 or gradient is not mean_gradient:
+                _shards.refuse("a loss of the whole batch, or a `gradient` other than the mean,")
             return losses, info, {path: x for path, x in tree.paths(new).items() if path not in trained}
 
         grads, (losses, info, untrained) = gradient(trained_loss, trained, key, batch)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random, tree
+from fnunsup import _checks, _describe, _shards, random, tree
 from fnunsup._numerics import cast, widen
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
@@ -52,9 +52,9 @@ def em(
 
     def full_step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         rows = len(state.carry["rows"])
-        if tree.rows(batch) != rows:
+        if (size := _shards.whole(tree.rows(batch))) != rows:
             raise ValueError(
-                f"EM got a batch of {tree.rows(batch)} of the {rows} rows; "
+                f"EM got a batch of {size} of the {rows} rows; "
                 "give the algorithm a `rate` for stepwise EM, or leave out `batch_size`"
             )
         statistics, info = _summed(e_step, state.params, key, batch, block)
@@ -66,7 +66,7 @@ def em(
         rows, count = state.carry["rows"], state.carry["count"]
         new, info = _summed(e_step, state.params, key, batch, block)
         share = torch.where(count == 0, 1, value_at(rate, count) * torch.ones_like(count, dtype=torch.float64))
-        scale = share * rows / tree.rows(batch)
+        scale = share * rows / _shards.whole(tree.rows(batch))
         statistics = tree.map(
             lambda old, new: cast(1 - share, old) * old + cast(scale, old) * new, state.carry["statistics"], new
         )
@@ -87,12 +87,21 @@ def _blocks(rows: int, block: int | None) -> list[slice]:
 
 
 def _summed(e_step: EStep, params: Tree, key: Key, batch: Tree, block: int | None) -> tuple[Tree, Info]:
+    """The statistics of the batch, which other ranks may hold parts of, and the info of this rank's rows."""
+    with _shards.in_loss():
+        statistics, info = _in_blocks(e_step, params, key, batch, block)
+    return _shards.summed(statistics), info
+
+
+def _in_blocks(e_step: EStep, params: Tree, key: Key, batch: Tree, block: int | None) -> tuple[Tree, Info]:
     """The statistics summed, and the info averaged, over blocks of rows."""
     rows = tree.rows(batch)
     if block is None or rows <= block:
         statistics, info = e_step(params, key, batch)
         return statistics, averaged(info)
     blocks, total = _blocks(rows, block), None
+    if shard := _shards.current():
+        key = random.fold_in(key, shard.rank)
     for own_rows, own_key in zip(blocks, random.split(key, len(blocks)), strict=True):
         part = tree.take(batch, own_rows)
         statistics, info = e_step(params, own_key, part)

@@ -1,7 +1,8 @@
 """The data, held-out data and starting params of each run. Equal arrays are held once."""
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from fnunsup.train.step import Window
 from fnunsup.tree import Tree
 
 T = TypeVar("T")
+Device: TypeAlias = torch.device | str | None
 
 
 class Inputs(NamedTuple):
@@ -28,14 +30,14 @@ class Inputs(NamedTuple):
 class Sources:
     """A sweep's `data`, `held_out` and `params`, each a value or a function of a run's config."""
 
-    def __init__(self, data: Any, held_out: Any, params: Any, *, hashed: bool = True) -> None:
-        self._given = {"data": data, "held_out": held_out, "params": params}
-        store = _Store(hashed)
+    def __init__(self, data: Any, held_out: Any, params: Any, *, hashed: bool = True, device: Device = None) -> None:
+        self._given, self._device = {"data": data, "held_out": held_out, "params": params}, _own(device)
+        store = _Store(self._device, hashed)
         self._fixed = {name: store.add(name, x) for name, x in self._given.items() if not callable(x)}
 
     def load(self, configs: Sequence[Config]) -> list[Inputs]:
         """The inputs of some runs. Per-run arrays are freed when the result is dropped."""
-        store, loaded = _Store(), []
+        store, loaded = _Store(self._device), []
         for config in configs:
             try:
                 own = {name: store.add(name, fn(dict(config))) for name, fn in self._given.items() if callable(fn)}
@@ -73,8 +75,9 @@ class _Stored(NamedTuple):
 class _Store:
     """Checks arrays, and maps equal ones to one tensor."""
 
-    def __init__(self, hashed: bool = True) -> None:
-        self._hashed = hashed
+    def __init__(self, device: Device, hashed: bool = True) -> None:
+        self._device, self._hashed = device, hashed
+        self._originals: list[Tensor] = []  # kept, so that no other array takes their place in memory
         self._by_print: dict[str, Tensor] = {}
         self._print_at: dict[Hashable, str] = {}  # spares a pass over an array that is handed in again
         self._checked: set[tuple[str, ...]] = set()
@@ -96,7 +99,8 @@ class _Store:
         place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
         digest = self._print_at.get(place) or (fingerprint(x) if self._hashed else str(place))
         if digest not in self._by_print:
-            self._by_print[digest], self._print_at[place] = x, digest
+            self._by_print[digest], self._print_at[place] = x.to(self._device), digest
+            self._originals.append(x)
         return digest
 
 
@@ -126,6 +130,13 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+def _own(device: Device) -> Device:
+    """Under torchrun, "cuda" is the GPU of this rank."""
+    if str(device) == "cuda" and "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(1, torch.cuda.device_count()))
+    return device
 
 
 def _check_params(params: Tree) -> None:

@@ -55,11 +55,12 @@ class Ledger:
     def runs_that_are(self, status: str) -> Tensor:
         return self.standing.status == STATUSES.index(status)
 
-    def add_step(self, step: int, runs: Tensor, info: Info) -> None:
+    def add_steps(self, first: int, runs: Tensor, history: Info) -> None:
+        """Note steps that lie between the same two readings."""
         for name, column in self.series.history.items():
-            if step % self.options.interval == 0:  # the cells of runs that have ended are saved too
-                column[step : step + self.options.interval] = torch.nan
-            column[step, runs] = info[name]
+            if first % self.options.interval == 0:  # the cells of runs that have ended are saved too
+                column[first : first + self.options.interval] = torch.nan
+            column[first : first + len(history[name]), runs] = history[name]
 
     def add_reading(self, steps: int, runs: Tensor, evals: Info, params: Tree, seats: Tensor) -> Tensor:
         """Note the reading after `steps` steps, and say which runs have converged. They are at `seats` in `params`."""

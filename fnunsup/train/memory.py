@@ -31,7 +31,7 @@ class Need(NamedTuple):
 
 
 @torch.no_grad()
-def check_fits(chunks: Sequence[Chunk], sources: Sources, options: Options, memory: float | None) -> None:
+def check_fits(chunks: Sequence[Chunk], sources: Sources, options: Options, memory: float | None, ranks: int) -> None:
     if memory is not None:
         _checks.within("memory", memory, 0, open_low=True)
     groups = grouped(chunks, lambda chunk: id(chunk.family))
@@ -46,7 +46,7 @@ def check_fits(chunks: Sequence[Chunk], sources: Sources, options: Options, memo
     kept = runs * sum(need.kept for need in needs)
     fitting = []
     for chunk, one in zip(firsts, needs, strict=True):
-        size = len(chunk.configs)
+        size = -(-len(chunk.configs) // ranks)
         if kept + size * one.working > free:
             # Some of what one run needs is shared by all, which a second run reveals.
             each = (
@@ -56,7 +56,7 @@ def check_fits(chunks: Sequence[Chunk], sources: Sources, options: Options, memo
             )
             if (needed := kept + one.working + (size - 1) * each) > free:
                 room = free - kept - one.working
-                fitting.append((0 if room < 0 else 1 + int(_HEADROOM * room / each), needed))
+                fitting.append((0 if room < 0 else ranks * (1 + int(_HEADROOM * room / each)), needed))
     if fitting:
         size, needed = min(fitting)
         remedy = (

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any, TypeAlias
 
+import torch
+
 from fnunsup import _checks
 from fnunsup.train.stopping import Plateau, sign
 
@@ -23,6 +25,9 @@ class Options:
     callback: Callback | None = None
     compile: bool = False
     progress: bool = True
+    device: torch.device | str | None = None
+    distribute: str | None = None
+    timeout: float = 600
 
     def __post_init__(self) -> None:
         _checks.count("steps", self.steps)
@@ -41,6 +46,12 @@ class Options:
             raise TypeError(f"`checkpoint` must be the path of a folder, not {self.checkpoint!r}")
         if self.callback is not None and not callable(self.callback):
             raise TypeError(f"`callback` must be a function of (config, step, metrics), not {self.callback!r}")
+        _checks.within("timeout", self.timeout, 0, 1e9, open_low=True)
+        if self.distribute is not None:
+            _checks.choice("distribute", self.distribute, ("runs", "batches"))
+        if self.distribute == "batches" and self.compile:
+            # Each rank's compiler would be free to put the messages in another order.
+            raise ValueError("distribute='batches' runs eagerly; leave out `compile`")
 
     def settings(self) -> dict[str, Any]:
         """Those that affect the result of a given number of steps, as plain data."""

@@ -1,4 +1,4 @@
-"""The progress bar, and the hint that compiling would pay. The clock decides nothing else."""
+"""The progress bar, and the hint that compiling would pay."""
 
 from time import monotonic
 
@@ -14,13 +14,13 @@ _WATCH = 3.0  # seconds before the pace is trusted
 class Progress:
     """Counts steps, each weighted by the share of all runs that takes it."""
 
-    def __init__(self, runs: int, options: Options) -> None:
-        self._runs, self._steps = runs, options.steps
+    def __init__(self, runs: int, options: Options, *, shown: bool = True) -> None:
+        self._runs, self._steps = max(1, runs), options.steps
         self._done = self._skipped = 0
-        self._may_hint = not options.compile
+        self._may_hint = shown and not options.compile and options.distribute != "batches"
         self._start = monotonic()
         label = f"{runs} runs" if runs > 1 else None
-        self._bar = tqdm(total=options.steps, desc=label, unit="step", disable=not options.progress)
+        self._bar = tqdm(total=options.steps, desc=label, unit="step", disable=not (shown and options.progress))
         self._may_project = options.stop is None
 
     def skip(self, run_steps: int) -> None:

@@ -20,7 +20,7 @@ from fnunsup.train.planning import Chunk, Plan
 from fnunsup.version import __version__
 
 
-def records(chunk: Chunk, plan: Plan, inputs: list[Inputs], options: Options) -> list[dict[str, Any]]:
+def records(chunk: Chunk, plan: Plan, inputs: list[Inputs], options: Options, ranks: int) -> list[dict[str, Any]]:
     """One for each run of the plan."""
     shared = {
         "shapes": {path: list(x.shape[1:]) for path, x in tree.paths(plan.states.params).items()},
@@ -28,7 +28,7 @@ def records(chunk: Chunk, plan: Plan, inputs: list[Inputs], options: Options) ->
         **options.settings(),
         **_source(),
         "versions": versions(),
-        "hardware": _hardware(plan.seats.keys.init.device),
+        "hardware": _hardware(plan.seats.keys.init.device) | {"ranks": ranks},
     }
     return [
         {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, random, tree
+from fnunsup import _checks, _shards, random, tree
 from fnunsup.data import as_tensors
 from fnunsup.random import Key
 from fnunsup.train.batches import batch_indices
@@ -45,15 +45,17 @@ def take_step(
     shuffle: bool,
 ) -> tuple[State, Info]:
     """Draw a run's batch of `size` rows for step number `step`, and train on it."""
-    leaves, replaced = tree.edit(data)
+    (leaves, replaced), shard = tree.edit(data), _shards.current()
+    part = shard.rows if shard else range(size)
     if shuffle:
-        index = batch_indices(keys.batches, step, window.rows, size)
+        index = batch_indices(keys.batches, step, window.rows, size, part)
         batch = replaced({path: x[index + window.starts.get(path, 0)] for path, x in leaves.items()})
     else:
-        index = torch.arange(size if window.starts else 0, device=step.device)
-        batch = replaced({path: leaves[path][index + start] for path, start in window.starts.items()})
+        index = torch.arange(part.start, part.stop, device=step.device) if window.starts else 0
+        views = {path: x[part.start : part.stop] for path, x in leaves.items()} if shard else {}
+        batch = replaced(views | {path: leaves[path][index + start] for path, start in window.starts.items()})
     new_state, info = algorithm.step(random.fold_in(keys.steps, step), state, batch)
-    return State(*new_state), averaged(info)
+    return State(*new_state), _shards.summed(_shards.weighted(averaged(info)))
 
 
 def unroll(

@@ -46,11 +46,23 @@ def opened(folder: Path, call: dict[str, Any]) -> Iterator[None]:
         yield
 
 
-class Slot:
-    """The files of one cohort. `who` gives its runs' places in the sweep, configs and records."""
+def pieces(folder: Path, number: int) -> dict[range, Path]:
+    """The files of plan `number`, by the runs in them. A job with more ranks leaves pieces within pieces."""
+    paths = folder.glob(f"cohort-{number}-*.safetensors")
+    return {range(*map(int, path.stem.split("-")[2:])): path for path in paths}
 
-    def __init__(self, folder: Path, number: int, who: dict[str, Any]) -> None:
-        self._path, self._who = folder / f"cohort-{number}.safetensors", who
+
+def check_visible(folder: Path) -> None:
+    if not (folder / _CALL).exists():
+        raise ValueError(f"`checkpoint` {folder} must be one folder that all ranks see, on a shared file system")
+
+
+class Slot:
+    """The files of one cohort: `runs` of plan `number`. `who` gives their places in the sweep, configs and records."""
+
+    def __init__(self, folder: Path, number: int, runs: range, who: dict[str, Any]) -> None:
+        self._path, self._who = folder / f"cohort-{number}-{runs.start}-{runs.stop}.safetensors", who
+        self._runs, self._saved = runs, pieces(folder, number)
         self._sealed = {"history": 0, "evals": 0}
 
     def save(self, cohort: Cohort, resume: Standing | None = None) -> None:
@@ -67,20 +79,28 @@ class Slot:
 
     def resume(self, cohort: Cohort) -> None:
         """Bring a new cohort to where it was saved, if it was."""
-        if not self._path.exists():
+        around = [runs for runs in self._saved if runs.start <= self._runs.start and self._runs.stop <= runs.stop]
+        if not around:
             return
-        saved, series = _read(self._path)
-        standing, steps = Standing(**(saved["resume"] or saved["standing"])), cohort.options.steps
+        source = min(around, key=len)
+        saved, series = _read(self._saved[source])
+        own = slice(self._runs.start - source.start, self._runs.stop - source.start)
+        standing, steps = tree.take(Standing(**(saved["resume"] or saved["standing"])), own), cohort.options.steps
         if (reached := int(standing.steps.max())) > steps:
             raise ValueError(f"`steps` is {steps}, but `checkpoint` has reached step {reached}; ask for at least that")
-        self._sealed = saved["sealed"]
-        cohort.restore(series, standing)
+        if source == self._runs:
+            self._sealed = saved["sealed"]
+        history = tree.map(lambda x: x[:reached, own], series.history)
+        cohort.restore(
+            Series(history, tree.map(lambda x: x[: int(standing.readings.max()), own], series.evals)), standing
+        )
 
 
 def load(folder: Path) -> Runs:
     """The runs that have been saved, in the order of their sweep."""
     placed: dict[int, Run] = {}
-    for saved, series in map(_read, folder.glob("cohort-*.safetensors")):
+    cohorts = map(_read, folder.glob("cohort-*.safetensors"))
+    for saved, series in sorted(cohorts, key=lambda cohort: -len(cohort[0]["places"])):  # a smaller piece is newer
         runs = as_runs(series, Standing(**saved["standing"]), saved["configs"], saved["records"])
         placed.update(zip(saved["places"], runs, strict=True))
     if not placed:

@@ -1,0 +1,139 @@
+"""Ways to take several steps of stacked runs: eagerly, compiled in groups, or replayed as a CUDA graph."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fnunsup import tree
+from fnunsup.train import compilation, cpu
+from fnunsup.train.family import Seats
+from fnunsup.train.protocol import Info, State
+from fnunsup.train.step import Window
+from fnunsup.tree import Tree
+
+# `Family.step`: (seats, states, windows, step, data) -> (states, info, a sum of each run's values)
+Step: TypeAlias = Callable[..., tuple[State, Info, Tensor]]
+
+
+class Stack(NamedTuple):
+    """Every tensor has a first axis of runs."""
+
+    seats: Seats
+    states: State
+    windows: Window
+
+
+class Stretch(NamedTuple):
+    """Steps in a row. It may end early, at one that some run did not come out of with finite values."""
+
+    states: State
+    history: Info  # [steps, runs]
+    finite: Tensor  # [steps, runs]
+
+
+# (stack, the number of the first step, the most steps to take); it leaves the stack as it was.
+Program: TypeAlias = Callable[[Stack, int, int], Stretch]
+
+
+def eager(step: Step, data: Tree) -> Program:
+    """One step at a time."""
+
+    def run(stack: Stack, first: int, steps: int) -> Stretch:
+        states, info, sums = step(*stack, _counter(stack, first), data)
+        return Stretch(states, {name: x[None] for name, x in info.items()}, _checked(sums, (states, info))[None])
+
+    return run
+
+
+def compiled(step: Step, stack: Stack, data: Tree) -> Program:
+    """For a CPU. Each thread takes one group of runs at a time through all the steps, so it stays in the cache."""
+    runs = tree.rows(stack)
+    threads, size = cpu.layout(runs, sum(x[0].nbytes for x in tree.leaves(stack.states)))
+    # The last group reaches back to be full, so that one program serves all.
+    starts = [min(start, runs - size) for start in range(0, runs, size)]
+    spread = cpu.workers(threads)
+
+    def arguments(stack: Stack, start: int, first: int) -> tuple[Any, ...]:
+        return *_copy(tree.take(stack, slice(start, start + size))), _counter(stack, first), data
+
+    with cpu.single_thread(threads > 1):
+        program = compilation.compiled(_in_place(step), *arguments(stack, 0, 0))
+
+    def run_group(own: tuple[Any, ...], steps: int) -> Stretch:
+        states, leaves, results = own[1], tree.leaves(own), []
+        for _ in range(steps):
+            *metrics, sums = program.flat(*leaves)
+            results.append([*metrics, _checked(sums, (states, metrics))])
+            if not results[-1][-1].all():
+                break
+        return Stretch(states, *program.rebuild([torch.stack(column) for column in zip(*results, strict=True)]))
+
+    def run(stack: Stack, first: int, steps: int) -> Stretch:
+        parts = list(spread(lambda start: run_group(arguments(stack, start, first), steps), starts))
+        taken, again = min(len(part.finite) for part in parts), len(starts) * size - runs
+
+        def joined(axis: int, *xs: Tensor) -> Tensor:
+            return torch.cat([*xs[:-1], xs[-1].narrow(axis, again, size - again)], axis)
+
+        history, finite = tree.map(lambda *xs: joined(1, *xs), *(tree.take(part[1:], slice(taken)) for part in parts))
+        return Stretch(tree.map(lambda *xs: joined(0, *xs), *(part.states for part in parts)), history, finite)
+
+    return run
+
+
+def replayed(step: Step, stack: Stack, data: Tree, *, compile: bool, capture: Callable[..., Any]) -> Program:
+    """For a GPU, with no wait for the host. `capture(fn)` gives a function that runs `fn`'s kernels again."""
+    own, counter = _copy(stack), _counter(stack, 0)
+
+    def guarded(seats: Seats, old: State, *others: Any) -> tuple[State, Info, Tensor]:
+        # The host does not look in between, so a run that fails must not be fed its NaN.
+        new, info, _ = step(seats, old, *others)
+        finite = all_finite((new, info))
+        kept = tree.map(lambda x, y: torch.where(finite.view(-1, *[1] * (x.ndim - 1)), x, y), new, old)
+        return kept, info, finite
+
+    program = (compilation.compiled if compile else compilation.traced)(_in_place(guarded), *own, counter, data)
+    leaves = tree.leaves((*own, counter, data))
+    replay = capture(lambda: program.flat(*leaves))
+
+    def run(stack: Stack, first: int, steps: int) -> Stretch:
+        tree.map(Tensor.copy_, own, stack)
+        counter.fill_(first)
+        results = [[x.clone() for x in replay()] for _ in range(steps)]
+        return Stretch(_copy(own.states), *program.rebuild([torch.stack(x) for x in zip(*results, strict=True)]))
+
+    return run
+
+
+def all_finite(stacked: Tree) -> Tensor:
+    """For each run, whether all its values are finite."""
+    return torch.stack([x.isfinite().unsqueeze(-1).flatten(1).all(1) for x in tree.leaves(stacked)]).all(0)
+
+
+def _in_place(step: Step) -> Callable[..., tuple[Info, Tensor]]:
+    """The step, writing over its states and counting itself."""
+
+    def advance(seats: Seats, states: State, windows: Window, counter: Tensor, data: Tree) -> tuple[Info, Tensor]:
+        # Copies, which the compiler drops: a result may be another leaf of the old state, about to be overwritten.
+        new, info, check = tree.map(torch.clone, step(seats, states, windows, counter, data))
+        tree.map(Tensor.copy_, states, new)
+        counter.add_(1)
+        return info, check
+
+    return advance
+
+
+def _checked(sums: Tensor, values: Tree) -> Tensor:
+    """A sum may merely have overflowed, so then look at the values."""
+    finite = sums.isfinite()
+    return finite if finite.all() else all_finite(values)
+
+
+def _copy(values: Tree) -> Tree:
+    return tree.map(lambda x: x.clone(memory_format=torch.contiguous_format), values)
+
+
+def _counter(stack: Stack, step: int) -> Tensor:
+    return stack.windows.rows.new_full((), step)

@@ -1,0 +1,149 @@
+"""The processes that make one call together, and how they notice that one of them is lost.
+
+Ranks that share runs may work for hours without a message, so a collective's timeout cannot tell slow
+from hung. Each rank counts up a heartbeat in the job's store instead, and watches those of the others.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fnunsup._shards import Shard
+
+T = TypeVar("T")
+
+_calls = itertools.count()
+_training: ContextVar[bool] = ContextVar("training", default=False)
+
+
+class RankError(RuntimeError):
+    """Another process of the job has failed, died or hung."""
+
+
+def rank() -> int:
+    """The number of this process in its job, and 0 outside one. Use it to print or save only once."""
+    return dist.get_rank() if _initialised() else int(os.environ.get("RANK", 0))
+
+
+class Team:
+    """A process on its own."""
+
+    rank, size = 0, 1
+
+    def beat(self) -> None:
+        """Show that this rank is alive, and raise if another is not."""
+
+    def exchange(self, value: T) -> list[T]:
+        """The `value` of every rank, once all have got this far."""
+        return [value]
+
+    def shard(self, rows: int) -> Shard | None:
+        """This rank's part of a batch of `rows`, or None if that is all of it."""
+        return None
+
+
+@contextlib.contextmanager
+def joined(wanted: bool, timeout: float) -> Iterator[Team]:
+    """The ranks of the job. A call from inside another, such as from a callback, is its own rank's alone."""
+    size = dist.get_world_size() if _initialised() else int(os.environ.get("WORLD_SIZE", 1))
+    job = _Job(timeout) if wanted and size > 1 and not _training.get() else None
+    token = _training.set(True)
+    try:
+        yield job or Team()
+    except BaseException as error:
+        if job and not isinstance(error, RankError):
+            job.report(error)
+        raise
+    finally:
+        _training.reset(token)
+
+
+class _Job(Team):
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        with self._explained():
+            if not _initialised():
+                backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+                dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+            self._group = _group(dist.group.WORLD, timeout, "gloo")
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._store = dist.PrefixStore(f"fnunsup/{next(_calls)}", self._group.get_group_store())
+        self._exchanges = itertools.count()
+        self._beaten = time.monotonic()
+        self._heard = dict.fromkeys(set(range(self.size)) - {self.rank}, (0, self._beaten))
+
+    def beat(self) -> None:
+        if (now := time.monotonic()) - self._beaten < min(1, self._timeout / 10):
+            return
+        self._beaten = now
+        with self._explained():
+            self._store.add(f"beat/{self.rank}", 1)
+            failure = self._store.get("failure").decode() if self._store.check(["failure"]) else None
+            counts = {other: self._store.add(f"beat/{other}", 0) for other in self._heard}
+        if failure:
+            raise RankError(failure)
+        self._heard |= {other: (count, now) for other, count in counts.items() if count != self._heard[other][0]}
+        if lost := [other for other, (_, when) in self._heard.items() if now - when > self._timeout]:
+            raise RankError(f"rank {lost[0]} {self._advice()}")
+
+    def exchange(self, value: T) -> list[T]:
+        arrivals, pause = f"arrived/{next(self._exchanges)}", 0.001
+        values: list[Any] = [None] * self.size
+        with self._explained():
+            self._store.add(arrivals, 1)
+            while self._store.add(arrivals, 0) < self.size:
+                self.beat()
+                time.sleep(pause := min(2 * pause, 0.1))
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def shard(self, rows: int) -> Shard:
+        if rows < self.size:
+            raise ValueError(f"a batch of {rows} rows cannot be shared among {self.size} ranks; raise `batch_size`")
+        return Shard([(rows + rank) // self.size for rank in range(self.size)], self.rank, self._sum)
+
+    def report(self, error: BaseException) -> None:
+        """Tell the others, so that they need not wait for the timeout."""
+        with contextlib.suppress(RuntimeError):
+            self._store.set("failure", f"rank {self.rank} failed with {type(error).__name__}: {error}")
+
+    def _sum(self, x: Tensor) -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        with self._explained():
+            dist.all_reduce(total, group=_group(dist.group.WORLD, self._timeout, "nccl") if x.is_cuda else self._group)
+        return total
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except RankError:
+            raise
+        except RuntimeError as error:
+            raise RankError(f"another rank {self._advice()}") from error
+
+    def _advice(self) -> str:
+        return (
+            f"has died, or has been silent for `timeout`={self._timeout:g} s. Start the job again; with `checkpoint` "
+            "it resumes. If only some ranks make this call, pass distribute=None"
+        )
+
+
+def _initialised() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@functools.cache
+def _group(world: Any, timeout: float, backend: str) -> Any:
+    """A group of our own in this `world`, for the sake of its timeout."""
+    return dist.new_group(timeout=timedelta(seconds=timeout), backend=backend)
