@@ -55,11 +55,14 @@ def resized(rows: Callable[[int], int]) -> contextlib.AbstractContextManager[Non
     return using(shard._replace(sizes=[*map(rows, shard.sizes)])) if shard else contextlib.nullcontext()
 
 
-def first_element(shape: Sequence[int]) -> int:
-    """Where a draw of this shape starts in its key's stream."""
+def positions(shape: Sequence[int], device: torch.device) -> Tensor:
+    """The place in its key's stream of each element of a draw. The first axis may hold several views in turn."""
     shard = current()
-    per_row = shard and shard.in_loss and shape and shape[0] == len(shard.rows)
-    return shard.rows.start * math.prod(shape[1:]) if shard and per_row else 0
+    if not (shard and shard.in_loss and math.prod(shape) > 0 and shape and shape[0] % len(shard.rows) == 0):
+        return torch.arange(math.prod(shape), device=device).reshape(tuple(shape))
+    rows, width = shard.rows, math.prod(shape[1:])
+    views = torch.arange(shape[0] // len(rows), device=device) * (sum(shard.sizes) * width)
+    return (views[:, None] + torch.arange(rows.start * width, rows.stop * width, device=device)).reshape(tuple(shape))
 
 
 def whole(rows: int) -> int:

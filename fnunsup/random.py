@@ -50,7 +50,7 @@ def seed_of(key: Key) -> int:
 
 def split(key: Key, n: int = 2) -> Key:
     """`n` independent keys, stacked. The first ones do not depend on `n`."""
-    return _stream(checked(key) ^ _SPLIT, 0, _checks.count("n", n, minimum=0))
+    return _stream(checked(key) ^ _SPLIT, _checks.count("n", n, minimum=0))
 
 
 def fold_in(key: Key, i: int | Tensor) -> Key:
@@ -61,7 +61,8 @@ def fold_in(key: Key, i: int | Tensor) -> Key:
 def bits(key: Key, shape: Shape = ()) -> Tensor:
     """64 random bits for each element, as int64."""
     sizes = [_checks.count("shape", n, minimum=0) for n in (shape if isinstance(shape, Sequence) else [shape])]
-    return _stream(checked(key), _shards.first_element(sizes), math.prod(sizes)).reshape(sizes)
+    # XOR, not addition: Inductor miscompiles a product that is linear in `arange` and overflows.
+    return _splitmix(checked(key) ^ _shards.positions(sizes, key.device))
 
 
 def uniform(
@@ -109,12 +110,12 @@ def categorical(key: Key, logits: Tensor, shape: Shape | None = None) -> Tensor:
 
 def permutation(key: Key, n: int) -> Tensor:
     """The integers below `n` in random order."""
-    return _stream(checked(key), 0, _checks.count("n", n, minimum=0)).argsort()
+    return _stream(checked(key), _checks.count("n", n, minimum=0)).argsort()
 
 
-def _stream(key: Key, start: int, count: int) -> Tensor:
-    # XOR, not addition: Inductor miscompiles a product that is linear in `arange` and overflows.
-    return _splitmix(key ^ torch.arange(start, start + count, device=key.device))
+def _stream(key: Key, count: int) -> Tensor:
+    """`bits` that never stand for rows of a batch."""
+    return _splitmix(key ^ torch.arange(count, device=key.device))
 
 
 def _splitmix(counter: Tensor) -> Tensor:

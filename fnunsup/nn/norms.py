@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.nn._arguments import check_channels, scale_and_bias
 from fnunsup.nn.net import Net, from_update
@@ -61,6 +61,8 @@ def with_own_statistics(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Batch norm in training, and the mean and unbiased variance of each channel."""
+    if _shards.current():
+        return _with_statistics_of_all_ranks(x, scale, bias, eps)
     values = x.numel() // x.shape[1]
     if values < 2:
         raise ValueError(
@@ -72,6 +74,18 @@ def with_own_statistics(
     mean = wide.mean(axes, keepdim=True)
     variance = (wide - mean).square().sum(axes) / (values - 1)
     return F.batch_norm(x, None, None, scale, bias, True, eps=eps), {"mean": mean.flatten(), "variance": variance}
+
+
+def _with_statistics_of_all_ranks(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    by_channel = widen(x).movedim(1, 0).flatten(1)
+    total, count = _shards.summed((by_channel.sum(1), torch.full_like(by_channel[0, 0], by_channel.shape[1])))
+    mean = total / count
+    squares = _shards.summed((by_channel - mean[:, None]).square().sum(1))
+    scale, bias = torch.ones_like(mean) if scale is None else scale, torch.zeros_like(mean) if bias is None else bias
+    y = with_statistics(x, mean, squares / count, scale, bias, eps)
+    return y.to(x.dtype), {"mean": mean, "variance": squares / (count - 1)}
 
 
 def with_statistics(x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, eps: float) -> Tensor:

@@ -180,7 +180,7 @@ def test_a_full_disk_loses_only_the_last_interval(tmp_path, monkeypatch):
     assert_same_runs(sweep(checkpoint=tmp_path), sweep())
 
 
-@pytest.mark.parametrize("name", ["call.safetensors", "cohort-0-0-6.safetensors"])
+@pytest.mark.parametrize("name", ["call.safetensors", "cohort-0-0-2.safetensors"])
 def test_a_truncated_file_is_named_and_nothing_is_overwritten(name, tmp_path):
     sweep(checkpoint=tmp_path)
     os.truncate(tmp_path / name, 300)
