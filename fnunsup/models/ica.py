@@ -14,8 +14,8 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
-from fnunsup.metrics.matching import align_components
 from fnunsup.metrics.independence import negentropy
+from fnunsup.metrics.matching import align_components
 from fnunsup.models import _sphering, _unmixing
 from fnunsup.models._restarts import ConvergenceWarning, best_restart
 from fnunsup.models._signs import signs

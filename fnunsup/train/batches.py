@@ -21,6 +21,19 @@ def batch_indices(key: Key, step: Tensor, rows: Tensor, batch_size: int, part: r
     return torch.where(rows == batch_size, positions, shuffled(random.fold_in(key, step // per_epoch), positions, rows))
 
 
+def batches_ahead(keys: Key, rows: Tensor, steps: range, batch_size: int, part: range) -> Tensor:
+    """`batch_indices` of stacked runs for several steps, as [steps, runs, rows of the part].
+
+    They take a hundred small operations, which would cost an eager step as much as a small model does, and
+    the compiler more than the rest of the step.
+    """
+
+    def of_step(step: Tensor) -> Tensor:
+        return torch.func.vmap(lambda key, own: batch_indices(key, step, own, batch_size, part))(keys, rows)
+
+    return torch.func.vmap(of_step)(torch.arange(steps.start, steps.stop, device=keys.device)).contiguous()
+
+
 def shuffled(key: Key, positions: Tensor, n: Tensor) -> Tensor:
     """Where a keyed permutation of range(n) sends `positions`, in time and memory that do not depend on n.
 

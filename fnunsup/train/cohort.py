@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fnunsup import _shards, tree
 from fnunsup.train import compilation, cpu, cuda, programs
+from fnunsup.train.batches import batches_ahead
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
 from fnunsup.train.ledger import Ledger, Series, Standing
@@ -17,6 +18,7 @@ from fnunsup.train.programs import Program, Stack, all_finite
 from fnunsup.train.protocol import Info, State
 
 _LONGEST, _SECONDS = 1000, 0.5  # of a stretch of steps
+_INDICES = 1 << 19  # of batch rows, worked out at once
 
 
 class Cohort:
@@ -52,6 +54,7 @@ class Cohort:
         # A compiled or captured program has one shape, and takes many steps at once.
         self._fixed = options.compile or (self.live.is_cuda and not shard)
         self._stride = 1
+        self._ahead: tuple[int, Tensor] | None = None  # a step, and the batches from there on
 
     @property
     def done(self) -> bool:
@@ -62,15 +65,19 @@ class Cohort:
         options, started = self.options, monotonic()
         marks = [options.interval, *([options.save_interval] if options.checkpoint else [])]
         steps = min(self._stride, options.steps - self.steps, *(mark - self.steps % mark for mark in marks))
+        batches = self._batches(steps)
+        steps = len(batches)
         stride, self._stride = self._stride, 1  # after a failure, short stretches close in on it
         try:
             with cpu.fast_products(), _shards.using(self._shard):
-                self._program = self._program or self._choose_program()
-                states, history, finite = self._program(Stack(self.seats, self.states, self.windows), self.steps, steps)
+                self._program = self._program or self._choose_program(batches[0])
+                states, history, finite = self._program(
+                    Stack(self.seats, self.states, self.windows), self.steps, batches
+                )
         except torch.linalg.LinAlgError:
             # One singular matrix makes a factorisation raise for the whole batch.
             if steps == 1:
-                failed = torch.tensor([self._raises_alone(seat) for seat in self.seat_of_live.tolist()])
+                failed = torch.tensor([self._raises_alone(seat, batches) for seat in self.seat_of_live.tolist()])
                 if not failed.any():
                     raise
                 self._end(failed.to(self.live.device), "diverged")
@@ -141,16 +148,31 @@ class Cohort:
         source[self.seat_of_live] = torch.arange(len(self.live), device=source.device)
         self.states = tree.map(lambda x: x[positions[source]].contiguous(), states)
         self.seats, self.windows = tree.take(self._all_runs, self.live[source])
+        self._ahead = None
 
-    def _choose_program(self) -> Program:
+    def _batches(self, steps: int) -> Tensor:
+        """The rows of each seat in the next `steps` steps, or in fewer of them."""
+        seats, part = len(self._owners), self._shard.rows if self._shard else range(self.size)
+        if self.options.batch_size is None:
+            return self.live.new_empty(steps, seats, 0)
+        if self._ahead is None or self.steps - self._ahead[0] >= len(self._ahead[1]):
+            count = min(self.options.steps - self.steps, _LONGEST, max(1, _INDICES // (seats * len(part))))
+            upcoming = range(self.steps, self.steps + count)
+            self._ahead = (
+                self.steps,
+                batches_ahead(self.seats.keys.batches, self.windows.rows, upcoming, self.size, part),
+            )
+        return self._ahead[1][self.steps - self._ahead[0] :][:steps]
+
+    def _choose_program(self, index: Tensor) -> Program:
         stack = Stack(self.seats, self.states, self.windows)
         if self._fixed and not self.live.is_cuda:
-            return programs.compiled(self._step, stack, self.data)
+            return programs.compiled(self._step, stack, self.data, index)
         if self._fixed:
             try:
                 with torch.cuda.device(self.live.device):
                     return programs.replayed(
-                        self._step, stack, self.data, compile=self.options.compile, capture=cuda.capture
+                        self._step, stack, self.data, index, compile=self.options.compile, capture=cuda.capture
                     )
             except (cuda.NotCapturable, compilation.Untraceable):
                 compilation.say_once("this step waits for the host, so it runs eagerly and not as a CUDA graph")
@@ -164,11 +186,11 @@ class Cohort:
         most = _LONGEST if self.live.is_cuda else min(_LONGEST, 1 + int(_SECONDS * steps / (seconds + 1e-9)))
         return min(most, 4 * stride)
 
-    def _raises_alone(self, seat: int) -> bool:
+    def _raises_alone(self, seat: int, batches: Tensor) -> bool:
         alone = tree.take(Stack(self.seats, self.states, self.windows), slice(seat, seat + 1))
         try:
             with _shards.using(self._shard):
-                programs.eager(self._step, self.data)(alone, self.steps, 1)
+                programs.eager(self._step, self.data)(alone, self.steps, batches[:, seat : seat + 1])
         except torch.linalg.LinAlgError:
             return True
         return False

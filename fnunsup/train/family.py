@@ -46,15 +46,23 @@ class Family:
         return self._over_runs(one, seats, *([] if params is None else [params]))
 
     def step(
-        self, seats: Seats, states: State, windows: Window, step: Tensor, data: Tree, *, size: int, shuffle: bool
+        self,
+        seats: Seats,
+        states: State,
+        windows: Window,
+        step: Tensor,
+        data: Tree,
+        *index: Tensor,
+        size: int,
+        shuffle: bool,
     ) -> tuple[State, Info, Tensor]:
         """The new states, the metrics, and for each run a sum that is finite if all of those are."""
 
-        def one(seat: Seats, state: State, window: Window) -> tuple[State, Info]:
-            algorithm = self.algorithm(seat.grid)
-            return _only_tensors(take_step(algorithm, seat.keys, state, step, data, window, size=size, shuffle=shuffle))
+        def one(seat: Seats, state: State, window: Window, *index: Tensor) -> tuple[State, Info]:
+            arguments = self.algorithm(seat.grid), seat.keys, state, step, data, window, *index
+            return _only_tensors(take_step(*arguments, size=size, shuffle=shuffle))
 
-        stepped, info = self._over_runs(one, seats, states, windows)
+        stepped, info = self._over_runs(one, seats, states, windows, *index)
         (old, replaced), new = tree.edit(states), tree.paths(stepped)
         _check_stable(old, new)
         floats = [x for x in (*new.values(), *info.values()) if x.is_floating_point()]

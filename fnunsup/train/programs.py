@@ -1,5 +1,6 @@
 """Ways to take several steps of stacked runs: eagerly, compiled in groups, or replayed as a CUDA graph."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +14,7 @@ from fnunsup.train.protocol import Info, State
 from fnunsup.train.step import Window
 from fnunsup.tree import Tree
 
-# `Family.step`: (seats, states, windows, step, data) -> (states, info, a sum of each run's values)
+# `Family.step`: (seats, states, windows, step, data, index) -> (states, info, a sum of each run's values)
 Step: TypeAlias = Callable[..., tuple[State, Info, Tensor]]
 
 
@@ -33,21 +34,21 @@ class Stretch(NamedTuple):
     finite: Tensor  # [steps, runs]
 
 
-# (stack, the number of the first step, the most steps to take); it leaves the stack as it was.
-Program: TypeAlias = Callable[[Stack, int, int], Stretch]
+# (stack, the number of the first step, the batch indices of each step and run); it leaves the stack as it was.
+Program: TypeAlias = Callable[[Stack, int, Tensor], Stretch]
 
 
 def eager(step: Step, data: Tree) -> Program:
     """One step at a time."""
 
-    def run(stack: Stack, first: int, steps: int) -> Stretch:
-        states, info, sums = step(*stack, _counter(stack, first), data)
+    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
+        states, info, sums = step(*stack, _counter(stack, first), data, batches[0])
         return Stretch(states, {name: x[None] for name, x in info.items()}, _checked(sums, (states, info))[None])
 
     return run
 
 
-def compiled(step: Step, stack: Stack, data: Tree) -> Program:
+def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
     """For a CPU. Each thread takes one group of runs at a time through all the steps, so it stays in the cache."""
     runs = tree.rows(stack)
     threads, size = cpu.layout(runs, sum(x[0].nbytes for x in tree.leaves(stack.states)))
@@ -59,19 +60,20 @@ def compiled(step: Step, stack: Stack, data: Tree) -> Program:
         return *_copy(tree.take(stack, slice(start, start + size))), _counter(stack, first), data
 
     with cpu.single_thread(threads > 1):
-        program = compilation.compiled(_in_place(step), *arguments(stack, 0, 0))
+        program = compilation.compiled(_in_place(step), *arguments(stack, 0, 0), index[:size].clone())
 
-    def run_group(own: tuple[Any, ...], steps: int) -> Stretch:
+    def run_group(stack: Stack, first: int, batches: Tensor, start: int) -> Stretch:
+        own = arguments(stack, start, first)
         states, leaves, results = own[1], tree.leaves(own), []
-        for _ in range(steps):
-            *metrics, sums = program.flat(*leaves)
+        for index in batches[:, start : start + size]:
+            *metrics, sums = program.flat(*leaves, index)
             results.append([*metrics, _checked(sums, (states, metrics))])
             if not results[-1][-1].all():
                 break
         return Stretch(states, *program.rebuild([torch.stack(column) for column in zip(*results, strict=True)]))
 
-    def run(stack: Stack, first: int, steps: int) -> Stretch:
-        parts = list(spread(lambda start: run_group(arguments(stack, start, first), steps), starts))
+    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
+        parts = list(spread(functools.partial(run_group, stack, first, batches), starts))
         taken, again = min(len(part.finite) for part in parts), len(starts) * size - runs
 
         def joined(axis: int, *xs: Tensor) -> Tensor:
@@ -83,9 +85,11 @@ def compiled(step: Step, stack: Stack, data: Tree) -> Program:
     return run
 
 
-def replayed(step: Step, stack: Stack, data: Tree, *, compile: bool, capture: Callable[..., Any]) -> Program:
+def replayed(
+    step: Step, stack: Stack, data: Tree, index: Tensor, *, compile: bool, capture: Callable[..., Any]
+) -> Program:
     """For a GPU, with no wait for the host. `capture(fn)` gives a function that runs `fn`'s kernels again."""
-    own, counter = _copy(stack), _counter(stack, 0)
+    own, counter, index = _copy(stack), _counter(stack, 0), index.clone()
 
     def guarded(seats: Seats, old: State, *others: Any) -> tuple[State, Info, Tensor]:
         # The host does not look in between, so a run that fails must not be fed its NaN.
@@ -94,14 +98,17 @@ def replayed(step: Step, stack: Stack, data: Tree, *, compile: bool, capture: Ca
         kept = tree.map(lambda x, y: torch.where(finite.view(-1, *[1] * (x.ndim - 1)), x, y), new, old)
         return kept, info, finite
 
-    program = (compilation.compiled if compile else compilation.traced)(_in_place(guarded), *own, counter, data)
-    leaves = tree.leaves((*own, counter, data))
+    program = (compilation.compiled if compile else compilation.traced)(_in_place(guarded), *own, counter, data, index)
+    leaves = tree.leaves((*own, counter, data, index))
     replay = capture(lambda: program.flat(*leaves))
 
-    def run(stack: Stack, first: int, steps: int) -> Stretch:
+    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
         tree.map(Tensor.copy_, own, stack)
         counter.fill_(first)
-        results = [[x.clone() for x in replay()] for _ in range(steps)]
+        results = []
+        for batch in batches:
+            index.copy_(batch)
+            results.append([x.clone() for x in replay()])
         return Stretch(_copy(own.states), *program.rebuild([torch.stack(x) for x in zip(*results, strict=True)]))
 
     return run
@@ -115,9 +122,9 @@ def all_finite(stacked: Tree) -> Tensor:
 def _in_place(step: Step) -> Callable[..., tuple[Info, Tensor]]:
     """The step, writing over its states and counting itself."""
 
-    def advance(seats: Seats, states: State, windows: Window, counter: Tensor, data: Tree) -> tuple[Info, Tensor]:
+    def advance(seats: Seats, states: State, windows: Window, counter: Tensor, *rows: Tree) -> tuple[Info, Tensor]:
         # Copies, which the compiler drops: a result may be another leaf of the old state, about to be overwritten.
-        new, info, check = tree.map(torch.clone, step(seats, states, windows, counter, data))
+        new, info, check = tree.map(torch.clone, step(seats, states, windows, counter, *rows))
         tree.map(Tensor.copy_, states, new)
         counter.add_(1)
         return info, check

@@ -40,18 +40,22 @@ def take_step(
     step: Tensor,
     data: Tree,
     window: Window,
+    index: Tensor | None = None,
     *,
     size: int,
     shuffle: bool,
 ) -> tuple[State, Info]:
-    """Draw a run's batch of `size` rows for step number `step`, and train on it."""
+    """Draw a run's batch of `size` rows for step number `step`, and train on it.
+
+    `index` is the batch's `batch_indices`, if the caller has worked them out ahead.
+    """
     (leaves, replaced), shard = tree.edit(data), _shards.current()
     part = shard.rows if shard else range(size)
     if shuffle:
-        index = batch_indices(keys.batches, step, window.rows, size, part)
+        index = batch_indices(keys.batches, step, window.rows, size, part) if index is None else index
         batch = replaced({path: x[index + window.starts.get(path, 0)] for path, x in leaves.items()})
     else:
-        index = torch.arange(part.start, part.stop, device=step.device) if window.starts else 0
+        index = torch.arange(part.start, part.stop if window.starts else part.start, device=step.device)
         views = {path: x[part.start : part.stop] for path, x in leaves.items()} if shard else {}
         batch = replaced(views | {path: leaves[path][index + start] for path, start in window.starts.items()})
     new_state, info = algorithm.step(random.fold_in(keys.steps, step), state, batch)
