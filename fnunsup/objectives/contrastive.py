@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.objectives import _arguments, _codes
 from fnunsup.objectives._blockwise import blockwise
@@ -31,10 +31,14 @@ def nt_xent(
     other's negatives, nor are they positives.
     """
     z = _codes.unit_rows(torch.cat(_codes.pair(z1=z1, z2=z2)))
-    rows = len(z1)
-    groups = torch.arange(rows, device=z.device) if groups is None else _checked_groups("groups", groups, rows)
-    groups = torch.cat([groups, groups])
-    losses = _cross_entropy(z, z.roll(rows, 0), z, temperature, groups, groups)
+    rows, first = len(z1), shard.rows.start if (shard := _shards.current()) else 0
+    if groups is None:
+        groups = torch.arange(first, first + rows, device=z.device)
+    _checked_groups("groups", groups, rows)
+    # When ranks share a batch, the negatives are those of all of them.
+    negatives = _shards.gathered(z.unflatten(0, (2, rows)).movedim(0, 1)).movedim(1, 0).flatten(0, 1)
+    both = groups.repeat(2), _shards.gathered(groups).repeat(2)
+    losses = _cross_entropy(z, z.roll(rows, 0), negatives, temperature, *both)
     return 0.5 * (losses[:rows] + losses[rows:])
 
 

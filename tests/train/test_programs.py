@@ -1,0 +1,79 @@
+"""Many steps at once give what single steps do: in groups on threads, and through the buffers of a CUDA graph."""
+
+import threading
+
+import pytest
+import torch
+
+import fnunsup as fu
+from fnunsup.train import cohort, compilation, cpu, programs
+from tests.helpers import assert_close, assert_equal, mean_finder, normal
+
+X = normal(0, 40, 2)
+
+
+@pytest.fixture(autouse=True)
+def uncompiled(monkeypatch):
+    """The traced graphs run as they are, which is quick."""
+    monkeypatch.setattr(compilation, "_programs", {})
+    monkeypatch.setattr(compilation, "_compile", lambda graph, inputs: graph)
+
+
+def eventful(**options):
+    """Of 15 runs, some converge, some finish, and some diverge between two readings."""
+    stop, grid = fu.plateau("val/loss", "min", tol=1e-3), {"lr": [0.7, 300.0, 0.02, 1e5, 1e12]}
+    settings = {"steps": 37, "every": 12, "batch_size": 8, "held_out": X[:9], "progress": False}
+    runs = fu.sweep(mean_finder, lambda config: X[config["seed"] :], seeds=3, grid=grid, stop=stop, **settings, **options)
+    return [run.status for run in runs], runs.map(lambda run: (run.state, run.history, run.evals))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    statuses, values = eventful()
+    assert set(statuses) == {"converged", "diverged", "finished"}
+    return statuses, values
+
+
+@pytest.mark.parametrize("layout", [(1, 15), (2, 4), (3, 1)])
+def test_groups_on_threads(layout, expected, monkeypatch):
+    monkeypatch.setattr(cpu, "layout", lambda runs, state_bytes: layout)
+    statuses, values = eventful(compile=True)
+    assert statuses == expected[0]
+    assert_close(values, expected[1])
+    monkeypatch.setattr(cohort, "_SECONDS", 0)  # as on a slow machine
+    assert_equal(eventful(compile=True)[1], values)
+
+
+def test_a_replayed_step(expected, monkeypatch):
+    def capture(fn):
+        results = fn()
+
+        def replay():
+            for kept, new in zip(results, fn(), strict=True):
+                kept.copy_(new)
+            return results
+
+        return replay
+
+    monkeypatch.setattr(programs, "compiled", lambda *args: programs.replayed(*args, compile=False, capture=capture))
+    statuses, values = eventful(compile=True)
+    assert statuses == expected[0]
+    assert_close(values, expected[1])
+
+
+def test_leaves_may_swap_places():
+    swap = fu.map_params(lambda params, key, x: {"a": params["b"], "b": params["a"]})
+    run = fu.fit(fu.random.key(0), swap, X, params={"a": X[0], "b": X[1]}, steps=3, compile=True, progress=False)
+    assert_equal(run.params, {"a": X[1], "b": X[0]})
+    assert_equal(X, normal(0, 40, 2))
+
+
+def test_workers_have_one_thread_each_and_leave_the_setting_alone():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        both = threading.Barrier(2)
+        seen = cpu.workers.__wrapped__(2)(lambda _: (both.wait(60), torch.get_num_threads())[1], range(2))
+        assert (list(seen), torch.get_num_threads()) == ([1, 1], 2)
+    finally:
+        torch.set_num_threads(before)
