@@ -20,7 +20,7 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
-	for name in sweep per_example classical larger_than_memory; do $(BIN)/python scripts/bench/$$name.py || exit; done
+	for name in sweep startup ranks per_example classical larger_than_memory; do $(BIN)/python scripts/bench/$$name.py || exit; done
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

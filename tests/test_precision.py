@@ -29,7 +29,9 @@ def test_products_are_bfloat16_and_all_else_float32():
 def test_a_vae_reaches_the_same_elbo():
     def make(wrap):
         model = vae.mlp(64, [16], 4)
-        return vae.algorithm(model._replace(encoder=wrap(model.encoder), decoder=wrap(model.decoder)), fu.optim.adam(1e-2))
+        return vae.algorithm(
+            model._replace(encoder=wrap(model.encoder), decoder=wrap(model.decoder)), fu.optim.adam(1e-2)
+        )
 
     wraps = {"wrap": [lambda net: net, fu.nn.mixed_precision]}
     runs = fu.sweep(make, fu.data.digits().x, seeds=1, static=wraps, steps=40, batch_size=32, progress=False)

@@ -23,7 +23,9 @@ def eventful(**options):
     """Of 15 runs, some converge, some finish, and some diverge between two readings."""
     stop, grid = fu.plateau("val/loss", "min", tol=1e-3), {"lr": [0.7, 300.0, 0.02, 1e5, 1e12]}
     settings = {"steps": 37, "every": 12, "batch_size": 8, "held_out": X[:9], "progress": False}
-    runs = fu.sweep(mean_finder, lambda config: X[config["seed"] :], seeds=3, grid=grid, stop=stop, **settings, **options)
+    runs = fu.sweep(
+        mean_finder, lambda config: X[config["seed"] :], seeds=3, grid=grid, stop=stop, **settings, **options
+    )
     return [run.status for run in runs], runs.map(lambda run: (run.state, run.history, run.evals))
 
 
