@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
@@ -108,7 +108,33 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]
     # The back end of torch.compile. Its front end would trace the graph again and add guards to every call.
     from torch import _inductor
 
-    return _inductor.compile(graph, list(inputs))
+    results = _keep_small_values(graph)
+    # Shapes are in the cache's key, so the program need not check them at every step.
+    program = _inductor.compile(graph, list(inputs), options={"size_asserts": False})
+    return lambda *args: program(*args)[:results]
+
+
+def _keep_small_values(graph: GraphModule) -> int:
+    """Add to the results each value that is broadcast to many elements. Gives the number of results before.
+
+    Inductor would otherwise work out a key's hash, or Adam's bias correction, again for every element.
+    """
+
+    def size(node: Node) -> int:
+        return value.numel() if isinstance(value := node.meta.get("val"), Tensor) else 0
+
+    kept = {}
+    for user in graph.graph.nodes:
+        for node in user.all_input_nodes if torch.Tag.pointwise in getattr(user.target, "tags", ()) else ():
+            while getattr(node.target, "is_view", False) or node.target is operator.getitem:
+                node = node.all_input_nodes[0]
+            if node.all_input_nodes and 0 < 16 * size(node) <= size(user):
+                kept[node] = None
+    output = graph.graph.output_node()
+    results: Any = output.args[0]
+    output.args = ([*results, *kept],)
+    graph.recompile()
+    return len(results)
 
 
 @functools.cache

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import tree
+from fnunsup import _checks, tree
 from fnunsup.train.evaluation import evaluate
+from fnunsup.train.inputs import grouped
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.step import Keys, Window, take_step
 from fnunsup.tree import Tree
@@ -66,6 +67,8 @@ class Family:
         (old, replaced), new = tree.edit(states), tree.paths(stepped)
         _check_stable(old, new)
         floats = [x for x in (*new.values(), *info.values()) if x.is_floating_point()]
+        if not _checks.readable():  # compiled, a leaf and its moments can be added up in one loop
+            floats = [sum(alike[1:], alike[0]) for alike in grouped(floats, lambda x: (x.shape, x.dtype))]
         sums = [x.sum(tuple(range(1, x.ndim))) if x.ndim > 1 else x for x in floats]
         # In the old structure: a compiled step is fed its leaves by position, and a step may reorder a dict.
         return replaced(new), info, sum(sums, start=torch.zeros_like(windows.rows))
