@@ -109,6 +109,8 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]
     from torch import _inductor
 
     results = _keep_small_values(graph)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # each has a fake tensor of a mode of its own, which Inductor cannot mix
     # Shapes are in the cache's key, so the program need not check them at every step.
     program = _inductor.compile(graph, list(inputs), options={"size_asserts": False})
     return lambda *args: program(*args)[:results]
