@@ -60,7 +60,7 @@ def fit(
         save_every: Steps between saves: by default `every` if that is given, or else 100.
         callback: Gets `(config, step, metrics)` for each run at each reading.
         compile: Compile the whole step. Results then differ from eager ones by rounding.
-        device: Where to train, by default where the data is. The data is moved there whole.
+        device: Where to train, by default where the data is. Unless batches are shared, the data moves there whole.
         distribute: In a job of several processes, "batches" gives each rank a slice of every batch.
         timeout: The seconds after which a silent rank ends the job.
     """
@@ -82,7 +82,7 @@ def fit(
     seats = Seats(tree.stack([run_keys(key)]), {})
     chunk = Chunk(Family(lambda: algorithm, batched=False), [{"seed": random.seed_of(key)}], seats)
     with ranks.joined(distribute is not None, timeout) as team:
-        (run,) = train([chunk], Sources(data, held_out, params, device=device), options, team)
+        (run,) = train([chunk], Sources(data, held_out, params, device=options.data_device), options, team)
     if run.status == "diverged":
         taken = run.record["steps_taken"]
         message = f"the run diverged after {taken} steps: its state or one of {run.metrics} was not finite"
@@ -143,6 +143,6 @@ def sweep(
     ]
     hashed = fingerprint or options.checkpoint is not None
     with ranks.joined(distribute is not None, options.timeout) as team:
-        sources = Sources(data, held_out, params, hashed=hashed, device=options.device)
+        sources = Sources(data, held_out, params, hashed=hashed, device=options.data_device)
         check_fits(chunks, sources, options, memory, team.size)
         return Runs(train(chunks, sources, options, team))

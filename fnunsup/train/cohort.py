@@ -43,6 +43,7 @@ class Cohort:
         self.ledger = Ledger(options, *metrics, states)
         self.steps = 0
         self.data, windows = pool([own.data for own in inputs])
+        windows = tree.map(lambda x: x.to(seats.keys.init.device), windows)  # shared batches stay on the host
         self.held_out = [own.held_out for own in inputs]
         self.size = options.batch_size or tree.rows(inputs[0].data)
         self._all_runs = seats, windows
@@ -84,6 +85,7 @@ class Cohort:
             return None
         if not (sound := bool(finite.all())) and steps > 1:
             return None
+        steps = len(finite)
         self.ledger.add_steps(self.steps, self.live, {name: x[:, self.seat_of_live] for name, x in history.items()})
         if self.ledger.keeps_before_step:
             self.ledger.keep_best(self.steps + 1, self.live, self.states.params, self.seat_of_live)
@@ -174,9 +176,10 @@ class Cohort:
                     return programs.replayed(
                         self._step, stack, self.data, index, compile=self.options.compile, capture=cuda.capture
                     )
-            except (cuda.NotCapturable, compilation.Untraceable):
-                compilation.say_once("this step waits for the host, so it runs eagerly and not as a CUDA graph")
-                self._fixed = False
+            except compilation.Untraceable:
+                if self.options.compile:
+                    raise
+                compilation.say_once("this step reads a tensor's value, so it cannot be replayed as a CUDA graph")
         return programs.eager(self._step, self.data)
 
     def _next_stride(self, stride: int, steps: int, seconds: float) -> int:

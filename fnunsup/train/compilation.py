@@ -67,6 +67,10 @@ def trace(fn: Callable[..., Tree], *args: Tree) -> Trace:
     for node in graph.graph.find_nodes(op="get_attr"):
         constant = operator.attrgetter(node.target)(graph)
         if isinstance(constant, Tensor):
+            # A table that the step copies to its device, such as a noise schedule, goes there once.
+            targets = {user.kwargs.get("device") for user in node.users}
+            if len(targets) == 1 and all(user.target is torch.ops.aten._to_copy.default for user in node.users):
+                constant = constant.to(targets.pop())
             with graph.graph.inserting_before(first):
                 node.replace_all_uses_with(graph.graph.placeholder(f"constant_{len(constants)}"))
             graph.graph.erase_node(node)
@@ -91,28 +95,33 @@ def traced(fn: Callable[..., Tree], *args: Tree) -> Flat:
     return Flat(functools.partial(graph, *constants), rebuild)
 
 
-def compiled(fn: Callable[..., Tree], *args: Tree) -> Flat:
-    """`fn` as machine code, for arguments with the shapes, strides and dtypes of `args`."""
+def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False) -> Flat:
+    """`fn` as machine code, for arguments like `args`. If `threaded`, several threads will call it at once."""
     graph, constants, rebuild = trace(fn, *args)
     inputs = [*constants, *tree.leaves(args)]
-    identity = (graph.code, tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs), torch.get_num_threads())
+    layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
+    identity = graph.code, layouts, torch.get_num_threads(), threaded
     if identity not in _programs:
-        _programs[identity] = _compile(graph, inputs)
+        _programs[identity] = _compile(graph, inputs, threaded)
     return Flat(functools.partial(_programs[identity], *constants), rebuild)
 
 
 _programs: dict[Any, Callable[..., Any]] = {}
 
 
-def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool) -> Callable[..., Any]:
     # The back end of torch.compile. Its front end would trace the graph again and add guards to every call.
     from torch import _inductor
 
     results = _keep_small_values(graph)
     for node in graph.graph.nodes:
         node.meta.clear()  # each has a fake tensor of a mode of its own, which Inductor cannot mix
+    # Only a program that is all C++ lets go of the GIL. It takes longer to build, cannot call our own
+    # operators, and turns a LinAlgError into another.
+    special = any(name in graph.code for name in ("ops.fnunsup", "linalg", "cholesky"))
     # Shapes are in the cache's key, so the program need not check them at every step.
-    program = _inductor.compile(graph, list(inputs), options={"size_asserts": False})
+    options = {"size_asserts": False, "cpp_wrapper": threaded and not special}
+    program = _inductor.compile(graph, list(inputs), options=options)
     return lambda *args: program(*args)[:results]
 
 

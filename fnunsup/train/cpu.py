@@ -11,7 +11,7 @@ import torch
 
 from fnunsup import random
 
-_GROUP_BYTES = 1 << 20  # of state
+_GROUP_BYTES = 4 << 20  # that a step of one group allocates
 
 
 @contextlib.contextmanager
@@ -21,12 +21,12 @@ def fast_products() -> Iterator[None]:
         yield
 
 
-def layout(runs: int, state_bytes: int) -> tuple[int, int]:
+def layout(runs: int, step_bytes: int) -> tuple[int, int]:
     """The threads that take groups of runs, and the runs in a group. With too few runs, kernels use the threads."""
     threads = torch.get_num_threads()
     if runs < threads or (runs % threads and runs < 4 * threads):
         return 1, runs
-    rounds = -(-runs // (threads * max(1, _GROUP_BYTES // max(1, state_bytes))))
+    rounds = -(-runs // (threads * max(1, _GROUP_BYTES // max(1, step_bytes))))
     return threads, -(-runs // (threads * rounds))
 
 

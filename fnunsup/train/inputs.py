@@ -31,7 +31,7 @@ class Sources:
     """A sweep's `data`, `held_out` and `params`, each a value or a function of a run's config."""
 
     def __init__(self, data: Any, held_out: Any, params: Any, *, hashed: bool = True, device: Device = None) -> None:
-        self._given, self._device = {"data": data, "held_out": held_out, "params": params}, _own(device)
+        self._given, self._device = {"data": data, "held_out": held_out, "params": params}, own_device(device)
         store = _Store(self._device, hashed)
         self._fixed = {name: store.add(name, x) for name, x in self._given.items() if not callable(x)}
 
@@ -132,7 +132,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _own(device: Device) -> Device:
+def own_device(device: Device) -> Device:
     """Under torchrun, "cuda" is the GPU of this rank."""
     if str(device) == "cuda" and "LOCAL_RANK" in os.environ:
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(1, torch.cuda.device_count()))

@@ -58,6 +58,9 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
                 inputs = sources.reload(chunk.configs, fingerprints[first : first + len(chunk.configs)])
             while waiting:
                 whole, (number, pieces) = waiting.pop(0), next(numbered)
+                if together:
+                    sharing.check_same_step(team, chunk.family, whole, inputs, options)
+                    whole, placed = sharing.moved(whole, inputs, options.device)
                 for piece in pieces:
                     own = sharing.part(whole, piece.runs)
                     places = [first + i for i in own.members]
@@ -65,7 +68,7 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
                         results.expect(places, Ledger(options, *own.metrics, own.states))
                         continue
                     own_inputs, notes = (
-                        [inputs[i] for i in own.members],
+                        [(placed if together else inputs)[i] for i in own.members],
                         records(chunk, own, inputs, options, team.size),
                     )
                     shard = team.shard(options.batch_size or tree.rows(own_inputs[0].data)) if together else None

@@ -1,22 +1,19 @@
 """Refuse a sweep that cannot fit in memory, before it takes any. Free memory never changes a result."""
 
 import math
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fnunsup import _checks, tree
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.inputs import Sources, grouped
+from fnunsup.train.meter import Meter
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, plan
-from fnunsup.tree import Tree
 
 _TENSOR = 500  # bytes that a tensor takes apart from its values
 _HEADROOM = 0.6  # the share of free memory that a suggested chunk uses, as allocators waste some
@@ -36,7 +33,7 @@ def check_fits(chunks: Sequence[Chunk], sources: Sources, options: Options, memo
         _checks.within("memory", memory, 0, open_low=True)
     groups = grouped(chunks, lambda chunk: id(chunk.family))
     firsts, runs = [group[0] for group in groups], sum(len(chunk.configs) for chunk in groups[0])
-    if memory == math.inf or runs * len(groups) == 1:
+    if memory == math.inf or runs * len(groups) == 1 or options.distribute == "batches":
         return
     try:
         needs = [_need(chunk, 1, sources, options) for chunk in firsts]
@@ -90,7 +87,7 @@ def _need(chunk: Chunk, runs: int, sources: Sources, options: Options) -> Need:
     few = Chunk(chunk.family, chunk.configs[:runs], tree.take(chunk.seats, slice(runs)))
     inputs = [own._replace(held_out=None) for own in sources.load(few.configs)]
     bare = Options(steps=1, batch_size=options.batch_size)
-    with _Meter() as meter:
+    with Meter() as meter:
         started = plan(few, inputs, bare)[0]  # which takes a step of one run
         if len(started.members) > 1:
             Cohort(few.family, started.seats, started.states, inputs, bare, started.metrics).advance()
@@ -100,29 +97,3 @@ def _need(chunk: Chunk, runs: int, sources: Sources, options: Options) -> Need:
     copies = 6 if options.checkpoint else 2  # of the state: in the ledger, and on its way to the disk
     working = meter.peak + 2 * sources.own_bytes(inputs) + runs * (copies * state + history)
     return Need(working, (2 if options.keep_best else 1) * state + history, started.seats.keys.init.device)
-
-
-class _Meter(TorchDispatchMode):
-    """The most bytes that the tensors made inside it held at one time."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.peak = self._now = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        for address, storage in _storages(result).items():
-            if address not in given:  # not a view, and not in place
-                self._count(storage.nbytes())
-                weakref.finalize(storage, self._count, -storage.nbytes())
-        return result
-
-    def _count(self, change: int) -> None:
-        self._now += change
-        self.peak = max(self.peak, self._now)
-
-
-def _storages(values: Tree) -> dict[int, torch.UntypedStorage]:
-    tensors = [x for x in tree.leaves(values) if isinstance(x, Tensor) and x.layout == torch.strided]
-    return {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}

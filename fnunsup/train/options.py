@@ -64,6 +64,17 @@ class Options:
         }
 
     @property
+    def data_device(self) -> torch.device | str | None:
+        """Data whose batches are shared may be too large for a device, so there only the batches go."""
+        return None if self.distribute == "batches" else self.device
+
+    def trial_size(self, rows: int) -> int:
+        """The rows in the step that is tried before training. A shared batch may be too large for one rank."""
+        return (
+            min(self.batch_size, 1024) if self.batch_size and self.distribute == "batches" else self.batch_size or rows
+        )
+
+    @property
     def save_interval(self) -> int:
         return self.save_every or self.every or 100
 

@@ -91,7 +91,7 @@ def _try(
     family: Family, seats: Seats, states: State, inputs: Sequence[Inputs], options: Options
 ) -> tuple[int, tuple[Info, Info]]:
     """Take one step of one run and evaluate it on each held-out set. Gives that run and its metrics."""
-    size = options.batch_size or tree.rows(inputs[0].data)
+    size = options.trial_size(tree.rows(inputs[0].data))
     for i, own in enumerate(inputs):
         seat, state = tree.take((seats, states), slice(i, i + 1))
         data, window = pool([own.data])

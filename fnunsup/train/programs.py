@@ -10,6 +10,7 @@ from torch import Tensor
 from fnunsup import tree
 from fnunsup.train import compilation, cpu
 from fnunsup.train.family import Seats
+from fnunsup.train.meter import Meter
 from fnunsup.train.protocol import Info, State
 from fnunsup.train.step import Window
 from fnunsup.tree import Tree
@@ -51,7 +52,9 @@ def eager(step: Step, data: Tree) -> Program:
 def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
     """For a CPU. Each thread takes one group of runs at a time through all the steps, so it stays in the cache."""
     runs = tree.rows(stack)
-    threads, size = cpu.layout(runs, sum(x[0].nbytes for x in tree.leaves(stack.states)))
+    with Meter() as meter:
+        step(*tree.take(stack, slice(1)), _counter(stack, 0), data, index[:1])
+    threads, size = cpu.layout(runs, meter.peak)
     # The last group reaches back to be full, so that one program serves all.
     starts = [min(start, runs - size) for start in range(0, runs, size)]
     spread = cpu.workers(threads)
@@ -60,7 +63,9 @@ def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
         return *_copy(tree.take(stack, slice(start, start + size))), _counter(stack, first), data
 
     with cpu.single_thread(threads > 1):
-        program = compilation.compiled(_in_place(step), *arguments(stack, 0, 0), index[:size].clone())
+        program = compilation.compiled(
+            _in_place(step), *arguments(stack, 0, 0), index[:size].clone(), threaded=threads > 1
+        )
 
     def run_group(stack: Stack, first: int, batches: Tensor, start: int) -> Stretch:
         own = arguments(stack, start, first)

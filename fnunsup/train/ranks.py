@@ -7,6 +7,7 @@ from hung. Each rank counts up a heartbeat in the job's store instead, and watch
 import contextlib
 import functools
 import itertools
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -77,10 +78,12 @@ class _Job(Team):
                 dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
             self._group = _group(dist.group.WORLD, timeout, "gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._store = dist.PrefixStore(f"fnunsup/{next(_calls)}", self._group.get_group_store())
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun keeps its store when it restarts a job
+        self._store = dist.PrefixStore(f"fnunsup/{attempt}/{next(_calls)}", self._group.get_group_store())
         self._exchanges = itertools.count()
-        self._beaten = time.monotonic()
-        self._heard = dict.fromkeys(set(range(self.size)) - {self.rank}, (0, self._beaten))
+        self._beaten = -math.inf
+        # Silence counts from this rank's first beat, since all take about as long to read their data.
+        self._heard = dict.fromkeys(set(range(self.size)) - {self.rank}, (-1, math.inf))
 
     def beat(self) -> None:
         if (now := time.monotonic()) - self._beaten < min(1, self._timeout / 10):
@@ -88,9 +91,8 @@ class _Job(Team):
         self._beaten = now
         with self._explained():
             self._store.add(f"beat/{self.rank}", 1)
-            failure = self._store.get("failure").decode() if self._store.check(["failure"]) else None
             counts = {other: self._store.add(f"beat/{other}", 0) for other in self._heard}
-        if failure:
+        if failure := self._failure():
             raise RankError(failure)
         self._heard |= {other: (count, now) for other, count in counts.items() if count != self._heard[other][0]}
         if lost := [other for other, (_, when) in self._heard.items() if now - when > self._timeout]:
@@ -130,7 +132,12 @@ class _Job(Team):
         except RankError:
             raise
         except RuntimeError as error:
-            raise RankError(f"another rank {self._advice()}") from error
+            raise RankError(self._failure() or f"another rank {self._advice()}") from error
+
+    def _failure(self) -> str | None:
+        with contextlib.suppress(RuntimeError, AttributeError):  # there may be no store, or none any more
+            return self._store.get("failure").decode() if self._store.check(["failure"]) else None
+        return None
 
     def _advice(self) -> str:
         return (

@@ -53,11 +53,12 @@ def take_step(
     part = shard.rows if shard else range(size)
     if shuffle:
         index = batch_indices(keys.batches, step, window.rows, size, part) if index is None else index
-        batch = replaced({path: x[index + window.starts.get(path, 0)] for path, x in leaves.items()})
+        batch = {path: x[(index + window.starts.get(path, 0)).to(x.device)] for path, x in leaves.items()}
     else:
         index = torch.arange(part.start, part.stop if window.starts else part.start, device=step.device)
-        views = {path: x[part.start : part.stop] for path, x in leaves.items()} if shard else {}
-        batch = replaced(views | {path: leaves[path][index + start] for path, start in window.starts.items()})
+        batch = {path: x[part.start : part.stop] if shard else x for path, x in leaves.items()}
+        batch |= {path: leaves[path][(index + start).to(leaves[path].device)] for path, start in window.starts.items()}
+    batch = replaced({path: x.to(step.device) for path, x in batch.items()})
     new_state, info = algorithm.step(random.fold_in(keys.steps, step), state, batch)
     return State(*new_state), _shards.summed(_shards.weighted(averaged(info)))
 

@@ -67,15 +67,16 @@ def module_loop(case, x, device, *, fused=None, products=contextlib.nullcontext)
 
     def train_one(seed, steps):
         torch.manual_seed(seed)
-        take_step, losses = modules(case, partial(torch.optim.Adam, lr=RATE, fused=fused)), []
+        with torch.device(device):
+            take_step, losses = modules(case, partial(torch.optim.Adam, lr=RATE, fused=fused)), []
         for step in range(steps):
             if step % per_epoch == 0:
-                batches = torch.randperm(len(data)).split(case.batch)
+                batches = torch.randperm(len(data), device=device).split(case.batch)
             losses.append(take_step(data[batches[step % per_epoch]]).detach())
         return torch.stack(losses).cpu()
 
     def train(steps):
-        with products(), contextlib.nullcontext() if device == "cpu" else torch.device(device):
+        with products():
             return np.stack([train_one(seed, steps) for seed in range(case.seeds)])
 
     return train
@@ -110,7 +111,7 @@ def contenders(name: str, case: Case) -> list[str]:
 
 
 def contender(name: str, case: Case, x: np.ndarray, device: str, cache: str):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    tempfile.tempdir = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # precompiled headers go to the first
     return CONTENDERS[name](case, x, device)
 
 

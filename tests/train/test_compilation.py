@@ -30,7 +30,7 @@ def graphs(monkeypatch):
     """Every graph that is handed to the compiler. They are run as they are, which is quick."""
     handed = []
     monkeypatch.setattr(compilation, "_programs", {})
-    monkeypatch.setattr(compilation, "_compile", lambda graph, inputs: handed.append(graph) or graph)
+    monkeypatch.setattr(compilation, "_compile", lambda graph, inputs, threaded: handed.append(graph) or graph)
     return handed
 
 
@@ -85,6 +85,16 @@ def test_runs_end_one_by_one_in_a_compiled_sweep():
     assert_compiled_equals_eager(
         data=rows_of, grid={"lr": [1e12, 0.9, 0.2]}, batch_size=30, steps=9, every=1, stop=stop
     )
+
+
+@pytest.mark.slow
+def test_groups_of_runs_on_two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert_compiled_equals_eager(seeds=3, grid={"lr": [1e12, 0.9, 0.2]}, batch_size=8, steps=20, every=7)
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import torch
 import fnunsup as fu
 from fnunsup.models import gmm, kmeans, vae
 from fnunsup.train import cpu, memory
+from fnunsup.train.meter import Meter
 from tests.helpers import assert_close, mean_finder, normal, run_script
 
 X = normal(0, 512, 16).sigmoid()
@@ -23,7 +24,7 @@ def peak(make, data, **options):
     """Bytes in tensors, at the most, over a whole sweep."""
     with cpu.fast_products():  # what a process does once is not part of a sweep
         cpu.keep_freed_memory()
-    with memory._Meter() as meter:
+    with Meter() as meter:
         fu.sweep(make, data, **{"steps": 2, "progress": False, "memory": math.inf, **options})
     return meter.peak
 
@@ -35,12 +36,14 @@ def test_the_meter_counts_live_storage_under_vmap():
         return (x + 1).exp_().sum()
 
     x = torch.zeros(3, 1000)
-    with memory._Meter() as meter:
+    with Meter() as meter:
         torch.func.vmap(one)(x)
     assert meter.peak == x.nbytes + 3 * 4
 
 
-def test_memory_grows_with_neither_runs_times_data_nor_steps():
+def test_memory_grows_with_neither_runs_times_data_nor_steps(monkeypatch):
+    monkeypatch.setattr("fnunsup.train.cohort._INDICES", 64 * 32)  # the bound on batches that are worked out ahead
+
     def used(rows, steps):
         return peak(mean_finder, torch.zeros(rows, 2), seeds=64, batch_size=32, steps=steps)
 

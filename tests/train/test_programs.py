@@ -16,7 +16,7 @@ X = normal(0, 40, 2)
 def uncompiled(monkeypatch):
     """The traced graphs run as they are, which is quick."""
     monkeypatch.setattr(compilation, "_programs", {})
-    monkeypatch.setattr(compilation, "_compile", lambda graph, inputs: graph)
+    monkeypatch.setattr(compilation, "_compile", lambda graph, inputs, threaded: graph)
 
 
 def eventful(**options):
@@ -38,7 +38,7 @@ def expected():
 
 @pytest.mark.parametrize("layout", [(1, 15), (2, 4), (3, 1)])
 def test_groups_on_threads(layout, expected, monkeypatch):
-    monkeypatch.setattr(cpu, "layout", lambda runs, state_bytes: layout)
+    monkeypatch.setattr(cpu, "layout", lambda runs, step_bytes: layout)
     statuses, values = eventful(compile=True)
     assert statuses == expected[0]
     assert_close(values, expected[1])

@@ -100,10 +100,12 @@ def fails_on_rank_one(config, step, metrics):
 def refusals():
     own_rows = fu.map_params(lambda params, key, x: {"mean": x.mean(0)})
     whole = fu.descend(lambda p, key, x: ((x - p).square().mean(), {}), lambda key, x: x[0], fu.optim.sgd(0.1))
+    coupled = fu.descend(lambda p, key, x: ((x - x.mean(0) - p).square().sum(1), {}), lambda key, x: x[0], sgd(0.1))
     batches = {"steps": 2, "distribute": "batches", "progress": False}
     calls = {
         "own rows": lambda: fu.fit(fu.random.key(0), own_rows, X, params={"mean": X[0]}, **batches),
         "scalar": lambda: fu.fit(fu.random.key(0), whole, X, **batches),
+        "coupled": lambda: fu.fit(fu.random.key(0), coupled, X, **batches),
         "other data": lambda: fu.sweep(mean_finder, X + fu.rank(), seeds=2, steps=2, progress=False),
         "callback": lambda: ablation(callback=fails_on_rank_one, timeout=60),
     }
@@ -179,6 +181,7 @@ def test_a_job_of_two_ranks(done, subtests):
     with subtests.test("what cannot be shared is refused"):
         assert all("disagree on ['params/mean']" in message for message in facts(done, "own rows"))
         assert all("a loss of the whole batch" in message for message in facts(done, "scalar"))
+        assert all("so it couples rows" in message for message in facts(done, "coupled"))
         assert all("another call than rank 0" in message for message in facts(done, "other data"))
         assert facts(done, "callback") == ["rank 1 failed with KeyError: 'planted'", "'planted'"]
 

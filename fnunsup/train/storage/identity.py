@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -80,7 +81,7 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def _program(name: str, fn: Callable[..., Tree], *args: Tree) -> dict[str, Any]:
     graph, constants, _ = compilation.trace(fn, *args)
     return {
-        f"the {name} (its loss, a rate or the model)": graph.code,
+        f"the {name} (its loss, a rate or the model)": re.sub(r", index=\d+\)", ")", graph.code),  # on any GPU
         f"the tensors that the {name} closes over": _digest(map(fingerprint, constants)),
     }
 

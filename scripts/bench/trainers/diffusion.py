@@ -33,7 +33,7 @@ def modules(case, adam):
     optimizer, alpha_bar = adam(net.parameters()), ALPHA_BAR.to(torch.get_default_device())
 
     def step(batch):
-        t, noise = torch.randint(1000, (len(batch),)), torch.randn_like(batch)
+        t, noise = torch.randint(1000, (len(batch),), device=batch.device), torch.randn_like(batch)
         signal = alpha_bar[t, None]
         x_t = signal.sqrt() * batch + (1 - signal).sqrt() * noise
         return minimise(optimizer, (net(with_time(case, x_t, t)) - noise).square().sum(1).mean())

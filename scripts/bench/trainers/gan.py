@@ -24,10 +24,12 @@ def modules(case, adam):
 
     def step(batch):
         with torch.no_grad():
-            fakes = generator(torch.randn(case.batch, case.latent))
+            fakes = generator(torch.randn(case.batch, case.latent, device=batch.device))
         loss = minimise(of_critic, (softplus(-critic(batch)) + softplus(critic(fakes))).mean())
         critic.requires_grad_(False)
-        minimise(of_generator, softplus(-critic(generator(torch.randn(case.batch, case.latent)))).mean())
+        minimise(
+            of_generator, softplus(-critic(generator(torch.randn(case.batch, case.latent, device=batch.device)))).mean()
+        )
         critic.requires_grad_(True)
         return loss
 

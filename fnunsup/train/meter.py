@@ -1,0 +1,37 @@
+"""Measure the memory that a step takes."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fnunsup import tree
+from fnunsup.tree import Tree
+
+
+class Meter(TorchDispatchMode):
+    """The most bytes that the tensors made inside it held at one time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self._now = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        for address, storage in _storages(result).items():
+            if address not in given:  # not a view, and not in place
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
+        return result
+
+    def _count(self, change: int) -> None:
+        self._now += change
+        self.peak = max(self.peak, self._now)
+
+
+def _storages(values: Tree) -> dict[int, torch.UntypedStorage]:
+    tensors = [x for x in tree.leaves(values) if isinstance(x, Tensor) and x.layout == torch.strided]
+    return {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}
