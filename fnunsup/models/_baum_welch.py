@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random, tree
+from fnunsup import _checks, _describe, _shards, random, tree
 from fnunsup._numerics import Scalar
 from fnunsup.models import _emissions, _gaussians
 from fnunsup.models._chain_layout import Layout
@@ -124,6 +124,7 @@ def algorithm(
     def evaluate(params: Params, key: Key, data: Any) -> Info:
         ordered = None
         if isinstance(data, Packed):
+            _shards.refuse("packed sequences, which a slice would cut,")
             # Held-out data that is longer than the training data is also tried in shuffled pieces, whose
             # figures are dropped for that of the whole. So disorder gives NaN here, not an error.
             ordered = in_order(data.positions)
