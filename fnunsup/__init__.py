@@ -22,6 +22,7 @@ from fnunsup.train.composition import alternate, map_params, repeat
 from fnunsup.train.descent import descend, mean_gradient
 from fnunsup.train.expectation import em
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.ranks import RankError, rank
 from fnunsup.train.run import Run
 from fnunsup.train.runs import Runs
 from fnunsup.train.step import unroll
@@ -33,6 +34,7 @@ __all__ = [
     "Algorithm",
     "Info",
     "PerformanceWarning",
+    "RankError",
     "Run",
     "Runs",
     "State",
@@ -56,6 +58,7 @@ __all__ = [
     "plateau",
     "plot",
     "random",
+    "rank",
     "repeat",
     "save",
     "stats",

@@ -9,6 +9,7 @@ from fnunsup.nn.modulated import modulated_mlp
 from fnunsup.nn.modules import from_module, to_module
 from fnunsup.nn.net import Net, activation, forward, residual, sequential
 from fnunsup.nn.norms import batch_norm, group_norm
+from fnunsup.nn.precision import mixed_precision
 from fnunsup.nn.shapes import avg_pool, flatten, global_avg_pool, max_pool, patchify, unflatten, unpatchify
 from fnunsup.nn.spectral import spectral_norm
 from fnunsup.nn.transformers import attention, embedding, positions, transformer, vit
@@ -38,6 +39,7 @@ __all__ = [
     "leaky_relu",
     "linear",
     "max_pool",
+    "mixed_precision",
     "mlp",
     "modulated_mlp",
     "patchify",
