@@ -1,21 +1,9 @@
 """Unsupervised, self-supervised and generative learning as pure functions on torch.func."""
 
-from fnunsup import (
-    anomaly,
-    data,
-    evaluate,
-    metrics,
-    models,
-    nn,
-    objectives,
-    optim,
-    per_example,
-    plot,
-    random,
-    stats,
-    testing,
-    tree,
-)
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fnunsup import data, nn, objectives, optim, random, stats, tree
 from fnunsup.train.api import fit, sweep
 from fnunsup.train.compilation import PerformanceWarning
 from fnunsup.train.composition import alternate, map_params, repeat
@@ -29,6 +17,9 @@ from fnunsup.train.step import unroll
 from fnunsup.train.stopping import plateau
 from fnunsup.train.storage.saving import load, save
 from fnunsup.version import __version__
+
+if TYPE_CHECKING:
+    from fnunsup import anomaly, evaluate, metrics, models, per_example, plot, testing
 
 __all__ = [
     "Algorithm",
@@ -67,3 +58,14 @@ __all__ = [
     "tree",
     "unroll",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The larger parts are imported when they are first used."""
+    if name not in __all__:
+        raise AttributeError(f"module 'fnunsup' has no attribute {name!r}")
+    return importlib.import_module(f"fnunsup.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -30,6 +30,8 @@ def parse(cells: "DataFrame", decimal: str | None, *, point_is_usual: bool) -> d
     """Without `decimal`, the mark is the one under which every cell is a number."""
     if not len(cells.columns):
         return {}
+    if cells.shape[1] == 1 and " " in cells.columns[0] and cells.iloc[:, 0].str.contains(" ").all():
+        raise ValueError("the columns seem to be separated by spaces; pass separator=' '")
     readings = {}
     for mark in decimal or ".,":
         readings[mark] = _read(cells, mark)

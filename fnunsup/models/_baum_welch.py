@@ -79,6 +79,8 @@ def algorithm(
 
     def within(frame: Any, arithmetic: Arithmetic) -> Algorithm:
         def e_step(params: Params, key: Key, data: Any) -> tuple[Any, Info]:
+            if isinstance(data, Packed):
+                _shards.refuse("packed sequences, which a slice would cut,")
             chain, pieces = _forward(params, family, data, arithmetic)
             firsts = chain.layout.first.flatten().double().split([len(x) for x in pieces])
             parts, moves = chain.smooth(
@@ -124,7 +126,6 @@ def algorithm(
     def evaluate(params: Params, key: Key, data: Any) -> Info:
         ordered = None
         if isinstance(data, Packed):
-            _shards.refuse("packed sequences, which a slice would cut,")
             # Held-out data that is longer than the training data is also tried in shuffled pieces, whose
             # figures are dropped for that of the whole. So disorder gives NaN here, not an error.
             ordered = in_order(data.positions)

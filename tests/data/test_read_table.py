@@ -87,6 +87,7 @@ def test_the_header_is_found_without_being_named(read, title):
         (",b\n5,2\n3,4\n", "column 1, which has no name"),
         ('a,b\n1,2\n3,"4\n5,6\n', "line 3 opens a quote"),
         ("1,2\n3,4\n", "found no header"),
+        ("a b\n100 200\n300 400\n", "separated by spaces"),
         ("a,a\n1,2\n", "more than once"),
         ("a,b\n", "no rows below the header"),
         ("\n\n", "empty"),

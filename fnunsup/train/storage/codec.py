@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import importlib
 import sys
 from typing import Any
 
@@ -70,6 +71,8 @@ def decode(node: Any, tensors: dict[str, Tensor]) -> Any:
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> type[tuple[Any, ...]]:
     """The class itself if its module is already imported, or else one with the same name and fields."""
+    if module.startswith("fnunsup.models."):
+        importlib.import_module("fnunsup.models")  # a fixed name: a file never chooses what is imported
     known = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(known, type) and issubclass(known, tuple) and getattr(known, "_fields", None) == fields:
         return known
