@@ -134,7 +134,7 @@ def _keep_small_values(graph: GraphModule) -> int:
     def size(node: Node) -> int:
         return value.numel() if isinstance(value := node.meta.get("val"), Tensor) else 0
 
-    kept = {}
+    kept: dict[Node, None] = {}
     for user in graph.graph.nodes:
         for node in user.all_input_nodes if torch.Tag.pointwise in getattr(user.target, "tags", ()) else ():
             while getattr(node.target, "is_view", False) or node.target is operator.getitem:

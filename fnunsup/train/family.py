@@ -60,8 +60,8 @@ class Family:
         """The new states, the metrics, and for each run a sum that is finite if all of those are."""
 
         def one(seat: Seats, state: State, window: Window, *index: Tensor) -> tuple[State, Info]:
-            arguments = self.algorithm(seat.grid), seat.keys, state, step, data, window, *index
-            return _only_tensors(take_step(*arguments, size=size, shuffle=shuffle))
+            take = functools.partial(take_step, size=size, shuffle=shuffle)
+            return _only_tensors(take(self.algorithm(seat.grid), seat.keys, state, step, data, window, *index))
 
         stepped, info = self._over_runs(one, seats, states, windows, *index)
         (old, replaced), new = tree.edit(states), tree.paths(stepped)

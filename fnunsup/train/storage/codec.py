@@ -2,8 +2,8 @@
 
 import collections
 import functools
-import math
 import importlib
+import math
 import sys
 from typing import Any
 
