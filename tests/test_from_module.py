@@ -183,7 +183,8 @@ def test_each_draw_has_its_own_noise():
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
-def test_dropout_inside_multihead_attention_is_keyed(need_weights):
+def test_dropout_inside_multihead_attention_is_keyed(need_weights, monkeypatch):
+    monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)  # as in torch 2.11
     net = from_module(nn.MultiheadAttention(4, 2, dropout=0.5), output=0)
     params, x = net.init(KEY), {"query": SEQUENCES, "key": SEQUENCES, "value": SEQUENCES, "need_weights": need_weights}
     outputs = vmap(lambda key: net.apply(params, x, key))(random.split(KEY, 2000))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class PureOps(TorchFunctionMode):
             return _STAND_INS[func](self, *args, **kwargs)
         if func in _MADE_OF_OTHERS:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return _MADE_OF_OTHERS[func](*args, **kwargs)
         if _is_random(name := getattr(func, "__name__", "")):
             raise ValueError(f"`{name}` would use torch's global random numbers, and `from_module` has no keyed form")
         return func(*args, **kwargs)
@@ -136,6 +137,15 @@ def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return stand_in
 
 
+def _body(func: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not hand itself to a mode, though the calls in it do.
+
+    Torch's own way to do this, `overrides.redispatch_function`, is not in 2.11.
+    """
+    checks = dict.fromkeys(["has_torch_function", "has_torch_function_unary"], lambda _: False)
+    return FunctionType(func.__code__, func.__globals__ | checks, argdefs=func.__defaults__)
+
+
 @functools.cache
 def _is_random(name: str) -> bool:
     if name.startswith("_") or not hasattr(torch.ops.aten, name):
@@ -164,4 +174,4 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.bernoulli_: lambda ops, x, p=0.5: x.copy_(ops.bernoulli(x, p)),
 }
 # A mode sees only the outermost call, unless it looks inside these.
-_MADE_OF_OTHERS = {F.multi_head_attention_forward, F.gumbel_softmax}
+_MADE_OF_OTHERS = {func: _body(func) for func in (F.multi_head_attention_forward, F.gumbel_softmax)}
