@@ -28,6 +28,9 @@ option("--data", type=Path, default=Path(os.environ.get("FNUNSUP_DATA", "data"),
 option("--out", type=Path, default=Path("out/pump"), help="folder for the results")
 option("--time", default="datetime", help="the column of timestamps")
 option("--time-format", help="a strptime format, or s, ms or excel for numbers")
+option("--dayfirst", action=argparse.BooleanOptionalAction, help="whether 01/02/2024 is in February")
+option("--decimal", choices=".,", help="the decimal mark, for numbers such as 1,234")
+option("--skip", nargs="*", type=int, default=[], help="lines to leave out, from 1, such as a line of units")
 option("--label", default="anomaly", help="the column that is 1 in a fault and 0 otherwise")
 option("--ignore", nargs="*", default=[], help="columns that are not sensors, besides SKAB's changepoint")
 option("--train-rows", type=int, default=400, help="rows at the start of each file to fit on")
@@ -81,10 +84,15 @@ if choosing.can_choose(logs):
     print("Baselines that beat it, by their margin over the target:", list(means.index[margins > margins[MAIN]]))
 else:
     print("Fewer than two groups have faults to choose on: thresholds are mean + 5σ of each file's training scores.")
+drifts = {file: choosing.drift(d, args.train_rows) for file, d in decisions[MAIN, 0].items() if file not in group}
+if drifts := {file: drift for file, drift in drifts.items() if drift}:
+    print(f"\nDrift in the fault-free files after their first {args.train_rows} scores, for seed 0:")
+    print(pd.DataFrame(drifts.values(), list(drifts)).round(3).to_string())
 
 args.out.mkdir(parents=True, exist_ok=True)
 metrics = {f"{method}/{name}": value for (method, name), value in means.stack().dropna().items()}
-(args.out / "metrics.json").write_text(json.dumps(metrics | {"unscored_rows": unscored}, indent=2))
+metrics |= {"unscored_rows": unscored} | {f"stale/{file}": int(drift.stale) for file, drift in drifts.items()}
+(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
 predictions = pd.concat(
     pd.DataFrame({"file": file, "row": args.train_rows + np.arange(len(on)), "seed": seed, "alarm": on.int().numpy()})
     for seed in range(seeds)

@@ -1,7 +1,8 @@
-"""Drift-free inputs: what each sensor's own past does not predict.
+"""Residuals: what each sensor's own past does not predict.
 
 With u = x − mean, the residual is r[t] = (u[t] − Σₖ wₖ·u[t − k]) / scale, by least squares for each sensor.
-A sensor that drifts gets Σw ≈ 1, so only its changes count. A steady one gets w ≈ 0, so its level counts.
+A lasting shift reaches r times 1 − Σw. A sensor that drifts in training gets Σw ≈ 1, so mostly its changes count.
+A steady one gets w ≈ 0, so its level counts, and so does any drift that starts later.
 
 >>> x = torch.tensor([[1.0], [-1.0], [1.0], [-1.0], [1.0], [1.0], [-1.0], [-1.0]])
 >>> transform(fit(x), x).shape

@@ -25,7 +25,7 @@ def drift(reference: Any, recent: Any, threshold: float, *, factor: float = 2.0,
     It is stale if the share of scores above it, or above the reference's upper quartile, has risen or fallen by
     more than `factor`, with p below `level`. The quartile shows a threshold that has gone deaf, which rare alarms
     cannot. Scores come in bursts, so the permutation test swaps whole blocks, a tenth of the shorter series each;
-    bursts must be shorter than those.
+    bursts must be shorter than those. `reference` must not be the model's training scores, which are too low.
     """
     from scipy.stats import permutation_test
 

@@ -70,5 +70,11 @@ def decide(logs, method, parts, target):
     return decisions
 
 
+def drift(decision, rows):
+    """The first `rows` scores against the rest, or None if too few. Training scores would always look lower."""
+    values = decision.scores.values[~decision.scores.values.isnan()]
+    return anomaly.drift(values[:rows], values[rows:], decision.threshold) if 50 <= rows <= len(values) - 50 else None
+
+
 def pooled(parts, pool):
     return parts.mean(1) if pool == "mean" else parts.amax(1)

@@ -10,7 +10,7 @@ from fnunsup import anomaly
 from fnunsup.data import augment
 from fnunsup.models import autoencoder, gmm, pca
 
-MAIN, NO_MODEL, PLAIN = "autoencoder", "no model, drift-free", "plain AR(1) residual"
+MAIN, NO_MODEL, PLAIN = "autoencoder", "no model, residuals", "plain AR(1) residual"
 WINDOW = 4
 
 
@@ -34,7 +34,7 @@ def autoencoders(logs, settings, seeds, steps):
 
 
 def baselines(logs, settings, steps):
-    """On the raw sensors, with a median of five scores, and on the same drift-free inputs as the autoencoder."""
+    """On the raw sensors, with a median of five scores, and on the same residuals as the autoencoder."""
 
     def training(file, setting):
         return logs[file].inputs(setting)[logs[file].train]
@@ -50,7 +50,7 @@ def baselines(logs, settings, steps):
         }.items():
             values = values if setting else anomaly.sustained(values, 3, 5, segments=log.segments)
             whole = anomaly.Scores(values, torch.ones(len(z), 1))
-            yield f"{method}, {'drift-free' if setting else 'raw'}", 0, setting, file, log.parts(whole)
+            yield f"{method}, {'residuals' if setting else 'raw'}", 0, setting, file, log.parts(whole)
         if setting:
             squares = log.parts(anomaly.reconstruction(torch.zeros_like, z))
             yield NO_MODEL, 0, setting, file, squares

@@ -64,7 +64,8 @@ def read_folder(args):
 
 
 def read(path, args):
-    table = fu.data.read_table(path, time=args.time, time_format=args.time_format, text=args.ignore)
+    style = {name: getattr(args, name) for name in ("time_format", "dayfirst", "decimal", "skip")}
+    table = fu.data.read_table(path, time=args.time, text=args.ignore, **style)
     table = table.rename(columns=lambda name: args.label if name.lower() == args.label.lower() else name)
     sensors = [name for name in table if name not in (args.time, args.label, "changepoint", *args.ignore)]
     whole, start = table[np.isfinite(table[sensors]).all(axis=1)], args.train_rows

@@ -36,6 +36,16 @@ def test_quick_mode_follows_the_protocol(real_data, tmp_path):
         for file, own in predictions.groupby("file")
     )
     assert hits / 2 == metrics["autoencoder/tp"]
+    assert metrics["stale/anomaly-free/anomaly-free.csv"] == 1
+
+
+def test_why_the_fault_free_file_of_skab_alarms(real_data):
+    table = fu.data.read_table(real_data / "skab" / "anomaly-free" / "anomaly-free.csv", time="datetime")
+    x = table[["Accelerometer1RMS", "Accelerometer2RMS"]]
+    params = anomaly.residuals.fit(x[:400])
+    assert params.weights[0].tolist() == pytest.approx([-0.04, -0.2], abs=0.006)
+    assert ((x[-2000:].mean() - x[:400].mean()) / x[:400].std()).round().tolist() == [10, -8]
+    assert anomaly.residuals.transform(params, x, length=40)[-2000:].mean(0).round().tolist() == [66, -64]
 
 
 def own_file(seed):
@@ -70,6 +80,20 @@ def test_a_single_file_with_missing_readings(tmp_path):
     metrics, _ = run_on(tmp_path, {"a.csv": table})
     assert metrics["unscored_rows"] == 2 + 3 and metrics["autoencoder/recall"] == 1
     assert (tmp_path / "out" / "timelines" / "a.png").exists()
+
+
+def test_files_in_another_style_and_a_threshold_gone_stale(tmp_path):
+    steady = own_file(1).drop(columns="broken").assign(p=normal(2, 500).numpy())
+    drifting = steady.assign(q=steady.q + (steady.index - 200).to_numpy().clip(0) / 100)
+    for name, table in {"a.csv": own_file(0), "steady.csv": steady, "drifting.csv": drifting}.items():
+        dated = table.assign(when=pd.date_range("2024-03-04", periods=500, freq="min").strftime("%d.%m.%Y %H:%M"))
+        dated[list("pqr")] = dated[list("pqr")].clip(-3.9, 4.9) + 5  # all like 1,234
+        names, rows = dated.to_csv(sep=";", decimal=",", float_format="%.3f", index=False).split("\n", 1)
+        (tmp_path / name).write_text(f"{names}\nbar;°C;l/min\n{rows}", encoding="cp1252")
+    style = ["--dayfirst", "--decimal", ",", "--skip", "2"]
+    metrics = run_script("pump.py", tmp_path / "out", "--data", tmp_path, *OWN, *style)
+    assert metrics["autoencoder/recall"] == 1
+    assert (metrics["stale/steady.csv"], metrics["stale/drifting.csv"]) == (0, 1)
 
 
 def test_the_fleet_script(tmp_path):
