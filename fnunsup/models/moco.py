@@ -4,8 +4,8 @@ One view gives the query q. A moving average of the network turns the other into
 −log [exp(cos(q, k)/τ) / Σₙ exp(cos(q, n)/τ)] over k and the queue. The data is `x`, or `(x, groups)` with an
 integer for each row: keys of a query's own group are not its negatives.
 
-Keys are made in inference mode, with averaged batch-norm statistics (Cai et al., 2021). With the batch's own
-they would carry a mark of their batch, which sets them apart from the queue; the paper shuffles across devices.
+Batch norm marks a query and its key with the same batch, and a network may learn to match that mark. The paper
+shuffles the keys across devices; `splits` does the same on one.
 """
 
 from typing import NamedTuple
@@ -76,14 +76,19 @@ def loss(
     augment: Views,
     *,
     temperature: Scalar = 0.2,
+    splits: int = 1,
     training: bool = True,
 ) -> tuple[Tensor, Info, Params]:
     """The loss of each row, the "similarity" and "spread" of its codes, and the new state, with the keys queued."""
     x, groups = _siamese.grouped(batch)
-    view_key, layer_key = random.split(key)
+    view_key, query_key, target_key = random.split(key, 3)
     first, second = _siamese.views(model, augment, view_key, x)
-    queries, online = _siamese.project(model, params, first, layer_key if training else None)
-    keys = _siamese.project(model, params.buffers["target"], second, None)[0]
+    if _checks.count("splits", splits) > len(x):
+        raise ValueError(f"`splits` is {splits}, but the batch has {len(x)} rows; lower it")
+    queries, online = _in_parts(model, params, first, query_key if training else None, splits)
+    dealt = torch.cat([torch.arange(i, len(x), splits, device=x.device) for i in range(splits)])
+    keys = _in_parts(model, params.buffers["target"], second[dealt], target_key if training else None, splits)[0]
+    keys = keys[dealt.argsort()]
     if keys.shape[1:] != (model.width,):
         raise ValueError(f"the model's `width` is {model.width}, but its head gives codes of shape {tuple(keys.shape)}")
     queue, queued = params.buffers["queue"], params.buffers["groups"]
@@ -102,13 +107,26 @@ def algorithm(
     *,
     temperature: Scalar = 0.2,
     decay: Rate = 0.99,
+    splits: int = 1,
     gradient: Gradient = mean_gradient,
 ) -> Algorithm:
-    """Train on two views from `augment`. After each step the target keeps the share `decay`, a number or a schedule."""
+    """Train on two views from `augment`. After each step the target keeps the share `decay`, a number or a schedule.
+
+    Queries pass in `splits` consecutive parts of the batch. Keys are dealt into as many parts like cards, so a key
+    shares its batch-norm statistics with only 1 / `splits` of the rows that its query does.
+    """
     _checks.within("temperature", temperature, 0, open_low=True)
 
     def moco(params: Params, key: Key, batch: Tree, training: bool = True) -> tuple[Tensor, Info, Params]:
-        return loss(model, params, key, batch, augment, temperature=temperature, training=training)
+        return loss(model, params, key, batch, augment, temperature=temperature, splits=splits, training=training)
 
     online = _siamese.descent(moco, None, optimizer, augment, gradient)
     return _siamese.with_target(online, lambda key, data: init(model, key), decay)
+
+
+def _in_parts(model: Model, params: Tree, x: Tensor, key: Key | None, parts: int) -> tuple[Tensor, _siamese.Params]:
+    codes = []
+    for i, rows in enumerate(x.tensor_split(parts)):
+        own, params = _siamese.project(model, params, rows, None if key is None else random.fold_in(key, i))
+        codes.append(own)
+    return torch.cat(codes), params

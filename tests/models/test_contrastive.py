@@ -118,7 +118,24 @@ def test_the_queue_keeps_the_newest_even_of_a_batch_that_is_larger():
     start = moco.init(model, KEY)
     buffers = train(moco.algorithm(model, SGD, FIXED), (X[:6], torch.arange(6)), 1, params=start).params.buffers
     assert buffers["groups"].tolist() == [2, 3, 4, 5]
-    assert_close(buffers["queue"], codes(model, start, X[2:6].sin()))
+    assert_close(
+        buffers["queue"], model.head.apply(start.head, model.encoder.apply(start.encoder, X[:6].sin()), KEY)[2:]
+    )
+
+
+def test_splits_normalise_queries_and_keys_with_different_rows():
+    model, x = moco.Model(fu.nn.batch_norm(6), fu.nn.relu, 6, 11), X[:11]
+    _, info, new = moco.loss(model, moco.init(model, KEY), KEY, x, augment.compose(), splits=3)
+
+    def normalised(parts):
+        result = torch.empty_like(x)
+        for rows in parts:
+            result[rows] = torch.nn.functional.batch_norm(x[rows], None, None, training=True).relu()
+        return result
+
+    keys = normalised([[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8]])
+    assert_close(new.buffers["queue"], keys)
+    assert_close(info["similarity"], torch.cosine_similarity(normalised(torch.arange(11).split(4)), keys))
 
 
 def test_moco_sets_a_query_against_its_key_and_the_queue_of_other_groups():
@@ -207,6 +224,7 @@ def test_signals_sweep_and_params_are_saved(method, tmp_path):
         (lambda: simclr.algorithm(small(simclr), SGD, [NOISE, NOISE]), "compose"),
         (lambda: simclr.with_head(torch.nn.Linear(6, 5), 5), "from_module"),
         (lambda: byol.algorithm(small(byol), SGD, NOISE, decay=1.1), "decay"),
+        (lambda: train(moco.algorithm(small(moco), SGD, NOISE, splits=13), X, 1), "`splits` is 13"),
         (lambda: small(moco, queue=0), "`queue` must be at least 1"),
     ],
 )

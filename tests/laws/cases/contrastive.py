@@ -17,7 +17,7 @@ def swept_views(std, temperature):
 
 
 def queued(decay):
-    return moco.algorithm(moco.with_head(encoder, 5, queue=20, **sizes), sgd, noise, decay=decay)
+    return moco.algorithm(moco.with_head(encoder, 5, queue=20, **sizes), sgd, noise, decay=decay, splits=2)
 
 
 def predicted(decay):
