@@ -67,16 +67,13 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
                     if not piece.mine:
                         results.expect(places, Ledger(options, *own.metrics, own.states))
                         continue
-                    own_inputs, notes = (
-                        [(placed if together else inputs)[i] for i in own.members],
-                        records(chunk, own, inputs, options, team.size),
-                    )
+                    own_inputs = [(placed if together else inputs)[i] for i in own.members]
+                    notes = records(chunk, own, inputs, options, team.size)
                     shard = team.shard(options.batch_size or tree.rows(own_inputs[0].data)) if together else None
                     cohort = Cohort(chunk.family, own.seats, own.states, own_inputs, options, own.metrics, shard)
                     who = {"places": places, "configs": [stored_configs[place] for place in places], "records": notes}
                     slot = checkpoints.Slot(folder, number, piece.runs, who) if folder else None
                     _run(cohort, [configs[place] for place in places], progress, slot, team)
-                    cohort.standing()
                     results.offer(places, cohort.ledger, notes)
             first += len(chunk.configs)
         return results.collect()
