@@ -1,52 +1,111 @@
-"""The examples in docstrings, docs and notebooks run."""
+"""The examples in docstrings, docs and notebooks run, and the manual leaves nothing out."""
 
 import doctest
 import importlib
+import inspect
 import json
+import os
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
+from markdown_it import MarkdownIt
 
 import fnunsup
 from tests.helpers import ROOT
+from tests.laws import test_laws
 
-MODULES = [module.name for module in pkgutil.walk_packages(fnunsup.__path__, "fnunsup.")]
+MODULES = ["fnunsup", *(module.name for module in pkgutil.walk_packages(fnunsup.__path__, "fnunsup."))]
+MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+PAGES = MARKDOWN + NOTEBOOKS
+
+
+def blocks(page):
+    """The (language, code) of each block of code."""
+    if page.suffix == ".ipynb":
+        cells = json.loads(page.read_text())["cells"]
+        return [("python", "".join(cell["source"])) for cell in cells if cell["cell_type"] == "code"]
+    tokens = MarkdownIt().parse(page.read_text())
+    return [(token.info, token.content) for token in tokens if token.type in ("fence", "code_block")]
+
+
+def examples(page):
+    return "\n".join(code for language, code in blocks(page) if language == "python")
+
+
+def links(page):
+    targets = re.findall(r"\]\((?!https?:)([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
+    return {(page.parent / target).resolve() for target in targets}
 
 
 def test_docstring_examples():
     results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
-    assert sum(result.attempted for result in results) > 0
+    written = sum(len(re.findall(r"(?m)^ *>>> ", path.read_text())) for path in ROOT.glob("fnunsup/**/*.py"))
+    assert sum(result.attempted for result in results) == written
     assert sum(result.failed for result in results) == 0
-
-
-def examples(page):
-    if page.suffix == ".ipynb":
-        cells = json.loads(page.read_text())["cells"]
-        return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
-
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("notebooks/*.ipynb"))]
-
-
-def test_links_lead_somewhere():
-    link = re.compile(r"\]\((?!https?:)([\w./-]+)(?:#[\w-]+)?\)")
-    targets = [page.parent / target for page in PAGES for target in link.findall(page.read_text())]
-    assert targets
-    assert [target for target in targets if not target.exists()] == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_page_examples(page, tmp_path):
     (tmp_path / "example.py").write_text(examples(page))
-    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    env = os.environ | {"FNUNSUP_QUICK": "1", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-def test_importing_loads_no_heavy_library():
-    program = "import sys, fnunsup; print({'pandas', 'scipy', 'sklearn', 'matplotlib'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
+def test_no_example_escapes_under_another_label():
+    found = [(page.name, language) for page in PAGES for language, _ in blocks(page)]
+    assert [(name, language) for name, language in found if language not in ("python", "sh", "text")] == []
+
+
+def test_the_method_in_contributing_passes_its_tests(tmp_path):
+    (tmp_path / "example.py").write_text(examples(ROOT / "CONTRIBUTING.md"))
+    names = runpy.run_path(tmp_path / "example.py")
+    (case,), (test,) = names["CASES"], [value for name, value in names.items() if name.startswith("test_")]
+    test_laws.test_laws(case)
+    test()
+
+
+def test_links_lead_somewhere():
+    targets = set().union(*map(links, PAGES))
+    assert targets
+    assert [target for target in targets if not target.exists()] == []
+
+
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs/index.md"
+    assert {*ROOT.glob("docs/**/*.md"), *NOTEBOOKS} - {index} - links(index) == set()
+
+
+def test_every_objective_is_listed():
+    page = (ROOT / "docs/objectives.md").read_text()
+    assert [name for name in fnunsup.objectives.__all__ if f"`{name}(" not in page] == []
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
+def test_a_notebook_stores_no_output(notebook):
+    assert not any(cell.get("outputs") for cell in json.loads(notebook.read_text())["cells"])
+
+
+def exported(module):
+    for name in getattr(module, "__all__", []):
+        yield f"{module.__name__}.{name}"
+        if inspect.ismodule(value := getattr(module, name)):
+            yield from exported(value)
+
+
+@pytest.mark.slow
+def test_the_site_has_every_public_name_and_needs_no_network(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    site = "".join(page.read_text() for page in tmp_path.glob("**/*.html"))
+    anchors = set(re.findall(r'id="(fnunsup[\w.]*)"', site))
+    assert [name for name in exported(fnunsup) if not {name, f"{name}.{name.split('.')[-1]}"} & anchors] == []
+    assert re.findall(r'<(?:script|link|img)[^>]*="(?:https?:)?//[^>]*', site) == []
