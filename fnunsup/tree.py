@@ -5,14 +5,18 @@ These are the trees that `torch.func` understands. A leaf's path joins its keys 
 """
 
 import builtins
+import math
+import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
 Tree: TypeAlias = Any
+Class = TypeVar("Class", bound=type)
 
 
 def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -77,6 +81,37 @@ def rows(tree: Tree) -> int:
 def signature(tree: Tree) -> Hashable:
     """Equal for trees that can be stacked."""
     return tuple((path, x.shape, x.dtype, x.device) for path, x in paths(tree).items())
+
+
+def summary(tree: Tree, *, limit: int | None = 40) -> str:
+    """The size of a tree, and the dtype and shape of its first `limit` leaves. It reads no tensor's values.
+
+    >>> print(summary({"encoder": [{"weight": torch.zeros(64, 20)}], "steps": torch.tensor(0)}))
+    dict: 1,281 numbers
+      encoder/0/weight  float32[64, 20]
+      steps             int64[]
+    """
+    named = list(paths(tree).items())
+    numbers = sum(math.prod(leaf.shape) for _, leaf in named if isinstance(leaf, Tensor | np.ndarray))
+    shown = named[:limit]
+    width = max((len(path) for path, _ in shown), default=0)
+    lines = [f"{type(tree).__name__}: {numbers:,} number{'' if numbers == 1 else 's'}"]
+    lines += [f"  {path:{width}}  {_brief(leaf)}" for path, leaf in shown]
+    if len(shown) < len(named):
+        lines.append(f"  and {len(named) - len(shown)} more; fu.tree.summary(..., limit=None) lists all")
+    return "\n".join(lines)
+
+
+def summarized(cls: Class) -> Class:
+    """Decorate a named tuple, so that it prints as its `summary`."""
+    cls.__repr__ = summary  # type: ignore[assignment, method-assign]
+    return cls
+
+
+def _brief(leaf: Any) -> str:
+    if isinstance(leaf, Tensor | np.ndarray):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return reprlib.repr(leaf)
 
 
 def _key_name(entry: Any) -> str:

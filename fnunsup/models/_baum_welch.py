@@ -18,8 +18,10 @@ from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.expectation import em
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.tree import summarized
 
 
+@summarized
 class Params(NamedTuple):
     initial: Float[Tensor, " states"]
     transitions: Float[Tensor, "states states"]  # from the row's state to the column's

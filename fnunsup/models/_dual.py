@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.models._quadrature import CELLS, Interval, Window
+from fnunsup.tree import summarized
 
 # From values of x to [rows, features], or to a list of columns, as in `lambda x: [x, x**2]`.
 Features: TypeAlias = Callable[[Tensor], Any]
@@ -18,6 +19,7 @@ class Model(NamedTuple):
     support: Interval | Tensor
 
 
+@summarized
 class Params(NamedTuple):
     multipliers: Tensor  # λ
     moments: Tensor  # m

@@ -8,8 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import tree
+from fnunsup.tree import summarized
 
 
+@summarized
 class Params(NamedTuple):
     mean: Float[Tensor, " features"]
     loadings: Float[Tensor, "features k"]

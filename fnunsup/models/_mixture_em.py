@@ -21,8 +21,10 @@ from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.expectation import em
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.tree import summarized
 
 
+@summarized
 class Params(NamedTuple):
     """`covariances` is full [k, d, d], tied [1, d, d], diagonal [k, d] or spherical [k, 1]."""
 

@@ -15,10 +15,12 @@ from fnunsup import random, tree
 from fnunsup._numerics import widen
 from fnunsup.models import _annealing, _binary_states
 from fnunsup.random import Key
+from fnunsup.tree import summarized
 
 MAX_COLLAPSED_UNITS = 64
 
 
+@summarized
 class Params(NamedTuple):
     """A machine with binary visible units."""
 
@@ -27,6 +29,7 @@ class Params(NamedTuple):
     hidden_bias: Float[Tensor, " hidden"]
 
 
+@summarized
 class GaussianParams(NamedTuple):
     """A machine with Gaussian visible units, whose standard deviations given h are σ = exp(log_scales)."""
 

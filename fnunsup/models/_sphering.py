@@ -10,8 +10,10 @@ from fnunsup import _checks, tree
 from fnunsup._numerics import row_blocks, widen
 from fnunsup.data import as_matrix
 from fnunsup.models import pca
+from fnunsup.tree import summarized
 
 
+@summarized
 class Params(NamedTuple):
     mean: Float[Tensor, " features"]
     components: Float[Tensor, "k features"]  # coordinates = components @ (x − mean)

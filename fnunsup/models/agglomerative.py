@@ -16,10 +16,12 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import unit_rows
+from fnunsup.tree import summarized
 
 MAX_ROWS = 20_000
 
 
+@summarized
 class Params(NamedTuple):
     """The merges, lowest first. Rows are the clusters below n, and merge i makes cluster n + i."""
 

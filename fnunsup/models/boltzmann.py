@@ -21,10 +21,12 @@ from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
+from fnunsup.tree import summarized
 
 MAX_UNITS = 20
 
 
+@summarized
 class Params(NamedTuple):
     """`weights` is symmetric with a zero diagonal, and has the visible units first."""
 

@@ -25,12 +25,14 @@ from fnunsup.models.spectral_biclustering import Biclusters
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
+from fnunsup.tree import summarized
 
 MAX_EXACT_FACTORS = 12
 _NOISE_FLOOR = 1e-4  # as a share of each column's variance
 _PASSES = 30
 
 
+@summarized
 class Params(NamedTuple):
     """`uncertainty` is the loadings' variance. A score is 0, or with probability `prior.share` has mean square 1.
 

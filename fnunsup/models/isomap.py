@@ -11,12 +11,14 @@ from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.models import _gram
 from fnunsup.models._embedding import DisconnectedGraphError, check_connected, check_size, neighbor_graph
+from fnunsup.tree import summarized
 
 __all__ = ["DisconnectedGraphError", "Params", "fit", "transform"]
 
 MAX_ROWS = 10_000
 
 
+@summarized
 class Params(NamedTuple):
     embedding: Float[Tensor, "rows k"]
     points: Float[Tensor, "rows features"]

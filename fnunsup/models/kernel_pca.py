@@ -20,10 +20,12 @@ from fnunsup.models import _mercer, _spread
 from fnunsup.models._mercer import Kernel
 from fnunsup.models._signs import signs
 from fnunsup.random import Key
+from fnunsup.tree import summarized
 
 MAX_ROWS = 10_000  # their kernel matrix takes 800 MB
 
 
+@summarized
 class Params(NamedTuple):
     kernel: Kernel
     points: Float[Tensor, "points features"]

@@ -28,11 +28,13 @@ from fnunsup.train import api
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.runs import Run, Runs
 from fnunsup.train.stopping import plateau
+from fnunsup.tree import summarized
 
 # The search ends after four proposals in a row that fail to lower J by this share.
 _SEARCH_STOP = plateau("j", "min", tol=1e-4, patience=4, relative=True)
 
 
+@summarized
 class Params(NamedTuple):
     centers: Float[Tensor, "k features"]
 

@@ -17,6 +17,7 @@ from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.models._embedding import DisconnectedGraphError, check_connected, check_size, neighbor_graph
 from fnunsup.models._signs import fix_signs
+from fnunsup.tree import summarized
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -27,6 +28,7 @@ MAX_ROWS = 10_000  # the sparse factor fills in when the data has many dimension
 _SHIFT = 1e-12  # makes the matrix invertible, and changes no eigenvector
 
 
+@summarized
 class Params(NamedTuple):
     embedding: Float[Tensor, "rows k"]
     points: Float[Tensor, "rows features"]

@@ -20,12 +20,14 @@ from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
+from fnunsup.tree import summarized
 
 MAX_ROWS = 10_000
 MAX_SMACOF_ROWS = 5_000
 _SLACK = 1e-3  # of the largest distance: what a table computed in float32 may be off by
 
 
+@summarized
 class Params(NamedTuple):
     embedding: Float[Tensor, "rows k"]
 

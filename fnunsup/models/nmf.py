@@ -21,16 +21,19 @@ from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.step import unroll
 from fnunsup.train.stopping import plateau
+from fnunsup.tree import summarized
 
 _PATIENCE = 10  # a step that is turned down makes no progress
 _HELD_OUT_UPDATES = 50
 
 
+@summarized
 class Params(NamedTuple):
     codes: Float[Tensor, "rows k"]
     components: Float[Tensor, "k features"]
 
 
+@summarized
 class KLParams(NamedTuple):
     """`Params` that were fitted with the "kl" loss. The type tells `transform` and `cost` which loss to use."""
 

@@ -23,10 +23,12 @@ from fnunsup.models._spread import Summary, centered, summarize, without_noise
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.tree import summarized
 
 _WORTH_A_SHORTCUT = 10**8  # rows × features²
 
 
+@summarized
 class Params(NamedTuple):
     mean: Float[Tensor, " features"]
     components: Float[Tensor, "k features"]

@@ -15,8 +15,10 @@ from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.models import _spread
 from fnunsup.random import Key
+from fnunsup.tree import summarized
 
 
+@summarized
 class Params(NamedTuple):
     mean: Float[Tensor, " features"]
     components: Float[Tensor, "k features"]

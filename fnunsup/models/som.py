@@ -25,10 +25,12 @@ from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
+from fnunsup.tree import summarized
 
 RADIUS = 0.75
 
 
+@summarized
 class Params(NamedTuple):
     prototypes: Float[Tensor, "height width features"]
 

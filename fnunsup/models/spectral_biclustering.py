@@ -21,8 +21,10 @@ from fnunsup import _checks, random
 from fnunsup.data import as_matrix
 from fnunsup.models import kmeans
 from fnunsup.random import Key
+from fnunsup.tree import summarized
 
 
+@summarized
 class Params(NamedTuple):
     """Clusters are numbered so that blocks (0, 0), (1, 1), ... together stand highest."""
 

@@ -22,6 +22,7 @@ from fnunsup.models._repulsion import repulsion
 from fnunsup.models._restarts import ConvergenceWarning, all_restarts
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.tree import summarized
 
 MAX_ROWS = 100_000  # the search for neighbours takes time n²
 _START = 1e-4  # the spread of the first points
@@ -30,6 +31,7 @@ _LONGEST_MOVE = 5.0
 _SETTLED = 0.05  # nats of KL gained in 50 steps
 
 
+@summarized
 class Params(NamedTuple):
     embedding: Float[Tensor, "rows k"]
 

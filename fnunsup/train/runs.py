@@ -43,6 +43,15 @@ class Runs(Sequence[Run]):
         failures = sum(run.status == "diverged" for run in self)
         return f"Runs({len(self)} runs, {len(self.by_setting())} settings, {failures} diverged)"
 
+    def _repr_html_(self) -> str:
+        """For notebooks: `to_frame`, with the middle of a large one left out."""
+        import pandas
+
+        with pandas.option_context("display.max_colwidth", 60):
+            table = self.to_frame().to_html(max_rows=20, max_cols=20, notebook=True, float_format="{:.5g}".format)
+        # The classes keep MathJax from reading a label between dollar signs as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{self!r}</p>{table}</div>'
+
     @functools.cached_property
     def labels(self) -> Labels:
         """How tables and figures name config values. A selection keeps the labels of the whole."""
