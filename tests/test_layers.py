@@ -14,7 +14,7 @@ LAYERS = [
     ["per_example"],
     ["models"],
     ["evaluate", "anomaly"],
-    ["plot", "testing"],
+    ["plot", "sklearn", "testing"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 PACKAGE = ROOT / "fnunsup"
