@@ -48,6 +48,7 @@ def robustness(
         raise TypeError("`corruptions` must be a dict from names, other than 'clean', to functions fn(key, x)")
     x, labels = _labelled.unpacked(test, "test")
     encode(labels, "test", len(x))
+    key = random.checked(key).to(x.device)
 
     def predictions(corrupt: Callable[[Key, Tensor], Tensor]) -> np.ndarray:
         parts = []

@@ -26,7 +26,8 @@ def stratified_rows(key: Key, labels: Any, n: int) -> Tensor:
     """
     classes, codes = encode(labels, "labels")
     _check_size("n", n, len(classes), len(codes))
-    order = _labelled.by_class(key, torch.as_tensor(codes, device=random.checked(key).device))
+    key = random.checked(key).to(labels.device if isinstance(labels, Tensor) else key.device)
+    order = _labelled.by_class(key, torch.as_tensor(codes, device=key.device))
     ordered = torch.as_tensor(codes, device=key.device)[order]
     counts = ordered.bincount()
     rank = torch.arange(len(order), device=key.device) - (counts.cumsum(0) - counts)[ordered]

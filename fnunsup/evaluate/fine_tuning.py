@@ -64,9 +64,9 @@ def fine_tune(
         class_weights: "balanced", or a weight for each label.
         optimizer: By default Adam at 1e-3. The options that follow are those of `classifier.algorithm` and `fit`.
     """
-    fold_key, init_key, fit_key = random.split(key, 3)
     every = max(1, _checks.count("steps", steps) // 10)
     rows, classes = _labelled.training(train)
+    fold_key, init_key, fit_key = random.split(key, 3).to(rows.x.device)
     tested = _labelled.held_out(test, "test", rows, classes)
     data, held_out = (rows.x, rows.codes), None
     if validation is not None:

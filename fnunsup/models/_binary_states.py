@@ -6,6 +6,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import row_blocks
 from fnunsup.random import Key
+from fnunsup.train.step import on_device_of
 
 
 def every(units: int, like: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ def encoded(states: Tensor) -> Tensor:
 def drawn(key: Key, log_weights: Tensor, n: int) -> Tensor:
     """`n` exact draws, given the unnormalised log-probability of every state in counting order."""
     cumulative = log_weights.double().softmax(0).cumsum(0)
-    numbers = torch.searchsorted(cumulative, random.uniform(key, n, dtype=torch.float64))
+    numbers = torch.searchsorted(cumulative, random.uniform(on_device_of(key, cumulative), n, dtype=torch.float64))
     return decoded(numbers.clamp(max=len(cumulative) - 1), len(cumulative).bit_length() - 1)
 
 

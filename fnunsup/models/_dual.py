@@ -57,7 +57,7 @@ def table(model: Model, params: Params, cells: int = CELLS) -> tuple[Tensor, Ten
     if isinstance(support, Interval):
         x, log_widths = support.nodes(Window(*params.window), cells)
     else:
-        x, log_widths = support, support.new_zeros(len(support))
+        x, log_widths = support.to(params.moments.device), params.moments.new_zeros(len(support))
     values = feature_values(model, x)
     if values.shape[1] != len(params.moments):
         raise ValueError(f"`features` gives {values.shape[1]} values, but `moments` has {len(params.moments)}")

@@ -70,5 +70,7 @@ def on_principal_plane(x: Tensor, height: int, width: int) -> Tensor:
     flat = len(axes) == 1 or axes[1].norm() <= 1e-6 * axes[0].norm()
     second = torch.where(torch.as_tensor(flat, device=x.device), axes[0] / max(height, width), axes[-1])
     down, across = (axes[0], second) if height >= width else (second, axes[0])
-    lines, columns = ((2 * torch.arange(n).to(mean) - (n - 1)) / max(1, n - 1) for n in (height, width))
+    lines, columns = (
+        (2 * torch.arange(n, dtype=mean.dtype, device=mean.device) - (n - 1)) / max(1, n - 1) for n in (height, width)
+    )
     return mean + lines[:, None, None] * down + columns[:, None] * across

@@ -85,7 +85,7 @@ def marginal_gain(gram: Tensor, prior: Prior) -> Callable[[Tensor], Tensor]:
     """The function p ↦ log E exp(p·z − ½·zᵀ·gram·z) under the prior: a Gaussian integral for each set of slabs."""
     on = _binary_states.every(len(gram), gram)
     centers, scales = on * prior.center, (on * prior.spread.sqrt())[:, :, None]
-    precisions = scales * gram * scales.mT + torch.eye(len(gram)).to(on)
+    precisions = scales * gram * scales.mT + torch.eye(len(gram), dtype=on.dtype, device=on.device)
     covariances = scales * torch.linalg.inv_ex(precisions).inverse * scales.mT
     weights = (on.xlogy(prior.share) + (1 - on).xlogy(1 - prior.share)).sum(1) - 0.5 * precisions.logdet()
 

@@ -20,6 +20,7 @@ from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 
@@ -70,7 +71,7 @@ def gibbs(params: Params, key: Key, states: Any, steps: int = 1) -> Tensor:
     """States of all the units after `steps` passes that redraw each in turn. It works at any size."""
     weights, biases = _parts(_checked(params))
     states = as_matrix(states, "states", features=len(biases)).double()
-    for own_key in random.split(key, _checks.count("steps", steps)):
+    for own_key in random.split(on_device_of(key, states), _checks.count("steps", steps)):
         states = _redrawn(own_key, weights, biases, states)
     return states
 
@@ -83,7 +84,7 @@ def ais(params: Params, key: Key, *, chains: int = 512, tol: float = 0.02, max_s
         lambda states, beta: beta * _harmony(weights, biases, states),
         lambda key, states, beta, field: _redrawn(key, beta * weights, beta * biases + field, states),
     )
-    return _annealing.estimate(key, path, chains, tol, max_steps)
+    return _annealing.estimate(on_device_of(key, weights), path, chains, tol, max_steps)
 
 
 def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _describe, nn, optim, random
+from fnunsup import _checks, _describe, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.data import as_tensors
 from fnunsup.objectives.classification import check_labels, class_cross_entropy
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 Batch: TypeAlias = tuple[Tensor, Tensor]
@@ -49,6 +50,7 @@ def linear(encoder: nn.Net, features: int, classes: int, *, dtype: torch.dtype |
 
 def init(model: Model, key: Key, encoder: Tree = None) -> Params:
     """A fresh head, on the pretrained params `encoder` or on fresh ones. Pass the result as `params`."""
+    key = on_device_of(key, encoder) if encoder is not None and tree.leaves(encoder) else key
     encoder_key, head_key = random.split(key)
     encoder = model.encoder.init(encoder_key) if encoder is None else encoder
     return Params(encoder, model.head.init(head_key), {"class_weights": torch.ones(model.classes, device=key.device)})

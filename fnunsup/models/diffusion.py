@@ -23,6 +23,7 @@ from fnunsup.random import Key
 from fnunsup.train.composition import alternate, map_params
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 _SAMPLERS: dict[str, Any] = {"dpm_solver": samplers.dpm_solver, "ddim": samplers.ddim, "ddpm": samplers.ddpm}
@@ -64,6 +65,7 @@ def unet(
 def init(model: Model, key: Key, data: Tree) -> Params:
     """Fresh weights, and the units and range of the training `data`."""
     units = _standard_units.fit(_denoisers.examples(model, as_tensors(data), "data"))
+    key = on_device_of(key, units)
     net, zero = model.net.init(key), torch.zeros((), dtype=torch.int64, device=key.device)
     return Params(net, optim.start_average(net), Buffers(units, zero, zero.clone()))
 
@@ -134,7 +136,7 @@ def sample(
         _checks.choice("sampler", sampler := sampler or next(iter(known)), known)
     walk = sampler if callable(sampler) else known[sampler]
     denoise = denoiser(model, params, condition, guidance=guidance, averaged=averaged)
-    shape = (_checks.count("n", n), *model.shape)
+    key, shape = on_device_of(key, units), (_checks.count("n", n), *model.shape)
     options["clip"] = (
         tuple(_standard_units.standardized(units, end) for end in (units.low, units.high)) if clip else None
     )
@@ -156,6 +158,7 @@ def loss(
     condition_dropout: Scalar = 0.0,
 ) -> tuple[Tensor, Info, Tree]:
     """The training loss of each row at a random time, and the net's new state."""
+    key = on_device_of(key, batch)
     losses, net = _denoisers.loss(model, params, params.net, batch, min_snr, condition_dropout, *random.split(key))
     return losses, {}, {"net": net}
 
@@ -163,7 +166,7 @@ def loss(
 def evaluate(model: Model, params: Params, key: Key, data: Tree) -> Info:
     """The unweighted loss of each row at a random time, with the averaged weights in inference mode."""
     data = as_tensors(data, "held_out")
-    _denoisers.examples(model, data, "held_out")
+    key = on_device_of(key, _denoisers.examples(model, data, "held_out"))
     return {"loss": _denoisers.loss(model, params, _denoisers.weights(params, True), data, None, 0.0, key, None)[0]}
 
 

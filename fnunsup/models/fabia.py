@@ -24,6 +24,7 @@ from fnunsup.models._spike_slab import Posterior, Prior
 from fnunsup.models.spectral_biclustering import Biclusters
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 
@@ -83,7 +84,7 @@ def log_prob(params: Params, x: Any) -> Tensor:
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
-    member_key, score_key, noise_key = random.split(key, 3)
+    member_key, score_key, noise_key = random.split(on_device_of(key, params), 3)
     shape, dtype = (_checks.count("n", n), params.loadings.shape[1]), params.mean.dtype
     slab = params.prior.center + params.prior.spread.sqrt() * random.normal(score_key, shape, dtype=dtype)
     scores = random.bernoulli(member_key, params.prior.share, shape) * slab

@@ -21,6 +21,7 @@ from fnunsup.models._rotation import procrustes_rotation, varimax_rotation
 from fnunsup.models._signs import signs
 from fnunsup.random import Key
 from fnunsup.train.api import sweep
+from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
 
@@ -88,7 +89,7 @@ def impute(params: Params, x: Any) -> Tensor:
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
-    features, k = params.loadings.shape
+    key, (features, k) = on_device_of(key, params), params.loadings.shape
     factors, noise = random.normal(key, (n, k + features), dtype=params.mean.dtype).split([k, features], 1)
     return params.mean + factors @ params.loadings.T + noise * params.noise_variances.sqrt()
 

@@ -27,6 +27,7 @@ from fnunsup.models._mixture_em import Params, algorithm, checked, over_log_join
 from fnunsup.models._mixture_priors import Prior
 from fnunsup.random import Key
 from fnunsup.train.runs import Run
+from fnunsup.train.step import on_device_of
 
 __all__ = [
     "CollapseWarning",
@@ -64,7 +65,7 @@ def assign(params: Params, x: Any) -> Tensor:
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
     weights, gaussian = checked(_valid(params))
-    component_key, noise_key = random.split(key)
+    component_key, noise_key = random.split(on_device_of(key, weights))
     return _gaussians.draw(
         gaussian, noise_key, random.categorical(component_key, weights.log(), _checks.count("n", n, 0))
     )

@@ -26,6 +26,7 @@ from fnunsup.models._likeliest import CollapseWarning, likeliest, warn_of_faults
 from fnunsup.models._sequences import Packed, as_line, pack
 from fnunsup.random import Key
 from fnunsup.train.runs import Run
+from fnunsup.train.step import on_device_of
 
 __all__ = [
     "Categorical",
@@ -80,7 +81,7 @@ def simulate(params: Params, key: Key, n: int, length: int) -> tuple[Tensor, Ten
     """`n` sequences, [n, length, features], and the states behind them, [n, length]."""
     params, family = _valid(params, None)
     shape = _checks.count("n", n), _checks.count("length", length)
-    state_key, emission_key = random.split(key)
+    state_key, emission_key = random.split(on_device_of(key, params))
     # One uniform number settles where each state would go next, so the steps can be composed in parallel.
     levels = random.uniform(state_key, (*shape, 1), dtype=torch.float64)
 
@@ -89,7 +90,7 @@ def simulate(params: Params, key: Key, n: int, length: int) -> tuple[Tensor, Ten
         return (levels * cumulative[-1] > cumulative).sum(2)
 
     moves = torch.stack([chosen(row) for row in params.transitions], 2)
-    first = torch.arange(length, device=key.device)[:, None] == 0
+    first = torch.arange(length, device=levels.device)[:, None] == 0
     states = follow(torch.where(first, chosen(params.initial)[:, :, None], moves).flatten(0, 1))
     return family.draw(params.emissions, emission_key, states).unflatten(0, shape), states.reshape(shape)
 

@@ -20,6 +20,7 @@ from fnunsup.models._quadrature import CELLS, Interval, focused
 from fnunsup.random import Key
 from fnunsup.train import api
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 
 _LENGTHS = (1, 2, 0, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, 12, 16, 24)))
@@ -56,17 +57,17 @@ def log_prob(model: Model, params: Params, x: Any) -> Tensor:
     if isinstance(support, Interval):
         return torch.where((x >= support.low) & (x <= support.high), values, -torch.inf)
     # In float32, so that 0.1 is the same point in either precision.
-    points, rows = support.float().reshape(len(support), -1), x.float().reshape(len(x), -1)
+    points, rows = support.to(x.device).float().reshape(len(support), -1), x.float().reshape(len(x), -1)
     inside = [(block[:, None] == points).all(2).any(1) for block in row_blocks(rows, (1 << 22) // len(points))]
     return torch.where(torch.cat(inside), values, -torch.inf)
 
 
 def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:
-    cell_key, place_key = random.split(key)
+    cell_key, place_key = random.split(on_device_of(key, params))
     cumulative = _dual.masses(model, params)[1].cumsum(0)
     cells = torch.searchsorted(cumulative[:-1], random.uniform(cell_key, (n,), dtype=torch.float64))
     if not isinstance(model.support, Interval):
-        return model.support[cells]
+        return model.support.to(cells.device)[cells]
     return model.support.place(params.window, (cells + random.uniform(place_key, (n,), dtype=torch.float64)) / CELLS)[0]
 
 
@@ -104,7 +105,7 @@ def fit(model: Model, moments: Any = None) -> Params:
     if (moments is None) != (model.features is None):
         raise ValueError("`moments` must hold the mean of each of the model's `features`; give both or neither")
     listed = moments.to_numpy().tolist() if hasattr(moments, "iloc") else 0 if moments is None else moments
-    device = model.support.device if isinstance(model.support, Tensor) else None
+    device = next((x.device for x in (moments, model.support) if isinstance(x, Tensor) and not x.is_cpu), None)
     target = as_tensors(torch.as_tensor(listed, dtype=torch.float64, device=device).reshape(-1), "moments")
     params = _search(model, model.support, target) if isinstance(model.support, Interval) else _solve(model, target, ())
     rounding = torch.finfo(torch.float64).eps * (params.multipliers * target).abs().sum()

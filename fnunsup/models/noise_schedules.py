@@ -25,13 +25,13 @@ def linear(times: int = 1000, *, start: Scalar | None = None, end: Scalar | None
     end = 1 - (1 - 0.02) ** (1000 / times) if end is None else end
     _checks.within("start", start, 0, 1, open_low=True)
     _checks.within("end", end, 0, 1, open_low=True)
-    return (1 - start - (end - start) * torch.linspace(0, 1, times, dtype=torch.float64)).cumprod(0)
+    return (1 - start - (end - start) * _progress(times, end - start)).cumprod(0)
 
 
 def cosine(times: int = 1000, *, offset: Scalar = 0.008) -> Float[Tensor, " times"]:
     """ᾱ ∝ cos²(π/2 · (u + offset) / (1 + offset)) for u up to 1, with β at most 0.999 (Nichol and Dhariwal, 2021)."""
     _checks.within("offset", offset, 0)
-    progress = torch.linspace(0, 1, _checks.count("times", times, 2) + 1, dtype=torch.float64)
+    progress = _progress(_checks.count("times", times, 2) + 1, offset)
     curve = (math.pi / 2 * (progress + offset) / (1 + offset)).cos().square()
     return (curve[1:] / curve[:-1]).clamp(min=0.001).cumprod(0)
 
@@ -76,3 +76,8 @@ def checked(schedule: Tensor, target: str = "v") -> Tensor:
         if target == "eps" and _checks.plain(schedule[-1] == 0).any():
             raise ValueError("`schedule` ends at ᾱ = 0, where the 'eps' target says nothing of the data; use 'v'")
     return schedule.double()
+
+
+def _progress(times: int, setting: Scalar) -> Tensor:
+    """From 0 to 1, on the device of a setting that comes from a `grid`."""
+    return torch.linspace(0, 1, times, dtype=torch.float64, device=getattr(setting, "device", None))

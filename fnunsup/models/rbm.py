@@ -24,6 +24,7 @@ from fnunsup.random import Key
 from fnunsup.train import api
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 
 MAX_EXACT_UNITS = 20
 _MAX_EVALUATED_UNITS = 12  # `evaluate` runs often
@@ -43,7 +44,7 @@ def free_energy(params: Machine, x: Any) -> Tensor:
 
 def gibbs(params: Machine, key: Key, x: Any, steps: int = 1) -> Tensor:
     """The visible units after `steps` rounds of drawing h given x, then x given h."""
-    return units.gibbs(params, key, _rows(params, x), _checks.count("steps", steps))
+    return units.gibbs(params, on_device_of(key, params), _rows(params, x), _checks.count("steps", steps))
 
 
 def log_partition(params: Machine) -> Tensor:
@@ -58,7 +59,7 @@ def log_partition(params: Machine) -> Tensor:
 
 def ais(params: Machine, key: Key, *, chains: int = 512, tol: float = 0.02, max_steps: int = 16_000) -> Estimate:
     """log Z by annealed importance sampling, to a standard error of `tol` nats. It works at any size."""
-    return _annealing.estimate(key, units.path(params), chains, tol, max_steps)
+    return _annealing.estimate(on_device_of(key, params), units.path(params), chains, tol, max_steps)
 
 
 def log_prob(params: Machine, x: Any, *, log_z: Scalar | None = None) -> Tensor:
@@ -73,7 +74,7 @@ def log_prob(params: Machine, x: Any, *, log_z: Scalar | None = None) -> Tensor:
 def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
     """`n` independent draws: exact up to `MAX_EXACT_UNITS`, and beyond it from chains annealed for `steps`."""
     n, steps = _checks.count("n", n), _checks.count("steps", steps)
-    state_key, visible_key = random.split(key)
+    state_key, visible_key = random.split(on_device_of(key, params))
     if units.enumerated_units(params) <= MAX_EXACT_UNITS:
         states, hidden = _binary_states.drawn(state_key, units.table(params), n), units.enumerates_hidden(params)
     else:
@@ -85,7 +86,7 @@ def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
 
 def evaluate(params: Machine, key: Key, x: Tensor) -> Info:
     """Each row's "reconstruction_error", its "pseudo_likelihood" if binary, and "log_likelihood" if that is cheap."""
-    x, (data_key, unit_key) = _rows(params, x, "held_out"), random.split(key)
+    x, (data_key, unit_key) = _rows(params, x, "held_out"), random.split(on_device_of(key, params))
     params, dtype = tree.map(Tensor.double, params), widen(x[:1]).dtype
     info = {"reconstruction_error": (units.visible_means(params, transform(params, x)) - widen(x)).square().sum(1)}
     if not isinstance(params, GaussianParams):

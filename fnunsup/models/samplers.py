@@ -154,7 +154,7 @@ def _walk(
         aim = estimate + reach[i - 1] * (estimate - previous) if extrapolate and i else estimate
         x = of_x[i] * x + of_estimate[i] * aim
         if isinstance(eta, Tensor) or eta:
-            x = x + of_noise[i] * random.normal(random.fold_in(step_key, i), x.shape, dtype=x.dtype)
+            x = x + of_noise[i] * random.normal(random.fold_in(step_key, i).to(x.device), x.shape, dtype=x.dtype)
         previous, estimate = estimate, estimated(x, i + 1)
     return estimate
 
