@@ -2,11 +2,42 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+from tests.devices import simulation
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the laws suite and tests/devices run, such as cuda")
+
+
+def pytest_configure(config):
+    name = config.getoption("device")
+    try:
+        torch.ones((), device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise pytest.UsageError(f"--device {name} cannot be used here: {error}") from error
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    torch.backends.cudnn.allow_tf32 = False  # it rounds convolutions to 10 bits, beyond the tests' tolerances
+    return torch.empty(0, device=pytestconfig.getoption("device")).device  # with its index, as tensors report it
+
+
+@pytest.fixture
+def second_device(device):
+    """That of `--device`, or else a simulated one."""
+    if device.type == "cpu":
+        with simulation.SimulatedDevice():
+            yield simulation.DEVICE
+    else:
+        yield device
 
 
 def _folder(path, remedy):

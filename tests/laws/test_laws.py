@@ -5,6 +5,8 @@ import pkgutil
 
 import pytest
 
+from fnunsup import tree
+from fnunsup.data import as_tensors
 from fnunsup.testing import check_algorithm
 from tests.laws import cases
 
@@ -17,11 +19,15 @@ CASES = [
 HAS_UNITS = {"likelihood"}  # its prior is on the scale of the data
 
 
+def on(device, data):
+    return tree.map(lambda x: x.to(device), as_tensors(data))
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_laws(case):
+def test_laws(case, device):
     check_algorithm(
         case.make,
-        case.data,
+        on(device, case.data),
         grid=case.grid,
         batch_size=case.batch_size,
         rises=case.rises,
@@ -33,5 +39,5 @@ def test_laws(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case.compile], ids=lambda case: case.name)
-def test_compiled_agrees_with_eager_and_repeats(case):
-    check_algorithm(case.make, case.data, grid=case.grid, batch_size=case.batch_size, compile=True)
+def test_compiled_agrees_with_eager_and_repeats(case, device):
+    check_algorithm(case.make, on(device, case.data), grid=case.grid, batch_size=case.batch_size, compile=True)

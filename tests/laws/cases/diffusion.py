@@ -20,7 +20,7 @@ def latent_flow():
     inputs = 2 + diffusion.context_size(condition_size=1)
     net = fu.nn.conditional(fu.nn.sequential(fu.nn.batch_norm(inputs), fu.nn.linear(inputs, 2)))
     prior = diffusion.Model(net, (2,), target="flow", condition_size=1)
-    model = latent_diffusion.Model(lambda x: x @ BASIS, lambda z: z @ BASIS.T, prior)
+    model = latent_diffusion.Model(lambda x: x @ BASIS.to(x), lambda z: z @ BASIS.to(z).T, prior)
     return latent_diffusion.algorithm(model, fu.optim.sgd(1e-2))
 
 
