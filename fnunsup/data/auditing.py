@@ -33,8 +33,8 @@ def audit(
     splits that overlap in time, each within one `group`. Rows are compared without `time`, `group` and
     the columns to `ignore`, such as labels. `first_row` counts from 0 within its split.
 
-    >>> audit({"train": np.array([[1, 2], [3, 4]]), "test": np.array([[5, 6], [3, 4]])}).iloc[0].tolist()
-    ['test', 'duplicate rows across splits', '', 1, 1, "also in 'train'"]
+    >>> audit({"train": np.array([[1, 2], [3, 4]]), "test": np.array([[5, 6], [3, 4]])}).values.tolist()
+    [['test', 'duplicate rows across splits', '', 1, 1, "also in 'train'"]]
     """
     import pandas
 
