@@ -36,7 +36,7 @@ class Adapter(BaseEstimator):
     A subclass declares its options as dataclass fields, and gives `attributes` and methods that use `call`.
     """
 
-    module: ClassVar[ModuleType]
+    module: ModuleType
     least_rows: ClassVar[int] = 2
     least_features: ClassVar[int] = 1
     allow_nan: ClassVar[bool] = False
