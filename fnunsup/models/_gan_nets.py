@@ -59,7 +59,8 @@ def mlp(
     `output` ends the generator, as `nn.sigmoid` does for data in [0, 1]. `spectral_norm` applies to the
     critic. `options` are fields of `Model`, and options of `nn.mlp`.
     """
-    layers = {"activation": _LEAKY} | {name: options.pop(name) for name in list(options) if name not in Model._fields}
+    layers = {name: options.pop(name) for name in list(options) if name not in Model._fields}
+    layers.setdefault("activation", _LEAKY)
     model, extra = _without_nets(latent, options)
     features, hidden = _checks.count("features", features), _checks.widths("hidden", hidden)
     generator = nn.mlp([latent + extra, *hidden, features], **layers)
