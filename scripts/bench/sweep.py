@@ -3,7 +3,8 @@
 Every contender runs in a process of its own, on the same float32 data, model, optimizer and number of
 steps, and records its loss at every step. They take turns, so that a slow spell of the machine hits
 all alike. A step's time is the difference between a long and a short warm call, per step, as the median
-over the turns. Start-up is the time of the short call: the first, with an empty compiler cache, and later ones.
+over the turns. Start-up is the time of the short call: the first in its process, which compiles
+unless `--cache` has the program, and later ones.
 """
 
 import argparse
