@@ -1,5 +1,6 @@
 """What the methods that compare two views of each example share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -130,11 +131,17 @@ def descent(
     for augmentation in _both(augment):
         check(augmentation)
 
+    @functools.wraps(loss)
+    def by_row(params: Tree, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
+        # `descend` shares no scalar loss among ranks, but ours have gathered the rows of all of them.
+        losses, info, new = loss(params, key, batch)
+        return losses.expand(len(grouped(batch)[0])), info, new
+
     def evaluate(params: Tree, key: Key, data: Tree) -> Info:
         losses, info, _ = loss(params, key, data, training=False)
         return per_row({"loss": losses, **info}, len(grouped(data)[0]))
 
-    return descend(loss, init, optimizer, gradient=gradient, evaluate=evaluate)
+    return descend(by_row, init, optimizer, gradient=gradient, evaluate=evaluate)
 
 
 def start_target(online: Params, key: Key) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, nn, optim, random, tree
+from fnunsup import _checks, _shards, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast
 from fnunsup.models import autoencoder, kmeans
 from fnunsup.models._blockwise import blockwise, checked
@@ -95,8 +95,8 @@ def algorithm(
         due = old["age"] >= interval
         frozen = tree.map(lambda a, b: torch.where(due, a.detach(), b), (params.encoder, params.centers), old["frozen"])
         log_q = _log_q(model, frozen[0], frozen[1], x)
-        share = (len(x) / old["rows"].double()).clamp(max=1)
-        frequencies = torch.lerp(old["frequencies"], log_q.double().exp().mean(0), share)
+        share = (_shards.whole(len(x)) / old["rows"].double()).clamp(max=1)
+        frequencies = torch.lerp(old["frequencies"], _shards.gathered(log_q).double().exp().mean(0), share)
         params = params._replace(
             buffers={**old, "frozen": frozen, "age": torch.where(due, 0, old["age"]) + 1, "frequencies": frequencies}
         )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, nn, objectives, optim, random, tree
+from fnunsup import _checks, _shards, nn, objectives, optim, random, tree
 from fnunsup._numerics import Scalar
 from fnunsup.models import _siamese
 from fnunsup.models._siamese import Views, embed
@@ -83,7 +83,10 @@ def loss(
     x, groups = _siamese.grouped(batch)
     view_key, query_key, target_key = random.split(key, 3)
     first, second = _siamese.views(model, augment, view_key, x)
-    if _checks.count("splits", splits) > len(x):
+    splits = _checks.count("splits", splits) if training else 1  # inference takes no statistics from the batch
+    if splits > 1:
+        _shards.refuse("MoCo with `splits` above 1")
+    if splits > len(x):
         raise ValueError(f"`splits` is {splits}, but the batch has {len(x)} rows; lower it")
     queries, online = _in_parts(model, params, first, query_key if training else None, splits)
     dealt = torch.cat([torch.arange(i, len(x), splits, device=x.device) for i in range(splits)])
@@ -96,7 +99,8 @@ def loss(
         queries, keys, queue, temperature, groups=groups, negative_groups=None if groups is None else queued
     )
     joining = torch.full((len(x),), _NO_GROUP, device=x.device) if groups is None else groups
-    buffers = {**params.buffers, "queue": push(queue, keys), "groups": push(queued, joining)}
+    queue, queued = push(queue, _shards.gathered(keys)), push(queued, _shards.gathered(joining))
+    buffers = {**params.buffers, "queue": queue, "groups": queued}
     return losses, _siamese.agreement(queries, keys), Params(*online, buffers)
 
 
@@ -116,6 +120,7 @@ def algorithm(
     shares its batch-norm statistics with only 1 / `splits` of the rows that its query does.
     """
     _checks.within("temperature", temperature, 0, open_low=True)
+    _checks.count("splits", splits)
 
     def moco(params: Params, key: Key, batch: Tree, training: bool = True) -> tuple[Tensor, Info, Params]:
         return loss(model, params, key, batch, augment, temperature=temperature, splits=splits, training=training)

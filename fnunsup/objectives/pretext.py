@@ -61,11 +61,12 @@ def rotation_prediction(
     _arguments.tensors(x=x)
     if x.ndim != 4 or x.shape[2] != x.shape[3]:
         raise ValueError(f"`x` must be square images [rows, channels, side, side], not {tuple(x.shape)}; crop or pad")
-    logits = classify(torch.stack([x.rot90(turns, (2, 3)) for turns in range(4)], 1).flatten(0, 1))
+    # One turn after another, the order in which ranks that share a batch divide a draw such as dropout's.
+    logits = classify(torch.cat([x.rot90(turns, (2, 3)) for turns in range(4)]))
     _arguments.tensors(classify=logits)
     if logits.shape != (4 * len(x), 4):
         raise ValueError(f"`classify` must give 4 logits for each of {4 * len(x)} images, not {tuple(logits.shape)}")
-    log_probs = widen(logits).log_softmax(1).unflatten(0, (-1, 4))
+    log_probs = widen(logits).log_softmax(1).unflatten(0, (4, -1)).movedim(0, 1)
     right = log_probs.argmax(2) == torch.arange(4, device=x.device)
     return -log_probs.diagonal(dim1=1, dim2=2).mean(1), right.to(log_probs.dtype).mean(1)
 

@@ -138,6 +138,12 @@ def test_splits_normalise_queries_and_keys_with_different_rows():
     assert_close(info["similarity"], torch.cosine_similarity(normalised(torch.arange(11).split(4)), keys))
 
 
+def test_splits_leave_held_out_data_alone_however_few_its_rows():
+    model = small(moco)
+    params = moco.init(model, KEY)
+    assert_equal(*(moco.algorithm(model, SGD, NOISE, splits=n).evaluate(params, KEY, X[:3]) for n in (1, 4)))
+
+
 def test_moco_sets_a_query_against_its_key_and_the_queue_of_other_groups():
     model, groups = small(moco, queue=12), torch.arange(12) % 3
     params = train(moco.algorithm(model, SGD, NOISE), (X, groups), 2).params
