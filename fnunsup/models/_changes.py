@@ -1,19 +1,19 @@
 """Optional keyed changes of a batch: augmentations and corruptions."""
 
-from collections.abc import Callable
 from typing import TypeAlias
 
 from torch import Tensor
 
+from fnunsup.data.augment.combining import Augmentation, check
 from fnunsup.random import Key
 
-Change: TypeAlias = Callable[[Key, Tensor], Tensor]
+Change: TypeAlias = Augmentation
 
 
 def check_changes(**changes: Change | None) -> None:
     for name, change in changes.items():
-        if change is not None and not callable(change):
-            raise TypeError(f"`{name}` must be a function fn(key, x), as from fu.data.augment, not {change!r}")
+        if change is not None:
+            check(change, f"`{name}`")
 
 
 def changed(change: Change | None, key: Key, x: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Autoencoders: undercomplete, denoising (Vincent et al., 2008), sparse, and contractive (Rifai et al., 2011).
 
-With h = encode(corrupt(x)), they minimise error(decode(h), x) + sparsity·‖h‖₁ + contraction·‖∂h/∂x‖².
-The error is a mean over features. The metrics are "error" and each penalty in use, without its weight.
+With h = encode(corrupt(x)), they minimise error(decode(h), x) + sparsity·‖h‖₁ + contraction·‖J‖², where J is the
+encoder's Jacobian at the uncorrupted x. The error is a mean over features. The metrics are "error" and each penalty
+in use, without its weight.
 """
 
 import math

@@ -138,8 +138,9 @@ def test_bad_input_is_named():
         autoencoder.error(model, autoencoder.init(model, KEY), x * math.nan)
     with pytest.raises(ValueError, match="`loss` must be one of"):
         autoencoder.mlp(3, [], 2, loss="l2")
-    with pytest.raises(TypeError, match="`corrupt` must be a function"):
-        autoencoder.algorithm(model, adam, corrupt=0.3)
+    for corrupt in 0.3, fu.data.augment.color_jitter:  # which would take the key for a strength
+        with pytest.raises(TypeError, match="`corrupt` must be a function"):
+            autoencoder.algorithm(model, adam, corrupt=corrupt)
     with pytest.raises(ValueError, match="`sparsity` must be in"):
         autoencoder.algorithm(model, adam, sparsity=-1)
     with pytest.raises(ValueError, match="give that a weight"):

@@ -43,10 +43,10 @@ def sometimes(rate: Scalar, augmentation: Augmentation) -> Augmentation:
     return apply
 
 
-def check(augmentation: Augmentation) -> None:
+def check(augmentation: Augmentation, name: str = "an augmentation") -> None:
     """Refuse what is no function, and a factory that was passed without being called."""
     ours = str(getattr(augmentation, "__module__", "")).startswith("fnunsup.data.augment")
     if not callable(augmentation) or (ours and "<locals>" not in augmentation.__qualname__):
         raise TypeError(
-            f"an augmentation must be a function of (key, x), like the result of augment.flip(), not {augmentation!r}"
+            f"{name} must be a function of (key, x), like the result of augment.flip(), not {augmentation!r}"
         )
