@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, widen
 from fnunsup.objectives import _arguments
 
@@ -31,6 +31,7 @@ def mmd(
     With u = ‖a − b‖² / (2·bandwidth²), k is exp(−u) for "gaussian", and 1 / (1 + u) for "inverse_quadratic", whose
     gradient reaches further. A list of bandwidths gives the mean of their kernels. The unbiased estimate pairs no row
     with itself, and can be negative. All pairs are held at once: for whole data sets use `fu.metrics.mmd`.
+    With `distribute="batches"` both are gathered from all ranks, so each needs a row for each row of the batch.
 
     >>> mmd(torch.zeros(3, 1), torch.ones(2, 1), 1.0)  # 2 − 2·exp(−½)
     tensor(0.7869)
@@ -39,6 +40,7 @@ def mmd(
     similarity = radial_kernel(kernel, bandwidth)
     if x.shape[1:] != y.shape[1:] or 0 in (x.ndim, y.ndim):
         raise ValueError(f"`x` and `y` must have rows of one shape, but are {tuple(x.shape)} and {tuple(y.shape)}")
+    x, y = _shards.gathered(x), _shards.gathered(y)
     if min(len(x), len(y)) <= unbiased:
         raise ValueError(f"`x` and `y` need {1 + unbiased} or more rows each, not {len(x)} and {len(y)}")
     dtype = torch.promote_types(widen(x[:1]).dtype, widen(y[:1]).dtype)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, cast, row_sums, widen
 from fnunsup.objectives import _arguments
 
@@ -67,7 +67,8 @@ def importance_weighted_bound(
     rows, samples = noise.shape[:2]
     noise, spread = widen(noise), widen(log_variance)[:, None]
     z = mean[:, None] + (0.5 * spread).exp() * noise
-    output = decode(z.flatten(0, 1).to(mean.dtype))
+    with _shards.resized(lambda rows: rows * samples):  # or dropout would take the samples for views of the batch
+        output = decode(z.flatten(0, 1).to(mean.dtype))
     reconstruction = log_likelihood(output, x.repeat_interleave(samples, 0), likelihood).reshape(rows, samples)
     log_ratio = 0.5 * (noise.square() + spread - z.square()).reshape(rows, samples, -1).sum(2)
     value = (reconstruction + cast(beta, log_ratio) * log_ratio).logsumexp(1) - math.log(samples)
@@ -95,7 +96,7 @@ def free_bits_kl(
     _checks.within("floor", floor, 0)
     kl = kl_per_dimension(mean, log_variance)
     floor = cast(floor, kl)
-    return row_sums(torch.where(kl.mean(0) < floor, floor, kl))
+    return row_sums(torch.where(_shards.gathered(kl.detach()).mean(0) < floor, floor, kl))
 
 
 def log_likelihood(output: Tensor, x: Float[Tensor, "rows *features"], likelihood: Likelihood) -> Tensor:
