@@ -83,6 +83,9 @@ def forward(net: nn.Net, params: Tree, x: Tensor, vector: Tensor | None, key: Ke
 
 
 def _parts(model: Conditioned, data: Tree, name: str) -> tuple[Tensor, Tensor | None]:
+    parts = data if isinstance(data, tuple | list) else [data]
+    if any(hasattr(part, "__array__") and not isinstance(part, Tensor) for part in parts):
+        data = as_tensors(data, name)  # `fit` has done this, but a direct call of `evaluate` or `loss` has not
     if not width(model.classes, model.condition_size):
         if not isinstance(data, Tensor):
             raise TypeError(

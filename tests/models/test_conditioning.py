@@ -83,3 +83,12 @@ def test_nets_and_model_must_agree_on_whether_there_is_a_condition():
         gan.sample(plain._replace(classes=3), gan.init(plain, KEY), KEY, 2, 0)
     with pytest.raises(TypeError, match="build the model with `classes`"):
         gan.sample(conditional._replace(classes=0), gan.init(conditional, KEY), KEY, 2)
+
+
+@pytest.mark.parametrize("family", [vae, gan])
+@pytest.mark.parametrize("classes", [0, 2])
+def test_evaluate_takes_numpy_arrays(family, classes):
+    model, key, x = family.mlp(3, [], 2, classes=classes), KEY, torch.eye(3)
+    data, params = (x, torch.tensor([0, 1, 1])) if classes else x, family.init(model, key)
+    found = family.evaluate(model, params, key, fu.tree.map(torch.Tensor.numpy, data))
+    torch.testing.assert_close(found, family.evaluate(model, params, key, data))
