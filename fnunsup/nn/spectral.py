@@ -17,7 +17,7 @@ def spectral_norm(net: Net, *, iterations: int = 1) -> Net:
 
     A weight is a leaf of two or more axes whose name ends in "weight", read as a matrix of its first axis
     by the rest. Its singular vector starts exact, and each training pass follows it by `iterations` of the
-    power method. Inference takes 15 more, so it is right for weights that were set by hand too.
+    power method. Inference takes 15 more, which bring it close for most weights that were set by hand.
     The params are {"net": those of `net`, "buffers": the vectors}.
     """
     iterations = _checks.count("iterations", iterations)
