@@ -10,6 +10,7 @@ from fnunsup import _checks, nn, random
 from fnunsup.models import _conditioning, _mirrors
 from fnunsup.nn.net import Layer
 from fnunsup.random import Key
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 _CHUNK = 2048  # rows that go through the generator at once
@@ -94,7 +95,8 @@ def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None
 
     `condition` is a class or vector for each sample, or one for all.
     """
-    vector = _conditioning.for_rows(model, condition, _checks.count("n", n), random.checked(key).device)
+    key = on_device_of(key, params)
+    vector = _conditioning.for_rows(model, condition, _checks.count("n", n), key.device)
     return generate(model, sampler(params) if averaged else params.generator, key, n, vector)
 
 

@@ -14,6 +14,7 @@ from fnunsup.models import _conditioning
 from fnunsup.models._vae_loss import check_range, density, halves, repeated, scaled
 from fnunsup.models._vae_nets import Model, Params
 from fnunsup.random import Key
+from fnunsup.train.step import on_device_of
 
 _CHUNK = 2048  # rows that go through a network at once
 
@@ -41,7 +42,7 @@ def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None
     """
     if draw and callable(model.likelihood):
         raise ValueError("`draw` needs a built-in likelihood; without it you get the decoder's output to draw from")
-    n, draw = _checks.count("n", n), draw or model.likelihood == "categorical"
+    key, n, draw = on_device_of(key, params), _checks.count("n", n), draw or model.likelihood == "categorical"
     prior_key, draw_key = random.split(key) if draw else (key, key)
     z = random.normal(prior_key, (n, model.latent))
     output = _output(model, params, z, _conditioning.for_rows(model, condition, n, z.device))

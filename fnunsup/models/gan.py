@@ -22,6 +22,7 @@ from fnunsup.random import Key
 from fnunsup.train.composition import alternate, map_params, repeat
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 __all__ = ["Model", "Params", "algorithm", "cnn", "evaluate", "init", "mlp", "sample"]
@@ -36,7 +37,7 @@ def evaluate(
     """The value of the game and the critic's accuracy, on each row and one sample, and what `judge` gives."""
     _conditioning.check(model, data, "held_out")
     x, vector = _rows(model, data)
-    game_key, judge_key = random.split(key)
+    game_key, judge_key = random.split(on_device_of(key, x))
     samples = generate(model, params.generator, game_key, len(x), vector)
     real, fake = (_scores(model.critic, params.critic, rows, vector)[0] for rows in (x, samples))
     info = {"value": -_losses(loss)[0](real, fake), "accuracy": _accuracy(real, fake, loss)}

@@ -116,7 +116,7 @@ def reconstruct(model: Model, params: Params, x: Any, visible: Any) -> Tensor:
         prediction, _ = _forward(model, params, nn.patchify(x, model.patch), visible, None, None)
         return torch.where(hidden_pixels(model, visible), _images(model, prediction), x)
 
-    return blockwise(filled, x, visible.long())
+    return blockwise(filled, x, visible.to(x.device, torch.long))
 
 
 def algorithm(

@@ -20,6 +20,7 @@ from fnunsup.objectives.pretext import masked_cross_entropy, masked_mean
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 
@@ -71,6 +72,7 @@ def choose_hidden(model: Model, key: Key, tokens: Any, rate: Scalar = 0.15) -> B
     """
     _checks.within("rate", rate, 0, 1, open_low=True)
     tokens = _checked(model, tokens)
+    key = on_device_of(key, tokens)
     real = torch.ones_like(tokens, dtype=torch.bool) if model.pad is None else tokens != model.pad
     ranks = torch.where(real, random.uniform(key, tokens.shape, dtype=torch.float64), 2).argsort(1).argsort(1)
     # In float32, as a `grid` value is, so that a sweep and a single fit round alike.

@@ -30,6 +30,7 @@ from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 __all__ = [
@@ -62,7 +63,7 @@ def evaluate(
     """
     check_range(model, _conditioning.check(model, data, "held_out"), "held_out")
     x, vector = _conditioning.split(model, data)
-    losses, info, _ = bound(model, params, scaled(model, x), vector, key, samples=samples)
+    losses, info, _ = bound(model, params, scaled(model, x), vector, on_device_of(key, x), samples=samples)
     if samples > 1:
         info["bound"] = -losses
     if active_units:

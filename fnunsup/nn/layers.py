@@ -52,7 +52,7 @@ def dropout(rate: Scalar) -> Net:
         if key is None:
             return x
         x = x if x.is_floating_point() else widen(x)
-        return torch.where(random.bernoulli(key, rate, x.shape), 0, x / cast(1 - rate, x))
+        return torch.where(random.bernoulli(random.checked(key).to(x.device), rate, x.shape), 0, x / cast(1 - rate, x))
 
     return Net(lambda key: {}, apply)
 

@@ -66,6 +66,7 @@ def _plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan
     def initial(members: list[int]) -> tuple[list[int], State]:
         first = inputs[members[0]]
         params = None if first.params is None else tree.stack([inputs[i].params for i in members])
+        params = None if params is None else tree.map(lambda x: x.to(device), params)
         return members, chunk.family.init(tree.take(seats, torch.tensor(members)), first.data, params)
 
     def shapes(started: tuple[list[int], State]) -> Hashable:

@@ -60,7 +60,8 @@ def take_step(
         batch |= {path: leaves[path][(index + start).to(leaves[path].device)] for path, start in window.starts.items()}
     batch = replaced({path: x.to(step.device) for path, x in batch.items()})
     new_state, info = algorithm.step(random.fold_in(keys.steps, step), state, batch)
-    return State(*new_state), _shards.summed(_shards.weighted(averaged(info)))
+    info = {name: x.to(step.device) for name, x in averaged(info).items()}  # a metric may be a Python number
+    return State(*new_state), _shards.summed(_shards.weighted(info))
 
 
 def unroll(

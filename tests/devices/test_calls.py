@@ -134,14 +134,36 @@ ON_DEVICE = {
         m.latent_diffusion, m.latent_diffusion.Model(torch.neg, torch.neg, PRIOR), x, ways=[{"steps": 2}]
     ),
     "sampler": lambda x, y: m.samplers.ddpm(lambda x, t: x, m.noise_schedules.cosine(), KEY, x, steps=3),
+    "vae": lambda x, y: network(m.vae, m.vae.mlp(4, [8], 2), x),
+    "vae-conditional": lambda x, y: sampled(m.vae, m.vae.mlp(4, [8], 2, classes=4), (x, y), 1, ways=[{"draw": True}]),
+    "gan": lambda x, y: network(m.gan, m.gan.mlp(4, [8], 2), x),
+    "gan-conditional": lambda x, y: sampled(m.gan, m.gan.mlp(4, [8], 2, classes=4), (x, y), 1),
     "autoencoder": lambda x, y: network(m.autoencoder, m.autoencoder.mlp(4, [8], 2), x),
     "dec": lambda x, y: used(
         m.dec, m.dec.init(a := m.autoencoder.mlp(4, [8], 2), trained(m.autoencoder, a, x), KEY, x, 2, **BRIEF), x, a
     ),
     "simclr": lambda x, y: network(m.simclr, m.simclr.with_head(NET, 3, hidden=4, width=2), x, augment.jitter(0.1)),
+    "masked_tokens": lambda x, y: m.masked_tokens.choose_hidden(m.masked_tokens.cnn(4, 4), KEY, y.view(4, -1)),
+    "augment": lambda x, y: [
+        fn(KEY, images(x))
+        for fn in (
+            augment.crop_resize(),
+            augment.flip(),
+            augment.mask(0.2),
+            augment.jitter(0.1),
+            augment.color_jitter(),
+            augment.blur(),
+            augment.cutout(0.5),
+            augment.scale(0.1),
+        )
+    ],
+    "dropout": lambda x, y: fu.nn.forward(net := fu.nn.dropout(0.5), net.init(KEY), x, KEY)[0],
     "vae-walks": lambda x, y: (
         m.vae.interpolate(v := m.vae.mlp(4, [8], 2), p := trained(m.vae, v, x), x[:1], x[1:2]),
         m.vae.traverse(v, p, x[:1]),
+    ),
+    "mae": lambda x, y: m.mae.reconstruct(
+        a := m.mae.vit((1, 4, 4), 2, 4, 1, 1), trained(m.mae, a, images(x)), images(x), m.mae.choose_visible(a, KEY, 48)
     ),
     "unroll": lambda x, y: fu.unroll(KEY, m.kmeans.algorithm(2), x, steps=1),
     "collapse": lambda x, y: (metrics.alignment(x, -x), metrics.uniformity(x), metrics.effective_rank(x)),

@@ -86,3 +86,9 @@ def test_no_step_needs_values_or_the_host(case, monkeypatch):
     copies = [node.args[0] for node in graph.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default)]
     made = [node for node in (*copies, *graph.output_node().args[0]) if getattr(node, "op", None) == "call_function"]
     assert [node.format_node() for node in made if not node.meta["val"].is_meta] == []
+
+
+def test_params_and_constant_metrics_follow_the_data(second_device):
+    algorithm = fu.descend(lambda w, key, x: ((x @ w).square(), {"constant": 1.0}), None, fu.optim.sgd(0.1))
+    runs = fu.sweep(lambda: algorithm, X.to(second_device), params=torch.ones(6), seeds=2, steps=2, progress=False)
+    assert devices([run.state for run in runs]) == {second_device}

@@ -33,7 +33,7 @@ def in_floats(name: str, fn: Callable[[Key, Tensor], Tensor], *layouts: int) -> 
     def apply(key: Key, x: Tensor) -> Tensor:
         x = checked(name, x, *layouts)
         x = x if x.is_floating_point() else x.float()
-        return fn(key, widen(x)).to(x.dtype)
+        return fn(random.checked(key).to(x.device), widen(x)).to(x.dtype)
 
     return apply
 
@@ -46,6 +46,7 @@ def check_share(name: str, value: Scalar) -> None:
 def draw(key: Key, x: Tensor, low: Scalar = 0.0, high: Scalar = 1.0) -> Tensor:
     """A uniform number for each row, shaped to broadcast against `x`."""
     dtype = x.dtype if x.is_floating_point() and x.dtype.itemsize >= 4 else torch.float32
+    key = random.checked(key).to(x.device)
     return random.uniform(key, (len(x), *[1] * (x.ndim - 1)), low=low, high=high, dtype=dtype)
 
 

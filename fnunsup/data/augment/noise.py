@@ -16,7 +16,7 @@ def mask(rate: Scalar, *, value: Scalar = 0) -> Augmentation:
 
     def apply(key: Key, x: Tensor) -> Tensor:
         x = _batch.checked("mask", x)
-        return torch.where(random.bernoulli(key, rate, x.shape), cast(value, x), x)
+        return torch.where(random.bernoulli(random.checked(key).to(x.device), rate, x.shape), cast(value, x), x)
 
     return apply
 

@@ -71,7 +71,7 @@ def cutout(size: Scalar = 0.5, *, value: Scalar = 0) -> Augmentation:
         x = _batch.checked("cutout", x, SIGNALS, IMAGES)
         share = torch.as_tensor(size, dtype=torch.float32, device=x.device)
         hidden = torch.ones((), dtype=torch.bool, device=x.device)
-        for axis, own_key in enumerate(random.split(key, x.ndim - 2), start=2):
+        for axis, own_key in enumerate(random.split(key, x.ndim - 2).to(x.device), start=2):
             length = (share * x.shape[axis]).round().long()
             start = random.randint(own_key, (len(x), *[1] * (x.ndim - 1)), 0, x.shape[axis] - length + 1)
             hidden = hidden & (positions(x, axis) >= start) & (positions(x, axis) < start + length)
