@@ -191,6 +191,8 @@ def test_integers_do_not_wrap_and_tables_work():
         (lambda: augment.crop_resize(1), "`strength` must be in"),
         (lambda: augment.crop_resize(aspect=0.5), "`aspect` must be in"),
         (lambda: augment.mask(1.5), "rate` must be in"),
+        (lambda: augment.mask(0.5, value=-1)(KEY, IMAGES.byte()), "cannot hold `value`=-1"),
+        (lambda: augment.cutout(value=torch.tensor(0.5))(KEY, IMAGES.byte()), "cannot hold `value`=0.5"),
         (lambda: augment.jitter(-1), "`std` must be in"),
         (lambda: augment.compose(augment.flip), r"the result of augment.flip\(\)"),
         (lambda: augment.compose([augment.flip()]), "must be a function"),

@@ -184,7 +184,7 @@ def _images(model: Model, patches: Tensor) -> Tensor:
 
 
 def _hidden(model: Model, visible: Tensor) -> Tensor:
-    return (visible[..., None] != torch.arange(_count(model), device=visible.device)).all(1)
+    return visible.new_ones(len(visible), _count(model), dtype=torch.bool).scatter(1, visible.long(), False)
 
 
 def _count(model: Model) -> int:

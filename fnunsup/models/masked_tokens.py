@@ -73,7 +73,7 @@ def choose_hidden(model: Model, key: Key, tokens: Any, rate: Scalar = 0.15) -> B
     _checks.within("rate", rate, 0, 1, open_low=True)
     tokens = _checked(model, tokens)
     key = on_device_of(key, tokens)
-    real = torch.ones_like(tokens, dtype=torch.bool) if model.pad is None else tokens != model.pad
+    real = torch.ones_like(tokens, dtype=torch.bool) if model.pad is None else tokens.long() != model.pad
     ranks = torch.where(real, random.uniform(key, tokens.shape, dtype=torch.float64), 2).argsort(1).argsort(1)
     # In float32, as a `grid` value is, so that a sweep and a single fit round alike.
     counts = real.sum(1, keepdim=True).float() * torch.as_tensor(rate, dtype=torch.float32, device=tokens.device)
@@ -98,7 +98,7 @@ def fill(model: Model, params: Params, tokens: Any, hidden: Any) -> Int[Tensor, 
     """`tokens` with each `hidden` one replaced by the model's likeliest."""
 
     def filled(tokens: Tensor, hidden: Tensor) -> Tensor:
-        return torch.where(hidden, _forward(model, params, tokens, hidden, None)[0].argmax(2), tokens)
+        return torch.where(hidden, _forward(model, params, tokens, hidden, None)[0].argmax(2), tokens.long())
 
     return blockwise(filled, *_masked(model, tokens, hidden), width=max(16, model.vocabulary // 16))
 
@@ -114,7 +114,8 @@ def algorithm(
     def scored(params: Params, tokens: Tensor, hidden: Tensor, key: Key | None) -> tuple[Tensor, Info, Params]:
         output, params = _forward(model, params, tokens, hidden, key)
         losses = masked_cross_entropy(output, tokens, hidden)
-        return losses, {"accuracy": masked_mean((output.argmax(2) == tokens).to(losses.dtype), hidden)}, params
+        right = output.argmax(2) == tokens.long()
+        return losses, {"accuracy": masked_mean(right.to(losses.dtype), hidden)}, params
 
     def loss(params: Params, key: Key, tokens: Tensor) -> tuple[Tensor, Info, Params]:
         mask_key, encoder_key = random.split(key)

@@ -66,6 +66,23 @@ def test_training_learns_a_cycle_and_cannot_learn_noise():
     assert runs[1].final("val/accuracy") == pytest.approx(0.25, abs=0.06)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16])
+def test_narrow_tokens_act_as_wide_ones(dtype):
+    model = masked_tokens.cnn(257, 4, [1], pad=256)  # which a byte would take for 0
+
+    def outcome(tokens):
+        run = fu.fit(
+            KEY, masked_tokens.algorithm(model, fu.optim.adam()), tokens, steps=2, batch_size=4, progress=False
+        )
+        return (
+            run.history,
+            masked_tokens.fill(model, run.params, tokens, HIDDEN),
+            masked_tokens.encode(model, run.params, tokens),
+        )
+
+    assert_equal(outcome(TOKENS.to(dtype)), outcome(TOKENS))
+
+
 def test_batch_statistics_are_carried():
     model = masked_tokens.Model(nn.sequential(lambda x: x.mT, nn.batch_norm(4), lambda x: x.mT), 5, 4)
     run = fu.fit(KEY, masked_tokens.algorithm(model, fu.optim.sgd(0.0)), TOKENS, steps=1, progress=False)

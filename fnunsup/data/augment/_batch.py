@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import Scalar, widen
+from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.data.arrays import to_tensor
 from fnunsup.random import Key
 
@@ -48,6 +48,15 @@ def draw(key: Key, x: Tensor, low: Scalar = 0.0, high: Scalar = 1.0) -> Tensor:
     dtype = x.dtype if x.is_floating_point() and x.dtype.itemsize >= 4 else torch.float32
     key = random.checked(key).to(x.device)
     return random.uniform(key, (len(x), *[1] * (x.ndim - 1)), low=low, high=high, dtype=dtype)
+
+
+def filled(hidden: Tensor, value: Scalar, x: Tensor) -> Tensor:
+    """`x` with `value` where `hidden`. Integers would wrap or truncate a value that they cannot hold."""
+    if not x.is_floating_point() and _checks.readable():
+        wanted = _checks.plain(torch.as_tensor(value))
+        if (wanted.to(x.dtype).double() != wanted.double()).any():
+            raise ValueError(f"`x` of dtype {x.dtype} cannot hold `value`={wanted.tolist()}; give it a wider dtype")
+    return torch.where(hidden, cast(value, x), x)
 
 
 def positions(x: Tensor, axis: int) -> Tensor:

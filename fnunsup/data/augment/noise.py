@@ -1,6 +1,5 @@
 """Masking, noise and gain, for tables, signals and images alike."""
 
-import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
@@ -16,7 +15,7 @@ def mask(rate: Scalar, *, value: Scalar = 0) -> Augmentation:
 
     def apply(key: Key, x: Tensor) -> Tensor:
         x = _batch.checked("mask", x)
-        return torch.where(random.bernoulli(random.checked(key).to(x.device), rate, x.shape), cast(value, x), x)
+        return _batch.filled(random.bernoulli(random.checked(key).to(x.device), rate, x.shape), value, x)
 
     return apply
 

@@ -75,7 +75,7 @@ def cutout(size: Scalar = 0.5, *, value: Scalar = 0) -> Augmentation:
             length = (share * x.shape[axis]).round().long()
             start = random.randint(own_key, (len(x), *[1] * (x.ndim - 1)), 0, x.shape[axis] - length + 1)
             hidden = hidden & (positions(x, axis) >= start) & (positions(x, axis) < start + length)
-        return torch.where(hidden, cast(value, x), x)
+        return _batch.filled(hidden, value, x)
 
     return apply
 
