@@ -14,11 +14,13 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.anomaly import _series
+from fnunsup.tree import summarized
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
+@summarized
 class Params(NamedTuple):
     scores: Float[Tensor, " knots"]
     probabilities: Float[Tensor, " knots"]

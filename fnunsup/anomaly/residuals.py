@@ -20,8 +20,10 @@ from fnunsup import _checks
 from fnunsup._numerics import widen
 from fnunsup.anomaly import _series
 from fnunsup.data import as_matrix, standardize
+from fnunsup.tree import summarized
 
 
+@summarized
 class Params(NamedTuple):
     mean: Float[Tensor, " sensors"]
     weights: Float[Tensor, "order sensors"]

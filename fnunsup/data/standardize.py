@@ -15,8 +15,10 @@ from torch import Tensor
 
 from fnunsup._numerics import row_blocks, widen
 from fnunsup.data.arrays import as_matrix
+from fnunsup.tree import summarized
 
 
+@summarized
 class Params(NamedTuple):
     mean: Float[Tensor, " features"]
     scale: Float[Tensor, " features"]

@@ -20,6 +20,7 @@ from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.evaluate._logistic import Problem
 from fnunsup.models._restarts import ConvergenceWarning
 from fnunsup.random import Key
+from fnunsup.tree import summarized
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -28,6 +29,7 @@ PENALTIES = [10 ** (i / 2) for i in range(-14, 7)]
 _TUNING_TOL = 1e-4
 
 
+@summarized
 class Params(NamedTuple):
     """The logits are (x − mean) / scale @ weight + bias."""
 

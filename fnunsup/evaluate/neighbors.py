@@ -18,11 +18,13 @@ from fnunsup.evaluate import _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.random import Key
+from fnunsup.tree import summarized
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
+@summarized
 class Params(NamedTuple):
     x: Float[Tensor, "rows features"]  # at length 1 for the cosine metric
     codes: Int[Tensor, " rows"]

@@ -12,7 +12,7 @@ from fnunsup.models import _conditioning, _standard_units, noise_schedules
 from fnunsup.models._standard_units import Units
 from fnunsup.objectives.denoising import TARGETS
 from fnunsup.random import Key
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 COSINE = noise_schedules.cosine()
 _FREQUENCIES = 16
@@ -40,6 +40,7 @@ class Buffers(NamedTuple):
     unconditional_steps: Tensor  # those in which conditions were dropped, as guidance needs
 
 
+@summarized
 class Params(NamedTuple):
     """The weights that are trained, their moving average, and what is known of the data and the training."""
 

@@ -11,7 +11,7 @@ from fnunsup.models import _conditioning, _mirrors
 from fnunsup.nn.net import Layer
 from fnunsup.random import Key
 from fnunsup.train.step import on_device_of
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 _CHUNK = 2048  # rows that go through the generator at once
 _LEAKY = nn.leaky_relu(0.2)
@@ -33,6 +33,7 @@ class Model(NamedTuple):
     condition_size: int = 0
 
 
+@summarized
 class Params(NamedTuple):
     """If training averages the generator, `average` holds that "generator" and the number of "steps" in it."""
 

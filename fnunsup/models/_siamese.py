@@ -17,7 +17,7 @@ from fnunsup.random import Key
 from fnunsup.train.composition import alternate, map_params
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, Init, per_row
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 Views: TypeAlias = Augmentation | tuple[Augmentation, Augmentation]
 _ROWS_AT_ONCE = 512
@@ -34,6 +34,7 @@ class Model(NamedTuple):
     divide_by: float = 1
 
 
+@summarized
 class Params(NamedTuple):
     encoder: Tree
     head: Tree

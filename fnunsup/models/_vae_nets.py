@@ -12,7 +12,7 @@ from fnunsup.models import _conditioning, _mirrors
 from fnunsup.nn.net import Layer
 from fnunsup.objectives.variational import LIKELIHOODS, Likelihood
 from fnunsup.random import Key
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 
 class Model(NamedTuple):
@@ -37,6 +37,7 @@ class Model(NamedTuple):
     condition_size: int = 0
 
 
+@summarized
 class Params(NamedTuple):
     encoder: Tree
     decoder: Tree

@@ -21,7 +21,7 @@ from fnunsup.objectives import reconstruction
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 
 class Model(NamedTuple):
@@ -36,6 +36,7 @@ class Model(NamedTuple):
     divide_by: float = 1
 
 
+@summarized
 class Params(NamedTuple):
     encoder: Tree
     decoder: Tree

@@ -16,7 +16,7 @@ from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 __all__ = ["Model", "Params", "algorithm", "embed", "init", "loss", "with_head"]
 
@@ -30,6 +30,7 @@ class Model(NamedTuple):
     divide_by: float = 1
 
 
+@summarized
 class Params(NamedTuple):
     """`buffers` has the "target" encoder and head, and the "steps" that they have taken."""
 

@@ -18,7 +18,7 @@ from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.step import on_device_of
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 Batch: TypeAlias = tuple[Tensor, Tensor]
 ClassWeights: TypeAlias = str | Sequence[Scalar] | Tensor | None
@@ -34,6 +34,7 @@ class Model(NamedTuple):
     classes: int
 
 
+@summarized
 class Params(NamedTuple):
     """`buffers` holds the "class_weights", which an algorithm sets from its own data when it starts."""
 

@@ -26,11 +26,12 @@ from fnunsup.objectives.soft_clustering import cluster_kl, sharpened_targets, st
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 Model = autoencoder.Model
 
 
+@summarized
 class Params(NamedTuple):
     """The functions of `autoencoder` take these too. `algorithm` fills `buffers` with the source of its targets."""
 

@@ -22,7 +22,7 @@ from fnunsup.objectives.pretext import masked_mse
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 
 class Model(NamedTuple):
@@ -41,6 +41,7 @@ class Model(NamedTuple):
     divide_by: float = 1
 
 
+@summarized
 class Params(NamedTuple):
     """`embedding` takes patches to the encoder, `bridge` its outputs to the decoder, and `head` those to pixels."""
 

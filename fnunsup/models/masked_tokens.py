@@ -21,7 +21,7 @@ from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.step import on_device_of
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 
 class Model(NamedTuple):
@@ -36,6 +36,7 @@ class Model(NamedTuple):
     pad: int | None = None
 
 
+@summarized
 class Params(NamedTuple):
     embedding: Tree
     encoder: Tree

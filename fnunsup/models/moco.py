@@ -21,7 +21,7 @@ from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 __all__ = ["Model", "Params", "algorithm", "embed", "init", "loss", "push", "with_head"]
 
@@ -38,6 +38,7 @@ class Model(NamedTuple):
     divide_by: float = 1
 
 
+@summarized
 class Params(NamedTuple):
     """`buffers` has the "target" encoder and head, their "steps", and the "queue", oldest first, with its "groups"."""
 

@@ -15,7 +15,7 @@ from fnunsup.objectives.pretext import rotation_prediction
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info
-from fnunsup.tree import Tree
+from fnunsup.tree import Tree, summarized
 
 
 class Model(NamedTuple):
@@ -29,6 +29,7 @@ class Model(NamedTuple):
     divide_by: float = 1
 
 
+@summarized
 class Params(NamedTuple):
     encoder: Tree
     head: Tree
