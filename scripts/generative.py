@@ -56,9 +56,14 @@ def fit_gaussian():
 
 
 def fit_vae():
-    model = vae.mlp(784, [256, 256], 16, classes=10)
-    params = fit(1, vae.algorithm(model, adam(2e-3, 4000), anneal=500), train, 4000)
-    return partial(vae.sample, model, params), lambda data: -vae.evaluate(model, params, loss_key, data)["elbo"]
+    # A loud class and no annealing keep the class out of the code, so that samples follow their labels.
+    model, loud = vae.mlp(784, [256, 256], 16, condition_size=10), 8 * torch.eye(10)
+    params = fit(1, vae.algorithm(model, adam(2e-3, 3500)), (train.x, loud[train.y]), 3500)
+
+    def loss(data):
+        return -vae.evaluate(model, params, loss_key, (data.x, loud[data.y]))["elbo"]
+
+    return lambda key, n, labels: vae.sample(model, params, key, n, loud[labels]), loss
 
 
 def fit_gan():
@@ -140,7 +145,7 @@ for ax, (name, (x, y)) in zip(axes, drawn.items(), strict=True):
 figure.suptitle("The first six samples of each class")
 figure.savefig(args.out / "samples.png", dpi=130)
 
-figure, axes = plt.subplots(3, 2, figsize=(13, 9), layout="constrained")
+figure, axes = plt.subplots(3, 2, figsize=(13, 10), layout="constrained", gridspec_kw={"hspace": 0.08})
 for ax, (name, (x, _)) in zip(axes.flat, drawn.items(), strict=False):
     pictures = train.x.view(-1, 28, 28), x[:500].view(-1, 28, 28)
     fu.plot.nearest_images(*pictures, features=coarse_pixels, ax=ax).set_title(titles[name])
