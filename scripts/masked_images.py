@@ -17,7 +17,7 @@ parser.add_argument("--out", type=Path, default=Path("out/masked_images"), help=
 args = parser.parse_args()
 args.out.mkdir(parents=True, exist_ok=True)
 RATIO, RATIOS = 0.75, [0.5, 0.75, 0.9]
-steps, rows = (10, 100) if args.quick else (1400, 1000)
+steps, rows = (10, 100) if args.quick else (1000, 500)
 
 train, test = (part.x for part in fu.data.fashion_mnist(args.data))
 train, validation = train[rows:], train[:rows]
