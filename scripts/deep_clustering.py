@@ -12,7 +12,6 @@ import pandas as pd
 import torch
 
 import fnunsup as fu
-from fnunsup.data import augment
 from fnunsup.models import autoencoder, dec, kmeans
 from fnunsup.plot._style import COLORS
 
@@ -23,7 +22,7 @@ parser.add_argument("--out", type=Path, default=Path("out/deep_clustering"), hel
 args = parser.parse_args()
 args.out.mkdir(parents=True, exist_ok=True)
 K = 10
-seeds, steps, rows = (2, 20, 1000) if args.quick else (3, 2100, None)
+seeds, steps, rows = (2, 20, 1000) if args.quick else (3, 1000, None)
 train, test = (fu.tree.take(part, slice(rows)) for part in fu.data.fashion_mnist(args.data))
 
 
@@ -33,18 +32,23 @@ def evened(images):
     return small / small.square().mean((1, 2, 3), keepdim=True).sqrt()
 
 
+def look_alike(key, batch):
+    """For each image, the nearest of 1,000 drawn at random. All have one length, so that is the largest product."""
+    drawn = x[fu.random.randint(key, 1000, 0, len(x))]
+    return drawn[(batch.flatten(1) @ drawn.flatten(1).T).max(1).indices]
+
+
 x, x_test = evened(train.x), evened(test.x)
-model = autoencoder.mlp((1, 14, 14), [256, 128], 10, activation=fu.nn.silu)
-damage = augment.compose(augment.crop_resize(0.25), augment.cutout(0.3))
-denoise = autoencoder.algorithm(model, fu.optim.adam(fu.optim.warmup_cosine(5e-3, steps // 20, steps)), corrupt=damage)
-pretrained = fu.sweep(lambda: denoise, x, seeds=seeds, steps=steps, batch_size=256)
+model = autoencoder.mlp((1, 14, 14), [128, 128], 10)
+options = {"seeds": seeds, "batch_size": 256}
+optimizer = fu.optim.adam(fu.optim.warmup_cosine(5e-3, steps // 20, steps))
+denoise = autoencoder.algorithm(model, optimizer, corrupt=look_alike)
+pretrained = fu.sweep(lambda: denoise, x, steps=steps, **options)
 
 keys = [fu.random.key(seed) for seed in range(seeds)]
 starts = [dec.init(model, run.params, key, x, K, search=False) for run, key in zip(pretrained, keys, strict=True)]
-refine = dec.algorithm(model, fu.optim.adam(fu.optim.cosine(1e-3, steps, end=2e-4)), augment=damage)
-runs = fu.sweep(
-    lambda: refine, x, params=lambda config: starts[config["seed"]], seeds=seeds, steps=steps, batch_size=256
-)
+refine = dec.algorithm(model, fu.optim.adam(fu.optim.cosine(2e-3, steps // 2)), interval=50, augment=look_alike)
+runs = fu.sweep(lambda: refine, x, params=lambda config: starts[config["seed"]], steps=steps // 2, **options)
 
 
 def by_kmeans(x, x_test):
@@ -70,7 +74,7 @@ scores = pd.DataFrame(
 print(scores.T.add_prefix("seed ").assign(mean=scores.mean()).round(3))
 
 figure, axes = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
-for ax, name, label in zip(axes, measures, ["accuracy", "normalised mutual information"], strict=True):
+for ax, name, label in zip(axes, measures, ["accuracy", "NMI"], strict=True):
     own, names = scores[[prefix + name for prefix in methods]], [title for title, _ in methods.values()]
     dots = ax.plot(names, own.T.to_numpy(), "o", color=COLORS[0], alpha=0.6)
     means = ax.plot(names, own.mean().to_numpy(), "_", color=COLORS[3], markersize=30, markeredgewidth=2)

@@ -26,7 +26,7 @@ parser.add_argument("--quick", action="store_true", help="a small model and a fe
 parser.add_argument("--out", type=Path, default=Path("out/masked_text"), help="folder for the figure and metrics.json")
 args = parser.parse_args()
 LENGTH, RATE, BATCH = 100, 0.15, 16
-width, steps = (32, 40) if args.quick else (96, 3500)
+width, steps = (32, 40) if args.quick else (96, 1500)
 
 text = args.data.read_text(encoding="utf-8")
 if len(text) < 100 * LENGTH:
