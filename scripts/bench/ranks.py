@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a few eager steps, to see that the script works")
     parser.add_argument("--out", type=Path, default=Path("out/bench-ranks"), help="folder for metrics.json")
     args = parser.parse_args()
-    options = {"seeds": 4, "steps": 5} if args.quick else {"seeds": 32, "steps": 2000, "compile": True}
+    options = {"seeds": 4, "steps": 5} if args.quick else {"seeds": 32, "steps": 1500, "compile": True}
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as threads:
         seats = {"alone": (0, 1), "rank 0": (0, 2), "rank 1": (1, 2)}
@@ -60,7 +60,7 @@ def main() -> None:
                 return max(threads.map(lambda name: call(name, job), ["rank 0", "rank 1"]))
 
             on_both("join")
-            _, *turns = [(call("alone", "sweep").seconds, on_both("sweep").seconds) for _ in range(4)]
+            _, *turns = [(call("alone", "sweep").seconds, on_both("sweep").seconds) for _ in range(3)]
             sent = on_both("bytes").result
     one, two = map(statistics.median, zip(*turns, strict=True))
     print(f"one rank {one:.1f} s, two ranks {two:.1f} s: {one / two:.2f}×")
