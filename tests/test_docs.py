@@ -67,7 +67,7 @@ def test_the_method_in_contributing_passes_its_tests(tmp_path):
     (tmp_path / "example.py").write_text(examples(ROOT / "CONTRIBUTING.md"))
     names = runpy.run_path(tmp_path / "example.py")
     (case,), (test,) = names["CASES"], [value for name, value in names.items() if name.startswith("test_")]
-    test_laws.test_laws(case)
+    test_laws.test_laws(case, "cpu")
     test()
 
 

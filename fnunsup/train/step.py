@@ -92,4 +92,4 @@ def check_batch_size(batch_size: int | None, rows: int) -> None:
 
 
 def on_device_of(key: Key, data: Tree) -> Key:
-    return random.checked(key).to(tree.leaves(data)[0].device)
+    return random.checked(key).to(next((x.device for x in tree.leaves(data)), None))
