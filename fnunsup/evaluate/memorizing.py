@@ -14,7 +14,7 @@ from fnunsup.random import Key
 
 class Memorization(NamedTuple):
     verdict: str  # "flagged", "inconclusive" or "passed"
-    copying: float  # `fu.metrics.copying_score`: 0 by chance, and about the share of samples that are copies
+    copying: float  # `fu.metrics.copying_score`: 0 by chance, and about the share of exact copies
     distance_auc: float  # how well the distance to the nearest sample tells training rows from held-out ones
     loss_auc: float | None  # the same from `losses`
     p_values: dict[str, float]  # one-sided, for each of the measures above

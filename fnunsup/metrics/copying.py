@@ -16,7 +16,7 @@ from fnunsup.metrics import _sets
 
 
 def copying_score(train: Any, held_out: Any, samples: Any, neighbors: int = 5) -> Float[Tensor, ""]:
-    """0 on average if the samples are new, and about f if a share f of them are copies of training rows.
+    """0 on average if the samples are new, and about f if a share f of them are exact copies of training rows.
 
     Each sample votes for its nearest real row, in either set, with the weight (1 − d / d′)². Here d is its distance to
     that row and d′ to the `neighbors`-th beyond it, so an exact copy has weight 1 and a new row very little. The score

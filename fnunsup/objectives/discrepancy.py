@@ -63,7 +63,7 @@ def radial_kernel(kernel: str, bandwidth: Bandwidth) -> Callable[[Tensor], Tenso
         _arguments.one_number("bandwidth", width)
         _checks.within("bandwidth", width, 0, open_low=True)
     scales = [2 * (width.double() if isinstance(width, Tensor) else float(width)) ** 2 for width in widths]
-    return lambda squares: sum(_KERNELS[kernel](squares / scale) for scale in scales) / len(scales)
+    return lambda squares: torch.stack([_KERNELS[kernel](squares / scale) for scale in scales]).mean(0)
 
 
 def _squares(a: Tensor, b: Tensor) -> Tensor:
