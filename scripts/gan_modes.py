@@ -100,7 +100,7 @@ for place, (rows, _) in enumerate(results.values()):
 left.set(yticks=range(len(titles)), yticklabels=list(titles.values()), xlabel="modes covered", xlim=(-0.3, 8.3))
 left.invert_yaxis()
 right.axvline(0.8, color=COLORS[3], linestyle="--")
-right.set(xlabel="share of samples within 3σ of a mode (dashed: needed for full coverage)", xlim=(-0.02, 1.02))
+right.set(xlabel="share of samples within 3σ of a mode (dashed: the 0.8 needed)", xlim=(-0.02, 1.02))
 figure.suptitle("One dot for each seed")
 figure.savefig(args.out / "coverage.png", dpi=110)
 print(f"Figures and metrics.json are in {args.out}")
