@@ -92,7 +92,8 @@ def encode(model: Model, params: Params, tokens: Any) -> Float[Tensor, "rows tim
 
 def logits(model: Model, params: Params, tokens: Any, hidden: Any) -> Float[Tensor, "rows time vocabulary"]:
     """What the model makes of each position once those in `hidden` are masked. Only there is it trained."""
-    return blockwise(lambda *x: _forward(model, params, *x, None)[0], *_masked(model, tokens, hidden), width=16)
+    masked = _masked(model, tokens, hidden)
+    return blockwise(lambda tokens, hidden: _forward(model, params, tokens, hidden, None)[0], *masked, width=16)
 
 
 def fill(model: Model, params: Params, tokens: Any, hidden: Any) -> Int[Tensor, "rows time"]:
