@@ -187,7 +187,7 @@ def test_a_step_that_reads_a_value_into_python():
 
 @pytest.mark.filterwarnings("ignore::fnunsup.PerformanceWarning")
 def test_a_compiler_that_is_wrong_or_missing(monkeypatch):
-    def miscompiled(graph, inputs):
+    def miscompiled(graph, inputs, threaded):
         return lambda *inputs: [x * 1.01 if x.is_floating_point() else x for x in graph(*inputs)]
 
     monkeypatch.setattr(compilation, "_programs", {})
