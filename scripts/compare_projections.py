@@ -25,7 +25,7 @@ from fnunsup.models import (
     random_projection,
     tsne,
 )
-from fnunsup.plot._style import COLORS
+from fnunsup.plot import COLORS
 from fnunsup.plot.embeddings import embedding
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -13,7 +13,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup.models import autoencoder, dec, kmeans
-from fnunsup.plot._style import COLORS
+from fnunsup.plot import COLORS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, help="a folder with Fashion-MNIST's IDX files (default: found or downloaded)")

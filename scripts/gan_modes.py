@@ -12,7 +12,7 @@ import torch
 import fnunsup as fu
 from fnunsup.models import gan
 from fnunsup.objectives.adversarial import LOSSES
-from fnunsup.plot._style import COLORS
+from fnunsup.plot import COLORS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="two seeds and a few steps, not compiled")

@@ -11,7 +11,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup.models import masked_tokens
-from fnunsup.plot._style import COLORS
+from fnunsup.plot import COLORS
 
 folder = os.environ.get("FNUNSUP_DATA")
 parser = argparse.ArgumentParser(description=__doc__)

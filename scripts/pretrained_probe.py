@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from transformers import AutoModel
 
 import fnunsup as fu
-from fnunsup.plot._style import line
+from fnunsup.plot import COLORS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="100 images of each kind, at 42 pixels")
@@ -44,7 +44,7 @@ for i, (name, label, encode) in enumerate(
     metrics[f"{name}_accuracy"] = probes[-1].accuracy
     metrics |= {f"{name}_accuracy/labels={n}": probe.accuracy for n, probe in zip(counts, probes, strict=True)}
     accuracy = torch.tensor([probe.accuracy for probe in probes])
-    ax.errorbar(counts, accuracy, (accuracy * (1 - accuracy) / rows).sqrt(), marker="o", label=label, **line(i))
+    ax.errorbar(counts, accuracy, (accuracy * (1 - accuracy) / rows).sqrt(), marker="o", label=label, color=COLORS[i])
 
 gain = right["probe"] - right["pixel"]
 metrics |= {"gain": gain.mean().item(), "gain_standard_error": gain.std().item() / rows**0.5}

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 
 import fnunsup as fu
 from fnunsup.models import vae
-from fnunsup.plot._style import COLORS
+from fnunsup.plot import COLORS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="a few steps, and 100 test images")
