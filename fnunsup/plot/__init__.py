@@ -1,5 +1,6 @@
 """Figures. They need matplotlib, which the `plot` extra installs, and each returns its Axes."""
 
+from fnunsup.plot._style import COLORS
 from fnunsup.plot.clustering import dendrogram, k_comparison, k_distances
 from fnunsup.plot.copies import nearest_images
 from fnunsup.plot.embeddings import embedding
@@ -12,6 +13,7 @@ from fnunsup.plot.projections import biplot, scree
 from fnunsup.plot.timelines import timeline
 
 __all__ = [
+    "COLORS",
     "accuracies",
     "biclusters",
     "biplot",
