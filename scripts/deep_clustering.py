@@ -1,5 +1,6 @@
 """Cluster Fashion-MNIST with a denoising autoencoder and deep embedded clustering, against k-means, over seeds.
 
+The networks see evened 14 × 14 images, and their noise swaps an image for a similar one: not the DEC paper's recipe.
 Every method is fitted on the training images without their labels, and scored on the test images.
 """
 
