@@ -19,11 +19,11 @@ from fnunsup.sklearn import ICA, PCA, FactorAnalysis, GaussianMixture, KMeans
 from tests.helpers import assert_equal, blobs, normal
 
 CHEAP = [
-    KMeans(3, restarts=2, steps=5, search=False),
-    GaussianMixture(2, restarts=1, steps=3),
+    KMeans(3, restarts=2, steps=5, search=False, random_state=0),
+    GaussianMixture(2, restarts=1, steps=3, random_state=0),
     PCA(),
-    ICA(restarts=1, steps=3),
-    FactorAnalysis(restarts=1, steps=2),
+    ICA(restarts=1, steps=3, random_state=0),
+    FactorAnalysis(restarts=1, steps=5, random_state=0),
 ]
 X, LABELS = (values.numpy() for values in blobs(90, 5, spread=8.0))
 X = X.astype(np.float64)
