@@ -1,6 +1,7 @@
 """Small numerical pieces that several layers share."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import torch
@@ -37,3 +38,14 @@ def row_blocks(x: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
     """Consecutive rows of `x` as views of bounded size, for passes that must not copy all of it."""
     size = max(1, elements // max(1, x[0].numel()))
     return (x[start : start + size] for start in range(0, len(x), size))
+
+
+def running_sum(terms: Iterable[Tensor]) -> Tensor:
+    """Small results that are all kept between the temporaries of blocks would fragment the heap."""
+    return functools.reduce(torch.add, terms)
+
+
+def value_range(x: Tensor) -> tuple[float, float]:
+    """The least and the greatest value, a block at a time."""
+    lows, highs = zip(*([*map(float, widen(block).aminmax())] for block in row_blocks(x)), strict=True)
+    return min(lows), max(highs)

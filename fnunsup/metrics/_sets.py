@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup._numerics import row_blocks
+from fnunsup._numerics import row_blocks, running_sum
 from fnunsup.data import as_matrix
 from fnunsup.metrics.distances import pairwise_distances
 
@@ -29,7 +29,7 @@ def checked(least: int, **sets: Any) -> list[Tensor]:
 
 def mean_about(x: Tensor, origin: Tensor) -> Tensor:
     """The mean of `x` less the float64 row `origin`. Taken about a row of the data, it loses nothing to an offset."""
-    return torch.stack([(block.double() - origin).sum(0) for block in row_blocks(x)]).sum(0) / len(x)
+    return running_sum((block.double() - origin).sum(0) for block in row_blocks(x)) / len(x)
 
 
 def squared_rows(x: Tensor, *others: Tensor) -> Iterator[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, objectives
-from fnunsup._numerics import Scalar, row_blocks, safe_sqrt
+from fnunsup._numerics import Scalar, row_blocks, running_sum, safe_sqrt
 from fnunsup.train.protocol import Info
 
 
@@ -57,7 +57,7 @@ def tally(prototypes: Tensor, blocks: Sequence[Tensor], radius: Scalar) -> tuple
 
 
 def on_principal_plane(x: Tensor, height: int, width: int) -> Tensor:
-    mean = torch.stack([block.double().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
+    mean = running_sum(block.double().sum(0) for block in row_blocks(x)) / len(x)
     if len(x) < x.shape[1]:  # the covariance would be larger than the data
         _, lengths, directions = torch.linalg.svd(x.double() - mean, full_matrices=False)
     else:

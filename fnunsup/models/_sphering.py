@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, tree
-from fnunsup._numerics import row_blocks, widen
+from fnunsup._numerics import row_blocks, running_sum, widen
 from fnunsup.data import as_matrix
 from fnunsup.models import pca
 from fnunsup.tree import summarized
@@ -44,7 +44,7 @@ def sphere(x: Tensor, k: int | None, name: str = "k") -> Params:
     if k is not None and _checks.count(name, k) > min(rows - 1, features):
         raise ValueError(f"`{name}` is {k}, but the data has {rows} rows and {features} features; lower it")
     first = x[0].double()
-    squares = torch.stack([(block - first).square().sum(0) for block in row_blocks(x)]).sum(0) / rows
+    squares = running_sum((block - first).square().sum(0) for block in row_blocks(x)) / rows
     if k in (None, features):  # no direction is dropped, so the columns' units need not matter
         scales = torch.where(squares > 0, squares, 1).sqrt()
         mean, axes, variances = pca.fit((x - first) / scales, features)

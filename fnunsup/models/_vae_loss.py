@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, objectives, random
-from fnunsup._numerics import Scalar, cast, row_blocks, widen
+from fnunsup._numerics import Scalar, cast, row_blocks, value_range, widen
 from fnunsup.models import _conditioning
 from fnunsup.models._vae_nets import Model, Params, has_unit_std
 from fnunsup.objectives.variational import Likelihood
@@ -107,8 +107,7 @@ def check_range(model: Model, x: Tensor, name: str) -> None:
     if model.likelihood not in ("bernoulli", "categorical") or not _checks.readable():
         return
     values = _checks.plain(x.detach())
-    bounds = torch.stack([torch.stack(widen(block).aminmax()) for block in row_blocks(values)])
-    low, high = float(bounds.min()) / model.divide_by, float(bounds.max()) / model.divide_by
+    low, high = (bound / model.divide_by for bound in value_range(values))
     if model.likelihood == "bernoulli":
         if low < 0 or high > 1:
             raise ValueError(

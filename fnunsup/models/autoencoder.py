@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, nn, optim, random
-from fnunsup._numerics import Scalar, cast, row_blocks, widen
+from fnunsup._numerics import Scalar, cast, value_range
 from fnunsup.models._blockwise import blockwise, checked
 from fnunsup.models._changes import Change, changed, check_changes
 from fnunsup.nn.net import Layer
@@ -175,7 +175,7 @@ def scaled(model: Model, x: Tensor) -> Tensor:
 def check_data(model: Model, x: Tensor, name: str) -> None:
     _checks.one_array(name, x)
     if model.loss == "cross_entropy" and _checks.readable():
-        bounds = torch.stack([torch.stack(widen(block).aminmax()) for block in row_blocks(_checks.plain(x))])
+        bounds = torch.tensor(value_range(_checks.plain(x).detach()), dtype=torch.float64)
         remedy = "rescale them (for uint8 images, with divide_by=255), or use loss='mse'"
         reconstruction.check_unit_range(name, bounds / model.divide_by, "the cross-entropy", remedy)
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks, _describe, optim, random, tree
-from fnunsup._numerics import Scalar, row_blocks, widen
+from fnunsup._numerics import Scalar, row_blocks, running_sum, widen
 from fnunsup.data import as_matrix
 from fnunsup.models import _annealing, _binary_states
 from fnunsup.models import _rbm_units as units
@@ -194,7 +194,7 @@ def _initial(key: Key, x: Tensor, hidden: int, visible: str, mean: Tensor, scale
 def _mean_and_scale(x: Tensor) -> tuple[Tensor, Tensor]:
     first = x[0].double()
     mean = first + sum((block.double() - first).sum(0) for block in row_blocks(x)) / len(x)
-    variances = torch.stack([(block.double() - mean).square().sum(0) for block in row_blocks(x)]).sum(0) / len(x)
+    variances = running_sum((block.double() - mean).square().sum(0) for block in row_blocks(x)) / len(x)
     return mean, torch.where(variances > 0, variances, 1).sqrt()
 
 
