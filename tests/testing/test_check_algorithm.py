@@ -188,7 +188,14 @@ def test_a_step_that_reads_a_value_into_python():
 @pytest.mark.filterwarnings("ignore::fnunsup.PerformanceWarning")
 def test_a_compiler_that_is_wrong_or_missing(monkeypatch):
     def miscompiled(graph, inputs, threaded):
-        return lambda *inputs: [x * 1.01 if x.is_floating_point() else x for x in graph(*inputs)]
+        def program(*inputs):  # it writes the new state over the old
+            before, results = [x.clone() for x in inputs], graph(*inputs)
+            for x, old in zip(inputs, before, strict=True):
+                if x.is_floating_point() and not torch.equal(x, old):
+                    x.mul_(1.01)
+            return results
+
+        return program
 
     monkeypatch.setattr(compilation, "_programs", {})
     monkeypatch.setattr(compilation, "_compile", miscompiled)
