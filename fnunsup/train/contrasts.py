@@ -55,12 +55,9 @@ def contrasts(runs: "Runs", metric: "Metric", baseline: "Config | Runs | None") 
 def _sides(runs: "Runs", metric: "Metric") -> list[_Side]:
     sides = []
     for setting, group in runs.by_setting():
-        seeds = [run.config["seed"] for run in group if "seed" in run.config]
-        if len(set(seeds)) < len(group):
-            raise ValueError(
-                f"runs are paired by seed, but those of {setting} lack or repeat one; "
-                "to compare two sweeps, pass one as `baseline`"
-            )
+        if not all("seed" in run.config for run in group):
+            raise ValueError(f"runs are paired by seed, but one of those of {setting} has no 'seed' in its config")
+        seeds = [run.config["seed"] for run in group]
         sides.append(_Side(setting, dict(zip(seeds, group.scores(metric), strict=True))))
     return sides
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
@@ -41,7 +42,7 @@ class Runs(Sequence[Run]):
 
     def __repr__(self) -> str:
         failures = sum(run.status == "diverged" for run in self)
-        return f"Runs({len(self)} runs, {len(self.by_setting())} settings, {failures} diverged)"
+        return f"Runs({len(self)} runs, {len(self._settings())} settings, {failures} diverged)"
 
     def _repr_html_(self) -> str:
         """For notebooks: `to_frame`, with the middle of a large one left out."""
@@ -72,12 +73,16 @@ class Runs(Sequence[Run]):
         return self._subset(chosen)
 
     def by_setting(self) -> list[tuple[Config, "Runs"]]:
-        """Each config without its seed, and the runs that have it."""
-        groups: dict[frozenset[Any], tuple[Config, list[Run]]] = {}
-        for run in self:
-            setting = {name: value for name, value in run.config.items() if name != "seed"}
-            groups.setdefault(frozenset(self.labels.cells(setting).items()), (setting, []))[1].append(run)
-        return [(setting, self._subset(members)) for setting, members in groups.values()]
+        """Each config without its seed, and the runs that have it. A repeated seed is no new draw, and is refused."""
+        settings = self._settings()
+        for setting, runs in settings:
+            seeds = Counter(run.config["seed"] for run in runs if "seed" in run.config)
+            if repeated := [seed for seed, count in seeds.items() if count > 1]:
+                raise ValueError(
+                    f"the runs of {setting} repeat the seed {repeated[0]}, which would count as independent evidence; "
+                    "join only sweeps with other `seeds`, or to compare two sweeps pass one as `baseline`"
+                )
+        return settings
 
     def map(self, fn: Callable[[Run], T]) -> list[T]:
         """`fn` of every run, in order."""
@@ -137,6 +142,13 @@ class Runs(Sequence[Run]):
             return own | {f"{name}_" if name in own else name: run.final(name) for name in run.metrics}
 
         return self.labels.table((run.config, measured(run)) for run in self)
+
+    def _settings(self) -> list[tuple[Config, "Runs"]]:
+        groups: dict[frozenset[Any], tuple[Config, list[Run]]] = {}
+        for run in self:
+            setting = {name: value for name, value in run.config.items() if name != "seed"}
+            groups.setdefault(frozenset(self.labels.cells(setting).items()), (setting, []))[1].append(run)
+        return [(setting, self._subset(members)) for setting, members in groups.values()]
 
     def _subset(self, runs: Iterable[Run]) -> "Runs":
         subset = Runs(runs)

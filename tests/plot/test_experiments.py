@@ -36,6 +36,15 @@ def test_curves_refuse_to_average_different_steps():
         curves(runs, "score")
 
 
+def test_a_seed_that_two_joined_sweeps_share_never_counts_twice():
+    runs = made_up.runs(({"k": 1}, [1.0, 2, 4]), ({"k": 2}, [3.0, 5, 6]))
+    joined = fu.Runs([*runs, runs[1]])
+    for use in fu.Runs.summary, curves, lambda *given: sensitivity(*given, "k"):
+        with pytest.raises(ValueError, match=r"\{'k': 1\} repeat the seed 1"):
+            use(joined, "score")
+    assert repr(joined) == "Runs(7 runs, 2 settings, 0 diverged)"
+
+
 def test_sensitivity_draws_the_summary():
     runs = made_up.runs(*(({"lr": lr, "k": k}, [k, k + lr, math.nan]) for k in (1, 2) for lr in (1, 0.01, 0.1)))
     ax = sensitivity(runs, "score", "lr")

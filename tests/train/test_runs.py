@@ -174,7 +174,7 @@ def test_what_cannot_be_compared():
     for wrong, baseline, message in [
         (runs[:2], None, "only one setting"),
         (runs[1:3], None, "share no seed"),
-        (fu.Runs([*runs, *runs]), None, "lack or repeat"),
+        (fu.Runs([*runs, *runs]), None, "repeat the seed 0"),
         (made_up.runs(({"k": 3}, [1.0])), runs, "0 settings of `baseline` match"),
     ]:
         with pytest.raises(ValueError, match=message):
