@@ -10,8 +10,8 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import row_blocks
 from fnunsup.anomaly import _series
-from fnunsup.data import as_matrix, as_tensors
-from fnunsup.data.arrays import to_tensor
+from fnunsup.data import as_matrix
+from fnunsup.data.arrays import as_array
 from fnunsup.models import gmm, pca
 
 
@@ -54,7 +54,7 @@ def mixture(params: gmm.Params, x: Any) -> Scores:
 
 def reconstruction(reconstruct: Callable[[Tensor], Tensor], x: Any) -> Scores:
     """The mean squared error of `reconstruct` on rows [n, sensors] or windows [n, sensors, time], in chunks."""
-    x = as_tensors(to_tensor(x, "x"), "x")
+    x = as_array(x)
     if x.ndim < 2:
         raise ValueError(f"`x` must be [rows, sensors] or [rows, sensors, time], not {tuple(x.shape)}")
 

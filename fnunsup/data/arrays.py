@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
-from fnunsup._numerics import row_blocks
+from fnunsup._numerics import row_blocks, widen
 from fnunsup.tree import Tree
 
 
@@ -28,9 +28,21 @@ def as_tensors(data: Tree, name: str = "data") -> Tree:
     return tree.flatten(data)[1](list(converted.values()))
 
 
+def as_array(x: Any, name: str = "x") -> Tensor:
+    """One checked tensor, with rows of any shape."""
+    return as_tensors(to_tensor(x, name), name)
+
+
+def as_vector(x: Any, name: str, rows: int | None = None) -> Tensor:
+    """One finite number for each row, in float64."""
+    vector = to_tensor(x, name)
+    check_one_per_row(vector.shape, name, rows)
+    return as_array(vector, name).double()
+
+
 def as_matrix(x: Any, name: str = "x", *, features: int | None = None) -> Tensor:
     """One checked [rows, features] tensor, in the dtype that it came in."""
-    matrix = as_tensors(to_tensor(x, name), name)
+    matrix = as_array(x, name)
     if matrix.ndim != 2:
         raise ValueError(
             f"`{name}` must be [rows, features], not {tuple(matrix.shape)}; use {name}.reshape(len({name}), -1)"
@@ -60,6 +72,19 @@ def to_tensor(x: Any, name: str) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing writes to data
         return torch.from_numpy(x)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """A tensor on any device, or anything else that NumPy takes, unchecked. Half precision becomes float32."""
+    if isinstance(x, Tensor):
+        return (widen(x) if x.is_floating_point() else x).numpy(force=True)
+    return np.asarray(x)
+
+
+def check_one_per_row(shape: tuple[int, ...], name: str, rows: int | None = None) -> None:
+    if len(shape) != 1 or not shape[0] or rows not in (None, shape[0]):
+        wanted = "each row" if rows is None else f"each of the {rows} rows"
+        raise ValueError(f"`{name}` must have one value for {wanted}, not shape {tuple(shape)}")
 
 
 def fingerprint(x: Tensor) -> str:

@@ -6,10 +6,9 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from torch import Tensor
 
-from fnunsup._numerics import widen
 from fnunsup.data._columns import Span, longest_step, ticks
+from fnunsup.data.arrays import to_numpy
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -74,9 +73,7 @@ def _frame(x: Any, name: Hashable) -> "DataFrame":
     if not len(x):
         raise ValueError(f"`{name}` has no rows")
     if not isinstance(x, pandas.DataFrame):
-        if isinstance(x, Tensor):
-            x = (widen(x) if x.is_floating_point() else x).numpy(force=True)
-        x = pandas.DataFrame(np.asarray(x).reshape(len(x), -1))
+        x = pandas.DataFrame(to_numpy(x).reshape(len(x), -1))
     if repeated := x.columns[x.columns.duplicated()].tolist():
         raise ValueError(f"`{name}` has the column {repeated[0]!r} more than once; rename them")
     halves = x.columns[x.dtypes == np.float16]  # which pandas cannot group by

@@ -13,8 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup._numerics import row_blocks, running_sum, widen
+from fnunsup._numerics import row_blocks, widen
 from fnunsup.data.arrays import as_matrix
+from fnunsup.data.rows import column_moments
 from fnunsup.tree import summarized
 
 
@@ -26,13 +27,8 @@ class Params(NamedTuple):
 
 def fit(x: Any) -> Params:
     """Each column's mean and standard deviation (over n), in float64. A constant column gets scale 1."""
-    x = as_matrix(x)
-    first = x[0].double()  # sums about a row are exact for a constant column
-    mean = first + sum((block.double() - first).sum(0) for block in row_blocks(x)) / len(x)
-    variances = running_sum((block.double() - mean).square().sum(0) for block in row_blocks(x)) / len(x)
-    # A column that holds both 0.3 and 0.1 + 0.2 is constant: scaling it would turn rounding into a feature.
-    varies = variances > (2 * torch.finfo(torch.float64).eps * mean).square()
-    return Params(mean, torch.where(varies, variances, 1).sqrt())
+    mean, variances = column_moments(as_matrix(x))
+    return Params(mean, torch.where(variances > 0, variances, 1).sqrt())
 
 
 def transform(params: Params, x: Any) -> Tensor:

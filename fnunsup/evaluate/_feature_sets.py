@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup.data.arrays import as_tensors, to_tensor
+from fnunsup.data.arrays import as_array
 from fnunsup.evaluate.extraction import features as in_chunks
 
 Features: TypeAlias = Callable[[Tensor], Tensor] | None
@@ -26,7 +26,7 @@ def described(features: Features, name: str | None) -> str:
 
 def matrices(features: Features, **sets: Any) -> list[Tensor]:
     """Each set as [rows, features], once it is clear that they hold the same kind of row."""
-    tensors = {name: as_tensors(to_tensor(x, name), name).detach() for name, x in sets.items()}
+    tensors = {name: as_array(x, name).detach() for name, x in sets.items()}
     if len({x.shape[1:] for x in tensors.values()}) > 1:
         shapes = ", ".join(f"`{name}` is {tuple(x.shape)}" for name, x in tensors.items())
         raise ValueError(f"the sets must have rows of one shape, but {shapes}; reshape them")
@@ -35,4 +35,4 @@ def matrices(features: Features, **sets: Any) -> list[Tensor]:
     if pixels and shares:
         raise ValueError(f"`{pixels[0]}` is uint8, but `{shares[0]}` is on a scale of 1; divide the first by 255")
     mapped = {name: x if features is None else in_chunks(features, x) for name, x in tensors.items()}
-    return [as_tensors(x.reshape(len(x), -1), f"features({name})") for name, x in mapped.items()]
+    return [as_array(x.reshape(len(x), -1), f"features({name})") for name, x in mapped.items()]

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import random
-from fnunsup.data import as_tensors
-from fnunsup.data.arrays import to_tensor
+from fnunsup.data.arrays import as_array
 from fnunsup.metrics._labels import encode
 from fnunsup.random import Key
 
@@ -30,7 +29,7 @@ class Labelled(NamedTuple):
 def unpacked(pair: Pair, name: str) -> tuple[Tensor, Any]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"`{name}` must be the pair (features, labels), not a {type(pair).__name__}")
-    return as_tensors(to_tensor(pair[0], name), name).detach(), pair[1]
+    return as_array(pair[0], name).detach(), pair[1]
 
 
 def training(pair: Pair) -> tuple[Labelled, np.ndarray]:
@@ -62,7 +61,7 @@ def validating(pair: Pair, train: Labelled, classes: np.ndarray) -> Labelled:
 
 def flat(x: Any, width: int | None = None) -> Tensor:
     """Rows of any shape as a matrix."""
-    x = as_tensors(to_tensor(x, "x"), "x").detach()
+    x = as_array(x).detach()
     x = x.reshape(len(x), -1)
     if width is not None and x.shape[1] != width:
         raise ValueError(f"`x` has {x.shape[1]} features, but the probe was fitted on {width}")

@@ -13,8 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, data, random
+from fnunsup import _checks, random
 from fnunsup._numerics import row_blocks
+from fnunsup.data.rows import column_moments
 from fnunsup.evaluate import _labelled, _logistic
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.evaluate._logistic import Problem
@@ -150,11 +151,9 @@ def _tuned(
 
 
 def _units(x: Tensor, each: bool) -> tuple[Tensor, Tensor]:
-    mean, scale = data.standardize.fit(x)
-    if each:
-        return mean, scale
-    common = torch.where(x.amax(0) > x.amin(0), scale, 0).square().mean().sqrt()
-    return mean, torch.where(common > 0, common, 1).expand_as(scale).clone()
+    mean, variances = column_moments(x)
+    variances = variances if each else variances.mean().expand_as(variances)
+    return mean, torch.where(variances > 0, variances, 1).sqrt()
 
 
 def _standard(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:

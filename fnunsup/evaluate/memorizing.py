@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup.data.arrays import as_vector, to_numpy
 from fnunsup.evaluate._feature_sets import Features, described, matrices
 from fnunsup.metrics import copying
 from fnunsup.random import Key
@@ -57,7 +57,14 @@ def memorization(
     train, held_out, samples = matrices(features, train=train, held_out=held_out, samples=samples)
     if min(len(train), len(held_out)) < 5:
         raise ValueError(f"`train` and `held_out` need 5 or more rows each, not {len(train)} and {len(held_out)}")
-    given = {} if losses is None else {"loss_auc": _checked_losses(losses, len(train), len(held_out))}
+    given = {}
+    if losses is not None:
+        if not isinstance(losses, tuple | list) or len(losses) != 2:
+            raise TypeError("`losses` must be a pair: the loss of each training row, and of each held-out row")
+        given["loss_auc"] = (
+            as_vector(losses[0], "losses[0]", len(train)),
+            as_vector(losses[1], "losses[1]", len(held_out)),
+        )
     level = false_alarms / (2 + len(given))  # Bonferroni's share for each measure
 
     votes, distances = copying.votes_and_distances(train, held_out, samples, neighbors=5)
@@ -65,7 +72,7 @@ def memorization(
     p_values = {"copying": _votes_p_value(seed, votes.cpu().numpy(), len(train), level)}
     for measure, (members, others) in {"distance_auc": distances.tensor_split([len(train)]), **given}.items():
         scores[measure] = copying.membership_auc(members, others).item()
-        p_values[measure] = float(mannwhitneyu(members.cpu(), others.cpu(), alternative="less").pvalue)
+        p_values[measure] = float(mannwhitneyu(to_numpy(members), to_numpy(others), alternative="less").pvalue)
 
     high = [measure for measure, score in scores.items() if score > (max_copying if measure == "copying" else max_auc)]
     verdict = "flagged" if any(p_values[measure] <= level for measure in high) else "inconclusive" if high else "passed"
@@ -85,15 +92,3 @@ def _votes_p_value(seed: int, votes: np.ndarray, train_rows: int, level: float) 
         rng=seed,
     )
     return float(result.pvalue)
-
-
-def _checked_losses(losses: Any, train_rows: int, held_out_rows: int) -> tuple[Tensor, Tensor]:
-    if not isinstance(losses, tuple | list) or len(losses) != 2:
-        raise TypeError("`losses` must be a pair: the loss of each training row, and of each held-out row")
-    members, others = (copying.row_values(values, f"losses[{i}]") for i, values in enumerate(losses))
-    if (len(members), len(others)) != (train_rows, held_out_rows):
-        raise ValueError(
-            f"`losses` has {len(members)} and {len(others)} values, "
-            f"but `train` has {train_rows} rows and `held_out` has {held_out_rows}"
-        )
-    return members, others

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fnunsup import _checks, metrics, random
 from fnunsup._numerics import widen
-from fnunsup.data import as_matrix, standardize
+from fnunsup.data import as_matrix
+from fnunsup.data.rows import column_moments
 from fnunsup.evaluate.clusterers import Clusterer, cluster_each, named
 from fnunsup.metrics._labels import encode, overlap
 from fnunsup.models import gmm, kmeans
@@ -67,7 +68,7 @@ def stability(
 
     whole_key, *streams = random.split(key, 4)
     row_keys, noise_keys, fit_keys = (random.split(stream, resamples) for stream in streams)
-    spread = noise * _deviations(x) if noise else None
+    spread = noise * column_moments(x)[1].sqrt() if noise else None
 
     def rows(i: int) -> Tensor:
         return random.permutation(row_keys[i], len(x))[:size].sort().values
@@ -127,11 +128,6 @@ def cluster_all(key: Key, x: Tensor, k: Any, method: Method, covariance: str) ->
     if (labels := cluster_each(method, [key], lambda _: x)[0]) is None:
         raise ValueError("every restart of `method` diverged on `x`, so there is no clustering to judge")
     return labels
-
-
-def _deviations(x: Tensor) -> Tensor:
-    """Of each column, with 0 for a constant one."""
-    return torch.where((x == x[0]).all(0), 0, standardize.fit(x).scale)
 
 
 def _jaccard(reference: np.ndarray, codes: np.ndarray, clusters: int) -> np.ndarray:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup._numerics import row_blocks, running_sum
 from fnunsup.data import as_matrix
 from fnunsup.metrics.distances import pairwise_distances
 
@@ -25,11 +24,6 @@ def checked(least: int, **sets: Any) -> list[Tensor]:
         if len(x) < least:
             raise ValueError(f"`{name}` needs at least {least} rows, but has {len(x)}")
     return list(matrices.values())
-
-
-def mean_about(x: Tensor, origin: Tensor) -> Tensor:
-    """The mean of `x` less the float64 row `origin`. Taken about a row of the data, it loses nothing to an offset."""
-    return running_sum((block.double() - origin).sum(0) for block in row_blocks(x)) / len(x)
 
 
 def squared_rows(x: Tensor, *others: Tensor) -> Iterator[Tensor]:

@@ -13,8 +13,8 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
-
-_TILE = 1024
+from fnunsup.data.rows import column_means
+from fnunsup.metrics import _sets
 
 
 def alignment(z1: Any, z2: Any, *, alpha: float = 2.0) -> Tensor:
@@ -41,7 +41,7 @@ def uniformity(z: Any, *, t: float = 2.0) -> Tensor:
     _checks.within("t", t, 0, open_low=True)
     if len(z) < 2:
         raise ValueError("`z` has one row, but uniformity is a mean over pairs; pass two or more")
-    tiles, sums = z.split(_TILE), []
+    tiles, sums = z.split(_sets.TILE), []
     for i, tile in enumerate(tiles):
         rows = _directions(tile)
         own = (2 * t * rows @ rows.T).masked_fill(torch.eye(len(rows), dtype=torch.bool, device=z.device), -math.inf)
@@ -60,9 +60,7 @@ def effective_rank(z: Any, *, center: bool = False) -> Tensor:
     3.0
     """
     z = as_matrix(z, "z").detach()
-    origin = z[0].double() if center else 0.0  # sums about a row are exact for a constant column
-    if center:
-        origin = origin + sum((block.double() - origin).sum(0) for block in row_blocks(z)) / len(z)
+    origin = column_means(z) if center else 0.0
     if len(z) >= z.shape[1]:
         blocks = (block.double() - origin for block in row_blocks(z))
     else:

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.data.arrays import as_tensors, to_tensor
+from fnunsup.data.arrays import as_vector
 from fnunsup.metrics import _sets
 
 
@@ -39,7 +39,7 @@ def membership_auc(train: Any, held_out: Any) -> Float[Tensor, ""]:
     >>> membership_auc(torch.tensor([0.1, 0.5]), torch.tensor([0.5, 0.9])).item()
     0.875
     """
-    train, held_out = row_values(train, "train"), row_values(held_out, "held_out").sort().values
+    train, held_out = as_vector(train, "train"), as_vector(held_out, "held_out").sort().values
     below, not_above = (torch.searchsorted(held_out, train.contiguous(), right=right) for right in (False, True))
     return 1 - (below + not_above).double().mean() / (2 * len(held_out))
 
@@ -66,11 +66,3 @@ def votes_and_distances(train: Tensor, held_out: Tensor, samples: Tensor, neighb
 def excess_votes(votes: Tensor, train_rows: int) -> Tensor:
     """The votes for the training rows, less what as many held-out rows get."""
     return votes[:train_rows].sum() - train_rows * votes[train_rows:].mean()
-
-
-def row_values(x: Any, name: str) -> Tensor:
-    """One finite number for each row, in float64."""
-    x = to_tensor(x, name)
-    if x.ndim != 1:
-        raise ValueError(f"`{name}` must hold one value for each row, such as its loss, not shape {tuple(x.shape)}")
-    return as_tensors(x, name).detach().double()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import row_blocks
+from fnunsup.data.rows import column_moments, mean_about
 from fnunsup.metrics import _sets
 from fnunsup.metrics.distances import pairwise_distances
 from fnunsup.objectives.discrepancy import Bandwidth, radial_kernel
@@ -47,8 +48,8 @@ def kernel_distance(x: Any, y: Any, *, standardize: bool = True) -> Float[Tensor
     x, y = _sets.checked(2, x=x, y=y)
     origin, scale = x.new_zeros(x.shape[1], dtype=torch.float64), x.new_ones((), dtype=torch.float64)
     if standardize:
-        origin = x[0].double() + _sets.mean_about(x, x[0].double())
-        scale = (sum((block.double() - origin).square().sum() for block in row_blocks(x)) / x.numel()).sqrt()
+        origin, variances = column_moments(x)
+        scale = variances.mean().sqrt()
         _check_spread(scale, "standardize=False")
 
     def cubic(a: Tensor, b: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ def sliced_wasserstein(key: Key, x: Any, y: Any, *, projections: int = 256, p: f
 
 def _gaussian(x: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     """The mean less `origin`, and a factor R of the covariance RᵀR, with no more rows than `x` has rows or columns."""
-    mean = _sets.mean_about(x, origin)
+    mean = mean_about(x, origin)
     root = mean[None][:0]
     for block in x.split(max(4 * x.shape[1], (1 << 20) // x.shape[1])):
         root = torch.linalg.qr(torch.cat([root, block.double() - origin - mean]), mode="r").R

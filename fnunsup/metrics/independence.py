@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup.data.arrays import as_matrix, to_tensor
+from fnunsup.data.arrays import as_matrix, to_numpy, to_tensor
 
 # For a standard normal ν: the mean of log cosh ν, and its variance once a multiple of ν² is taken out.
 _LOGCOSH_MEAN, _LOGCOSH_VARIANCE = 0.3745672074914380, 0.006327866991160
@@ -63,8 +63,7 @@ def mutual_information(x: Any, *, neighbors: int = 5) -> Float[Tensor, ""]:
     from scipy.special import digamma
 
     x = as_matrix(x)
-    values = (x.double() if x.is_floating_point() else x).detach().cpu().numpy()
-    values = _without_copies(values, _checks.count("neighbors", neighbors)).T
+    values = _without_copies(to_numpy(x), _checks.count("neighbors", neighbors)).T
     columns, rows = values.shape
     if columns < 2 or rows <= neighbors:
         raise ValueError(

@@ -12,10 +12,8 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.data import as_matrix
-from fnunsup.metrics.distances import pairwise_distances
+from fnunsup.metrics import _sets
 
-_BLOCK = 1 << 23  # distances held at once
-_TILE = 1024
 _ROW_BITS = 24
 
 
@@ -82,14 +80,13 @@ def _blocks(x: Tensor, queries: Tensor | None = None) -> Iterator[tuple[Tensor, 
     """Squared distances from blocks of rows to all of `x`, and distinct integers in the same order."""
     if len(x) > 1 << _ROW_BITS:
         raise ValueError(f"`x` has {len(x):,} rows, above the limit of {1 << _ROW_BITS:,}; pass a sample")
-    size, columns = max(1, _BLOCK // len(x)), torch.arange(len(x), device=x.device)
-    for i, rows in enumerate((x if queries is None else queries).split(size)):
-        rows = rows.double()
-        squares = torch.cat([pairwise_distances(rows, tile, squared=True) for tile in x.split(_TILE)], 1)
+    columns, start = torch.arange(len(x), device=x.device), 0
+    for squares in _sets.squared_rows(x if queries is None else queries, x):
         # The bits of positive floats sort as they do. The lowest are rounded off, to make room for the column.
         keys = squares.detach().view(torch.int64) + (1 << _ROW_BITS - 1)
         keys &= -1 << _ROW_BITS
         keys |= columns
         if queries is None:
-            keys.diagonal(i * size).fill_(torch.iinfo(torch.int64).max)
+            keys.diagonal(start).fill_(torch.iinfo(torch.int64).max)
+        start += len(keys)
         yield squares, keys

@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from fnunsup import _checks, tree
-from fnunsup.data.arrays import as_tensors, to_tensor
+from fnunsup.data.arrays import as_tensors, as_vector, to_tensor
 from fnunsup.tree import Tree
 
 LogDensity: TypeAlias = Callable[[Tree, Tree], Tensor]
@@ -153,9 +153,7 @@ class _GradientsKept(TorchFunctionMode):
 def _shares(weights: Any, rows: int) -> Tensor:
     if weights is None:
         return torch.full((rows,), 1 / rows, dtype=torch.float64)
-    shares = as_tensors(to_tensor(weights, "weights"), "weights").double()
-    if shares.shape != (rows,):
-        raise ValueError(f"`weights` must hold one number for each of the {rows} rows, not be {tuple(shares.shape)}")
+    shares = as_vector(weights, "weights", rows)
     _checks.within("weights", shares.min(), 0)
     _checks.within("the sum of weights", shares.sum(), 0, open_low=True)
     return shares / shares.sum()

@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup.data.arrays import to_numpy
 
 
 class Estimate(NamedTuple):
@@ -60,15 +61,11 @@ def check_level(level: float) -> None:
 def as_scores(scores: Any, name: str) -> np.ndarray:
     """Float64, with a first axis of seeds."""
     if isinstance(scores, list | tuple):
-        scores = [_off_device(score) for score in scores]
-    values = np.asarray(_off_device(scores), dtype=np.float64)
+        scores = [to_numpy(score) for score in scores]
+    values = np.asarray(to_numpy(scores) if isinstance(scores, Tensor) else scores, dtype=np.float64)
     if values.ndim == 0:
         raise ValueError(f"`{name}` must hold a score for each seed, not be one number; pass a list")
     return values
-
-
-def _off_device(x: Any) -> Any:
-    return x.detach().cpu().double().numpy() if isinstance(x, Tensor) else x
 
 
 def _estimate(scores: Any, level: float, of_ordered: Callable[[np.ndarray], Estimate]) -> Estimate:

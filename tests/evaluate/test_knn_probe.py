@@ -49,7 +49,7 @@ def test_ties_weights_and_offsets():
 
 
 def test_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr("fnunsup.metrics.neighborhoods._BLOCK", 50_000)
+    monkeypatch.setattr("fnunsup.metrics._sets._BLOCK", 50_000)
     rows = normal(0, 600, 2), torch.arange(600) % 3
     assert largest_tensor(lambda: knn_probe(KEY, rows, rows))[1] <= 50_000
 

@@ -52,7 +52,7 @@ def test_distances_are_taken_in_the_features():
 
 
 def test_bad_input_is_refused():
-    with pytest.raises(ValueError, match="`train` has 600 rows"):
+    with pytest.raises(ValueError, match=r"`losses\[0\]` must have one value for each of the 600 rows"):
         memorization(KEY, TRAIN, HELD_OUT, NEW, losses=(torch.ones(300), torch.ones(600)))
     with pytest.raises(TypeError, match="a pair"):
         memorization(KEY, TRAIN, HELD_OUT, NEW, losses=torch.ones(900))

@@ -60,6 +60,17 @@ def test_dbscan_as_a_function():
     assert result.adjusted_rand.tolist() == [1] * 3
 
 
+def test_a_column_that_varies_only_by_rounding_gets_no_noise():
+    x, seen = torch.tensor([[0.0, 0.3], [1e-3, 0.1 + 0.2]], dtype=torch.float64).repeat(10, 1), []
+
+    def by_parity(key, rows):
+        seen.append(rows)
+        return torch.arange(len(rows)) % 2
+
+    fu.evaluate.stability(fu.random.key(0), x, method=by_parity, noise=0.1, resamples=2)
+    assert (torch.cat(seen)[:, 1] - 0.3).abs().max() < 1e-15
+
+
 def test_the_sweep_equals_a_loop_of_fits_whatever_the_chunks(monkeypatch):
     x, algorithm = normal(0, 60, 2, dtype=torch.float64), kmeans.algorithm(4)
 
