@@ -11,11 +11,20 @@ from torch import Tensor
 Scalar: TypeAlias = float | Tensor
 
 
-def widen(x: Tensor) -> Tensor:
-    """`x` as float32 at least, because integers wrap and half precision overflows."""
+def float_dtype(x: Tensor) -> torch.dtype:
+    """That of `x`, but float32 at least, because integers wrap and half precision overflows."""
     if x.dtype in (torch.int32, torch.int64, torch.uint32, torch.uint64):
-        return x.double()  # float32 would round anything above 2**24
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+        return torch.float64  # float32 would round anything above 2**24
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(float_dtype(x))
+
+
+def epsilon(x: Tensor) -> float:
+    """The relative rounding of the values in `x`. Integers get that of float64."""
+    return torch.finfo(x.dtype if x.is_floating_point() else torch.float64).eps
 
 
 def cast(value: Scalar, like: Tensor) -> Scalar:
@@ -34,6 +43,21 @@ def safe_sqrt(x: Tensor) -> Tensor:
     return torch.where(zero, 0, torch.where(zero, 1, x).sqrt())
 
 
+def cholesky(matrices: Tensor) -> Tensor:
+    """NaN for a matrix that is not positive definite, where torch's would raise for every run."""
+    factors, failed = torch.linalg.cholesky_ex(matrices)
+    return torch.where(failed[..., None, None] == 0, factors, torch.nan)
+
+
+def sum_by(labels: Tensor, values: Tensor, count: int) -> Tensor:
+    """For each of `count` labels, the sum of the rows of `values` that have it. It repeats bit for bit."""
+    zeros = values.new_zeros(count, *values.shape[1:])
+    if values.is_cpu:
+        return zeros.scatter_add(0, labels.view(-1, *[1] * (values.ndim - 1)).expand_as(values), values)
+    # On a GPU `scatter_add` and `index_add` add in whatever order the threads arrive. This sorts first.
+    return zeros.index_put((labels,), values, accumulate=True)
+
+
 def row_blocks(x: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
     """Consecutive rows of `x` as views of bounded size, for passes that must not copy all of it."""
     size = max(1, elements // max(1, x[0].numel()))
@@ -43,6 +67,18 @@ def row_blocks(x: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
 def running_sum(terms: Iterable[Tensor]) -> Tensor:
     """Small results that are all kept between the temporaries of blocks would fragment the heap."""
     return functools.reduce(torch.add, terms)
+
+
+def centered_blocks(x: Tensor, mean: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
+    """The `row_blocks` of `x − mean`, in float64."""
+    return (block.double() - mean for block in row_blocks(x, elements))
+
+
+def column_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and variance (over n) in float64, without a copy of `x`."""
+    first = x[0].double()  # about a row, so that a constant column gets its exact value and no variance
+    mean = first + running_sum(block.sum(0) for block in centered_blocks(x, first)) / len(x)
+    return mean, running_sum(block.square().sum(0) for block in centered_blocks(x, mean)) / len(x)
 
 
 def value_range(x: Tensor) -> tuple[float, float]:
