@@ -26,8 +26,14 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def device(pytestconfig):
-    torch.backends.cudnn.allow_tf32 = False  # it rounds convolutions to 10 bits, beyond the tests' tolerances
     return torch.empty(0, device=pytestconfig.getoption("device")).device  # with its index, as tensors report it
+
+
+@pytest.fixture
+def gpu(device):
+    if device.type != "cuda":
+        pytest.skip("needs --device cuda")
+    return device
 
 
 @pytest.fixture

@@ -128,7 +128,8 @@ def test_bits_are_the_same_eager_batched_and_compiled():
     keys = random.split(KEY, 3)
     expected = draws(keys[0]), tree.stack([draws(key) for key in keys])
     assert_equal(alone_and_batched(keys), expected)
-    assert_equal(compilation.compiled(alone_and_batched, keys)(keys), expected)
+    program, rebuild = compilation.compiled(alone_and_batched, keys)
+    assert_equal(rebuild(program(keys)), expected)
 
 
 @pytest.mark.parametrize(

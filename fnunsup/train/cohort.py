@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _shards, tree
-from fnunsup.train import compilation, cpu, cuda, programs
+from fnunsup.train import cpu, cuda, programs
 from fnunsup.train.batches import batches_ahead
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
@@ -18,7 +18,7 @@ from fnunsup.train.programs import Program, Stack, all_finite
 from fnunsup.train.protocol import Info, State
 
 _LONGEST, _SECONDS = 1000, 0.5  # of a stretch of steps
-_INDICES = 1 << 19  # of batch rows, worked out at once
+_INDICES, _CUDA_INDICES = 1 << 19, 1 << 23  # of batch rows, worked out at once
 
 
 class Cohort:
@@ -53,7 +53,7 @@ class Cohort:
         self._shard = shard
         self._program: Program | None = None
         # A compiled or captured program has one shape, and takes many steps at once.
-        self._fixed = options.compile or (self.live.is_cuda and not shard)
+        self._fixed = bool(options.compile) or (self.live.is_cuda and not shard)
         self._stride = 1
         self._ahead: tuple[int, Tensor] | None = None  # a step, and the batches from there on
 
@@ -70,7 +70,7 @@ class Cohort:
         steps = len(batches)
         stride, self._stride = self._stride, 1  # after a failure, short stretches close in on it
         try:
-            with cpu.fast_products(), _shards.using(self._shard):
+            with cuda.exact_kernels() if self.live.is_cuda else cpu.fast_products(), _shards.using(self._shard):
                 self._program = self._program or self._choose_program(batches[0])
                 states, history, finite = self._program(
                     Stack(self.seats, self.states, self.windows), self.steps, batches
@@ -144,7 +144,7 @@ class Cohort:
         if not len(self.live):
             self.seat_of_live = positions
             return
-        self._owners = (~self.ledger.runs_that_are("converged") | bool(self._fixed)).nonzero()[:, 0]
+        self._owners = (~self.ledger.runs_that_are("converged") | self._fixed).nonzero()[:, 0]
         self.seat_of_live = torch.searchsorted(self._owners, self.live)
         source = torch.zeros_like(self._owners)
         source[self.seat_of_live] = torch.arange(len(self.live), device=source.device)
@@ -158,7 +158,8 @@ class Cohort:
         if self.options.batch_size is None:
             return self.live.new_empty(steps, seats, 0)
         if self._ahead is None or self.steps - self._ahead[0] >= len(self._ahead[1]):
-            count = min(self.options.steps - self.steps, _LONGEST, max(1, _INDICES // (seats * len(part))))
+            room = (_CUDA_INDICES if self.live.is_cuda else _INDICES) // (seats * len(part))
+            count = min(self.options.steps - self.steps, _LONGEST, max(1, room))
             upcoming = range(self.steps, self.steps + count)
             self._ahead = (
                 self.steps,
@@ -168,19 +169,14 @@ class Cohort:
 
     def _choose_program(self, index: Tensor) -> Program:
         stack = Stack(self.seats, self.states, self.windows)
-        if self._fixed and not self.live.is_cuda:
+        if not self._fixed:
+            return programs.eager(self._step, self.data)
+        if not self.live.is_cuda:
             return programs.compiled(self._step, stack, self.data, index)
-        if self._fixed:
-            try:
-                with torch.cuda.device(self.live.device):
-                    return programs.replayed(
-                        self._step, stack, self.data, index, compile=self.options.compile, capture=cuda.capture
-                    )
-            except compilation.Untraceable:
-                if self.options.compile:
-                    raise
-                compilation.say_once("this step reads a tensor's value, so it cannot be replayed as a CUDA graph")
-        return programs.eager(self._step, self.data)
+        with torch.cuda.device(self.live.device):
+            return programs.replayed(
+                self._step, stack, self.data, index, compile=self.options.compile, capture=cuda.capture
+            )
 
     def _next_stride(self, stride: int, steps: int, seconds: float) -> int:
         """On a CPU, few enough steps that the bar moves and Ctrl-C is heard. Their number changes no result."""

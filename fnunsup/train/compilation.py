@@ -85,9 +85,6 @@ class Flat(NamedTuple):
     flat: Callable[..., Sequence[Tensor]]
     rebuild: Callable[[Sequence[Tensor]], Tree]
 
-    def __call__(self, *args: Tree) -> Tree:
-        return self.rebuild(self.flat(*tree.leaves(args)))
-
 
 def traced(fn: Callable[..., Tree], *args: Tree) -> Flat:
     """`fn` as its bare sequence of tensor operations, for arguments with the shapes and dtypes of `args`."""
@@ -120,8 +117,12 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool) -> Ca
     # operators, and turns a LinAlgError into another.
     special = any(name in graph.code for name in ("ops.fnunsup", "linalg", "cholesky"))
     # Shapes are in the cache's key, so the program need not check them at every step.
-    options = {"size_asserts": False, "cpp_wrapper": threaded and not special}
-    program = _inductor.compile(graph, list(inputs), options=options)
+    options: dict[str, Any] = {"size_asserts": False, "cpp_wrapper": threaded and not special}
+    # As an option, the number of threads is in the key of Inductor's cache on disk.
+    options |= {"cpp.threads": torch.get_num_threads(), "triton.autotune_at_compile_time": False}
+    program = _inductor.standalone_compile(
+        graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
+    )
     return lambda *args: program(*args)[:results]
 
 

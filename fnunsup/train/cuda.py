@@ -1,19 +1,39 @@
-"""Record a step as a CUDA graph, so that one launch replays all its kernels."""
+"""What training needs on a GPU: kernels that repeat in full float32, and one launch for all those of a step."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
-
-from fnunsup.train.compilation import say_once
+from torch.utils import deterministic
 
 T = TypeVar("T")
 
 
-def capture(fn: Callable[[], T]) -> Callable[[], T]:
-    """A function that runs the kernels of `fn` again, on the same memory, and so gives the same tensors.
+@contextlib.contextmanager
+def exact_kernels() -> Iterator[None]:
+    """By default cuDNN rounds a convolution's inputs to 10 bits, and many kernels add up in whatever order."""
+    strict, lenient = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.use_deterministic_algorithms, strict, warn_only=lenient)
+        torch.use_deterministic_algorithms(True, warn_only=lenient or not strict)
+        for settings, name, value in (
+            (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+            (torch.backends.cudnn, "benchmark", False),
+            (deterministic, "fill_uninitialized_memory", False),
+        ):
+            stack.callback(setattr, settings, name, getattr(settings, name))
+            setattr(settings, name, value)
+        yield
 
-    If `fn` waits for the host, as most of `torch.linalg` does, that is `fn` itself.
+
+def capture(fn: Callable[[], T]) -> Callable[[], T] | None:
+    """A function that runs the kernels of `fn` again as a CUDA graph, on the same memory, and gives the same tensors.
+
+    None if `fn` waits for the host, as most of `torch.linalg` does.
     """
     side, before = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
     side.wait_stream(torch.cuda.current_stream())
@@ -23,8 +43,7 @@ def capture(fn: Callable[[], T]) -> Callable[[], T]:
         try:
             fn()
         except RuntimeError:
-            say_once("this step waits for the host, so it cannot be replayed as a CUDA graph")
-            return fn
+            return None
         finally:
             torch.cuda.set_sync_debug_mode(before)
             side.synchronize()

@@ -1,5 +1,6 @@
 """Runs that differ only in tensors, as functions of all of them at once."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
+from fnunsup.train import cuda
 from fnunsup.train.evaluation import evaluate
 from fnunsup.train.inputs import grouped
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -82,10 +84,11 @@ class Family:
 
         return {f"val/{name}": value for name, value in self._over_runs(one, seats, params).items()}
 
-    def _over_runs(self, fn: Callable[..., Any], *args: Tree) -> Any:
-        if self.batched:
-            return torch.func.vmap(fn)(*args)
-        return tree.map(lambda x: x[None], fn(*tree.take(args, 0)))
+    def _over_runs(self, fn: Callable[..., Any], seats: Seats, *args: Tree) -> Any:
+        with cuda.exact_kernels() if seats.keys.init.is_cuda else contextlib.nullcontext():
+            if self.batched:
+                return torch.func.vmap(fn)(seats, *args)
+            return tree.map(lambda x: x[None], fn(*tree.take((seats, *args), 0)))
 
 
 def _check_stable(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:

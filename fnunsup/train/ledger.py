@@ -117,13 +117,17 @@ class Ledger:
 
 
 def as_runs(series: Series, standing: Standing, configs: Sequence[Config], records: Sequence[Any]) -> list[Run]:
+    leaves, rebuild = tree.flatten((standing.states, standing.best_params))
+    steps, readings, status = standing.steps.tolist(), standing.readings.tolist(), standing.status.tolist()
+    has_best = standing.best_cost.isfinite().tolist()
+
     def one(run: int) -> Run:
-        own = tree.map(lambda x: x[run].clone(), standing)
-        history = {name: x[: own.steps, run].clone() for name, x in series.history.items()}
-        evals = {name: x[: own.readings, run].clone() for name, x in series.evals.items()}
-        record = copy.deepcopy(records[run]) | {"steps_taken": int(own.steps)}
-        best_params = own.best_params if record["keep_best"] and own.best_cost.isfinite() else None
-        return Run(own.states, best_params, history, evals, STATUSES[own.status], configs[run], record)
+        state, best_params = rebuild([x[run].clone() for x in leaves])
+        history = {name: x[: steps[run], run].clone() for name, x in series.history.items()}
+        evals = {name: x[: readings[run], run].clone() for name, x in series.evals.items()}
+        record = copy.deepcopy(records[run]) | {"steps_taken": steps[run]}
+        best_params = best_params if record["keep_best"] and has_best[run] else None
+        return Run(state, best_params, history, evals, STATUSES[status[run]], configs[run], record)
 
     return [one(run) for run in range(len(configs))]
 

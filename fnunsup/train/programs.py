@@ -93,19 +93,29 @@ def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
 def replayed(
     step: Step, stack: Stack, data: Tree, index: Tensor, *, compile: bool, capture: Callable[..., Any]
 ) -> Program:
-    """For a GPU, with no wait for the host. `capture(fn)` gives a function that runs `fn`'s kernels again."""
+    """For a GPU, with no wait for the host. `capture(fn)` gives a function that runs `fn`'s kernels again, if any."""
     own, counter, index = _copy(stack), _counter(stack, 0), index.clone()
 
     def guarded(seats: Seats, old: State, *others: Any) -> tuple[State, Info, Tensor]:
         # The host does not look in between, so a run that fails must not be fed its NaN.
         new, info, _ = step(seats, old, *others)
         finite = all_finite((new, info))
-        kept = tree.map(lambda x, y: torch.where(finite.view(-1, *[1] * (x.ndim - 1)), x, y), new, old)
-        return kept, info, finite
+        return tree.map(lambda x, y: x.where(x.isfinite(), y), new, old), info, finite
 
-    program = (compilation.compiled if compile else compilation.traced)(_in_place(guarded), *own, counter, data, index)
-    leaves = tree.leaves((*own, counter, data, index))
-    replay = capture(lambda: program.flat(*leaves))
+    arguments = *own, counter, data, index
+    try:
+        program = (compilation.compiled if compile else compilation.traced)(_in_place(guarded), *arguments)
+        take_step = functools.partial(program.flat, *tree.leaves(arguments))
+        replay = capture(take_step)
+    except compilation.Untraceable:
+        if compile:
+            raise
+        replay = None
+    if replay is None:
+        compilation.say_once("this step waits for the host, so it cannot be replayed as a CUDA graph")
+        if not compile:
+            return eager(step, data)  # its shapes may depend on its values, which the trace has frozen
+        replay = take_step
 
     def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
         tree.map(Tensor.copy_, own, stack)

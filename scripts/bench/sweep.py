@@ -92,6 +92,7 @@ def tuned_loop(case, x, device):
 
 def jax_scan(case, x, device):
     os.environ |= {"JAX_PLATFORMS": device.split(":")[0], "JAX_DEFAULT_MATMUL_PRECISION": "float32"}
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the other contenders need the GPU's memory too
     return importlib.import_module("trainers.vae_in_jax").contender(case, x, RATE)
 
 

@@ -244,16 +244,26 @@ ANYWHERE = {
 FAST = {"pca", "sampler", "silhouette", "knn_probe"}
 
 
+def tensors(call, device):
+    return {path: x for path, x in tree.paths(call(X.to(device), Y.to(device))).items() if isinstance(x, torch.Tensor)}
+
+
 def rows_of(table):
     return [pytest.param(call, id=name, marks=() if name in FAST else pytest.mark.slow) for name, call in table.items()]
 
 
 @pytest.mark.parametrize("call", rows_of(ON_DEVICE))
 def test_results_are_on_the_device_of_the_data(call, second_device):
-    results = tree.paths(call(X.to(second_device), Y.to(second_device)))
-    places = {path: x.device for path, x in results.items() if isinstance(x, torch.Tensor)}
+    places = {path: x.device for path, x in tensors(call, second_device).items()}
     assert places
     assert places == dict.fromkeys(places, second_device)
+
+
+@pytest.mark.parametrize("call", rows_of(ON_DEVICE))
+def test_results_repeat_and_match_the_cpu(call, gpu):
+    there = tensors(call, gpu)
+    torch.testing.assert_close(there, tensors(call, "cpu"), rtol=1e-3, atol=1e-4, check_device=False, equal_nan=True)
+    torch.testing.assert_close(there, tensors(call, gpu), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("call", rows_of(ANYWHERE))

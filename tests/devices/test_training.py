@@ -15,6 +15,7 @@ X = fu.random.uniform(fu.random.key(0), (48, 6))
 OPTIONS = {"seeds": 2, "steps": 6, "every": 2, "batch_size": 16, "held_out": X[:20], "progress": False}
 CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_device": False}
 FAST = {"kmeans", "vae"}
+WAITS_FOR_THE_HOST = set()
 each_case = pytest.mark.parametrize(
     "case", [pytest.param(case, id=case.name, marks=() if case.name in FAST else pytest.mark.slow) for case in CASES]
 )
@@ -72,6 +73,16 @@ def test_every_algorithm_trains_and_evaluates_there(case, second_device):
     runs = fu.sweep(case.make, case.data, seeds=1, steps=1, device=second_device, progress=False, **options)
     assert {run.status for run in runs} == {"finished"}
     assert devices([run.state for run in runs]) == {second_device}
+
+
+@each_case
+def test_every_algorithm_matches_the_cpu_and_is_replayed(case, gpu, monkeypatch):
+    said = []
+    monkeypatch.setattr(compilation, "say_once", said.append)
+    options = {"grid": case.grid, "batch_size": case.batch_size, "seeds": 2, "steps": 3, "progress": False}
+    here, there = (fu.sweep(case.make, case.data, device=device, **options) for device in ("cpu", gpu))
+    torch.testing.assert_close(*([run.history for run in runs] for runs in (there, here)), **CLOSE)
+    assert bool(said) == (case.name in WAITS_FOR_THE_HOST)
 
 
 @each_case

@@ -1,0 +1,37 @@
+"""Jobs of several processes on GPUs."""
+
+from pathlib import Path
+
+import torch
+
+import fnunsup as fu
+from fnunsup.train import ranks
+from tests.train.job import finish
+from tests.train.test_ranks import SHARED_BATCHES, ablation, assert_same_runs, on_batches
+
+
+def two_ranks(folder):
+    if torch.cuda.device_count() < 2:  # NCCL refuses two ranks on one GPU
+        group = ranks._group
+        ranks._group = lambda world, timeout, backend: group(world, timeout, "gloo")
+    own = Path(folder) / str(fu.rank())
+    fu.save(own / "ablation", ablation(device="cuda"))
+    for name in SHARED_BATCHES:
+        fu.save(own / name, on_batches(name, distribute="batches", device="cuda"))
+
+
+def test_two_ranks_equal_one_process_on_the_cpu(gpu, tmp_path):
+    finish(2, two_ranks, tmp_path)
+    for own in tmp_path / "0", tmp_path / "1":
+        assert_same_runs(fu.load(own / "ablation"), ablation())
+        for name in SHARED_BATCHES:
+            assert_same_runs(fu.load(own / name), on_batches(name))
+
+
+def sum_alone():
+    x = torch.arange(4.0, device="cuda")
+    assert ranks._Job(60).shard(4).add(x).equal(x)
+
+
+def test_nccl_starts_and_sums(gpu):
+    finish(1, sum_alone)
