@@ -56,9 +56,9 @@ def label_curve(features, **options):
 
 
 curves = {
-    "probe": label_curve(lambda x: method.embed(model, run.params, x)),
-    "untrained": label_curve(lambda x: method.embed(model, calibrated.params, x)),
-    "uncalibrated": label_curve(lambda x: method.embed(model, start, x)),
+    "probe": label_curve(lambda x: method.encode(model, run.params, x)),
+    "untrained": label_curve(lambda x: method.encode(model, calibrated.params, x)),
+    "uncalibrated": label_curve(lambda x: method.encode(model, start, x)),
     "pixel": label_curve(lambda x: x, standardize=False),  # pixels share a unit, and the corners barely vary
 }
 metrics = {
@@ -73,8 +73,7 @@ names = [f"CNN after {args.method}", "untrained CNN", "untrained CNN, batch norm
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.4), layout="constrained")
 fu.plot.label_curves(dict(zip(names, curves.values(), strict=True)), ax=left)
 left.set(title="Linear probes, with 95% intervals over draws of labels", ylabel="test accuracy")
-loss = run.history["online/loss" if args.method in ("moco", "byol") else "loss"]
-right.plot(loss, color=left.lines[0].get_color(), linewidth=0.6)
+right.plot(run.history["loss"], color=left.lines[0].get_color(), linewidth=0.6)
 right.set(title="Pretraining", xlabel="step", ylabel="training loss")
 figure.savefig(args.out / "accuracy.png", dpi=110)
 

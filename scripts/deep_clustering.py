@@ -47,7 +47,7 @@ denoise = autoencoder.algorithm(model, optimizer, corrupt=look_alike)
 pretrained = fu.sweep(lambda: denoise, x, steps=steps, **options)
 
 keys = [fu.random.key(seed) for seed in range(seeds)]
-starts = [dec.init(model, run.params, key, x, K, search=False) for run, key in zip(pretrained, keys, strict=True)]
+starts = [dec.init(model, key, run.params, x, K, search=False) for run, key in zip(pretrained, keys, strict=True)]
 refine = dec.algorithm(model, fu.optim.adam(fu.optim.cosine(2e-3, steps // 2)), interval=50, augment=look_alike)
 runs = fu.sweep(lambda: refine, x, params=lambda config: starts[config["seed"]], steps=steps // 2, **options)
 

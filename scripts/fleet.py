@@ -70,7 +70,7 @@ x, last = fu.data.windows(z, 16, segments=segments)
 at = fleet.iloc[last].assign(period=period[last]).reset_index(names="row")
 y, names = torch.tensor(at.fault.to_numpy()), list(fleet.machine.unique())
 encoder = fu.nn.temporal_cnn([len(sensors), 16, 16, 16], causal=True, pool=fu.nn.global_avg_pool)
-views, supervised = augment.compose(augment.mask(0.15), augment.jitter(0.1)), classifier.linear(encoder, 16, 2)
+views, supervised = augment.compose(augment.mask(0.15), augment.jitter(0.1)), classifier.with_head(encoder, 16, 2)
 contrastive = simclr.algorithm(simclr.with_head(encoder, 16, hidden=32, width=16), fu.optim.adam(5e-3), views)
 weighted = classifier.algorithm(supervised, fu.optim.adam(5e-3), class_weights="balanced")
 

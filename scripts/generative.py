@@ -103,7 +103,7 @@ def coarse_pixels(x):
 
 convolutions = fu.nn.cnn([1, 16, 32], norm="batch", pool=fu.nn.flatten)
 encoder = fu.nn.sequential(fu.nn.unflatten(1, 28, 28), convolutions, fu.nn.linear(32 * 7 * 7, 64), fu.nn.relu)
-judge = classifier.linear(encoder, 64, 10)
+judge = classifier.with_head(encoder, 64, 10)
 judge_params = fit(0, classifier.algorithm(judge, adam(3e-3, 1500)), train, 1500)
 features = {"features": partial(encoder.apply, judge_params.encoder), "name": "a small CNN classifier's last layer"}
 

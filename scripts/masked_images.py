@@ -1,4 +1,4 @@
-"""Fill in the hidden 75% of Fashion-MNIST's 4 × 4 patches with masked autoencoders trained at three mask ratios."""
+"""Fill in the hidden 75% of Fashion-MNIST's 4 × 4 patches with masked autoencoders trained at three mask rates."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ parser.add_argument("--quick", action="store_true", help="a few images and steps
 parser.add_argument("--out", type=Path, default=Path("out/masked_images"), help="folder for figures and metrics.json")
 args = parser.parse_args()
 args.out.mkdir(parents=True, exist_ok=True)
-RATIO, RATIOS = 0.75, [0.5, 0.75, 0.9]
+RATE, RATES = 0.75, [0.5, 0.75, 0.9]
 steps, rows = (10, 100) if args.quick else (1000, 500)
 
 train, test = (part.x for part in fu.data.fashion_mnist(args.data))
@@ -26,9 +26,9 @@ if args.quick:
 model = mae.vit((1, 28, 28), 4, width=64, depth=2, heads=4, decoder_width=32, hidden=128)
 
 
-def experiment(ratio):
+def experiment(rate):
     optimizer = fu.optim.adamw(fu.optim.warmup_cosine(5e-3, steps // 10, steps), b2=0.95)
-    return mae.algorithm(model, optimizer, ratio=ratio, held_out_ratio=RATIO)
+    return mae.algorithm(model, optimizer, rate=rate, held_out_rate=RATE)
 
 
 def linear_guesses(x, hidden):
@@ -42,12 +42,12 @@ def linear_guesses(x, hidden):
 
 
 options = {"steps": steps, "every": steps // 5, "batch_size": 32, "held_out": validation}
-runs = fu.sweep(experiment, train, seeds=1, static={"ratio": RATIOS}, **options)
+runs = fu.sweep(experiment, train, seeds=1, static={"rate": RATES}, **options)
 
-visible = mae.choose_visible(model, fu.random.key(1), len(test), RATIO)
+visible = mae.choose_visible(model, fu.random.key(1), len(test), RATE)
 hidden = mae.hidden_pixels(model, visible)
-guesses = {f"ratio={run.config['ratio']}/masked": mae.reconstruct(model, run.params, test, visible) for run in runs}
-guesses["masked"] = guesses[f"ratio={RATIO}/masked"]
+guesses = {f"rate={run.config['rate']}/masked": mae.reconstruct(model, run.params, test, visible) for run in runs}
+guesses["masked"] = guesses[f"rate={RATE}/masked"]
 guesses["linear"] = linear_guesses(test, hidden)
 guesses["mean_image"] = train.mean(0).expand_as(test)
 metrics = {f"{name}_mse": fu.objectives.masked_mse(x, test, hidden).mean().item() for name, x in guesses.items()}
@@ -67,7 +67,7 @@ for ax, (title, x) in zip(axes, shown.items(), strict=True):
 figure.savefig(args.out / "reconstructions.png", dpi=110)
 
 ax = fu.plot.curves(runs, "val/loss")
-ax.set(ylabel="mean squared error of hidden pixels", title=f"Validation images, {RATIO:.0%} hidden")
+ax.set(ylabel="mean squared error of hidden pixels", title=f"Validation images, {RATE:.0%} hidden")
 ax.get_legend().set_title("share hidden in training")
-ax.figure.savefig(args.out / "ratios.png", dpi=110)
+ax.figure.savefig(args.out / "rates.png", dpi=110)
 print(f"Figures and metrics.json are in {args.out}")

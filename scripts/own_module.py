@@ -23,8 +23,8 @@ algorithm = simclr.algorithm(model, fu.optim.adam(3e-3), augment.compose(augment
 run = fu.fit(train_key, algorithm, x[:1300], steps=20 if args.quick else 600, batch_size=128)
 
 labelled, metrics = fu.evaluate.stratified_rows(label_key, y[:1300], 50), {}
-untrained = simclr.embed(model, simclr.init(model, train_key), x)
-for name, z in {"pixels": x, "untrained": untrained, "pretrained": simclr.embed(model, run.params, x)}.items():
+untrained = simclr.encode(model, simclr.init(model, train_key), x)
+for name, z in {"pixels": x, "untrained": untrained, "pretrained": simclr.encode(model, run.params, x)}.items():
     metrics[name] = fu.evaluate.linear_probe(probe_key, (z[labelled], y[labelled]), (z[1300:], y[1300:])).accuracy
     print(f"{name}: {metrics[name]:.1%} of the test digits")
 args.out.mkdir(parents=True, exist_ok=True)

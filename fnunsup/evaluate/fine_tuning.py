@@ -91,7 +91,7 @@ def fine_tune(
     )
 
     def evaluate(params: classifier.Params, key: Key, data: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-        info = classifier.evaluate(model, params, data)
+        info = classifier.evaluate(model, params, key, data)
         # A few rows soon tie on accuracy; the loss then decides.
         score = weights[data[1]] * info["accuracy"] - 1e-6 * info["loss"]
         return {"loss": info["loss"], "accuracy": info["accuracy"], "score": score}

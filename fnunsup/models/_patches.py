@@ -19,14 +19,14 @@ def grid(shape: Sequence[int], patch: int) -> tuple[int, int]:
     return height // patch, width // patch
 
 
-def visible_count(patches: int, name: str, ratio: float) -> int:
-    """How many patches are left when `ratio` of them, rounded, are hidden."""
-    if isinstance(ratio, Tensor):
+def visible_count(patches: int, name: str, rate: float) -> int:
+    """How many patches are left when `rate` of them, rounded, are hidden."""
+    if isinstance(rate, Tensor):
         raise TypeError(f"`{name}` sets a shape, so it must be a Python number; in a sweep, put it in `static`")
-    _checks.within(name, ratio, 0, 1)
-    hidden = round(ratio * patches)
+    _checks.within(name, rate, 0, 1)
+    hidden = round(rate * patches)
     if not 0 < hidden < patches:
-        raise ValueError(f"`{name}`={ratio} hides {hidden} of {patches} patches; some must be hidden and some visible")
+        raise ValueError(f"`{name}`={rate} hides {hidden} of {patches} patches; some must be hidden and some visible")
     return patches - hidden
 
 

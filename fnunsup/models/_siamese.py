@@ -11,10 +11,10 @@ from fnunsup import _checks, _shards, nn, optim, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_tensors
 from fnunsup.data.augment.combining import Augmentation, check
+from fnunsup.models._algorithms import with_average
 from fnunsup.objectives._codes import unit_rows
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
-from fnunsup.train.composition import alternate, map_params
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, Init, per_row
 from fnunsup.tree import Tree, summarized
@@ -70,7 +70,7 @@ def init(model: Networks, key: Key) -> Params:
     return Params(model.encoder.init(encoder_key), model.head.init(head_key))
 
 
-def embed(model: Networks, params: Tree, x: Tensor) -> Tensor:
+def encode(model: Networks, params: Tree, x: Tensor) -> Tensor:
     """The encoder's features of `x`, without augmentation or head, in inference mode."""
     x = as_tensors(x, "x")
     _checks.one_array("x", x)
@@ -160,7 +160,7 @@ def with_target(online: Algorithm, init: Init, decay: Rate) -> Algorithm:
         target = optim.moving_average(target, Params(params.encoder, params.head), value_at(decay, steps))
         return params._replace(buffers={**params.buffers, "target": target, "steps": steps + 1})
 
-    return alternate(init, online=online, target=map_params(follow))._replace(evaluate=online.evaluate)
+    return with_average(online, init, follow)
 
 
 def _both(augment: Views) -> tuple[Augmentation, Augmentation]:

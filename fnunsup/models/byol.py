@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fnunsup import nn, objectives, optim, random
 from fnunsup.models import _siamese
-from fnunsup.models._siamese import Views, embed
+from fnunsup.models._siamese import Views, encode
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info
 from fnunsup.tree import Tree, summarized
 
-__all__ = ["Model", "Params", "algorithm", "embed", "init", "loss", "with_head"]
+__all__ = ["Model", "Params", "algorithm", "encode", "init", "loss", "with_head"]
 
 
 class Model(NamedTuple):

@@ -43,7 +43,7 @@ class Params(NamedTuple):
     buffers: dict[str, Tensor]
 
 
-def linear(encoder: nn.Net, features: int, classes: int, *, dtype: torch.dtype | None = None) -> Model:
+def with_head(encoder: nn.Net, features: int, classes: int, *, dtype: torch.dtype | None = None) -> Model:
     """A linear head on an encoder that gives [rows, features]."""
     classes = _checks.count("classes", classes, minimum=2)
     return Model(encoder, nn.linear(features, classes, dtype=dtype), classes)
@@ -79,7 +79,7 @@ def loss(model: Model, params: Params, key: Key, batch: Batch, frozen: bool = Fa
     return losses, {"accuracy": scores.argmax(1) == y}, Params(encoder, head, params.buffers)
 
 
-def evaluate(model: Model, params: Params, data: Batch) -> Info:
+def evaluate(model: Model, params: Params, key: Key, data: Batch) -> Info:
     """Each row's loss and accuracy in inference mode, and the mean recall of the classes that occur."""
     x, y = _pair(model, data, "held_out")
     scores = _logits(model, params, x)
@@ -127,7 +127,7 @@ def algorithm(
         optimizer,
         wrt="head" if frozen else None,
         gradient=gradient,
-        evaluate=lambda params, key, data: evaluate(model, params, data),
+        evaluate=lambda params, key, data: evaluate(model, params, key, data),
     )
 
     def start(key: Key, data: Batch, params: Params | None = None) -> State:

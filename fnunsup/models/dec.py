@@ -41,7 +41,7 @@ class Params(NamedTuple):
     buffers: Tree = ()
 
 
-def init(model: Model, pretrained: autoencoder.Params, key: Key, x: Any, k: int, **options: Any) -> Params:
+def init(model: Model, key: Key, pretrained: autoencoder.Params, x: Any, k: int, **options: Any) -> Params:
     """A trained autoencoder, with the centres that k-means finds among its codes. `options` go to `kmeans.fit`."""
     codes = autoencoder.encode(model, pretrained, x).flatten(1)
     return Params(pretrained.encoder, pretrained.decoder, kmeans.fit(key, codes, k, **options).centers)
@@ -114,7 +114,7 @@ def algorithm(
 
     def start(key: Key, data: Tensor, params: Params | None = None) -> State:
         if not isinstance(params, Params):
-            raise TypeError("DEC refines a trained autoencoder; pass params=dec.init(model, pretrained, key, x, k)")
+            raise TypeError("DEC refines a trained autoencoder; pass params=dec.init(model, key, pretrained, x, k)")
         autoencoder.check_data(model, data, "data")
         buffers = {
             "frozen": tree.map(torch.clone, (params.encoder, params.centers)),

@@ -5,7 +5,7 @@ A net learns to predict, from x_t = √ᾱ[t]·x0 + √(1 − ᾱ[t])·noise, th
 A sampler then walks from noise to data, using a moving average of the weights.
 
 The model standardises each feature or channel by the training rows, so data can be in any units. The
-metrics are "denoiser/loss" and "val/loss", squared errors in those standard units.
+metrics are "loss" and "val/loss", squared errors in those standard units.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,9 +18,9 @@ from fnunsup import _checks, nn, optim, random
 from fnunsup._numerics import Scalar
 from fnunsup.data import as_tensors
 from fnunsup.models import _conditioning, _denoisers, _standard_units, samplers
+from fnunsup.models._algorithms import with_average
 from fnunsup.models._denoisers import COSINE, Buffers, Model, Params, context_size
 from fnunsup.random import Key
-from fnunsup.train.composition import alternate, map_params
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.step import on_device_of
@@ -176,33 +176,30 @@ def algorithm(
     *,
     min_snr: Scalar | None = None,
     condition_dropout: Scalar = 0.1,
-    decay: Scalar = 0.999,
+    average: Scalar = 0.999,
     gradient: Gradient = mean_gradient,
 ) -> Algorithm:
     """A step on the loss, weighted by `objectives.min_snr_weight` if `min_snr` gives its γ, and one of the average.
 
     A share `condition_dropout` of the rows lose their condition, which is what allows guidance. After n
-    steps the average decays by min(`decay`, n / (n + 9)), so it never holds the initial weights.
+    steps the average decays by min(`average`, n / (n + 9)), so it never holds the initial weights.
     """
     model = _denoisers.checked(model)
     _checks.within("condition_dropout", condition_dropout, 0, 1)
-    _checks.within("decay", decay, 0, 1)
+    _checks.within("average", average, 0, 1)
     if min_snr is not None:
         _checks.within("min_snr", min_snr, 0, open_low=True)
 
     def denoising(params: Params, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
         return loss(model, params, key, batch, min_snr=min_snr, condition_dropout=condition_dropout)
 
-    def average(params: Params, key: Key, batch: Tree) -> Params:
+    def follow(params: Params, key: Key, batch: Tree) -> Params:
         units, steps, unconditional_steps = params.buffers
-        moved = optim.moving_average(params.average, params.net, (steps.double() / (steps + 9)).clamp(max=decay))
+        moved = optim.moving_average(params.average, params.net, (steps.double() / (steps + 9)).clamp(max=average))
         return Params(params.net, moved, Buffers(units, steps + 1, unconditional_steps + (condition_dropout > 0)))
 
-    parts = alternate(
-        lambda key, data: init(model, key, data),
-        denoiser=descend(denoising, None, optimizer, wrt="net", gradient=gradient),
-        average=map_params(average),
-    )
+    descent = descend(denoising, None, optimizer, wrt="net", gradient=gradient)
+    parts = with_average(descent, lambda key, data: init(model, key, data), follow)
 
     def start(key: Key, data: Tree, params: Params | None = None) -> State:
         _denoisers.examples(model, data, "data")

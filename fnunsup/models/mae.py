@@ -83,10 +83,10 @@ def init(model: Model, key: Key) -> Params:
     return Params._make([*nets, positions, decoder_positions, torch.zeros_like(decoder_positions[0])])
 
 
-def choose_visible(model: Model, key: Key, n: int, ratio: float = 0.75) -> Int[Tensor, "n count"]:
-    """For each of `n` images, the patches that are left when a uniform choice of `ratio` of them is hidden."""
+def choose_visible(model: Model, key: Key, n: int, rate: float = 0.75) -> Int[Tensor, "n count"]:
+    """For each of `n` images, the patches that are left when a uniform choice of `rate` of them is hidden."""
     patches = _count(model)
-    return random.bits(key, (n, patches)).argsort(1)[:, : _patches.visible_count(patches, "ratio", ratio)]
+    return random.bits(key, (n, patches)).argsort(1)[:, : _patches.visible_count(patches, "rate", rate)]
 
 
 def hidden_pixels(model: Model, visible: Tensor) -> Bool[Tensor, "rows channels height width"]:
@@ -124,17 +124,17 @@ def algorithm(
     model: Model,
     optimizer: optim.Optimizer,
     *,
-    ratio: float = 0.75,
-    held_out_ratio: float | None = None,
+    rate: float = 0.75,
+    held_out_rate: float | None = None,
     augment: Change | None = None,
 ) -> Algorithm:
-    """Train with `ratio` of the patches hidden. Fix `held_out_ratio` to compare several ratios on one task.
+    """Train with `rate` of the patches hidden. Fix `held_out_rate` to compare several rates on one task.
 
-    A ratio sets the length of the encoder's input, so it is swept in `static`. `augment` is `fn(key, x)`.
+    A rate sets the length of the encoder's input, so it is swept in `static`. `augment` is `fn(key, x)`.
     """
-    held_out_ratio = ratio if held_out_ratio is None else held_out_ratio
-    _patches.visible_count(_count(model), "ratio", ratio)
-    _patches.visible_count(_count(model), "held_out_ratio", held_out_ratio)
+    held_out_rate = rate if held_out_rate is None else held_out_rate
+    _patches.visible_count(_count(model), "rate", rate)
+    _patches.visible_count(_count(model), "held_out_rate", held_out_rate)
     check_changes(augment=augment)
 
     def scored(params: Params, x: Tensor, visible: Tensor, *keys: Key | None) -> tuple[Tensor, Info, Params]:
@@ -145,11 +145,11 @@ def algorithm(
     def loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Params]:
         augment_key, mask_key, *keys = random.split(key, 4)
         x = changed(augment, augment_key, _scaled(model, x))
-        return scored(params, x, choose_visible(model, mask_key, len(x), ratio), *keys)
+        return scored(params, x, choose_visible(model, mask_key, len(x), rate), *keys)
 
     def evaluate(params: Params, key: Key, x: Tensor) -> Info:
         x = _scaled(model, x)
-        return {"loss": scored(params, x, choose_visible(model, key, len(x), held_out_ratio), None, None)[0]}
+        return {"loss": scored(params, x, choose_visible(model, key, len(x), held_out_rate), None, None)[0]}
 
     return descend(loss, lambda key, data: init(model, key), optimizer, evaluate=evaluate)
 

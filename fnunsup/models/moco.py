@@ -16,14 +16,14 @@ from torch import Tensor
 from fnunsup import _checks, _shards, nn, objectives, optim, random, tree
 from fnunsup._numerics import Scalar
 from fnunsup.models import _siamese
-from fnunsup.models._siamese import Views, embed
+from fnunsup.models._siamese import Views, encode
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info
 from fnunsup.tree import Tree, summarized
 
-__all__ = ["Model", "Params", "algorithm", "embed", "init", "loss", "push", "with_head"]
+__all__ = ["Model", "Params", "algorithm", "encode", "init", "loss", "push", "with_head"]
 
 _NO_GROUP = torch.iinfo(torch.int64).min
 

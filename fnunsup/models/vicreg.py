@@ -9,11 +9,11 @@ from torch import Tensor
 from fnunsup import objectives, optim
 from fnunsup._numerics import Scalar
 from fnunsup.models import _siamese
-from fnunsup.models._siamese import Model, Params, Views, embed, init, with_head
+from fnunsup.models._siamese import Model, Params, Views, encode, init, with_head
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info
 
-__all__ = ["Model", "Params", "algorithm", "embed", "init", "loss", "with_head"]
+__all__ = ["Model", "Params", "algorithm", "encode", "init", "loss", "with_head"]
 
 
 def loss(

@@ -22,7 +22,7 @@ BRIEF = {"restarts": 2, "steps": 2}
 ANNEAL = {"chains": 16, "max_steps": 4}
 USES = """transform log_prob assign cost sample responsibilities explained impute varimax viterbi bic u_matrix
 topographic_error distortion biclusters gibbs log_partition covariance_matrices encode reconstruct error predict usage
-embed evaluate"""
+evaluate"""
 
 
 def used(module, params, x, model=None):
@@ -124,9 +124,11 @@ ON_DEVICE = {
     "spectral": lambda x, y: m.spectral_biclustering.biclusters(m.spectral_biclustering.fit(KEY, x, 2, restarts=2)),
     "tsne": lambda x, y: m.tsne.kl(m.tsne.fit(KEY, x, perplexity=5, steps=2), x, perplexity=5),
     "classifier": lambda x, y: m.classifier.predict(
-        c := m.classifier.linear(NET, 3, 4), trained(m.classifier, c, (x, y)), x
+        c := m.classifier.with_head(NET, 3, 4), trained(m.classifier, c, (x, y)), x
     ),
-    "classifier-init": lambda x, y: m.classifier.init(m.classifier.linear(NET, 3, 4), KEY, NET.init(KEY.to(x.device))),
+    "classifier-init": lambda x, y: m.classifier.init(
+        m.classifier.with_head(NET, 3, 4), KEY, NET.init(KEY.to(x.device))
+    ),
     "diffusion": lambda x, y: sampled(m.diffusion, m.diffusion.mlp(4, [8], classes=4), (x, y), 1, ways=WALKS),
     "diffusion-loss": lambda x, y: m.diffusion.loss(PRIOR, m.diffusion.init(PRIOR, KEY, x), KEY, x),
     "flow": lambda x, y: network(m.diffusion, PRIOR, x),
@@ -140,7 +142,7 @@ ON_DEVICE = {
     "gan-conditional": lambda x, y: sampled(m.gan, m.gan.mlp(4, [8], 2, classes=4), (x, y), 1),
     "autoencoder": lambda x, y: network(m.autoencoder, m.autoencoder.mlp(4, [8], 2), x),
     "dec": lambda x, y: used(
-        m.dec, m.dec.init(a := m.autoencoder.mlp(4, [8], 2), trained(m.autoencoder, a, x), KEY, x, 2, **BRIEF), x, a
+        m.dec, m.dec.init(a := m.autoencoder.mlp(4, [8], 2), KEY, trained(m.autoencoder, a, x), x, 2, **BRIEF), x, a
     ),
     "simclr": lambda x, y: network(m.simclr, m.simclr.with_head(NET, 3, hidden=4, width=2), x, augment.jitter(0.1)),
     "masked_tokens": lambda x, y: m.masked_tokens.choose_hidden(m.masked_tokens.cnn(4, 4), KEY, y.view(4, -1)),

@@ -17,7 +17,7 @@ Y = (torch.arange(400) % 10 == 0).long()  # one row in ten
 X = normal(0, 400, 2) + Y[:, None]
 IDENTITY = fu.nn.activation(lambda x: x)
 ENCODER = fu.nn.sequential(fu.nn.linear(2, 4, bias=False), fu.nn.batch_norm(4), fu.nn.tanh)
-MODEL = classifier.linear(ENCODER, 4, 2)
+MODEL = classifier.with_head(ENCODER, 4, 2)
 
 
 def fit(algorithm, data=(X, Y), **options):
@@ -34,7 +34,7 @@ def test_the_objective():
 
 @pytest.mark.parametrize("weights", [None, "balanced", [1, 3]])
 def test_a_head_alone_finds_weighted_logistic_regression(weights):
-    model = classifier.linear(IDENTITY, 2, 2)
+    model = classifier.with_head(IDENTITY, 2, 2)
     algorithm = classifier.algorithm(model, fu.optim.sgd(1.0, momentum=0.6), class_weights=weights)
     params = fit(algorithm, steps=60).params
     by_class = dict(enumerate(weights)) if isinstance(weights, list) else weights

@@ -103,7 +103,7 @@ def test_gradients_through_training_reach_the_decay(method):
     model = moco.Model(net, net, 6, 8) if method is moco else byol.Model(net, net, net)
 
     def last_loss(decay):
-        return fu.unroll(KEY, method.algorithm(model, SGD, NOISE, decay=decay), X, steps=3)[1]["online/loss"][-1]
+        return fu.unroll(KEY, method.algorithm(model, SGD, NOISE, decay=decay), X, steps=3)[1]["loss"][-1]
 
     decay = tensor(0.5).double()
     slope = (last_loss(decay + 1e-5) - last_loss(decay - 1e-5)) / 2e-5
@@ -163,7 +163,7 @@ def test_every_batch_norm_carries_its_statistics(method):
     seen = X + 1 if method is moco else torch.cat([X + 1, X.sin()])
     assert_close(params.encoder["buffers"]["mean"], 0.1 * seen.mean(0))
     assert all((x != 1).all() for path, x in fu.tree.paths(params).items() if path.endswith("variance"))
-    assert_close(method.embed(model, params, X[:1]), method.embed(model, params, X)[:1])
+    assert_close(method.encode(model, params, X[:1]), method.encode(model, params, X)[:1])
 
 
 def test_dropout_masks_differ_between_runs_views_and_rows():
@@ -192,13 +192,13 @@ def test_only_losses_by_row_have_per_example_gradients(method):
         assert_close(got, torch.func.jacrev(lambda e: loss(params._replace(encoder=e), KEY, X)[0])(params[0])["weight"])
 
 
-def test_uint8_images_are_scaled_in_training_and_in_embed():
+def test_uint8_images_are_scaled_in_training_and_in_encode():
     images = fu.random.randint(KEY, (600, 1, 8, 8), 0, 256).byte()
     encoder, view = fu.nn.cnn([1, 5], norm="batch"), augment.compose(augment.crop_resize(), augment.color_jitter())
 
     def features(x, **options):
         model = small(simclr, encoder, **options)
-        return simclr.embed(model, train(simclr.algorithm(model, SGD, view), x, 2, batch_size=8).params, x)
+        return simclr.encode(model, train(simclr.algorithm(model, SGD, view), x, 2, batch_size=8).params, x)
 
     got = features(images.numpy(), divide_by=255)
     assert got.shape == (600, 5)
@@ -215,7 +215,7 @@ def test_signals_sweep_and_params_are_saved(method, tmp_path):
     runs = fu.sweep(make, x, grid={"strength": [0.1, 0.5]}, seeds=1, steps=2, progress=False)
     fu.save(tmp_path / "params.safetensors", runs[1].params)
     loaded = fu.load(tmp_path / "params.safetensors")
-    assert_close(method.embed(model, loaded, x), method.embed(model, train(make(0.5), x, 2).params, x))
+    assert_close(method.encode(model, loaded, x), method.encode(model, train(make(0.5), x, 2).params, x))
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_the_objective_is_the_papers():
 
 @pytest.mark.parametrize("interval", [1, 2])
 def test_full_batch_steps_follow_the_papers_gradient_toward_targets_that_are_held_still(interval):
-    params = dec.init(LINEAR, UNCHANGED, KEY, UNEVEN, 2, restarts=1)
+    params = dec.init(LINEAR, KEY, UNCHANGED, UNEVEN, 2, restarts=1)
     algorithm = dec.algorithm(LINEAR, fu.optim.sgd(1.0), interval=interval)
     run = fu.fit(KEY, algorithm, UNEVEN, params=params, steps=5, progress=False)
     centers, weight = params.centers, torch.eye(2)
@@ -62,7 +62,7 @@ def test_full_batch_steps_follow_the_papers_gradient_toward_targets_that_are_hel
 
 
 def test_tiny_batches_get_the_targets_of_the_whole_data():
-    params = dec.init(LINEAR, UNCHANGED, KEY, UNEVEN[20:60], 2, restarts=1)  # where the clusters are even
+    params = dec.init(LINEAR, KEY, UNCHANGED, UNEVEN[20:60], 2, restarts=1)  # where the clusters are even
     q = papers_q(params.centers, UNEVEN)
     whole = (papers_p(q) * (papers_p(q) / q).log()).sum(1).mean().item()
     algorithm = dec.algorithm(LINEAR, fu.optim.sgd(0.0))
@@ -78,7 +78,7 @@ def test_it_sharpens_true_clusters_and_can_keep_the_decoder():
     x, labels = blobs(90, 5)
     model, adam = autoencoder.mlp(5, [], 2), fu.optim.adam(0.03)
     pretrained = fu.fit(KEY, autoencoder.algorithm(model, adam), x, steps=60, progress=False).params
-    start = dec.init(model, pretrained, KEY, x, 3, restarts=2)
+    start = dec.init(model, KEY, pretrained, x, 3, restarts=2)
     algorithm = dec.algorithm(model, adam, interval=10, reconstruction=1.0)
     params = fu.fit(KEY, algorithm, x, params=start, steps=60, batch_size=30, progress=False).params
     assert fu.metrics.adjusted_rand(dec.assign(model, params, x.numpy()), labels) == 1

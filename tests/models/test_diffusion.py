@@ -65,7 +65,7 @@ def test_a_vector_of_zeros_is_a_condition_and_not_the_lack_of_one():
 
 
 def test_the_average_forgets_the_start_and_then_decays_as_asked():
-    algorithm = diffusion.algorithm(diffusion.mlp(2, [4]), ADAM, decay=0.2)
+    algorithm = diffusion.algorithm(diffusion.mlp(2, [4]), ADAM, average=0.2)
     state, mean = algorithm.init(KEY, X), 0
     for i, decay in enumerate([0, 1 / 10, 2 / 11, 0.2, 0.2]):
         state, _ = algorithm.step(fu.random.key(i), state, X[:16])
@@ -197,7 +197,7 @@ def sample(model, *condition, **options):
         (lambda: fit(PLAIN._replace(net=fu.nn.mlp([2, 2])), X), "fu.nn.conditional"),
         (lambda: fit(CLASSES, (X, Y + 1)), "has classes from 1 to 3"),
         (lambda: fit(FLOW, X, min_snr=5), "leave it out for a flow"),
-        (lambda: fit(PLAIN, X, decay=1), "`decay` must be in"),
+        (lambda: fit(PLAIN, X, average=1), "`average` must be in"),
         (lambda: sample(CLASSES), "needs a `condition`"),
         (lambda: sample(PLAIN, 1), "takes no `condition`"),
         (lambda: sample(PLAIN, guidance=2), "`guidance` needs a conditional model"),

@@ -57,19 +57,17 @@ def test_nothing_hidden_reaches_the_encoder_or_the_prediction():
     assert_close(mae.reconstruct(model, params, IMAGES.numpy(), visible.flip(1)), outputs[0])
 
 
-def test_held_out_loss_is_the_error_of_the_reconstruction_at_its_own_ratio():
+def test_held_out_loss_is_the_error_of_the_reconstruction_at_its_own_rate():
     model, pixels = MODEL._replace(divide_by=255), (255 * IMAGES.sigmoid()).to(torch.uint8)
     params, visible = mae.init(model, KEY), mae.choose_visible(model, KEY, 5, 0.5)
     errors = (mae.reconstruct(model, params, pixels, visible) - pixels / 255).square().sum((1, 2, 3)) / 32
-    assert_close(
-        mae.algorithm(model, fu.optim.adam(), held_out_ratio=0.5).evaluate(params, KEY, pixels)["loss"], errors
-    )
+    assert_close(mae.algorithm(model, fu.optim.adam(), held_out_rate=0.5).evaluate(params, KEY, pixels)["loss"], errors)
 
 
 def test_training_fills_in_what_follows_from_the_visible_and_no_more():
     x = normal(0, 2000, 1, 1, 1) * torch.linspace(-1, 1, 16).view(4, 4).sign() + 0.5 * normal(1, 2000, 1, 4, 4)
     model = mae.vit((1, 4, 4), 2, 16, 1, 2)
-    algorithm = mae.algorithm(model, fu.optim.adam(fu.optim.cosine(0.02, 150)), ratio=0.5)
+    algorithm = mae.algorithm(model, fu.optim.adam(fu.optim.cosine(0.02, 150)), rate=0.5)
     run = fu.fit(KEY, algorithm, x[500:], held_out=x[:500], steps=150, every=150, batch_size=64, progress=False)
     best = 0.25 + 1 / (1 + 8 / 0.25)  # the noise, and what 8 pixels leave unknown of the amplitude
     assert best - 0.03 < run.final("val/loss") < best + 0.1
@@ -79,10 +77,10 @@ def test_training_fills_in_what_follows_from_the_visible_and_no_more():
 def test_bad_input_is_named():
     adam, params = fu.optim.adam(), mae.init(MODEL, KEY)
     with pytest.raises(ValueError, match="move it to `static`"):
-        fu.sweep(lambda ratio: mae.algorithm(MODEL, adam, ratio=ratio), IMAGES, seeds=1, grid={"ratio": [0.5]}, steps=1)
-    for ratio in 0.01, 0.99:
+        fu.sweep(lambda rate: mae.algorithm(MODEL, adam, rate=rate), IMAGES, seeds=1, grid={"rate": [0.5]}, steps=1)
+    for rate in 0.01, 0.99:
         with pytest.raises(ValueError, match="some must be hidden and some visible"):
-            mae.algorithm(MODEL, adam, ratio=ratio)
+            mae.algorithm(MODEL, adam, rate=rate)
     with pytest.raises(ValueError, match="`patch` must divide"):
         mae.init(MODEL._replace(patch=3), KEY)
     with pytest.raises(ValueError, match="images of `shape`"):

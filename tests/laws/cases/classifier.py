@@ -6,7 +6,7 @@ from tests.laws.case import Case
 x, y = blobs(48, 5, 4)
 data = x, y.clamp(max=2)
 encoder = fu.nn.sequential(fu.nn.linear(5, 6, bias=False), fu.nn.batch_norm(6), fu.nn.tanh, fu.nn.dropout(0.2))
-model = classifier.linear(encoder, 6, 3)
+model = classifier.with_head(encoder, 6, 3)
 
 
 def noisy(key, x):

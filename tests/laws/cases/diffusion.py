@@ -9,7 +9,7 @@ ADAM, BASIS = fu.optim.adam(3e-3), normal(2, 4, 2)
 
 def weighted(gamma, end, dropout, decay):
     model = diffusion.mlp(4, [8], schedule=noise_schedules.linear(50, end=end), target="eps", classes=3, embedding=4)
-    return diffusion.algorithm(model, ADAM, min_snr=gamma, condition_dropout=dropout, decay=decay)
+    return diffusion.algorithm(model, ADAM, min_snr=gamma, condition_dropout=dropout, average=decay)
 
 
 def images():

@@ -13,7 +13,7 @@ def text(rate):
 
 
 def patches(lr):
-    return mae.algorithm(mae.vit((1, 4, 6), 2, 8, 1, 2, decoder_width=4), fu.optim.sgd(lr), ratio=0.5)
+    return mae.algorithm(mae.vit((1, 4, 6), 2, 8, 1, 2, decoder_width=4), fu.optim.sgd(lr), rate=0.5)
 
 
 def turns(lr):
