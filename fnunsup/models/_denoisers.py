@@ -1,22 +1,23 @@
-"""A diffusion model and its params, how its net is called on a time and a condition, and its loss."""
+"""The net of a diffusion model, the usual ways to build it, and how it is called on a time and a condition."""
 
-import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, nn, objectives, random, tree
-from fnunsup._numerics import Scalar, widen
-from fnunsup.models import _conditioning, _standard_units, noise_schedules
+from fnunsup import _checks, nn, optim, tree
+from fnunsup._numerics import widen
+from fnunsup.data import as_tensors
+from fnunsup.models import _conditioning, _mirrors, _standard_units, noise_schedules
 from fnunsup.models._standard_units import Units
 from fnunsup.objectives.denoising import TARGETS
 from fnunsup.random import Key
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree, summarized
 
 COSINE = noise_schedules.cosine()
 _FREQUENCIES = 16
-_ROWS_AT_ONCE, _VALUES_AT_ONCE = 1 << 11, 1 << 18
 
 
 class Model(NamedTuple):
@@ -47,6 +48,45 @@ class Params(NamedTuple):
     net: Tree
     average: Tree
     buffers: Buffers
+
+
+def mlp(
+    features: int,
+    hidden: Sequence[int],
+    *,
+    schedule: Tensor = COSINE,
+    target: str = "v",
+    classes: int = 0,
+    condition_size: int = 0,
+    **layers: Any,
+) -> Model:
+    """A model of rows. `layers` are options of `nn.modulated_mlp`."""
+    net = nn.modulated_mlp(features, hidden, context_size(classes, condition_size), **layers)
+    return checked(Model(net, (features,), schedule, target, classes, condition_size))
+
+
+def unet(
+    shape: Sequence[int],
+    widths: Sequence[int],
+    *,
+    schedule: Tensor = COSINE,
+    target: str = "v",
+    classes: int = 0,
+    condition_size: int = 0,
+    **layers: Any,
+) -> Model:
+    """A model of images or signals of one `shape`. `layers` are options of `nn.unet`."""
+    channels, *size = _mirrors.row_shape(shape)
+    net = nn.unet(channels, widths, context_size(classes, condition_size), axes=len(size), **layers)
+    return checked(Model(net, tuple(shape), schedule, target, classes, condition_size))
+
+
+def init(model: Model, key: Key, data: Tree) -> Params:
+    """Fresh weights, and the units and range of the training `data`."""
+    units = _standard_units.fit(examples(model, as_tensors(data), "data"))
+    key = on_device_of(key, units)
+    net, zero = model.net.init(key), torch.zeros((), dtype=torch.int64, device=key.device)
+    return Params(net, optim.start_average(net), Buffers(units, zero, zero.clone()))
 
 
 def context_size(classes: int = 0, condition_size: int = 0) -> int:
@@ -87,54 +127,6 @@ def forward(
     angles = progress[:, None] * torch.logspace(0, 2, _FREQUENCIES, dtype=x.dtype, device=x.device)
     context = [angles.sin(), angles.cos(), *([] if vector is None else [vector.to(x.dtype)])]
     return _conditioning.forward(model.net, net, x, torch.cat(context, 1), key)
-
-
-def in_chunks(model: Model, net: Tree, x: Tensor, t: Tensor, vector: Tensor | None) -> Tensor:
-    """The net's prediction in inference mode, with activations for a bounded number of rows at a time."""
-    size = chunk_size(math.prod(model.shape))
-    parts = [slice(start, start + size) for start in range(0, len(x), size)]
-    return torch.cat([forward(model, net, x[i], t[i], None if vector is None else vector[i], None)[0] for i in parts])
-
-
-def chunk_size(values_per_row: int) -> int:
-    return max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // values_per_row))
-
-
-def loss(
-    model: Model,
-    params: Params,
-    net: Tree,
-    batch: Tree,
-    min_snr: Scalar | None,
-    dropout: Scalar,
-    key: Key,
-    net_key: Key | None,
-) -> tuple[Tensor, Tree]:
-    """The loss of each row at a random time with the weights `net`, and their new state."""
-    if min_snr is not None and model.target == "flow":
-        raise ValueError("`min_snr` weights the targets 'eps', 'x0' and 'v'; leave it out for a flow")
-    time_key, noise_key, dropout_key = random.split(key, 3)
-    x, vector = _conditioning.split(model, batch)
-    x = _standard_units.standardized(params.buffers.units, x).to(dtype(params))
-    noise = random.normal(noise_key, x.shape, dtype=x.dtype)
-    if (vector := flagged(vector)) is not None:
-        vector = torch.where(random.bernoulli(dropout_key, dropout, (len(x), 1)), 0, vector)
-
-    def predict(x_t: Tensor, t: Tensor) -> Tensor:
-        nonlocal net
-        output, net = forward(model, net, x_t, t, vector, net_key)
-        return output
-
-    if model.target == "flow":
-        t = random.uniform(time_key, len(x), dtype=x.dtype)
-        return objectives.flow_matching(predict, x, t, noise), net
-    schedule, t = model.schedule.to(x.device), random.randint(time_key, len(x), 0, len(model.schedule))
-    losses = objectives.noise_prediction(predict, x, t, schedule, noise, target=model.target)
-    if min_snr is not None:
-        losses = losses * objectives.min_snr_weight(schedule[t] / (1 - schedule[t]), min_snr, target=model.target).to(
-            x.dtype
-        )
-    return losses, net
 
 
 def examples(model: Model, data: Tree, name: str) -> Tensor:

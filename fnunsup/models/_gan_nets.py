@@ -8,12 +8,14 @@ from torch import Tensor
 
 from fnunsup import _checks, nn, random
 from fnunsup.models import _conditioning, _mirrors
+from fnunsup.models._inputs import (
+    blockwise,
+)
 from fnunsup.nn.net import Layer
 from fnunsup.random import Key
 from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree, summarized
 
-_CHUNK = 2048  # rows that go through the generator at once
 _LEAKY = nn.leaky_relu(0.2)
 
 
@@ -98,29 +100,22 @@ def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None
     """
     key = on_device_of(key, params)
     vector = _conditioning.for_rows(model, condition, _checks.count("n", n), key.device)
-    return generate(model, sampler(params) if averaged else params.generator, key, n, vector)
+    return generate(model, averaged_generator(params) if averaged else params.generator, key, n, vector)
 
 
-def sampler(params: Params) -> Tree:
+def averaged_generator(params: Params) -> Tree:
+    """The generator itself if training kept no average."""
     return params.average["generator"] if params.average else params.generator
 
 
 def generate(model: Model, generator: Tree, key: Key, n: int, vector: Tensor | None) -> Tensor:
-    noise = random.normal(key, (n, model.latent)).split(_CHUNK)
-    vectors = [None] * len(noise) if vector is None else vector.split(_CHUNK)
-    blocks = zip(noise, vectors, strict=True)
-    return torch.cat([_conditioning.forward(model.generator, generator, *block)[0] for block in blocks])
-
-
-def check_settings(model: Model) -> None:
-    _checks.count("latent", model.latent)
-    _checks.within("divide_by", model.divide_by, 0, open_low=True)
+    noise = random.normal(key, (n, model.latent))
+    return blockwise(lambda *own: _conditioning.forward(model.generator, generator, *own)[0], noise, vector)
 
 
 def _without_nets(latent: int, fields: dict[str, Any]) -> tuple[Model, int]:
     """The checked settings, and the length of the condition's vector."""
-    model = Model(nn.sequential(), nn.sequential(), latent, **fields)
-    check_settings(model)
+    model = Model(nn.sequential(), nn.sequential(), _checks.count("latent", latent), **fields)
     return model, _conditioning.width(model.classes, model.condition_size)
 
 

@@ -19,6 +19,22 @@ def grid(shape: Sequence[int], patch: int) -> tuple[int, int]:
     return height // patch, width // patch
 
 
+def count(shape: Sequence[int], patch: int) -> int:
+    return math.prod(grid(shape, patch))
+
+
+def hidden(visible: Tensor, patches: int) -> Tensor:
+    """[rows, patches]: True at each patch whose number is not in `visible`."""
+    return visible.new_ones(len(visible), patches, dtype=torch.bool).scatter(1, visible.long(), False)
+
+
+def check_visible(visible: Tensor, rows: int, patches: int) -> None:
+    if visible.shape[:-1] != (rows,) or visible.is_floating_point() or visible.dtype == torch.bool:
+        raise ValueError(f"`visible` must be patch numbers [{rows}, count], not {visible.dtype} {[*visible.shape]}")
+    if _checks.readable() and not 0 <= _checks.plain(visible).min() <= _checks.plain(visible).max() < patches:
+        raise ValueError(f"`visible` must hold patch numbers from 0 to {patches - 1}")
+
+
 def visible_count(patches: int, name: str, rate: float) -> int:
     """How many patches are left when `rate` of them, rounded, are hidden."""
     if isinstance(rate, Tensor):

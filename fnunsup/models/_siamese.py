@@ -2,79 +2,43 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks, _shards, nn, optim, random
 from fnunsup._numerics import widen
-from fnunsup.data import as_tensors
 from fnunsup.data.augment.combining import Augmentation, check
 from fnunsup.models._algorithms import with_average
+from fnunsup.models._encoders import Model, Networks, Params, checked_encoder, on_features
+from fnunsup.models._inputs import (
+    scaled,
+)
 from fnunsup.objectives._codes import unit_rows
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info, Init, per_row
-from fnunsup.tree import Tree, summarized
+from fnunsup.tree import Tree
 
 Views: TypeAlias = Augmentation | tuple[Augmentation, Augmentation]
-_ROWS_AT_ONCE = 512
-
-
-class Model(NamedTuple):
-    """The encoder gives the features [n, features]. The head maps them to the codes that the loss sees.
-
-    Data is divided by `divide_by` before it is augmented, so that uint8 images need no float copy: use 255.
-    """
-
-    encoder: nn.Net
-    head: nn.Net
-    divide_by: float = 1
-
-
-@summarized
-class Params(NamedTuple):
-    encoder: Tree
-    head: Tree
-
-
-class Networks(Protocol):
-    """The `Model` of any of these methods."""
-
-    @property
-    def encoder(self) -> nn.Net: ...
-    @property
-    def head(self) -> nn.Net: ...
-    @property
-    def divide_by(self) -> float: ...
 
 
 def with_head(encoder: nn.Net, features: int, *, hidden: int = 256, width: int = 128, divide_by: float = 1) -> Model:
     """An encoder of `features` outputs, and a head: linear, batch norm, ReLU, and linear to `width`."""
-    if not isinstance(encoder, nn.Net):
-        raise TypeError(f"`encoder` must be a Net, not {type(encoder).__name__}; wrap a module with nn.from_module")
-    _checks.within("divide_by", divide_by, 0, open_low=True)
-    return Model(encoder, head(_checks.count("features", features), hidden, width), divide_by)
+    return Model(checked_encoder(encoder), head(features, hidden, width), divide_by)
 
 
-def head(inputs: int, hidden: int, width: int) -> nn.Net:
+def head(features: int, hidden: int, width: int) -> nn.Net:
     hidden, width = _checks.count("hidden", hidden), _checks.count("width", width)
-    layers = nn.linear(inputs, hidden, bias=False), nn.batch_norm(hidden), nn.relu, nn.linear(hidden, width, bias=False)
+    layers = (
+        on_features(features, hidden, bias=False),
+        nn.batch_norm(hidden),
+        nn.relu,
+        nn.linear(hidden, width, bias=False),
+    )
     return nn.sequential(*layers)
-
-
-def init(model: Networks, key: Key) -> Params:
-    encoder_key, head_key = random.split(key)
-    return Params(model.encoder.init(encoder_key), model.head.init(head_key))
-
-
-def encode(model: Networks, params: Tree, x: Tensor) -> Tensor:
-    """The encoder's features of `x`, without augmentation or head, in inference mode."""
-    x = as_tensors(x, "x")
-    _checks.one_array("x", x)
-    return torch.cat([model.encoder.apply(params.encoder, _scaled(model, rows)) for rows in x.split(_ROWS_AT_ONCE)])
 
 
 def project(model: Networks, params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Params]:
@@ -91,7 +55,7 @@ def project(model: Networks, params: Tree, x: Tensor, key: Key | None) -> tuple[
 
 def views(model: Networks, augment: Views, key: Key, x: Tensor) -> tuple[Tensor, Tensor]:
     _checks.one_array("data", x)
-    x = _scaled(model, x)
+    x = scaled(model, x)
     (first, second), (first_key, second_key) = _both(augment), random.split(key)
     return first(first_key, x), second(second_key, x)
 
@@ -167,7 +131,3 @@ def _both(augment: Views) -> tuple[Augmentation, Augmentation]:
     if isinstance(augment, list) or (isinstance(augment, tuple) and len(augment) != 2):
         raise TypeError("`augment` must be one function, or a tuple of one for each view; chain several with compose")
     return augment if isinstance(augment, tuple) else (augment, augment)
-
-
-def _scaled(model: Networks, x: Tensor) -> Tensor:
-    return x if model.divide_by == 1 else x / model.divide_by

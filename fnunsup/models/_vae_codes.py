@@ -1,7 +1,7 @@
 """What a trained VAE is used for: codes, samples, paths in the latent space and log-likelihoods."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +11,14 @@ from fnunsup import _checks, objectives, random
 from fnunsup._numerics import cast
 from fnunsup.data import as_tensors
 from fnunsup.models import _conditioning
-from fnunsup.models._vae_loss import check_range, density, halves, repeated, scaled
+from fnunsup.models._inputs import (
+    blockwise,
+    scaled,
+)
+from fnunsup.models._vae_loss import check_values, density, halves, repeated
 from fnunsup.models._vae_nets import Model, Params
 from fnunsup.random import Key
 from fnunsup.train.step import on_device_of
-
-_CHUNK = 2048  # rows that go through a network at once
 
 
 class Usage(NamedTuple):
@@ -42,7 +44,8 @@ def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None
     """
     if draw and callable(model.likelihood):
         raise ValueError("`draw` needs a built-in likelihood; without it you get the decoder's output to draw from")
-    key, n, draw = on_device_of(key, params), _checks.count("n", n), draw or model.likelihood == "categorical"
+    key, n = on_device_of(key, params), _checks.count("n", n)
+    draw = draw or model.likelihood == "categorical"
     prior_key, draw_key = random.split(key) if draw else (key, key)
     z = random.normal(prior_key, (n, model.latent))
     output = _output(model, params, z, _conditioning.for_rows(model, condition, n, z.device))
@@ -99,7 +102,7 @@ def usage_of(mean: Tensor, log_variance: Tensor, threshold: float = 0.01) -> Usa
 
 
 def log_prob(
-    model: Model, params: Params, key: Key, x: Any, condition: Any = None, *, samples: int = 1000, chunk: int = _CHUNK
+    model: Model, params: Params, key: Key, x: Any, condition: Any = None, *, samples: int = 1000, chunk: int = 2048
 ) -> Tensor:
     """log p(x) of each row in float64, by importance sampling from q(z|x). In expectation it is a lower bound.
 
@@ -107,7 +110,7 @@ def log_prob(
     """
     samples, chunk = _checks.count("samples", samples), _checks.count("chunk", chunk)
     x, vector = _rows(model, x, condition, "x")
-    check_range(model, x, "x")
+    check_values(model, x, "x")
     key = random.checked(key).to(x.device)
 
     def log_total(x: Tensor, vector: Tensor | None, code: tuple[Tensor, Tensor], numbers: Tensor) -> Tensor:
@@ -123,24 +126,24 @@ def log_prob(
         )
         return value.double() + math.log(draws)
 
-    size, totals = max(1, chunk // samples), []
-    firsts = samples * torch.arange(len(x), device=x.device)[:, None]
-    for (rows, vectors), first in zip(_blocks(x, vector, size), firsts.split(size), strict=True):
-        code = posterior(model, params, rows, vectors)
+    def log_totals(x: Tensor, vector: Tensor | None, row_numbers: Tensor) -> Tensor:
+        code, firsts = posterior(model, params, x, vector), samples * row_numbers[:, None]
         stretches = torch.arange(samples, device=x.device).split(chunk)
-        totals.append(torch.stack([log_total(rows, vectors, code, first + s) for s in stretches]).logsumexp(0))
-    return torch.cat(totals) - math.log(samples)
+        return torch.stack([log_total(x, vector, code, firsts + stretch) for stretch in stretches]).logsumexp(0)
+
+    totals = blockwise(log_totals, x, vector, torch.arange(len(x), device=x.device), rows=max(1, chunk // samples))
+    return totals - math.log(samples)
 
 
 def posterior(model: Model, params: Params, x: Tensor, vector: Tensor | None) -> tuple[Tensor, Tensor]:
-    blocks = _blocks(x, vector, _CHUNK)
-    codes = [_conditioning.forward(model.encoder, params.encoder, scaled(model, x), v)[0] for x, v in blocks]
-    return halves(model, torch.cat(codes))
+    def code(x: Tensor, vector: Tensor | None) -> Tensor:
+        return _conditioning.forward(model.encoder, params.encoder, scaled(model, x), vector)[0]
+
+    return halves(model, blockwise(code, x, vector))
 
 
-def _output(model: Model, params: Params, z: Tensor, vector: Tensor | None, chunk: int = _CHUNK) -> Tensor:
-    outputs = [_conditioning.forward(model.decoder, params.decoder, *block)[0] for block in _blocks(z, vector, chunk)]
-    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+def _output(model: Model, params: Params, z: Tensor, vector: Tensor | None, rows: int | None = None) -> Tensor:
+    return blockwise(lambda *own: _conditioning.forward(model.decoder, params.decoder, *own)[0], z, vector, rows=rows)
 
 
 def _mean(model: Model, output: Tensor) -> Tensor:
@@ -159,8 +162,3 @@ def _rows(model: Model, x: Any, condition: Any, name: str) -> tuple[Tensor, Tens
     if not isinstance(x, Tensor):
         raise TypeError(f"`{name}` must be one array, not a {type(x).__name__}; pass any condition as `condition`")
     return x, _conditioning.for_rows(model, condition, len(x), x.device)
-
-
-def _blocks(x: Tensor, vector: Tensor | None, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
-    for start in range(0, len(x), size):
-        yield x[start : start + size], None if vector is None else vector[start : start + size]

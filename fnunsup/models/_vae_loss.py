@@ -1,18 +1,24 @@
 """The bounds of a VAE, from its networks."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks, objectives, random
 from fnunsup._numerics import Scalar, cast, row_blocks, value_range, widen
+from fnunsup.data.augment.combining import Augmentation
 from fnunsup.models import _conditioning
+from fnunsup.models._inputs import (
+    augmented,
+    check_unit_range,
+    scaled,
+)
 from fnunsup.models._vae_nets import Model, Params, has_unit_std
 from fnunsup.objectives.variational import Likelihood
 from fnunsup.random import Key
 from fnunsup.train.protocol import Info
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 
@@ -21,20 +27,19 @@ def loss(
     params: Params,
     key: Key,
     batch: Tree,
-    beta: Scalar = 1.0,
     *,
+    beta: Scalar = 1.0,
     samples: int = 1,
     free_bits: Scalar | None = None,
-    augment: Callable[[Key, Tensor], Tensor] | None = None,
+    augment: Augmentation | None = None,
 ) -> tuple[Tensor, Info, Params]:
     """The training loss of each row, its parts, and the networks' new state. The options are `algorithm`'s."""
     x, vector = _conditioning.split(model, batch)
-    x = scaled(model, x)
-    noise_key, encoder_key, decoder_key, *augment_key = random.split(key, 4 if augment else 3)
-    if augment:
-        x = augment(augment_key[0], x)
-        x = widen(x) if x.dtype == torch.bool else x
-    return bound(model, params, x, vector, noise_key, (encoder_key, decoder_key), beta, samples, free_bits)
+    noise_key, encoder_key, decoder_key, augment_key = random.split(on_device_of(key, x), 4)
+    x = augmented(augment, augment_key, scaled(model, x))
+    x = widen(x) if x.dtype == torch.bool else x
+    layer_keys = encoder_key, decoder_key
+    return bound(model, params, x, vector, noise_key, layer_keys, beta=beta, samples=samples, free_bits=free_bits)
 
 
 def bound(
@@ -44,6 +49,7 @@ def bound(
     vector: Tensor | None,
     key: Key,
     layer_keys: tuple[Key | None, Key | None] = (None, None),
+    *,
     beta: Scalar = 1.0,
     samples: int = 1,
     free_bits: Scalar | None = None,
@@ -84,10 +90,6 @@ def density(model: Model) -> Likelihood:
     return gaussian
 
 
-def scaled(model: Model, x: Tensor) -> Tensor:
-    return x if model.divide_by == 1 else x / model.divide_by
-
-
 def repeated(vector: Tensor | None, times: int) -> Tensor | None:
     return vector if vector is None or times == 1 else vector.repeat_interleave(times, 0)
 
@@ -102,20 +104,20 @@ def halves(model: Model, code: Tensor) -> tuple[Tensor, Tensor]:
     return mean, log_variance
 
 
-def check_range(model: Model, x: Tensor, name: str) -> None:
-    """A compiled step cannot read values, so all the data is checked before it."""
-    if model.likelihood not in ("bernoulli", "categorical") or not _checks.readable():
-        return
-    values = _checks.plain(x.detach())
-    low, high = (bound / model.divide_by for bound in value_range(values))
+def check_data(model: Model, data: Tree, name: str) -> None:
+    check_values(model, _conditioning.check(model, data, name), name)
+
+
+def check_values(model: Model, x: Tensor, name: str) -> None:
+    """Refuse values to which the likelihood gives no probability."""
     if model.likelihood == "bernoulli":
-        if low < 0 or high > 1:
+        check_unit_range(model, x, name, "a Bernoulli likelihood", "likelihood='gaussian'")
+    if model.likelihood == "categorical" and _checks.readable():
+        values = _checks.plain(x.detach())
+        fractions = any(widen(scaled(model, block)).frac().any() for block in row_blocks(values))
+        low, high = (end / model.divide_by for end in value_range(values))
+        if fractions or low < 0 or high >= model.categories:
             raise ValueError(
-                f"a Bernoulli likelihood needs values in [0, 1], but `{name}` has some from {low:g} to {high:g}; "
-                "rescale them (for uint8 images, with divide_by=255), or use likelihood='gaussian'"
+                f"a likelihood of {model.categories} `categories` needs whole numbers from 0 to "
+                f"{model.categories - 1}, but `{name}` has others; its values are from {low:g} to {high:g}"
             )
-    elif low < 0 or high >= model.categories or any(widen(scaled(model, b)).frac().any() for b in row_blocks(values)):
-        raise ValueError(
-            f"a likelihood of {model.categories} `categories` needs whole numbers from 0 to {model.categories - 1}, "
-            f"but `{name}` has others; its values are from {low:g} to {high:g}"
-        )

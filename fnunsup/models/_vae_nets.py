@@ -89,7 +89,6 @@ def with_encoder(model: Model, net: nn.Net, params: Tree, width: int) -> Model:
 
 def check_settings(model: Model) -> None:
     _checks.count("latent", model.latent)
-    _checks.within("divide_by", model.divide_by, 0, open_low=True)
     _checks.within("std", model.std, 0, open_low=True)
     if not callable(model.likelihood):
         _checks.choice("likelihood", model.likelihood, LIKELIHOODS)

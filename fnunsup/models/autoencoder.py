@@ -5,109 +5,101 @@ encoder's Jacobian at the uncorrupted x. The error is a mean over features. The 
 in use, without its weight.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from fnunsup import _checks, nn, optim, random
-from fnunsup._numerics import Scalar, cast, value_range
-from fnunsup.models._blockwise import blockwise, checked
-from fnunsup.models._changes import Change, changed, check_changes
-from fnunsup.nn.net import Layer
-from fnunsup.objectives import reconstruction
+from fnunsup import _checks, nn, objectives, optim, random
+from fnunsup._numerics import Scalar, cast
+from fnunsup.data.arrays import as_array
+from fnunsup.data.augment.combining import Augmentation
+from fnunsup.models._algorithms import with_check
+from fnunsup.models._autoencoder_nets import (
+    Model,
+    Params,
+    check_data,
+    decode,
+    encode,
+    error,
+    init,
+    mlp,
+    reconstruct,
+    round_trip,
+)
+from fnunsup.models._inputs import (
+    augmented,
+    check_augmentations,
+    scaled_floats,
+)
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
-from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.tree import Tree, summarized
+from fnunsup.train.protocol import Algorithm, Info
+from fnunsup.train.step import on_device_of
+
+__all__ = [
+    "Model",
+    "Params",
+    "algorithm",
+    "decode",
+    "encode",
+    "error",
+    "evaluate",
+    "init",
+    "loss",
+    "mlp",
+    "reconstruct",
+]
 
 
-class Model(NamedTuple):
-    """The decoder gives the shape of the data: values for `loss="mse"`, and logits for "cross_entropy".
-
-    Each batch is divided by `divide_by`, so that uint8 images need no float copy: use 255.
-    """
-
-    encoder: nn.Net
-    decoder: nn.Net
-    loss: str = "mse"
-    divide_by: float = 1
-
-
-@summarized
-class Params(NamedTuple):
-    encoder: Tree
-    decoder: Tree
-
-
-def mlp(
-    features: int | Sequence[int],
-    hidden: Sequence[int],
-    latent: int,
+def loss(
+    model: Model,
+    params: Params,
+    key: Key,
+    batch: Tensor,
     *,
-    loss: str = "mse",
-    code_activation: Layer | None = None,
-    divide_by: float = 1,
-    **layers: Any,
-) -> Model:
-    """An MLP encoder and its mirror image, which are linear if `hidden` is empty.
-
-    `features` is the width of a row, or its shape, such as (1, 28, 28). `layers` are options of `nn.mlp`.
-    """
-    shape = _checks.widths("features", features if isinstance(features, Sequence) else [features])
-    sizes = [math.prod(shape), *_checks.widths("hidden", hidden), _checks.count("latent", latent)]
-    _checks.choice("loss", loss, reconstruction.LOSSES)
-    _checks.within("divide_by", divide_by, 0, open_low=True)
-
-    def flatten(x: Tensor) -> Tensor:
-        if list(x.shape[1:]) != shape:
-            raise ValueError(f"the model was built for `features` of shape {shape}, but rows have {list(x.shape[1:])}")
-        return x.flatten(1)
-
-    encoder = nn.sequential(flatten, nn.mlp(sizes, **layers), *([] if code_activation is None else [code_activation]))
-    decoder = nn.sequential(nn.mlp(sizes[::-1], **layers), lambda output: output.unflatten(-1, shape))
-    return Model(encoder, decoder, loss, divide_by)
+    corrupt: Augmentation | None = None,
+    augment: Augmentation | None = None,
+    **penalties: Any,
+) -> tuple[Tensor, Info, Params]:
+    """The training loss of each row, its parts, and the networks' new state. The options are `algorithm`'s."""
+    augment_key, corrupt_key, encoder_key, decoder_key, *penalty_keys = random.split(on_device_of(key, batch), 6)
+    x = augmented(augment, augment_key, scaled_floats(model, batch))
+    code, encoder = nn.forward(model.encoder, params.encoder, augmented(corrupt, corrupt_key, x), encoder_key)
+    output, decoder = nn.forward(model.decoder, params.decoder, code, decoder_key)
+    errors = objectives.reconstruction_error(output, x, model.loss)
+    info = _penalties(model, params, x, code, *penalty_keys, **penalties)
+    losses = sum((cast(penalties[name], errors) * value for name, value in info.items()), errors)
+    return losses, {"error": errors, **info}, Params(encoder, decoder)
 
 
-def init(model: Model, key: Key) -> Params:
-    encoder_key, decoder_key = random.split(key)
-    return Params(model.encoder.init(encoder_key), model.decoder.init(decoder_key))
-
-
-def encode(model: Model, params: Params, x: Any) -> Tensor:
-    """The code of each row."""
-    return blockwise(lambda x: model.encoder.apply(params.encoder, scaled(model, x)), checked(x))
-
-
-def decode(model: Model, params: Params, z: Any) -> Tensor:
-    """The rows that codes stand for, in the units of the data over `divide_by`."""
-    return blockwise(lambda z: _mean(model, model.decoder.apply(params.decoder, z)), checked(z, "z"), width=64)
-
-
-def reconstruct(model: Model, params: Params, x: Any) -> Tensor:
-    """`decode` of `encode`."""
-    return blockwise(lambda x: _mean(model, _output(model, params, scaled(model, x))), checked(x))
-
-
-def error(model: Model, params: Params, x: Any) -> Tensor:
-    """The reconstruction error of each row, as a mean over its features."""
-    return blockwise(lambda x: _error(model, params, *[scaled(model, x)] * 2), checked(x))
+def evaluate(
+    model: Model, params: Params, key: Key, data: Any, *, corrupt: Augmentation | None = None, **penalties: Any
+) -> Info:
+    """In inference mode: the "error" of each clean row, its penalties, and with `corrupt` its "denoising_error"."""
+    x = as_array(data, "held_out")
+    check_data(model, x, "held_out")
+    x = scaled_floats(model, x)
+    corrupt_key, signs_key = random.split(on_device_of(key, x))
+    code = model.encoder.apply(params.encoder, x)
+    outputs = {"error": model.decoder.apply(params.decoder, code)}
+    if corrupt is not None:
+        outputs["denoising_error"] = round_trip(model, params, corrupt(corrupt_key, x))
+    errors = {name: objectives.reconstruction_error(output, x, model.loss) for name, output in outputs.items()}
+    return errors | _penalties(model, params, x, code, signs_key, None, **penalties)
 
 
 def algorithm(
     model: Model,
     optimizer: optim.Optimizer,
     *,
-    corrupt: Change | None = None,
-    augment: Change | None = None,
+    corrupt: Augmentation | None = None,
+    augment: Augmentation | None = None,
     sparsity: Scalar | None = None,
     activity: Scalar | None = None,
     contraction: Scalar | None = None,
     gradient: Gradient = mean_gradient,
 ) -> Algorithm:
-    """Train to reconstruct. Held-out data gets "error" on clean rows, and with `corrupt` also "denoising_error".
+    """Train to reconstruct.
 
     Args:
         corrupt: `fn(key, x)`, which changes the input and not the target.
@@ -116,77 +108,48 @@ def algorithm(
         activity: The wanted mean of each unit of a code in [0, 1].
         contraction: The weight of the encoder's squared Jacobian, estimated without bias in one backward pass.
     """
-    weights = {name: w for name, w in {"sparsity": sparsity, "contraction": contraction}.items() if w is not None}
-    for name, weight in weights.items():
-        _checks.within(name, weight, 0)
+    for name, weight in ("sparsity", sparsity), ("contraction", contraction):
+        if weight is not None:
+            _checks.within(name, weight, 0)
     if activity is not None:
         _checks.within("activity", activity, 0, 1, open_low=True)
         if sparsity is None:
             raise ValueError("`activity` is the target of the sparsity penalty; give that a weight with `sparsity`")
-    check_changes(corrupt=corrupt, augment=augment)
+    check_augmentations(corrupt=corrupt, augment=augment)
+    penalties = {"sparsity": sparsity, "activity": activity, "contraction": contraction}
 
-    def penalties(params: Params, key: Key, x: Tensor, code: Tensor, encoder_key: Key | None) -> Info:
-        info = {}
-        if activity is not None:
-            info["sparsity"] = reconstruction.kl_sparsity(code, activity).expand(len(x))
-        elif sparsity is not None:
-            info["sparsity"] = reconstruction.l1_sparsity(code)
-        if contraction is not None:
-            signs = 2 * random.bernoulli(key, 0.5, code.shape).to(code.dtype) - 1
-            info["contraction"] = reconstruction.contraction(
-                lambda x: nn.forward(model.encoder, params.encoder, x, encoder_key)[0], x, signs
-            )
-        return info
+    def autoencoder(params: Params, key: Key, batch: Tensor) -> tuple[Tensor, Info, Params]:
+        return loss(model, params, key, batch, corrupt=corrupt, augment=augment, **penalties)
 
-    def loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Params]:
-        augment_key, corrupt_key, encoder_key, decoder_key, signs_key, jacobian_key = random.split(key, 6)
-        x = changed(augment, augment_key, scaled(model, x))
-        code, encoder = nn.forward(model.encoder, params.encoder, changed(corrupt, corrupt_key, x), encoder_key)
-        output, decoder = nn.forward(model.decoder, params.decoder, code, decoder_key)
-        errors = reconstruction.reconstruction_error(output, x, model.loss)
-        info = penalties(params, signs_key, x, code, jacobian_key)
-        losses = sum((cast(weights[name], errors) * value for name, value in info.items()), errors)
-        return losses, {"error": errors, **info}, Params(encoder, decoder)
-
-    def evaluate(params: Params, key: Key, x: Tensor) -> Info:
-        check_data(model, x, "held_out")
-        (corrupt_key, signs_key), x = random.split(key), scaled(model, x)
-        code = model.encoder.apply(params.encoder, x)
-        info = {"error": reconstruction.reconstruction_error(model.decoder.apply(params.decoder, code), x, model.loss)}
-        if corrupt is not None:
-            info["denoising_error"] = _error(model, params, corrupt(corrupt_key, x), x)
-        return info | penalties(params, signs_key, x, code, None)
-
-    descent = descend(loss, lambda key, data: init(model, key), optimizer, gradient=gradient, evaluate=evaluate)
-
-    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
-        check_data(model, data, "data")
-        return descent.init(key, data, params)
-
-    return descent._replace(init=start)
+    descent = descend(
+        autoencoder,
+        lambda key, data: init(model, key),
+        optimizer,
+        gradient=gradient,
+        evaluate=lambda params, key, data: evaluate(model, params, key, data, corrupt=corrupt, **penalties),
+    )
+    return with_check(descent, lambda data: check_data(model, data, "data"))
 
 
-def scaled(model: Model, x: Tensor) -> Tensor:
-    """A batch as the encoder takes it."""
-    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
-    return x if model.divide_by == 1 else x / model.divide_by
-
-
-def check_data(model: Model, x: Tensor, name: str) -> None:
-    _checks.one_array(name, x)
-    if model.loss == "cross_entropy" and _checks.readable():
-        bounds = torch.tensor(value_range(_checks.plain(x).detach()), dtype=torch.float64)
-        remedy = "rescale them (for uint8 images, with divide_by=255), or use loss='mse'"
-        reconstruction.check_unit_range(name, bounds / model.divide_by, "the cross-entropy", remedy)
-
-
-def _output(model: Model, params: Params, x: Tensor) -> Tensor:
-    return model.decoder.apply(params.decoder, model.encoder.apply(params.encoder, x))
-
-
-def _error(model: Model, params: Params, given: Tensor, wanted: Tensor) -> Tensor:
-    return reconstruction.reconstruction_error(_output(model, params, given), wanted, model.loss)
-
-
-def _mean(model: Model, output: Tensor) -> Tensor:
-    return output.sigmoid() if model.loss == "cross_entropy" else output
+def _penalties(
+    model: Model,
+    params: Params,
+    x: Tensor,
+    code: Tensor,
+    signs_key: Key,
+    encoder_key: Key | None,
+    sparsity: Scalar | None = None,
+    activity: Scalar | None = None,
+    contraction: Scalar | None = None,
+) -> Info:
+    """Each penalty that has a weight, without it."""
+    info = {}
+    if sparsity is not None:
+        value = objectives.l1_sparsity(code) if activity is None else objectives.kl_sparsity(code, activity)
+        info["sparsity"] = value.expand(len(x))
+    if contraction is not None:
+        signs = 2 * random.bernoulli(signs_key, 0.5, code.shape).to(code.dtype) - 1
+        info["contraction"] = objectives.contraction(
+            lambda x: nn.forward(model.encoder, params.encoder, x, encoder_key)[0], x, signs
+        )
+    return info

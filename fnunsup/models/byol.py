@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fnunsup import nn, objectives, optim, random
-from fnunsup.models import _siamese
-from fnunsup.models._siamese import Views, encode
+from fnunsup.models import _encoders, _siamese
+from fnunsup.models._encoders import encode
+from fnunsup.models._siamese import Views
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, mean_gradient
@@ -47,17 +48,17 @@ def with_head(encoder: nn.Net, features: int, *, hidden: int = 256, width: int =
 
 
 def init(model: Model, key: Key) -> Params:
-    online = _siamese.init(model, key)
+    online = _encoders.init(model, key)
     return Params(*online, model.predictor.init(random.fold_in(key, 0)), _siamese.start_target(online, key))
 
 
 def loss(
-    model: Model, params: Params, key: Key, x: Tensor, augment: Views, *, training: bool = True
+    model: Model, params: Params, key: Key, batch: Tensor, augment: Views, *, training: bool = True
 ) -> tuple[Tensor, Info, Params]:
     """The loss of each row, the "similarity" and "spread" of its codes, and the online networks' new state."""
     view_key, *keys = random.split(key, 4)
     online_key, predictor_key, target_key = keys if training else [None] * 3
-    both, rows = torch.cat(_siamese.views(model, augment, view_key, x)), len(x)
+    both, rows = torch.cat(_siamese.views(model, augment, view_key, batch)), len(batch)
     codes, online = _siamese.project(model, params, both, online_key)
     predictions, predictor = nn.forward(model.predictor, params.predictor, codes, predictor_key)
     targets = _siamese.project(model, params.buffers["target"], both, target_key)[0]
@@ -72,8 +73,8 @@ def algorithm(
 ) -> Algorithm:
     """Train on two views from `augment`. After each step the target keeps the share `decay`, a number or a schedule."""
 
-    def byol(params: Params, key: Key, x: Tensor, training: bool = True) -> tuple[Tensor, Info, Params]:
-        return loss(model, params, key, x, augment, training=training)
+    def byol(params: Params, key: Key, batch: Tensor, training: bool = True) -> tuple[Tensor, Info, Params]:
+        return loss(model, params, key, batch, augment, training=training)
 
     online = _siamese.descent(byol, None, optimizer, augment, gradient)
     return _siamese.with_target(online, lambda key, data: init(model, key), decay)

@@ -5,6 +5,7 @@ classes numbered from 0. The metrics are "loss" and "accuracy", and on held-out 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -13,6 +14,15 @@ from torch import Tensor
 from fnunsup import _checks, _describe, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.data import as_tensors
+from fnunsup.data.arrays import as_array
+from fnunsup.data.augment.combining import Augmentation
+from fnunsup.models._encoders import ROWS_AT_ONCE, check_model, checked_encoder, on_features
+from fnunsup.models._inputs import (
+    augmented,
+    blockwise,
+    check_augmentations,
+    scaled,
+)
 from fnunsup.objectives.classification import check_labels, class_cross_entropy
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
@@ -23,15 +33,14 @@ from fnunsup.tree import Tree, summarized
 Batch: TypeAlias = tuple[Tensor, Tensor]
 ClassWeights: TypeAlias = str | Sequence[Scalar] | Tensor | None
 
-_ROWS_AT_ONCE = 256
-
 
 class Model(NamedTuple):
-    """The head turns the encoder's output into [rows, classes] logits."""
+    """The head turns the encoder's output into [rows, classes] logits. Use the `divide_by` of its pretraining."""
 
     encoder: nn.Net
     head: nn.Net
     classes: int
+    divide_by: float = 1
 
 
 @summarized
@@ -43,10 +52,12 @@ class Params(NamedTuple):
     buffers: dict[str, Tensor]
 
 
-def with_head(encoder: nn.Net, features: int, classes: int, *, dtype: torch.dtype | None = None) -> Model:
+def with_head(
+    encoder: nn.Net, features: int, classes: int, *, divide_by: float = 1, dtype: torch.dtype | None = None
+) -> Model:
     """A linear head on an encoder that gives [rows, features]."""
     classes = _checks.count("classes", classes, minimum=2)
-    return Model(encoder, nn.linear(features, classes, dtype=dtype), classes)
+    return Model(checked_encoder(encoder), on_features(features, classes, dtype=dtype), classes, divide_by)
 
 
 def init(model: Model, key: Key, encoder: Tree = None) -> Params:
@@ -59,7 +70,7 @@ def init(model: Model, key: Key, encoder: Tree = None) -> Params:
 
 def logits(model: Model, params: Params, x: Any) -> Tensor:
     """In inference mode, a few rows at a time."""
-    return _logits(model, params, as_tensors(x, "x"))
+    return _logits(model, params, as_array(x, "x"))
 
 
 def probabilities(model: Model, params: Params, x: Any) -> Tensor:
@@ -70,9 +81,13 @@ def predict(model: Model, params: Params, x: Any) -> Tensor:
     return logits(model, params, x).argmax(1)
 
 
-def loss(model: Model, params: Params, key: Key, batch: Batch, frozen: bool = False) -> tuple[Tensor, Info, Params]:
+def loss(
+    model: Model, params: Params, key: Key, batch: Batch, *, frozen: bool = False, augment: Augmentation | None = None
+) -> tuple[Tensor, Info, Params]:
     """The weighted loss of each row, whether it is right, and the networks' new state."""
-    (x, y), (encoder_key, head_key) = batch, random.split(key)
+    augment_key, layer_key = random.split(key)
+    encoder_key, head_key = random.split(layer_key)
+    x, y = augmented(augment, augment_key, scaled(model, batch[0])), batch[1]
     code, encoder = nn.forward(model.encoder, params.encoder, x, None if frozen else encoder_key)
     scores, head = nn.forward(model.head, params.head, code, head_key)
     losses = class_cross_entropy(scores, y, params.buffers["class_weights"])
@@ -81,7 +96,7 @@ def loss(model: Model, params: Params, key: Key, batch: Batch, frozen: bool = Fa
 
 def evaluate(model: Model, params: Params, key: Key, data: Batch) -> Info:
     """Each row's loss and accuracy in inference mode, and the mean recall of the classes that occur."""
-    x, y = _pair(model, data, "held_out")
+    x, y = _pair(model, as_tensors(data, "held_out"), "held_out")
     scores = _logits(model, params, x)
     right = (scores.argmax(1) == y).double()
     counts = _counts(model, y)
@@ -99,7 +114,7 @@ def algorithm(
     class_weights: ClassWeights = None,
     frozen: bool = False,
     encoder_rate: Scalar | None = None,
-    augment: Callable[[Key, Tensor], Tensor] | None = None,
+    augment: Augmentation | None = None,
     gradient: Gradient = mean_gradient,
 ) -> Algorithm:
     """Train on pairs (x, y). To start from a pretrained encoder, give `fit` or `sweep` the params from `init`.
@@ -110,7 +125,9 @@ def algorithm(
         encoder_rate: The encoder's learning rate as a share of the head's.
         augment: `fn(key, x)`, applied to each training batch.
     """
+    check_model(model)
     weights_of = _weigher(model, class_weights)
+    check_augmentations(augment=augment)
     if not isinstance(frozen, bool):
         raise TypeError(f"`frozen` must be True or False, not {type(frozen).__name__}; in a sweep, put it in `static`")
     if encoder_rate is not None:
@@ -118,23 +135,14 @@ def algorithm(
         optimizer = optim.chain(optimizer, _slowed_encoder(encoder_rate))
 
     def weighted_cross_entropy(params: Params, key: Key, batch: Batch) -> tuple[Tensor, Info, Params]:
-        (x, y), (augment_key, net_key) = batch, random.split(key)
-        return loss(model, params, net_key, (augment(augment_key, x) if augment else x, y), frozen)
+        return loss(model, params, key, batch, frozen=frozen, augment=augment)
 
-    descent = descend(
-        weighted_cross_entropy,
-        None,
-        optimizer,
-        wrt="head" if frozen else None,
-        gradient=gradient,
-        evaluate=lambda params, key, data: evaluate(model, params, key, data),
-    )
+    wrt, held_out = "head" if frozen else None, partial(evaluate, model)
+    descent = descend(weighted_cross_entropy, None, optimizer, wrt=wrt, gradient=gradient, evaluate=held_out)
 
     def start(key: Key, data: Batch, params: Params | None = None) -> State:
         if params is not None and not isinstance(params, Params):
-            raise TypeError(
-                "`params` must be a classifier's; make them with classifier.init(model, key, encoder_params)"
-            )
+            raise TypeError("`params` must be a classifier's; make them with classifier.init(model, key, encoder)")
         weights = weights_of(_counts(model, _pair(model, data, "data")[1]))
         params = init(model, key) if params is None else params
         return descent.init(key, data, params._replace(buffers={"class_weights": weights.float()}))
@@ -149,9 +157,7 @@ def _weigher(model: Model, class_weights: ClassWeights) -> Callable[[Tensor], Te
         _checks.choice("class_weights", class_weights, ["balanced"])
     given: Any = [1.0] * model.classes if balanced or class_weights is None else class_weights
     if isinstance(given, dict) or not hasattr(given, "__len__") or len(given) != model.classes:
-        raise ValueError(
-            f"`class_weights` must be 'balanced' or a list with a weight for each of {model.classes} classes"
-        )
+        raise ValueError(f"`class_weights` must be 'balanced' or list a weight for each of {model.classes} classes")
     for weight in given:
         _checks.within("class_weights", weight, 0, open_low=True)
 
@@ -171,8 +177,10 @@ def _slowed_encoder(rate: Scalar) -> optim.Optimizer:
 
 
 def _logits(model: Model, params: Params, x: Tensor) -> Tensor:
-    codes = (model.encoder.apply(params.encoder, rows) for rows in x.split(_ROWS_AT_ONCE))
-    return torch.cat([model.head.apply(params.head, code) for code in codes])
+    def block(x: Tensor) -> Tensor:
+        return model.head.apply(params.head, model.encoder.apply(params.encoder, scaled(model, x)))
+
+    return blockwise(block, x, rows=ROWS_AT_ONCE)
 
 
 def _counts(model: Model, y: Tensor) -> Tensor:

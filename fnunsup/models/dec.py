@@ -18,9 +18,16 @@ from torch import Tensor
 
 from fnunsup import _checks, _shards, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast
+from fnunsup.data.arrays import as_array
+from fnunsup.data.augment.combining import Augmentation
 from fnunsup.models import autoencoder, kmeans
-from fnunsup.models._blockwise import blockwise, checked
-from fnunsup.models._changes import Change, changed, check_changes
+from fnunsup.models._autoencoder_nets import check_data
+from fnunsup.models._inputs import (
+    augmented,
+    blockwise,
+    check_augmentations,
+    scaled_floats,
+)
 from fnunsup.objectives.reconstruction import reconstruction_error
 from fnunsup.objectives.soft_clustering import cluster_kl, sharpened_targets, student_assignments
 from fnunsup.random import Key
@@ -50,7 +57,7 @@ def init(model: Model, key: Key, pretrained: autoencoder.Params, x: Any, k: int,
 def probabilities(model: Model, params: Params, x: Any) -> Float[Tensor, "rows k"]:
     """The soft assignments q."""
     return blockwise(
-        lambda x: _log_q(model, params.encoder, params.centers, autoencoder.scaled(model, x)).exp(), checked(x)
+        lambda x: _log_q(model, params.encoder, params.centers, scaled_floats(model, x)).exp(), as_array(x, "x")
     )
 
 
@@ -64,7 +71,7 @@ def algorithm(
     optimizer: optim.Optimizer,
     *,
     interval: Scalar = 140,
-    augment: Change | None = None,
+    augment: Augmentation | None = None,
     reconstruction: Scalar | None = None,
 ) -> Algorithm:
     """Refine the `params` from `init`. Targets come from the clean rows, with the encoder in inference mode.
@@ -76,7 +83,7 @@ def algorithm(
             as it was, and no longer matches the encoder.
     """
     _checks.within("interval", interval, 1)
-    check_changes(augment=augment)
+    check_augmentations(augment=augment)
     if reconstruction is not None:
         _checks.within("reconstruction", reconstruction, 0)
 
@@ -92,20 +99,22 @@ def algorithm(
         return losses, info, params._replace(encoder=encoder, decoder=decoder)
 
     def loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Params]:
-        (augment_key, *keys), x, old = random.split(key, 3), autoencoder.scaled(model, x), params.buffers
+        augment_key, *keys = random.split(key, 3)
+        x, old, live = scaled_floats(model, x), params.buffers, (params.encoder, params.centers)
         due = old["age"] >= interval
-        frozen = tree.map(lambda a, b: torch.where(due, a.detach(), b), (params.encoder, params.centers), old["frozen"])
+        frozen = tree.map(lambda new, kept: torch.where(due, new.detach(), kept), live, old["frozen"])
         log_q = _log_q(model, frozen[0], frozen[1], x)
         share = (_shards.whole(len(x)) / old["rows"].double()).clamp(max=1)
         frequencies = torch.lerp(old["frequencies"], _shards.gathered(log_q).double().exp().mean(0), share)
         params = params._replace(
             buffers={**old, "frozen": frozen, "age": torch.where(due, 0, old["age"]) + 1, "frequencies": frequencies}
         )
-        return scored(params, changed(augment, augment_key, x), sharpened_targets(log_q, frequencies), *keys)
+        return scored(params, augmented(augment, augment_key, x), sharpened_targets(log_q, frequencies), *keys)
 
     def evaluate(params: Params, key: Key, x: Tensor) -> Info:
-        autoencoder.check_data(model, x, "held_out")
-        x, (encoder, centers) = autoencoder.scaled(model, x), params.buffers["frozen"]
+        check_data(model, x, "held_out")
+        x = scaled_floats(model, x)
+        encoder, centers = params.buffers["frozen"]
         targets = sharpened_targets(_log_q(model, encoder, centers, x), params.buffers["frequencies"])
         return scored(params, x, targets, None, None)[1]
 
@@ -115,7 +124,7 @@ def algorithm(
     def start(key: Key, data: Tensor, params: Params | None = None) -> State:
         if not isinstance(params, Params):
             raise TypeError("DEC refines a trained autoencoder; pass params=dec.init(model, key, pretrained, x, k)")
-        autoencoder.check_data(model, data, "data")
+        check_data(model, data, "data")
         buffers = {
             "frozen": tree.map(torch.clone, (params.encoder, params.centers)),
             "age": torch.full((), 0, device=key.device),

@@ -16,7 +16,10 @@ from torch import Tensor
 from fnunsup import _checks, _describe, nn, objectives, optim, random
 from fnunsup._numerics import Scalar, cast
 from fnunsup.models import _conditioning
-from fnunsup.models._gan_nets import Model, Params, check_settings, cnn, generate, init, mlp, sample, sampler
+from fnunsup.models._gan_nets import Model, Params, averaged_generator, cnn, generate, init, mlp, sample
+from fnunsup.models._inputs import (
+    scaled,
+)
 from fnunsup.objectives.adversarial import LOSSES
 from fnunsup.random import Key
 from fnunsup.train.composition import alternate, map_params, repeat
@@ -41,7 +44,9 @@ def evaluate(
     samples = generate(model, params.generator, game_key, len(x), vector)
     real, fake = (_scores(model.critic, params.critic, rows, vector)[0] for rows in (x, samples))
     info = {"value": -_losses(loss)[0](real, fake), "accuracy": _accuracy(real, fake, loss)}
-    return info | (judge(generate(model, sampler(params), judge_key, len(x), vector), x) if judge else {})
+    if judge is not None:
+        info |= judge(generate(model, averaged_generator(params), judge_key, len(x), vector), x)
+    return info
 
 
 def algorithm(
@@ -65,7 +70,7 @@ def algorithm(
         average: The decay of a moving average of the generator, which `sample` then uses.
         judge: `fn(samples, held_out_x)` gives a dict of further held-out metrics, such as mode coverage.
     """
-    check_settings(model)
+    _checks.count("latent", model.latent)
     of_critic, of_generator = _losses(loss)
     weights = {name: w for name, w in {"gradient_penalty": gradient_penalty, "r1": r1}.items() if w is not None}
     for name, weight in weights.items():
@@ -165,7 +170,7 @@ def _scores(
 
 def _rows(model: Model, data: Tree) -> tuple[Tensor, Tensor | None]:
     x, vector = _conditioning.split(model, data)
-    return x if model.divide_by == 1 else x / model.divide_by, vector
+    return scaled(model, x), vector
 
 
 def _accuracy(real: Tensor, fake: Tensor, loss: Loss) -> Tensor:

@@ -5,8 +5,8 @@ The params are those of `diffusion`, which hold the mean and scale of the traini
 fit `diffusion.algorithm(model.prior, ...)` to `encode(model, data)`; the result is the same.
 """
 
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 from fnunsup import optim, tree
 from fnunsup.data import as_tensors
 from fnunsup.data.arrays import to_tensor
-from fnunsup.models import _conditioning, _denoisers, diffusion
+from fnunsup.models import _conditioning, diffusion
+from fnunsup.models._inputs import blockwise, rows_at_once
 from fnunsup.models.diffusion import Params
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -47,8 +48,8 @@ def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None
     if model.conditional_autoencoder:
         vectors = _conditioning.for_rows(model.prior, condition, n, z.device)
         inputs += [] if vectors is None else [vectors.argmax(1) if model.prior.classes else vectors]
-    example = _in_chunks(model.decode, tree.take(inputs, slice(1)), 1)
-    return _in_chunks(model.decode, inputs, _denoisers.chunk_size(example.numel()))
+    example = _frozen(model.decode, *tree.take(inputs, slice(1)))
+    return blockwise(partial(_frozen, model.decode), *inputs, rows=rows_at_once(example.numel()))
 
 
 def evaluate(model: Model, params: Params, key: Key, data: Tree) -> Info:
@@ -75,7 +76,7 @@ def _encoded(model: Model, data: Tree, name: str) -> Tree:
     if model.conditional_autoencoder and vectors is None:
         raise ValueError("a `conditional_autoencoder` needs a prior with `classes` or `condition_size`")
     inputs = [x, data[1]] if model.conditional_autoencoder else [x]
-    z = _in_chunks(model.encode, inputs, _denoisers.chunk_size(math.prod(x.shape[1:])))
+    z = blockwise(partial(_frozen, model.encode), *inputs)
     if z.shape != (len(x), *model.prior.shape):
         raise ValueError(
             f"`encode` gave {tuple(z.shape)} for {len(x)} rows, but the prior is for codes of shape "
@@ -84,13 +85,9 @@ def _encoded(model: Model, data: Tree, name: str) -> Tree:
     return z if vectors is None else (z, data[1])
 
 
-def _in_chunks(fn: Callable[..., Any], inputs: list[Tensor], size: int) -> Tensor:
+def _frozen(fn: Callable[..., Any], *inputs: Tensor) -> Tensor:
     if isinstance(fn, torch.nn.Module) and any(layer.training for layer in fn.modules()):
         raise ValueError("the autoencoder is a module in training mode, where dropout and BatchNorm act; call .eval()")
-
-    def part(*chunks: Tensor) -> Tensor:
-        with torch.no_grad():  # a torch.nn autoencoder would keep the activations of every chunk
-            result = fn(*chunks)
-        return to_tensor(result[0] if isinstance(result, tuple) else result, "the autoencoder's output")
-
-    return torch.cat([part(*chunks) for chunks in zip(*(x.split(size) for x in inputs), strict=True)])
+    with torch.no_grad():  # a torch.nn autoencoder would keep the activations of every block
+        result = fn(*inputs)
+    return to_tensor(result[0] if isinstance(result, tuple) else result, "the autoencoder's output")

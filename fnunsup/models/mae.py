@@ -6,8 +6,8 @@ a trained token in each gap, and the "loss" is the mean squared error over the h
 A mask is given as `visible`: the numbers of the patches that are kept, [rows, count], in reading order from 0.
 """
 
-import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,20 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, nn, optim, random
+from fnunsup.data.arrays import as_array
+from fnunsup.data.augment.combining import Augmentation
 from fnunsup.models import _patches
-from fnunsup.models._blockwise import blockwise, checked
-from fnunsup.models._changes import Change, changed, check_changes
+from fnunsup.models._inputs import (
+    augmented,
+    blockwise,
+    check_augmentations,
+    scaled_floats,
+)
 from fnunsup.objectives.pretext import masked_mse
 from fnunsup.random import Key
-from fnunsup.train.descent import descend
+from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info
+from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree, summarized
 
 
@@ -69,7 +76,6 @@ def vit(
 ) -> Model:
     """Two transformers; the decoder is by default as wide as the encoder. `layers` are options of `nn.transformer`."""
     decoder_width = width if decoder_width is None else decoder_width
-    _checks.within("divide_by", divide_by, 0, open_low=True)
     encoder = nn.transformer(width, depth, heads, **layers)
     decoder = nn.transformer(decoder_width, decoder_depth, heads, **layers)
     return Model(encoder, decoder, shape, patch, width, decoder_width, divide_by)
@@ -85,13 +91,14 @@ def init(model: Model, key: Key) -> Params:
 
 def choose_visible(model: Model, key: Key, n: int, rate: float = 0.75) -> Int[Tensor, "n count"]:
     """For each of `n` images, the patches that are left when a uniform choice of `rate` of them is hidden."""
-    patches = _count(model)
+    patches = _patches.count(model.shape, model.patch)
     return random.bits(key, (n, patches)).argsort(1)[:, : _patches.visible_count(patches, "rate", rate)]
 
 
 def hidden_pixels(model: Model, visible: Tensor) -> Bool[Tensor, "rows channels height width"]:
     """True at each pixel that `visible` leaves out."""
-    return _images(model, _hidden(model, visible)[..., None].expand(-1, -1, model.shape[0] * model.patch**2))
+    hidden = _patches.hidden(visible, _patches.count(model.shape, model.patch))
+    return _images(model, hidden[..., None].expand(-1, -1, model.shape[0] * model.patch**2))
 
 
 def encode(model: Model, params: Params, x: Any) -> Float[Tensor, "rows width"]:
@@ -101,16 +108,13 @@ def encode(model: Model, params: Params, x: Any) -> Float[Tensor, "rows width"]:
         tokens = _nets(model)[0].apply(params.embedding, nn.patchify(_scaled(model, x), model.patch))
         return model.encoder.apply(params.encoder, tokens + params.positions).mean(1)
 
-    return blockwise(features, checked(x))
+    return blockwise(features, as_array(x, "x"))
 
 
 def reconstruct(model: Model, params: Params, x: Any, visible: Any) -> Tensor:
     """The images, over `divide_by`, with the model's prediction in place of each hidden patch."""
-    x, visible, patches = checked(x), checked(visible, "visible"), _count(model)
-    if visible.shape[:-1] != (len(x),) or visible.is_floating_point() or visible.dtype == torch.bool:
-        raise ValueError(f"`visible` must be patch numbers [{len(x)}, count], not {visible.dtype} {[*visible.shape]}")
-    if _checks.readable() and not 0 <= _checks.plain(visible).min() <= _checks.plain(visible).max() < patches:
-        raise ValueError(f"`visible` must hold patch numbers from 0 to {patches - 1}")
+    x, visible = as_array(x, "x"), as_array(visible, "visible")
+    _patches.check_visible(visible, len(x), _patches.count(model.shape, model.patch))
 
     def filled(x: Tensor, visible: Tensor) -> Tensor:
         x = _scaled(model, x)
@@ -120,38 +124,53 @@ def reconstruct(model: Model, params: Params, x: Any, visible: Any) -> Tensor:
     return blockwise(filled, x, visible.to(x.device, torch.long))
 
 
+def loss(
+    model: Model, params: Params, key: Key, batch: Tensor, *, rate: float = 0.75, augment: Augmentation | None = None
+) -> tuple[Tensor, Info, Params]:
+    """The loss of each image under a random mask, and the networks' new state."""
+    augment_key, mask_key, *layer_keys = random.split(on_device_of(key, batch), 4)
+    x = augmented(augment, augment_key, _scaled(model, batch))
+    losses, params = _errors(model, params, x, choose_visible(model, mask_key, len(x), rate), *layer_keys)
+    return losses, {}, params
+
+
+def evaluate(model: Model, params: Params, key: Key, data: Any, *, rate: float = 0.75) -> Info:
+    """The loss of each image under a random mask, in inference mode."""
+    x = _scaled(model, as_array(data, "held_out"))
+    visible = choose_visible(model, on_device_of(key, x), len(x), rate)
+    return {"loss": _errors(model, params, x, visible, None, None)[0]}
+
+
 def algorithm(
     model: Model,
     optimizer: optim.Optimizer,
     *,
     rate: float = 0.75,
     held_out_rate: float | None = None,
-    augment: Change | None = None,
+    augment: Augmentation | None = None,
+    gradient: Gradient = mean_gradient,
 ) -> Algorithm:
     """Train with `rate` of the patches hidden. Fix `held_out_rate` to compare several rates on one task.
 
     A rate sets the length of the encoder's input, so it is swept in `static`. `augment` is `fn(key, x)`.
     """
     held_out_rate = rate if held_out_rate is None else held_out_rate
-    _patches.visible_count(_count(model), "rate", rate)
-    _patches.visible_count(_count(model), "held_out_rate", held_out_rate)
-    check_changes(augment=augment)
+    patches = _patches.count(model.shape, model.patch)
+    _patches.visible_count(patches, "rate", rate)
+    _patches.visible_count(patches, "held_out_rate", held_out_rate)
+    check_augmentations(augment=augment)
 
-    def scored(params: Params, x: Tensor, visible: Tensor, *keys: Key | None) -> tuple[Tensor, Info, Params]:
-        patches = nn.patchify(x, model.patch)
-        prediction, params = _forward(model, params, patches, visible, *keys)
-        return masked_mse(prediction, patches, _hidden(model, visible)), {}, params
+    def mae(params: Params, key: Key, batch: Tensor) -> tuple[Tensor, Info, Params]:
+        return loss(model, params, key, batch, rate=rate, augment=augment)
 
-    def loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Params]:
-        augment_key, mask_key, *keys = random.split(key, 4)
-        x = changed(augment, augment_key, _scaled(model, x))
-        return scored(params, x, choose_visible(model, mask_key, len(x), rate), *keys)
+    held_out = partial(evaluate, model, rate=held_out_rate)
+    return descend(mae, lambda key, data: init(model, key), optimizer, gradient=gradient, evaluate=held_out)
 
-    def evaluate(params: Params, key: Key, x: Tensor) -> Info:
-        x = _scaled(model, x)
-        return {"loss": scored(params, x, choose_visible(model, key, len(x), held_out_rate), None, None)[0]}
 
-    return descend(loss, lambda key, data: init(model, key), optimizer, evaluate=evaluate)
+def _errors(model: Model, params: Params, x: Tensor, visible: Tensor, *keys: Key | None) -> tuple[Tensor, Params]:
+    patches = nn.patchify(x, model.patch)
+    prediction, params = _forward(model, params, patches, visible, *keys)
+    return masked_mse(prediction, patches, _patches.hidden(visible, patches.shape[1])), params
 
 
 def _forward(
@@ -177,16 +196,8 @@ def _scaled(model: Model, x: Tensor) -> Tensor:
     _checks.one_array("data", x)
     if x.shape[1:] != tuple(model.shape):
         raise ValueError(f"the model was built for images of `shape` {tuple(model.shape)}, not {tuple(x.shape[1:])}")
-    return x / model.divide_by
+    return scaled_floats(model, x)
 
 
 def _images(model: Model, patches: Tensor) -> Tensor:
     return nn.unpatchify(patches, model.patch, (model.shape[1], model.shape[2]))
-
-
-def _hidden(model: Model, visible: Tensor) -> Tensor:
-    return visible.new_ones(len(visible), _count(model), dtype=torch.bool).scatter(1, visible.long(), False)
-
-
-def _count(model: Model) -> int:
-    return math.prod(_patches.grid(model.shape, model.patch))

@@ -7,6 +7,7 @@ The metrics are "loss", in nats per hidden token, and "accuracy".
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,16 @@ from torch import Tensor
 
 from fnunsup import _checks, nn, optim, random
 from fnunsup._numerics import Scalar, row_blocks
-from fnunsup.models._blockwise import blockwise, checked
+from fnunsup.data.arrays import as_array
+from fnunsup.models._algorithms import with_check
+from fnunsup.models._inputs import (
+    blockwise,
+    rows_at_once,
+)
 from fnunsup.objectives.pretext import masked_cross_entropy, masked_mean
 from fnunsup.random import Key
-from fnunsup.train.descent import descend
-from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.descent import Gradient, descend, mean_gradient
+from fnunsup.train.protocol import Algorithm, Info
 from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree, summarized
 
@@ -87,53 +93,74 @@ def encode(model: Model, params: Params, tokens: Any) -> Float[Tensor, "rows tim
     def features(tokens: Tensor) -> Tensor:
         return model.encoder.apply(params.encoder, _nets(model)[0].apply(params.embedding, tokens))
 
-    return blockwise(features, _checked(model, tokens), width=16)
+    tokens = _checked(model, tokens)
+    return blockwise(features, tokens, rows=_rows_at_once(model, tokens))
 
 
 def logits(model: Model, params: Params, tokens: Any, hidden: Any) -> Float[Tensor, "rows time vocabulary"]:
     """What the model makes of each position once those in `hidden` are masked. Only there is it trained."""
-    masked = _masked(model, tokens, hidden)
-    return blockwise(lambda tokens, hidden: _forward(model, params, tokens, hidden, None)[0], *masked, width=16)
+    tokens, hidden = _masked(model, tokens, hidden)
+    return blockwise(lambda *own: _forward(model, params, *own)[0], tokens, hidden, rows=_rows_at_once(model, tokens))
 
 
 def fill(model: Model, params: Params, tokens: Any, hidden: Any) -> Int[Tensor, "rows time"]:
     """`tokens` with each `hidden` one replaced by the model's likeliest."""
 
     def filled(tokens: Tensor, hidden: Tensor) -> Tensor:
-        return torch.where(hidden, _forward(model, params, tokens, hidden, None)[0].argmax(2), tokens.long())
+        return torch.where(hidden, _forward(model, params, tokens, hidden)[0].argmax(2), tokens.long())
 
-    return blockwise(filled, *_masked(model, tokens, hidden), width=max(16, model.vocabulary // 16))
+    tokens, hidden = _masked(model, tokens, hidden)
+    return blockwise(filled, tokens, hidden, rows=_rows_at_once(model, tokens))
+
+
+def loss(model: Model, params: Params, key: Key, batch: Tensor, *, rate: Scalar = 0.15) -> tuple[Tensor, Info, Params]:
+    """The loss and accuracy of each row under a random mask, and the encoder's new state."""
+    mask_key, encoder_key = random.split(key)
+    return _scored(model, params, batch, choose_hidden(model, mask_key, batch, rate), encoder_key)
+
+
+def evaluate(model: Model, params: Params, key: Key, data: Any, *, rate: Scalar = 0.15) -> Info:
+    """The loss and accuracy of each row under a random mask, in inference mode."""
+    tokens = _checked(model, data, "held_out")
+    losses, info, _ = _scored(model, params, tokens, choose_hidden(model, key, tokens, rate), None)
+    return {"loss": losses, **info}
 
 
 def algorithm(
-    model: Model, optimizer: optim.Optimizer, *, rate: Scalar = 0.15, held_out_rate: Scalar | None = None
+    model: Model,
+    optimizer: optim.Optimizer,
+    *,
+    rate: Scalar = 0.15,
+    held_out_rate: Scalar | None = None,
+    gradient: Gradient = mean_gradient,
 ) -> Algorithm:
     """Train with a share `rate` of each row hidden. Fix `held_out_rate` to compare several rates on one task."""
     held_out_rate = rate if held_out_rate is None else held_out_rate
     _checks.within("rate", rate, 0, 1, open_low=True)
     _checks.within("held_out_rate", held_out_rate, 0, 1, open_low=True)
 
-    def scored(params: Params, tokens: Tensor, hidden: Tensor, key: Key | None) -> tuple[Tensor, Info, Params]:
-        output, params = _forward(model, params, tokens, hidden, key)
-        losses = masked_cross_entropy(output, tokens, hidden)
-        right = output.argmax(2) == tokens.long()
-        return losses, {"accuracy": masked_mean(right.to(losses.dtype), hidden)}, params
+    def masked_tokens(params: Params, key: Key, batch: Tensor) -> tuple[Tensor, Info, Params]:
+        return loss(model, params, key, batch, rate=rate)
 
-    def loss(params: Params, key: Key, tokens: Tensor) -> tuple[Tensor, Info, Params]:
-        mask_key, encoder_key = random.split(key)
-        return scored(params, tokens, choose_hidden(model, mask_key, tokens, rate), encoder_key)
+    held_out = partial(evaluate, model, rate=held_out_rate)
+    descent = descend(
+        masked_tokens, lambda key, data: init(model, key), optimizer, gradient=gradient, evaluate=held_out
+    )
+    return with_check(descent, lambda data: _checked(model, data, "data"))
 
-    def evaluate(params: Params, key: Key, tokens: Tensor) -> Info:
-        tokens = _checked(model, tokens, "held_out")
-        losses, info, _ = scored(params, tokens, choose_hidden(model, key, tokens, held_out_rate), None)
-        return {"loss": losses, **info}
 
-    descent = descend(loss, lambda key, data: init(model, key), optimizer, evaluate=evaluate)
+def _scored(
+    model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: Key | None
+) -> tuple[Tensor, Info, Params]:
+    output, params = _forward(model, params, tokens, hidden, key)
+    losses = masked_cross_entropy(output, tokens, hidden)
+    right = output.argmax(2) == tokens.long()
+    return losses, {"accuracy": masked_mean(right.to(losses.dtype), hidden)}, params
 
-    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
-        return descent.init(key, _checked(model, data, "data"), params)
 
-    return descent._replace(init=start)
+def _rows_at_once(model: Model, tokens: Tensor) -> int:
+    """A token becomes a vector, and then a logit for each of the vocabulary."""
+    return rows_at_once(tokens.shape[1] * max(16, model.vocabulary // 16))
 
 
 def _nets(model: Model) -> tuple[nn.Net, nn.Net, nn.Net]:
@@ -143,7 +170,9 @@ def _nets(model: Model) -> tuple[nn.Net, nn.Net, nn.Net]:
     return nn.embedding(vocabulary + 1, width), model.encoder, nn.linear(width, vocabulary)
 
 
-def _forward(model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: Key | None) -> tuple[Tensor, Params]:
+def _forward(
+    model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: Key | None = None
+) -> tuple[Tensor, Params]:
     embedding, _, head = _nets(model)
     embedded = embedding.apply(params.embedding, torch.where(hidden, model.vocabulary, tokens.long()))
     features, encoder = nn.forward(model.encoder, params.encoder, embedded, key)
@@ -153,7 +182,7 @@ def _forward(model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: 
 
 
 def _masked(model: Model, tokens: Any, hidden: Any) -> tuple[Tensor, Tensor]:
-    tokens, hidden = _checked(model, tokens), checked(hidden, "hidden")
+    tokens, hidden = _checked(model, tokens), as_array(hidden, "hidden")
     _checks.same_shape(tokens=tokens, hidden=hidden)
     if hidden.dtype != torch.bool:
         raise TypeError(f"`hidden` must be boolean, True where a token is hidden, not {hidden.dtype}")
@@ -161,7 +190,7 @@ def _masked(model: Model, tokens: Any, hidden: Any) -> tuple[Tensor, Tensor]:
 
 
 def _checked(model: Model, tokens: Any, name: str = "tokens") -> Tensor:
-    tokens = checked(tokens, name)
+    tokens = as_array(tokens, name)
     if tokens.ndim != 2 or tokens.is_floating_point():
         raise ValueError(f"`{name}` must be integer tokens [rows, time], not {tokens.dtype} {tuple(tokens.shape)}")
     for block in row_blocks(_checks.plain(tokens)) if _checks.readable() else ():

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fnunsup import _checks, _shards, nn, objectives, optim, random, tree
 from fnunsup._numerics import Scalar
-from fnunsup.models import _siamese
-from fnunsup.models._siamese import Views, encode
+from fnunsup.models import _encoders, _siamese
+from fnunsup.models._encoders import encode
+from fnunsup.models._siamese import Views
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, mean_gradient
@@ -57,7 +58,7 @@ def with_head(
 
 def init(model: Model, key: Key) -> Params:
     """The queue starts as random directions that belong to no group."""
-    online, size = _siamese.init(model, key), _checks.count("queue", model.queue)
+    online, size = _encoders.init(model, key), _checks.count("queue", model.queue)
     buffers = _siamese.start_target(online, key)
     dtype = next(x.dtype for x in tree.leaves(buffers) if x.is_floating_point())
     queue = random.normal(random.fold_in(key, 0), (size, model.width), dtype=dtype)
@@ -130,7 +131,7 @@ def algorithm(
     return _siamese.with_target(online, lambda key, data: init(model, key), decay)
 
 
-def _in_parts(model: Model, params: Tree, x: Tensor, key: Key | None, parts: int) -> tuple[Tensor, _siamese.Params]:
+def _in_parts(model: Model, params: Tree, x: Tensor, key: Key | None, parts: int) -> tuple[Tensor, _encoders.Params]:
     codes = []
     for i, rows in enumerate(x.tensor_split(parts)):
         own, params = _siamese.project(model, params, rows, None if key is None else random.fold_in(key, i))

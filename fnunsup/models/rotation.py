@@ -4,80 +4,83 @@ Each image is shown in all four quarter turns, and a linear head on the encoder'
 cross-entropy of the turn. The metrics are "loss" and "accuracy", which are log 4 and ¼ by chance.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from fnunsup import _checks, nn, optim, random
-from fnunsup.models._blockwise import blockwise, checked
-from fnunsup.models._changes import Change, changed, check_changes
+from fnunsup.data.arrays import as_array
+from fnunsup.data.augment.combining import Augmentation
+from fnunsup.models._encoders import Model, Params, checked_encoder, init, on_features
+from fnunsup.models._inputs import (
+    augmented,
+    blockwise,
+    check_augmentations,
+    scaled_floats,
+)
 from fnunsup.objectives.pretext import rotation_prediction
 from fnunsup.random import Key
-from fnunsup.train.descent import descend
+from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info
-from fnunsup.tree import Tree, summarized
+
+__all__ = ["Model", "Params", "algorithm", "encode", "evaluate", "init", "loss", "predict", "with_head"]
 
 
-class Model(NamedTuple):
-    """`encoder` takes square images to [n, features].
-
-    Each batch is divided by `divide_by`, so that uint8 images need no float copy: use 255.
-    """
-
-    encoder: nn.Net
-    features: int
-    divide_by: float = 1
-
-
-@summarized
-class Params(NamedTuple):
-    encoder: Tree
-    head: Tree
-
-
-def init(model: Model, key: Key) -> Params:
-    encoder_key, head_key = random.split(key)
-    return Params(model.encoder.init(encoder_key), _head(model).init(head_key))
+def with_head(encoder: nn.Net, features: int, *, divide_by: float = 1) -> Model:
+    """An encoder from square images to `features` outputs, and a linear head with a logit for each turn."""
+    return Model(checked_encoder(encoder), on_features(features, 4), divide_by)
 
 
 def encode(model: Model, params: Params, x: Any) -> Tensor:
     """The features of each image."""
-    return blockwise(lambda x: model.encoder.apply(params.encoder, x / model.divide_by), checked(x))
+    return blockwise(lambda x: model.encoder.apply(params.encoder, scaled_floats(model, x)), as_array(x, "x"))
 
 
 def predict(model: Model, params: Params, x: Any) -> Tensor:
     """The number of quarter turns counterclockwise, 0 to 3, by which each image seems to be off upright."""
-    return _head(model).apply(params.head, encode(model, params, x)).argmax(1)
+    return model.head.apply(params.head, encode(model, params, x)).argmax(1)
 
 
-def algorithm(model: Model, optimizer: optim.Optimizer, *, augment: Change | None = None) -> Algorithm:
+def loss(
+    model: Model, params: Params, key: Key, batch: Tensor, *, augment: Augmentation | None = None
+) -> tuple[Tensor, Info, Params]:
+    """The loss and accuracy of each image, and the networks' new state."""
+    _checks.one_array("data", batch)
+    augment_key, *layer_keys = random.split(key, 3)
+    return _scored(model, params, augmented(augment, augment_key, scaled_floats(model, batch)), *layer_keys)
+
+
+def evaluate(model: Model, params: Params, key: Key, data: Any) -> Info:
+    """The loss and accuracy of each image, in inference mode."""
+    losses, info, _ = _scored(model, params, scaled_floats(model, as_array(data, "held_out")), None, None)
+    return {"loss": losses, **info}
+
+
+def algorithm(
+    model: Model, optimizer: optim.Optimizer, *, augment: Augmentation | None = None, gradient: Gradient = mean_gradient
+) -> Algorithm:
     """Train on upright images. `augment` is `fn(key, x)`, applied before the turns."""
-    check_changes(augment=augment)
-    _checks.within("divide_by", model.divide_by, 0, open_low=True)
+    check_augmentations(augment=augment)
 
-    def scored(params: Params, x: Tensor, key: Key | None) -> tuple[Tensor, Info, Params]:
-        encoder = params.encoder
+    def rotation(params: Params, key: Key, batch: Tensor) -> tuple[Tensor, Info, Params]:
+        return loss(model, params, key, batch, augment=augment)
 
-        def classify(images: Tensor) -> Tensor:
-            nonlocal encoder
-            features, encoder = nn.forward(model.encoder, params.encoder, images, key)
-            return _head(model).apply(params.head, features)
-
-        losses, accuracy = rotation_prediction(classify, x)
-        return losses, {"accuracy": accuracy}, Params(encoder, params.head)
-
-    def loss(params: Params, key: Key, x: Tensor) -> tuple[Tensor, Info, Params]:
-        _checks.one_array("data", x)
-        augment_key, encoder_key = random.split(key)
-        return scored(params, changed(augment, augment_key, x / model.divide_by), encoder_key)
-
-    def evaluate(params: Params, key: Key, x: Tensor) -> Info:
-        _checks.one_array("held_out", x)
-        losses, info, _ = scored(params, x / model.divide_by, None)
-        return {"loss": losses, **info}
-
-    return descend(loss, lambda key, data: init(model, key), optimizer, evaluate=evaluate)
+    return descend(
+        rotation, lambda key, data: init(model, key), optimizer, gradient=gradient, evaluate=partial(evaluate, model)
+    )
 
 
-def _head(model: Model) -> nn.Net:
-    return nn.linear(_checks.count("features", model.features), 4)
+def _scored(
+    model: Model, params: Params, x: Tensor, encoder_key: Key | None, head_key: Key | None
+) -> tuple[Tensor, Info, Params]:
+    encoder, head = params
+
+    def classify(images: Tensor) -> Tensor:
+        nonlocal encoder, head
+        features, encoder = nn.forward(model.encoder, encoder, images, encoder_key)
+        logits, head = nn.forward(model.head, head, features, head_key)
+        return logits
+
+    losses, accuracy = rotation_prediction(classify, x)
+    return losses, {"accuracy": accuracy}, Params(encoder, head)

@@ -10,29 +10,23 @@
 function, so it batches over keys, params and guidance under `vmap`.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import Scalar, cast, safe_sqrt, widen
+from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.models import noise_schedules
+from fnunsup.models._sampler_steps import Steps, chosen_times, from_noise, reaches, step_weights
 from fnunsup.objectives import _arguments
 from fnunsup.objectives.denoising import TARGETS, convert_prediction
 from fnunsup.random import Key
 
 Denoise: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 Start: TypeAlias = Sequence[int] | Tensor
-Steps: TypeAlias = int | Sequence[int] | None
 Clip: TypeAlias = tuple[Scalar, Scalar] | None
-
-# A schedule that ends below the first ᾱ is entered at the second to predict noise. The linear one ends at 4e-5.
-_NO_SIGNAL, _ENOUGH_SIGNAL = 1e-5, 1e-3
-_MOST_SIGNAL = 0.02  # above this ᾱ, pure noise is a poor stand-in for x_t
 
 
 def ddpm(
@@ -46,7 +40,7 @@ def ddpm(
     clip: Clip = None,
 ) -> Tensor:
     """Ancestral sampling with the posterior's variance (Ho et al., 2020), by default through every time."""
-    return _walk(denoise, schedule, key, start, target, _times(schedule, steps, None), clip, eta=1.0)
+    return _walk(denoise, schedule, key, start, target, chosen_times(schedule, steps, None), clip, eta=1.0)
 
 
 def ddim(
@@ -64,7 +58,7 @@ def ddim(
     _checks.within("eta", eta, 0)
     if _checks.readable() and _checks.plain(torch.as_tensor(eta > 1)).any():
         raise ValueError("`eta` must be at most 1, or a step would add more noise than the next time has")
-    return _walk(denoise, schedule, key, start, target, _times(schedule, steps, 100), clip, eta=eta)
+    return _walk(denoise, schedule, key, start, target, chosen_times(schedule, steps, 100), clip, eta=eta)
 
 
 def dpm_solver(
@@ -82,7 +76,9 @@ def dpm_solver(
     It extrapolates the last two estimates of the data to the middle of each step in log SNR. Its
     times crowd near 0, where even ones would be too far apart in log SNR for that.
     """
-    return _walk(denoise, schedule, key, start, target, _times(schedule, steps, 25, power=2), clip, extrapolate=True)
+    return _walk(
+        denoise, schedule, key, start, target, chosen_times(schedule, steps, 25, power=2), clip, extrapolate=True
+    )
 
 
 def euler(velocity: Denoise, key: Key, start: Start, *, steps: int = 50, clip: Clip = None) -> Tensor:
@@ -125,25 +121,10 @@ def _walk(
     start_key, step_key = random.split(key)
     x = _started(start_key, start, clip)
     schedule = noise_schedules.checked(schedule, target).to(x.device)
-    times = torch.tensor(steps, device=x.device)
-    if not isinstance(start, Tensor):
-        if target == "eps":
-            # The error of such a denoiser is divided by √ᾱ, and noise is as good a start a little later.
-            # A step from a time to itself changes nothing.
-            usable = (schedule >= _ENOUGH_SIGNAL) | (schedule[-1] >= _NO_SIGNAL)
-            times = times.clamp(max=(usable.sum() - 1).clamp(min=0))
-        if (bounds := _arguments.bounds(schedule[steps[0]])) and bounds[1] > _MOST_SIGNAL:
-            message = f"sampling starts from pure noise at ᾱ = {bounds[1]:.2g}, where training still saw the data"
-            warnings.warn(f"{message}; use a schedule and `steps` that reach nearly 0", stacklevel=3)
-
+    times = torch.tensor(steps, device=x.device) if isinstance(start, Tensor) else from_noise(schedule, steps, target)
     kept = schedule[times]
-    signal, spread = safe_sqrt(kept), (1 - kept).sqrt()
-    fresh = eta * spread[1:] / spread[:-1] * safe_sqrt(1 - kept[:-1] / kept[1:])
-    carried = safe_sqrt((1 - kept[1:] - fresh.square()).clamp(min=0)) / spread[:-1]
-    of_x, of_estimate, of_noise = torch.stack([carried, signal[1:] - carried * signal[:-1], fresh]).to(x.dtype)
-    strides = kept.logit().diff()
-    # A stride of no or infinite length gives no slope, so the step after it is first-order.
-    reach = (strides[1:] / strides[:-1] / 2).nan_to_num(0, 0, 0).to(x.dtype)
+    of_x, of_estimate, of_noise = step_weights(kept, eta).to(x.dtype)
+    reach = reaches(kept).to(x.dtype)
 
     def estimated(x: Tensor, i: int) -> Tensor:
         output = denoise(x, times[i].repeat(len(x)))
@@ -172,16 +153,6 @@ def _flow(velocity: Denoise, key: Key, start: Start, steps: int, clip: Clip, *, 
         t = 1 - i / steps
         x = x - stride * (slope(x - stride / 2 * slope(x, t), t - stride / 2) if midpoint else slope(x, t))
     return _clipped(x, clip)
-
-
-def _times(schedule: Tensor, steps: Steps, default: int | None, power: float = 1) -> list[int]:
-    total = len(noise_schedules.checked(schedule))
-    if not isinstance(steps, Sequence):
-        return noise_schedules.timesteps(total, min(default or total, total) if steps is None else steps, power=power)
-    times = [_checks.count("steps", t, 0) for t in steps]
-    if not times or any(later >= earlier for earlier, later in pairwise([total, *times])):
-        raise ValueError(f"`steps` must be a count, or falling times from at most {total - 1}, not {steps}")
-    return times
 
 
 def _started(key: Key, start: Start, clip: Clip) -> Tensor:

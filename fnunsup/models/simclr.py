@@ -10,7 +10,8 @@ from torch import Tensor
 from fnunsup import _checks, objectives, optim
 from fnunsup._numerics import Scalar
 from fnunsup.models import _siamese
-from fnunsup.models._siamese import Model, Params, Views, encode, init, with_head
+from fnunsup.models._encoders import Model, Params, encode, init
+from fnunsup.models._siamese import Views, with_head
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info

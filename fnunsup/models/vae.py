@@ -5,13 +5,16 @@ their difference "elbo", in nats per row; "loss" alone depends on β, free bits 
 A conditional model (Sohn et al., 2015) gives the condition to both networks, and keeps the same prior.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from fnunsup import _checks, _describe, optim
 from fnunsup._numerics import Scalar
+from fnunsup.data.augment.combining import Augmentation
 from fnunsup.models import _conditioning
+from fnunsup.models._algorithms import with_check
+from fnunsup.models._inputs import check_augmentations, scaled
 from fnunsup.models._vae_codes import (
     Usage,
     decode,
@@ -24,12 +27,12 @@ from fnunsup.models._vae_codes import (
     usage,
     usage_of,
 )
-from fnunsup.models._vae_loss import bound, check_range, loss, scaled
+from fnunsup.models._vae_loss import bound, check_data, loss
 from fnunsup.models._vae_nets import Model, Params, check_settings, cnn, init, mlp, with_encoder
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
-from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.protocol import Algorithm, Info
 from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
@@ -61,7 +64,7 @@ def evaluate(
 
     Several `samples` add the importance-weighted "bound". "active_units" is one number for all the rows.
     """
-    check_range(model, _conditioning.check(model, data, "held_out"), "held_out")
+    check_data(model, data, "held_out")
     x, vector = _conditioning.split(model, data)
     losses, info, _ = bound(model, params, scaled(model, x), vector, on_device_of(key, x), samples=samples)
     if samples > 1:
@@ -79,7 +82,7 @@ def algorithm(
     anneal: Scalar = 0,
     free_bits: Scalar | None = None,
     samples: int = 1,
-    augment: Callable[[Key, Tensor], Tensor] | None = None,
+    augment: Augmentation | None = None,
     active_units: bool = False,
     wrt: str | Sequence[str] | None = None,
     gradient: Gradient = mean_gradient,
@@ -100,9 +103,10 @@ def algorithm(
     _checks.within("anneal", anneal, 0)
     _checks.within("free_bits", 0 if free_bits is None else free_bits, 0)
     samples = _checks.count("samples", samples)
+    check_augmentations(augment=augment)
 
     def negative_elbo(params: Params, key: Key, batch: Tree, beta: Scalar) -> tuple[Tensor, Info, Params]:
-        return loss(model, params, key, batch, beta, samples=samples, free_bits=free_bits, augment=augment)
+        return loss(model, params, key, batch, beta=beta, samples=samples, free_bits=free_bits, augment=augment)
 
     descent = descend(
         negative_elbo,
@@ -113,12 +117,7 @@ def algorithm(
         schedules={"beta": optim.warmup(beta, anneal)},
         evaluate=lambda params, key, x: evaluate(model, params, key, x, samples=samples, active_units=active_units),
     )
-
-    def start(key: Key, data: Tree, params: Params | None = None) -> State:
-        check_range(model, _conditioning.check(model, data), "data")
-        return descent.init(key, data, params)
-
     options = {"free_bits": free_bits, "samples": samples if samples > 1 else None, "augment": augment}
     plain = all(option is None for option in options.values())
     description = descent.description if plain else _describe.call("vae", descent, **options)
-    return descent._replace(init=start, description=description)
+    return with_check(descent, lambda data: check_data(model, data, "data"))._replace(description=description)

@@ -9,7 +9,8 @@ from torch import Tensor
 from fnunsup import objectives, optim
 from fnunsup._numerics import Scalar
 from fnunsup.models import _siamese
-from fnunsup.models._siamese import Model, Params, Views, encode, init, with_head
+from fnunsup.models._encoders import Model, Params, encode, init
+from fnunsup.models._siamese import Views, with_head
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info
 
@@ -20,7 +21,7 @@ def loss(
     model: Model,
     params: Params,
     key: Key,
-    x: Tensor,
+    batch: Tensor,
     augment: Views,
     *,
     invariance: Scalar = 25.0,
@@ -29,7 +30,7 @@ def loss(
     training: bool = True,
 ) -> tuple[Tensor, Info, Params]:
     """The loss of the batch, its unweighted terms with "similarity" and "spread", and the networks' new state."""
-    z1, z2, new = _siamese.codes(model, params, key, x, augment, training)
+    z1, z2, new = _siamese.codes(model, params, key, batch, augment, training)
     terms = objectives.vicreg_terms(z1, z2)
     return terms.weighted(invariance, variance, covariance), terms._asdict() | _siamese.agreement(z1, z2), new
 
@@ -46,7 +47,7 @@ def algorithm(
     """Train on two views from `augment(key, x)`, or from a pair of such functions."""
     weights = {"invariance": invariance, "variance": variance, "covariance": covariance}
 
-    def vicreg(params: Params, key: Key, x: Tensor, training: bool = True) -> tuple[Tensor, Info, Params]:
-        return loss(model, params, key, x, augment, training=training, **weights)
+    def vicreg(params: Params, key: Key, batch: Tensor, training: bool = True) -> tuple[Tensor, Info, Params]:
+        return loss(model, params, key, batch, augment, training=training, **weights)
 
     return _siamese.descent(vicreg, lambda key, data: init(model, key), optimizer, augment)

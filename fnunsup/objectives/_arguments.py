@@ -5,6 +5,8 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import Scalar
 
+_SLACK = 1e-3  # for rounding, as after resizing an image
+
 
 def tensors(**arguments: Tensor) -> None:
     """An array is not converted silently, because one that comes from a network has lost its gradient."""
@@ -39,3 +41,11 @@ def bounds(x: Tensor) -> tuple[float, float] | None:
         return None
     low, high = _checks.plain(x.detach()).aminmax()
     return low.item(), high.item()
+
+
+def unit_range(name: str, x: Tensor, needed_by: str, remedy: str) -> None:
+    """Outside [0, 1] a cross-entropy has no minimum, and training would run away."""
+    if (span := bounds(x)) and (span[0] < -_SLACK or span[1] > 1 + _SLACK):
+        raise ValueError(
+            f"{needed_by} needs values in [0, 1], but `{name}` has some from {span[0]:g} to {span[1]:g}; {remedy}"
+        )

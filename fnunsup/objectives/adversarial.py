@@ -19,8 +19,7 @@ def minimax(real_logits: Float[Tensor, " rows"], fake_logits: Float[Tensor, " ro
 
     Logits of shape [rows, 1] work too.
     """
-    _arguments.matching(real_logits=real_logits, fake_logits=fake_logits)
-    real, fake = _scores("real_logits", real_logits), _scores("fake_logits", fake_logits)
+    real, fake = _paired(real_logits, fake_logits)
     return -(F.softplus(-real, threshold=40) + F.softplus(fake, threshold=40))
 
 
@@ -34,8 +33,7 @@ def critic_loss(real_logits: Float[Tensor, " rows"], fake_logits: Float[Tensor, 
     _checks.choice("loss", loss, LOSSES)
     if loss in ("non_saturating", "minimax"):
         return -minimax(real_logits, fake_logits)
-    _arguments.matching(real_logits=real_logits, fake_logits=fake_logits)
-    real, fake = _scores("real_logits", real_logits), _scores("fake_logits", fake_logits)
+    real, fake = _paired(real_logits, fake_logits)
     return (1 - real).relu() + (1 + fake).relu() if loss == "hinge" else fake - real
 
 
@@ -88,6 +86,11 @@ def _squared_slopes(critic: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return scores.sum()
 
     return row_sums(widen(torch.func.grad(total_score)(x)).square())
+
+
+def _paired(real_logits: Tensor, fake_logits: Tensor) -> tuple[Tensor, Tensor]:
+    _arguments.matching(real_logits=real_logits, fake_logits=fake_logits)
+    return _scores("real_logits", real_logits), _scores("fake_logits", fake_logits)
 
 
 def _scores(name: str, logits: Tensor) -> Tensor:

@@ -4,19 +4,20 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fnunsup import _checks
 from fnunsup._numerics import widen
-from fnunsup.objectives import _nearest
+from fnunsup.objectives import _arguments, _nearest
 from fnunsup.objectives._run_ops import over_runs
 
 
 def kmeans_j(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows features"]) -> Tensor:
     """Each row's squared distance to its nearest centre. Their sum is J, to be minimised."""
-    return (widen(x) - widen(centers)[nearest_center(centers, x)]).square().sum(1)
+    nearest = nearest_center(centers, x)
+    return (widen(x) - widen(centers)[nearest]).square().sum(1)
 
 
 def nearest_center(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows features"]) -> Int[Tensor, " rows"]:
     """The index of each row's nearest centre, as float64 differences give it. The lowest index wins a tie."""
+    _arguments.tensors(centers=centers, x=x)
     if x.ndim != 2 or centers.shape[1:] != x.shape[1:] or not centers.numel():
         raise ValueError(
             f"`centers` and `x` must be [k, features] and [rows, features] with k ≥ 1, "
@@ -46,6 +47,6 @@ def em_bound(log_joint: Float[Tensor, "rows k"], q: Float[Tensor, "rows k"]) -> 
     `q` holds probabilities. The bound equals log p(x) when `q` is the posterior and is lower otherwise.
     States with q = 0 add nothing, even where `log_joint` is −∞.
     """
-    _checks.same_shape(log_joint=log_joint, q=q)
+    _arguments.matching(log_joint=log_joint, q=q)
     q, unused = widen(q), q == 0
     return (q * (torch.where(unused, 0, widen(log_joint)) - torch.where(unused, 1, q).log())).sum(-1)

@@ -39,8 +39,7 @@ def noise_prediction(
         raise ValueError(f"`t` must index `alpha_bar`, from 0 to {len(alpha_bar) - 1}, but spans {times}")
     given_dtype = x0.dtype if x0.is_floating_point() else noise.dtype
     x0, noise = widen(x0), widen(noise)
-    kept = widen(alpha_bar)[t.long()].reshape(-1, *[1] * (x0.ndim - 1))
-    signal, spread = safe_sqrt(kept).to(x0.dtype), safe_sqrt(1 - kept).to(x0.dtype)
+    signal, spread = _amplitudes(widen(alpha_bar)[t.long()], x0)
     prediction = denoise((signal * x0 + spread * noise).to(given_dtype), t)
     _arguments.matching(prediction=prediction, x0=x0)
     wanted = noise if target == "eps" else x0 if target == "x0" else signal * noise - spread * x0
@@ -97,8 +96,7 @@ def convert_prediction(prediction: Tensor, x_t: Tensor, alpha_bar: Scalar, *, so
             f"at `alpha_bar` = {int(source == 'x0')} a prediction of {source!r} only repeats `x_t`, "
             f"so it cannot give {target!r}; predict 'v'"
         )
-    kept = kept.reshape(-1, *[1] * (x_t.ndim - 1))
-    signal, spread = safe_sqrt(kept).to(x_t.dtype), safe_sqrt(1 - kept).to(x_t.dtype)
+    signal, spread = _amplitudes(kept, x_t)
     if source == "v":
         return signal * x_t - spread * prediction if target == "x0" else spread * x_t + signal * prediction
     if source == "eps":
@@ -125,3 +123,9 @@ def min_snr_weight(snr: Tensor, gamma: Scalar = 5.0, *, target: str = "eps") -> 
     if target == "eps":
         return torch.where(snr == 0, 1, capped / torch.where(snr == 0, 1, snr))
     return capped if target == "x0" else capped / (snr + 1)
+
+
+def _amplitudes(alpha_bar: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """√ᾱ and √(1 − ᾱ), ready to multiply the rows of `x`."""
+    kept = alpha_bar.reshape(-1, *[1] * (x.ndim - 1))
+    return safe_sqrt(kept).to(x.dtype), safe_sqrt(1 - kept).to(x.dtype)

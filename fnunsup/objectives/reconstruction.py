@@ -11,7 +11,6 @@ from fnunsup._numerics import Scalar, row_sums, widen
 from fnunsup.objectives import _arguments
 
 LOSSES = ("mse", "cross_entropy")
-_SLACK = 1e-3  # for rounding, as after resizing an image
 
 
 def reconstruction_error(output: Tensor, x: Float[Tensor, "rows *features"], loss: str = "mse") -> Tensor:
@@ -26,7 +25,7 @@ def reconstruction_error(output: Tensor, x: Float[Tensor, "rows *features"], los
     if loss == "mse":
         errors = (output - x).square()
     else:
-        check_unit_range("x", x, "the cross-entropy", "rescale them, or use loss='mse'")
+        _arguments.unit_range("x", x, "the cross-entropy", "rescale them, or use loss='mse'")
         errors = torch.nn.functional.softplus(output, threshold=40) - x * output
     return row_sums(errors) / x.shape[1:].numel()
 
@@ -46,7 +45,7 @@ def kl_sparsity(code: Float[Tensor, "rows *units"], target: Scalar) -> Tensor:
     _arguments.one_number("target", target)
     _checks.within("target", target, 0, 1, open_low=True)
     code = _shards.gathered(widen(code))
-    check_unit_range("code", code, "a target activity", "end the encoder with a sigmoid, or use the L1 penalty")
+    _arguments.unit_range("code", code, "a target activity", "end the encoder with a sigmoid, or use the L1 penalty")
     target = torch.as_tensor(target, dtype=code.dtype, device=code.device)
     # The floor keeps the value and gradient of a saturated unit finite.
     on, off = (share.mean(0).clamp(min=1e-12) for share in (code, 1 - code))
@@ -75,11 +74,3 @@ def contraction(
         return along(noise)
     units = torch.eye(code.shape[1:].numel(), dtype=code.dtype, device=code.device)
     return torch.func.vmap(along, chunk_size=32)(units.view(-1, *code.shape[1:])).sum(0)
-
-
-def check_unit_range(name: str, x: Tensor, needed_by: str, remedy: str) -> None:
-    """Outside [0, 1] a cross-entropy has no minimum, and training would run away."""
-    if (span := _arguments.bounds(x)) and (span[0] < -_SLACK or span[1] > 1 + _SLACK):
-        raise ValueError(
-            f"{needed_by} needs values in [0, 1], but `{name}` has some from {span[0]:g} to {span[1]:g}; {remedy}"
-        )

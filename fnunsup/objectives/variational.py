@@ -117,12 +117,7 @@ def log_likelihood(output: Tensor, x: Float[Tensor, "rows *features"], likelihoo
     output = widen(output)
     x = x.to(output.dtype)
     if likelihood == "bernoulli":
-        # Outside [0, 1] this has no maximum, and training would run away. The slack is for rounding.
-        if (span := _arguments.bounds(x)) and (span[0] < -1e-3 or span[1] > 1 + 1e-3):
-            raise ValueError(
-                f"a Bernoulli likelihood needs values in [0, 1], but `x` has some from {span[0]:g} to {span[1]:g}; "
-                "rescale them, or use likelihood='gaussian'"
-            )
+        _arguments.unit_range("x", x, "a Bernoulli likelihood", "rescale them, or use likelihood='gaussian'")
         return row_sums(x * output - F.softplus(output, threshold=40))
     return -0.5 * row_sums((x - output).square() + math.log(2 * math.pi))
 

@@ -228,6 +228,8 @@ def test_signals_sweep_and_params_are_saved(method, tmp_path):
         (lambda: train(moco.algorithm(small(moco)._replace(width=3), SGD, NOISE), X, 1), "`width` is 3"),
         (lambda: simclr.algorithm(small(simclr), SGD, augment.flip), "result of augment.flip"),
         (lambda: simclr.algorithm(small(simclr), SGD, [NOISE, NOISE]), "compose"),
+        (lambda: train(moco.algorithm(fu.nn.linear(6, 5), SGD, NOISE), X, 1), "make one with `with_head"),
+        (lambda: train(simclr.algorithm(small(simclr, features=7), SGD, NOISE), X, 1), "`features` is 7"),
         (lambda: simclr.with_head(torch.nn.Linear(6, 5), 5), "from_module"),
         (lambda: byol.algorithm(small(byol), SGD, NOISE, decay=1.1), "decay"),
         (lambda: train(moco.algorithm(small(moco), SGD, NOISE, splits=13), X, 1), "`splits` is 13"),

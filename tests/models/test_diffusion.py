@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.models import _denoisers, diffusion, latent_diffusion, noise_schedules, samplers, vae
+from fnunsup.models import _inputs, diffusion, latent_diffusion, noise_schedules, samplers, vae
 from tests.helpers import assert_close, assert_equal, normal, run_script
 from tests.models.exact_denoisers import PLANE
 
@@ -127,7 +127,7 @@ def test_sampling_batches_over_seeds_and_does_not_depend_on_chunks(target, sampl
 
     keys = fu.random.split(KEY)
     batched = torch.func.vmap(sample)(fu.tree.stack([run.params for run in runs]), keys)
-    monkeypatch.setattr(_denoisers, "_ROWS_AT_ONCE", 3)
+    monkeypatch.setattr(_inputs, "_ROWS_AT_ONCE", 3)
     assert_close(batched, torch.stack([sample(run.params, key) for run, key in zip(runs, keys, strict=True)]))
 
 
@@ -190,7 +190,7 @@ def sample(model, *condition, **options):
             lambda: diffusion.mlp(2, [4], target="eps", schedule=noise_schedules.zero_terminal_snr(PLAIN.schedule)),
             "use 'v'",
         ),
-        (lambda: diffusion.unet((64,), [4]), r"`shape` must be \(channels"),
+        (lambda: diffusion.unet((64,), [4]), "`shape` is that of one row"),
         (lambda: fit(PLAIN._replace(shape=2), X), "`shape` must be that of one example"),
         (lambda: fit(PLAIN, X[:, :1]), r"examples of shape \(2,\), but `data`"),
         (lambda: fit(PLAIN, (X, Y)), "takes one array"),

@@ -30,7 +30,7 @@ def test_the_loss_is_the_cross_entropy_of_each_turn():
 
 def test_it_learns_which_way_is_up_and_carries_batch_statistics():
     x = 0.3 * normal(0, 200, 1, 3, 3) + torch.tensor([[2.0], [1], [0]])
-    model = rotation.Model(nn.sequential(nn.flatten, nn.batch_norm(9)), 9)
+    model = rotation.with_head(nn.sequential(nn.flatten, nn.batch_norm(9)), 9)
     algorithm = rotation.algorithm(model, fu.optim.adam(0.05))
     run = fu.fit(KEY, algorithm, x[50:], held_out=x[:50], steps=50, batch_size=32, progress=False)
     assert run.final("val/accuracy") == 1

@@ -1,4 +1,4 @@
-"""Representation learning on ranks that share each batch. Threads stand in for the ranks, which is quick."""
+"""The network methods on ranks that share each batch. Threads stand in for the ranks, which is quick."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,20 @@ import torch
 import fnunsup as fu
 from fnunsup import _shards, nn
 from fnunsup.data import augment
-from fnunsup.models import autoencoder, barlow_twins, byol, dec, mae, masked_tokens, moco, rotation, simclr, vicreg
+from fnunsup.models import (
+    autoencoder,
+    barlow_twins,
+    byol,
+    dec,
+    gan,
+    mae,
+    masked_tokens,
+    moco,
+    rotation,
+    simclr,
+    vae,
+    vicreg,
+)
 from tests.helpers import assert_close, assert_equal, normal
 
 KEY, X, IMAGES = fu.random.key(0), normal(0, 20, 4), normal(1, 20, 1, 4, 4)
@@ -45,7 +58,7 @@ def two_views(method, **options):
 
 
 SPARSE = autoencoder.mlp(4, [], 3, code_activation=torch.sigmoid)
-TURNS = rotation.Model(nn.sequential(nn.flatten, nn.dropout(0.5)), 16)
+TURNS = rotation.with_head(nn.sequential(nn.flatten, nn.dropout(0.5)), 16)
 CASES = {
     "autoencoder": (
         autoencoder.algorithm(SPARSE, SGD, corrupt=NOISE, sparsity=1, activity=0.1, contraction=1),
@@ -73,6 +86,44 @@ def test_uneven_ranks_train_as_one_process_does(algorithm, data, params):
     assert_close(first, alone)
     for other in others:
         assert_equal(other, first)
+
+
+UNLIKE = X[: sum(SIZES)] * torch.tensor([0.1] * 5 + [3] * 6)[:, None]  # the ranks' means differ widely
+
+
+def free_bits():
+    """The floor lies between the ranks' own means of one dimension's KL."""
+    model = vae.mlp(4, [], 2, likelihood="gaussian")
+    params = fu.unroll(KEY, vae.algorithm(model, fu.optim.sgd(0)), UNLIKE, steps=1)[0].params
+    kl = fu.objectives.kl_per_dimension(*vae.encode(model, params, UNLIKE))[:, 0]
+    return vae.algorithm(model, SGD, free_bits=float(kl[:5].mean() + kl.mean()) / 2)
+
+
+def weighted_with_dropout():
+    return vae.algorithm(vae.mlp(4, [8], 2, likelihood="gaussian", dropout_rate=0.5), SGD, samples=3)
+
+
+def codes_matched_to_a_prior():
+    def loss(weight, key, x):
+        codes = x @ weight
+        return fu.objectives.mmd(codes, fu.random.normal(key, codes.shape), 1.0).expand(len(x)), {}
+
+    return fu.descend(loss, lambda key, x: fu.random.normal(key, (4, 2)), SGD)
+
+
+def penalized_gan():
+    model = gan.mlp(4, [5], 2, spectral_norm=True)
+    return gan.algorithm(model, SGD, loss="wasserstein", gradient_penalty=1, r1=1, average=0.9)
+
+
+@pytest.mark.parametrize("make", [free_bits, weighted_with_dropout, codes_matched_to_a_prior, penalized_gan])
+def test_ranks_with_unlike_rows_take_the_step_of_one_process(make):
+    algorithm = make()
+
+    def train():
+        return fu.unroll(KEY, algorithm, UNLIKE, steps=1)[0]
+
+    assert_close(on_ranks(train), [train()] * len(SIZES))
 
 
 def test_mocos_splits_are_refused():

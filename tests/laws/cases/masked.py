@@ -17,7 +17,7 @@ def patches(lr):
 
 
 def turns(lr):
-    model = rotation.Model(nn.cnn([1, 3], norm="batch", activation=nn.tanh), 3)
+    model = rotation.with_head(nn.cnn([1, 3], norm="batch", activation=nn.tanh), 3)
     return rotation.algorithm(model, fu.optim.adam(lr))
 
 
