@@ -49,7 +49,7 @@ metrics = {
 
 figure, axes = plt.subplots(1, 4, figsize=(18, 7), width_ratios=[1.5, 1, 1, 1], layout="constrained")
 centered = x - x.mean(1, keepdim=True)
-options = {"column_classes": classes, "label": "log expression − gene's mean"}
+options = {"column_classes": classes, "name": "log expression − gene's mean"}
 biclusters(centered, checkerboard, ax=axes[0], **options).set(xlabel="samples, by cluster", ylabel="genes, by cluster")
 axes[0].set_title("Spectral biclustering", y=1.13)
 for i, ax in enumerate(axes[1:]):

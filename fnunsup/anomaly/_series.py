@@ -1,20 +1,17 @@
 """Columns with one entry for each row, checked, as NumPy arrays."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from fnunsup.data._columns import column
-from fnunsup.data.arrays import to_tensor
+from fnunsup.data.arrays import check_one_per_row, to_tensor
+from fnunsup.data.columns import ages, by_name, changes, column
 
 
 def numbers(x: Any, name: str, rows: int | None = None, *, nan: bool = False) -> np.ndarray:
     """A float64 column, in which NaN is refused unless `nan`."""
     values = to_tensor(np.asarray(x) if isinstance(x, list | tuple) else x, name).double().numpy(force=True)
-    if values.ndim != 1 or not len(values) or rows not in (None, len(values)):
-        wanted = "each row" if rows is None else f"each of the {rows} rows"
-        raise ValueError(f"`{name}` must have one value for {wanted}, not shape {values.shape}")
+    check_one_per_row(values.shape, name, rows)
     if not nan and (wrong := np.flatnonzero(np.isnan(values))).size:
         raise ValueError(f"`{name}` is NaN in {wrong.size} rows, first in row {wrong[0]}; leave those rows out")
     return values
@@ -27,15 +24,20 @@ def flags(x: Any, name: str, rows: int | None = None) -> np.ndarray:
     return values == 1
 
 
+def check_both_kinds(faulty: np.ndarray, purpose: str) -> None:
+    if faulty.all() or not faulty.any():
+        raise ValueError(f"`labels` must have both faults and normal rows {purpose}")
+
+
 def groups(by: Any, rows: int, name: str = "by") -> tuple[np.ndarray, Any]:
     """Each row's group number, and a sorted pandas index of the groups. `by` is None, a column, or several by name."""
-    import pandas as pd
+    import pandas
 
     if by is None:
-        return np.zeros(rows, np.int64), pd.Index(["all"])
-    named = dict(by.items()) if isinstance(by, Mapping | pd.DataFrame) else {getattr(by, "name", None): by}
+        return np.zeros(rows, np.int64), pandas.Index(["all"])
+    named = by_name(by)
     columns = [column(values, name, rows) for values in named.values()]
-    codes, index = pd.factorize(pd.MultiIndex.from_arrays(columns) if len(named) > 1 else columns[0], sort=True)
+    codes, index = pandas.factorize(pandas.MultiIndex.from_arrays(columns) if len(named) > 1 else columns[0], sort=True)
     return codes.astype(np.int64), index.set_names(list(named))
 
 
@@ -49,17 +51,6 @@ def timeline(segments: Any, rows: int, name: str = "segments") -> tuple[np.ndarr
     codes = groups(segments, rows, name)[0]
     order = np.argsort(codes, kind="stable")
     return order, ages(changes(codes[order]))
-
-
-def changes(values: np.ndarray) -> np.ndarray:
-    """True at the first row, and at each that differs from the one before."""
-    return np.concatenate([[True], values[1:] != values[:-1]])
-
-
-def ages(starts: np.ndarray) -> np.ndarray:
-    """The rows since the last True."""
-    row = np.arange(len(starts))
-    return row - np.maximum.accumulate(np.where(starts, row, 0))
 
 
 def stretches(on: np.ndarray, starts: np.ndarray, join: int = 0) -> tuple[np.ndarray, np.ndarray]:

@@ -17,8 +17,9 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import row_blocks
 from fnunsup.anomaly import _series
-from fnunsup.data._columns import column, ticks
 from fnunsup.data.arrays import to_tensor
+from fnunsup.data.columns import ages, changes, column
+from fnunsup.data.times import ticks
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -39,14 +40,14 @@ def sustained(
     order, age = _series.timeline(segments, len(values))
     excused = np.isnan(values[order])
     if regime is not None:
-        since = _series.ages(_series.changes(_series.groups(regime, len(values), "regime")[0][order]) | (age == 0))
+        since = ages(changes(_series.groups(regime, len(values), "regime")[0][order]) | (age == 0))
         excused |= (since < settle) & (since < age)
     counted = torch.from_numpy(np.r_[np.full(of - 1, -math.inf), np.where(excused, -math.inf, values[order])])
     blocks = list(row_blocks(counted.unfold(0, of, 1)))
-    lags, ages = torch.arange(of - 1, -1, -1), torch.from_numpy(age).split(len(blocks[0]))
+    lags, block_ages = torch.arange(of - 1, -1, -1), torch.from_numpy(age).split(len(blocks[0]))
     levels = [
         torch.where(lags <= own[:, None], block, -math.inf).kthvalue(of - need + 1, 1).values
-        for block, own in zip(blocks, ages, strict=True)
+        for block, own in zip(blocks, block_ages, strict=True)
     ]
     return torch.where(torch.from_numpy(np.isnan(values)), torch.nan, torch.cat(levels)[np.argsort(order)])
 
@@ -85,7 +86,7 @@ def events(
     are those of that row. With `shares`, `sensor` has the largest mean `share` over the alarms. An event
     made of NaN scores alone has no peak, and comes first.
     """
-    import pandas as pd
+    import pandas
 
     values = _series.numbers(scores, "scores", nan=True)
     on, cuts = alarms(values, threshold, missing=missing).numpy(), limits(threshold, len(values))
@@ -109,7 +110,7 @@ def events(
     table |= {"peak": values[peak], "threshold": cuts[peak], "excess": excess[peak]}
     if shares is not None:
         table |= _leading(*named_shares(shares, sensors, len(values)), members)
-    return pd.DataFrame(table).sort_values(
+    return pandas.DataFrame(table).sort_values(
         "excess", ascending=False, kind="stable", na_position="first", ignore_index=True
     )
 

@@ -33,8 +33,7 @@ def fit(scores: Any, labels: Any) -> Params:
     values = _series.numbers(scores, "scores")
     finite = np.isfinite(values)
     faulty = _series.flags(labels, "labels", len(values))[finite]
-    if faulty.all() or not faulty.any():
-        raise ValueError("`labels` must have both faults and normal rows with finite scores")
+    _series.check_both_kinds(faulty, "with finite scores")
     distinct, ranks = np.unique(values[finite], return_inverse=True)  # scikit-learn would merge tiny scores
     curve = IsotonicRegression().fit(ranks.astype(float), faulty.astype(float))
     return Params(torch.tensor(distinct[curve.X_thresholds_.astype(int)]), torch.tensor(curve.y_thresholds_))
@@ -51,7 +50,7 @@ def measure(probabilities: Any, labels: Any, *, bins: int = 10, by: Any = None) 
 
     `constant_brier` is the Brier score of always predicting the group's own share of faults.
     """
-    import pandas as pd
+    import pandas
 
     p, bins = _series.numbers(probabilities, "probabilities"), _checks.count("bins", bins)
     if p.min() < 0 or p.max() > 1:
@@ -62,4 +61,4 @@ def measure(probabilities: Any, labels: Any, *, bins: int = 10, by: Any = None) 
     gaps = np.bincount(cells, p - faulty, len(index) * bins).reshape(-1, bins)
     predicted, observed, brier = (np.bincount(codes, x) / rows for x in (p, faulty, (p - faulty) ** 2))
     table = {"rows": rows, "predicted": predicted, "observed": observed, "ece": np.abs(gaps).sum(1) / rows}
-    return pd.DataFrame(table | {"brier": brier, "constant_brier": observed * (1 - observed)}, index)
+    return pandas.DataFrame(table | {"brier": brier, "constant_brier": observed * (1 - observed)}, index)

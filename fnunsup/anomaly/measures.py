@@ -11,7 +11,7 @@ import numpy as np
 
 from fnunsup import _checks
 from fnunsup.anomaly import _series
-from fnunsup.data._columns import Span, longest_step, span, ticks
+from fnunsup.data.times import Span, longest_step, span, ticks
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -21,13 +21,13 @@ _DAY = 86_400
 
 def pointwise(alarms: Any, labels: Any, *, by: Any = None) -> "DataFrame":
     """Counts of rows, F1, and the rates of false alarms and misses. One alarm earns one row: no point adjustment."""
-    import pandas as pd
+    import pandas
 
     on = _series.flags(alarms, "alarms")
     faulty = _series.flags(labels, "labels", len(on))
     codes, index = _series.groups(by, len(on))
     kinds = {"tp": on & faulty, "fp": on & ~faulty, "fn": ~on & faulty, "tn": ~on & ~faulty}
-    t = pd.DataFrame({name: np.bincount(codes[rows], minlength=len(index)) for name, rows in kinds.items()}, index)
+    t = pandas.DataFrame({name: np.bincount(codes[rows], minlength=len(index)) for name, rows in kinds.items()}, index)
     return t.assign(
         f1=2 * t.tp / (2 * t.tp + t.fp + t.fn), false_alarm_rate=t.fp / (t.fp + t.tn), miss_rate=t.fn / (t.tp + t.fn)
     )
@@ -53,7 +53,7 @@ def eventwise(
     ends. A gap in time, as in `data.segments`, is downtime, and counts as one usual step.
     A fault or false alarm belongs to the group of its first row. `time` holds timestamps or seconds.
     """
-    import pandas as pd
+    import pandas
 
     on = _series.flags(alarms, "alarms")
     faulty, (clock, per_second) = _series.flags(labels, "labels", len(on)), ticks(time, len(on))
@@ -75,14 +75,14 @@ def eventwise(
     spent = _durations(clock, starts, max_gap, per_second) * normal / per_second
 
     def total(rows: Any, weights: Any = None) -> Any:
-        return pd.Series(np.bincount(codes[rows], weights, len(index)), index)
+        return pandas.Series(np.bincount(codes[rows], weights, len(index)), index)
 
     def median(values: np.ndarray) -> np.ndarray:
-        return pd.Series(values / per_second).groupby(codes[first]).median().reindex(range(len(index))).to_numpy()
+        return pandas.Series(values / per_second).groupby(codes[first]).median().reindex(range(len(index))).to_numpy()
 
     faults, detected = total(first), total(first[~np.isnan(caught)])
     false, seconds = total(onsets[normal[onsets]]), total(slice(None), spent)
-    return pd.DataFrame(
+    return pandas.DataFrame(
         {
             "faults": faults,
             "detected": detected,

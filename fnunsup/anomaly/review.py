@@ -48,11 +48,11 @@ def read(path: str | PathLike[str], **options: Any) -> "DataFrame":
 
     A verdict is "fault", "false alarm", "unsure" or empty, in any letter case.
     """
-    import pandas as pd
+    import pandas
 
     header, *rows = _lines(Path(path).expanduser())
     if not rows and header[: len(_LEADING)] == _LEADING:  # a quiet spell, which the reader would refuse
-        return pd.DataFrame(columns=_NUMBERS + _TEXTS).astype(dict.fromkeys(_NUMBERS, float))
+        return pandas.DataFrame(columns=_NUMBERS + _TEXTS).astype(dict.fromkeys(_NUMBERS, float))
     queue = read_table(path, text=_TEXTS, columns=_NUMBERS, **options)
     for name in _TEXTS:
         queue[name] = queue[name].map(lambda text: text[1:].removesuffix("'") if text.startswith("'") else text)

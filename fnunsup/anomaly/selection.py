@@ -46,8 +46,7 @@ def choose_on_others(
 
 def _best(candidates: Mapping[Any, Any], labels: np.ndarray, rows: Any, merit: Callable[..., np.ndarray]) -> Choice:
     faulty, choices = labels[rows], []
-    if faulty.all() or not faulty.any():
-        raise ValueError("`labels` must have both faults and normal rows to choose on")
+    _series.check_both_kinds(faulty, "to choose on")
     if not candidates:
         raise ValueError("`candidates` is empty; map each setting to its scores")
     for setting, scores in candidates.items():

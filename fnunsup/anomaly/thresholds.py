@@ -45,10 +45,7 @@ def by_cost(scores: Any, labels: Any, *, miss: float, false_alarm: float) -> flo
     """The threshold with the least total cost on labelled scores, midway between two of them. Ties go to the lower."""
     values = _series.numbers(scores, "scores")
     faulty = _series.flags(labels, "labels", len(values))
-    if faulty.all() or not faulty.any():
-        raise ValueError(
-            "`labels` must have both faults and normal rows to weigh; with normal rows only, use `by_rate`"
-        )
+    _series.check_both_kinds(faulty, "to weigh; with normal rows only, use `by_rate`")
     return cheapest(values, faulty, miss, false_alarm)
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from fnunsup.data._columns import Span, longest_step, ticks
 from fnunsup.data.arrays import to_numpy
+from fnunsup.data.times import Span, longest_step, ticks
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -29,17 +29,19 @@ def fleet(key: Key, *, machines: int = 6, days: int = 28, faults: int = 2) -> "D
     each machine has `faults` of them, which grow linearly for 12 to 24 hours until it fails and is repaired.
     `fault` is 1 from the start of that growth, when nothing shows yet, to the failure.
     """
-    import pandas as pd
+    import pandas
 
     machines, days = _checks.count("machines", machines), _checks.count("days", days)
     if days < _DAYS_A_FAULT * _checks.count("faults", faults, 0):
         raise ValueError(f"{faults} `faults` for each machine need {_DAYS_A_FAULT * faults} `days`, not {days}")
     keys = random.split(key.cpu() if isinstance(key, torch.Tensor) else key, machines)
-    return pd.concat([_machine(own, i, days * _ROWS_A_DAY, faults) for i, own in enumerate(keys)], ignore_index=True)
+    return pandas.concat(
+        [_machine(own, i, days * _ROWS_A_DAY, faults) for i, own in enumerate(keys)], ignore_index=True
+    )
 
 
 def _machine(key: Key, number: int, rows: int, faults: int) -> "DataFrame":
-    import pandas as pd
+    import pandas
     from scipy.signal import lfilter
 
     shift_key, noise_key, offset_key, fault_key = random.split(key, 4)
@@ -58,9 +60,9 @@ def _machine(key: Key, number: int, rows: int, faults: int) -> "DataFrame":
         name = list(_AT_FAILURE)[(number * faults + i) % len(_AT_FAILURE)]
         x[start : start + length] += np.outer(np.arange(1, length + 1) / length, _AT_FAILURE[name])
         kind[start : start + length] = name
-    return pd.DataFrame(
+    return pandas.DataFrame(
         {
-            "time": pd.date_range("2024-01-01", periods=rows, freq="10min"),
+            "time": pandas.date_range("2024-01-01", periods=rows, freq="10min"),
             "machine": f"pump {number + 1}",
             "regime": np.where(high, "high", "low"),
             **dict(zip(_SENSORS, (_LOW_LOAD + _NOISE * x).T, strict=True)),

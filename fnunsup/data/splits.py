@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup.data._columns import Span, group_column, span, ticks
+from fnunsup.data.columns import group_column
+from fnunsup.data.times import Span, span, ticks
 from fnunsup.random import Key
 
 

@@ -8,8 +8,9 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.data._columns import Span, column, group_column, longest_step, ticks
 from fnunsup.data.arrays import as_matrix, to_tensor
+from fnunsup.data.columns import ages, changes, column, group_column
+from fnunsup.data.times import Span, longest_step, ticks
 
 
 class Windows(NamedTuple):
@@ -30,7 +31,7 @@ def segments(time: Any = None, groups: Any = None, max_gap: Span | None = None) 
     if time is None and (groups is None or max_gap is not None):
         raise ValueError("pass `time`, `groups` or both; `max_gap` needs `time`")
     rows = len(groups if time is None else time)
-    starts = np.arange(rows) == 0 if groups is None else _changes(group_column(groups, rows), "groups", rows)
+    starts = np.arange(rows) == 0 if groups is None else changes(group_column(groups, rows).factorize()[0])
     if time is not None:
         times, per_second = ticks(time)
         firsts = np.flatnonzero(starts)
@@ -57,10 +58,10 @@ def windows(x: Any, length: int, *, stride: int = 1, segments: Any = None, rows:
     length, stride, x = _checks.count("length", length), _checks.count("stride", stride), to_tensor(x, "x")
     numbers, kept = np.arange(len(x)), _mask(rows, len(x))
     x = as_matrix(x if rows is None else x.index_fill(0, torch.as_tensor(numbers[~kept], device=x.device), 0))
-    starts = _changes(kept, "rows", len(x))
+    starts = changes(kept)
     if segments is not None:
-        starts |= _changes(segments, "segments", len(x))
-    before = numbers - np.maximum.accumulate(numbers * starts)  # earlier rows of the same stretch
+        starts |= changes(column(segments, "segments", len(x)).factorize()[0])
+    before = ages(starts)  # earlier rows of the same stretch
     last = numbers[kept & (before >= length - 1) & ((before - length + 1) % stride == 0)]
     if not len(last):
         raise ValueError(
@@ -69,10 +70,6 @@ def windows(x: Any, length: int, *, stride: int = 1, segments: Any = None, rows:
         )
     ends = torch.as_tensor(last, device=x.device)
     return Windows(x.unfold(0, length, 1)[ends - length + 1].contiguous(), ends)
-
-
-def _changes(values: Any, name: str, rows: int) -> np.ndarray:
-    return np.diff(column(values, name, rows).factorize()[0], prepend=-1) != 0
 
 
 def _mask(rows: Any, count: int) -> np.ndarray:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup.data.columns import by_name, encode
 from fnunsup.evaluate import _labelled
 from fnunsup.evaluate._labelled import Pair
 from fnunsup.evaluate.linear import linear_probe
-from fnunsup.metrics._labels import encode
 from fnunsup.random import Key
 from fnunsup.stats.intervals import check_level
 
@@ -76,7 +76,7 @@ def by_subgroup(labels: Any, predictions: Any, groups: Any, *, level: float = 0.
     check_level(level)
     right, codes = _labelled.correct(labels, predictions)
     columns = {}
-    for name, values in _columns(groups, "group").items():
+    for name, values in by_name(groups, "group").items():
         if name in ("rows", "gap", *_SCORES):
             raise ValueError(f"`groups` has a column {name!r}, and so does the result; rename it")
         distinct, index = encode(values, "groups", len(right))
@@ -111,7 +111,7 @@ def sensitive_probe(
     probe = probe or partial(linear_probe, class_weights="balanced")
     probe_key, *shuffle_keys = random.split(key, 1 + _checks.count("permutations", permutations))
     (x, known), (test_x, hidden) = _labelled.unpacked(train, "train"), _labelled.unpacked(test, "test")
-    known, hidden = _columns(known, "attribute"), _columns(hidden, "attribute")
+    known, hidden = by_name(known, "attribute"), by_name(hidden, "attribute")
     if known.keys() != hidden.keys():
         raise ValueError(f"`train` has the attributes {list(known)}, but `test` has {list(hidden)}; give both the same")
     table = []
@@ -128,14 +128,6 @@ def sensitive_probe(
         p_value = (1 + (null >= scores[3] - 1e-12).sum()) / (1 + permutations)
         table.append((name, *scores, 1 / len(counts), counts.max() / counts.sum(), p_value))
     return pandas.DataFrame(table, columns=["attribute", *_SCORES, "chance", "majority", "p_value"])
-
-
-def _columns(values: Any, name: str) -> dict[Any, Any]:
-    if isinstance(values, Mapping) or hasattr(values, "columns"):
-        if not (columns := dict(values.items())):
-            raise ValueError(f"the table of {name}s has no columns; pass at least one")
-        return columns
-    return {getattr(values, "name", None) or name: values}
 
 
 def _scores(right: np.ndarray, codes: np.ndarray, level: float) -> tuple[float, ...]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fnunsup import _checks, metrics, random, stats
 from fnunsup.data import as_matrix
+from fnunsup.data.columns import encode
 from fnunsup.evaluate.resampling import cluster_all, resample_size, stability
-from fnunsup.metrics._labels import encode
 from fnunsup.models import gmm
 from fnunsup.random import Key
 

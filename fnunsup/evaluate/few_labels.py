@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random, stats
-from fnunsup.evaluate import _labelled
+from fnunsup.data.columns import encode
+from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import Pair
 from fnunsup.evaluate.linear import linear_probe
-from fnunsup.metrics._labels import encode
 from fnunsup.random import Key
 from fnunsup.stats.intervals import check_level
 
@@ -27,7 +27,7 @@ def stratified_rows(key: Key, labels: Any, n: int) -> Tensor:
     classes, codes = encode(labels, "labels")
     _check_size("n", n, len(classes), len(codes))
     key = random.checked(key).to(labels.device if isinstance(labels, Tensor) else key.device)
-    order = _labelled.by_class(key, torch.as_tensor(codes, device=key.device))
+    order = _folds.by_class(key, torch.as_tensor(codes, device=key.device))
     ordered = torch.as_tensor(codes, device=key.device)[order]
     counts = ordered.bincount()
     rank = torch.arange(len(order), device=key.device) - (counts.cumsum(0) - counts)[ordered]

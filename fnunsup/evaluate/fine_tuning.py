@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, nn, optim, random
-from fnunsup.evaluate import _labelled
+from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.models import classifier
 from fnunsup.random import Key
@@ -71,7 +71,7 @@ def fine_tune(
     data, held_out = (rows.x, rows.codes), None
     if validation is not None:
         held_out = _labelled.validating(validation, rows, classes)[:2]
-    elif (fifth := _labelled.fifth(fold_key, rows.codes)).any():
+    elif (fifth := _folds.fifth(fold_key, rows.codes)).any():
         data, held_out = ((rows.x[part], rows.codes[part]) for part in (~fifth, fifth))
 
     params = encoder.init(random.fold_in(init_key, 0)) if params is None else params

@@ -16,7 +16,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import row_blocks
 from fnunsup.data.rows import column_moments
-from fnunsup.evaluate import _labelled, _logistic
+from fnunsup.evaluate import _folds, _labelled, _logistic
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.evaluate._logistic import Problem
 from fnunsup.models._restarts import ConvergenceWarning
@@ -105,7 +105,7 @@ def linear_probe(
         if validation is None:
             splits = [
                 (problem(x[~fold], rows.codes[~fold]), problem(x[fold], rows.codes[fold]))
-                for fold in _labelled.folds(key, rows.codes)
+                for fold in _folds.folds(key, rows.codes)
             ]
         else:
             given = _labelled.validating(validation, rows, classes)

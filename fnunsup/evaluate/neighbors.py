@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup.data.rows import unit_rows
-from fnunsup.evaluate import _labelled
+from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.random import Key
@@ -110,8 +110,8 @@ def _nearest_codes(params: Params, x: Any, k: int, metric: str, name: str) -> Te
 
 def _left_out(key: Key, params: Params, k: int) -> tuple[Tensor, Tensor]:
     """The classes of a stratified sample of the training rows, and of the nearest other rows to each."""
-    order = _labelled.by_class(key, params.codes)
-    rows = order[:: -(-len(order) // _labelled.VALIDATION_ROWS)]
+    order = _folds.by_class(key, params.codes)
+    rows = order[:: -(-len(order) // _folds.VALIDATION_ROWS)]
     nearest = nearest_neighbors(params.x, k + 1, queries=params.x[rows])[0]
     # Among copies, a row need not be its own nearest.
     others = nearest.gather(1, (nearest == rows[:, None]).byte().argsort(dim=1, stable=True)[:, :k])

@@ -12,9 +12,10 @@ from torch import Tensor
 from fnunsup import _checks, metrics, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
+from fnunsup.data.columns import encode
 from fnunsup.data.rows import column_moments
 from fnunsup.evaluate.clusterers import Clusterer, cluster_each, named
-from fnunsup.metrics._labels import encode, overlap
+from fnunsup.metrics._overlap import overlap
 from fnunsup.models import gmm, kmeans
 from fnunsup.random import Key
 

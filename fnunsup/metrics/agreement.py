@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fnunsup.metrics._labels import Overlap, encode, overlap, partners
+from fnunsup.data.columns import encode
+from fnunsup.metrics._overlap import Overlap, overlap, partners
 
 
 def adjusted_rand(a: Any, b: Any) -> float:

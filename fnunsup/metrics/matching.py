@@ -10,8 +10,9 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
+from fnunsup.data.columns import encode
 from fnunsup.data.rows import unit_rows
-from fnunsup.metrics._labels import encode, overlap, partners
+from fnunsup.metrics._overlap import overlap, partners
 from fnunsup.metrics.distances import MAX_PAIRS, pairwise_distances
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
-from fnunsup.metrics._labels import encode
+from fnunsup.data.columns import encode
 from fnunsup.metrics.distances import squared_tile
 
 _TILE = 512  # rows on each side of a block of distances, which then stays in the cache

@@ -1,8 +1,6 @@
-"""What all figures share."""
+"""What all figures share: axes, colours, and text that stays text."""
 
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,24 +19,20 @@ def axes(ax: "Axes | None") -> "Axes":
     return plt.subplots(layout="constrained")[1]
 
 
+def color(i: int) -> str:
+    return COLORS[i % len(COLORS)]
+
+
 def line(i: int) -> dict[str, Any]:
     """A distinct look for the i-th line."""
-    return {"color": COLORS[i % len(COLORS)], "linestyle": ("-", "--", ":", "-.")[i // len(COLORS) % 4]}
+    return {"color": color(i), "linestyle": ("-", "--", ":", "-.")[i // len(COLORS) % 4]}
+
+
+def dot(i: int) -> dict[str, Any]:
+    """A distinct look for the points of the i-th class."""
+    return {"color": color(i), "marker": MARKERS[i // len(COLORS) % len(MARKERS)]}
 
 
 def text(value: Any) -> str:
     """A user's label as plain text, which matplotlib will not read as mathematics."""
     return str(value).replace("$", r"\$")
-
-
-def groups(labels: Any, rows: int) -> dict[str, np.ndarray]:
-    """The rows of each label."""
-    if labels is None:
-        return {"": np.arange(rows)}
-    values = np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels)
-    if values.shape != (rows,):
-        raise ValueError(f"`labels` must have one entry for each of the {rows} rows, not shape {values.shape}")
-    distinct, index = np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)
-    if len(distinct) > (most := len(MARKERS) * len(COLORS)):
-        raise ValueError(f"`labels` has {len(distinct)} values, but only {most} can be told apart; group them")
-    return {text(label): np.flatnonzero(index == i) for i, label in enumerate(distinct)}

@@ -51,7 +51,7 @@ def dendrogram(
         clusters.append(clusters[left])
 
     def color(node: int) -> str:
-        return _style.COLORS[clusters[node] % len(_style.COLORS)] if node < len(clusters) else _GREY
+        return _style.color(clusters[node]) if node < len(clusters) else _GREY
 
     tips, stack = [], [2 * rows - 2]
     while stack:  # no recursion: single linkage makes trees as deep as the data is long

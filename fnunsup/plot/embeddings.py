@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from fnunsup import _checks
 from fnunsup.data import as_matrix
-from fnunsup.data.arrays import as_tensors, to_tensor
-from fnunsup.plot import _style
+from fnunsup.data.arrays import as_vector, to_numpy
+from fnunsup.plot import _classes, _style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,26 +29,13 @@ def embedding(
         raise ValueError(f"`pair` is {pair}, but must name two of the {y.shape[1]} columns of `points`, from 0")
     if labels is not None and values is not None:
         raise ValueError("`labels` and `values` both set the colours; pass one")
-    if values is not None and (values := as_tensors(to_tensor(values, "values"), "values")).shape != (len(y),):
-        raise ValueError(f"`values` must have one number for each of the {len(y)} rows, not {tuple(values.shape)}")
-    xy, groups = y[:, list(pair)].double().numpy(force=True), _style.groups(labels, len(y))
-
-    ax, title = _style.axes(ax), _style.text(name or "")
+    xy, title = to_numpy(y[:, list(pair)]), _style.text(name or "")
     size = min(30, max(2, 15_000 / len(y)))
     if values is None:
-        handles = [
-            ax.scatter(
-                xy[rows, 0], xy[rows, 1], size, alpha=0.8, linewidths=0, color=_style.line(i)["color"], marker=marker
-            )
-            for i, rows in enumerate(groups.values())
-            for marker in _style.MARKERS[i // len(_style.COLORS)]
-        ]
-        if labels is not None:
-            scale = (40 / size) ** 0.5
-            ax.legend(handles, list(groups), title=title, loc="upper left", bbox_to_anchor=(1, 1), markerscale=scale)
+        ax = _classes.scatter(ax, xy, labels, size=size, alpha=0.8, title=title)
     else:
-        dots = ax.scatter(xy[:, 0], xy[:, 1], s=size, c=values.double().numpy(force=True), linewidths=0)
-        ax.figure.colorbar(dots, ax=ax, label=title or "value")
+        shades, ax = to_numpy(as_vector(values, "values", len(y))), _style.axes(ax)
+        ax.figure.colorbar(ax.scatter(xy[:, 0], xy[:, 1], s=size, c=shades, lw=0), ax=ax, label=title or "value")
     ax.set_aspect("equal", adjustable="datalim")
     ax.set(xlabel=f"coordinate {pair[0] + 1}", ylabel=f"coordinate {pair[1] + 1}")
     return ax

@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from fnunsup.data import as_matrix
+from fnunsup.data.arrays import as_matrix, to_numpy
 from fnunsup.models import spectral_biclustering
 from fnunsup.models.spectral_biclustering import Biclusters
 from fnunsup.plot import _classes, _style
@@ -21,16 +20,17 @@ def heat_map(
     column_order: Any = None,
     row_classes: Any = None,
     column_classes: Any = None,
-    label: str = "value",
+    name: str = "value",
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The rows and columns of `x` that the orders list, with their known classes as strips along the edges.
 
     Signed values get colours that are white at 0. The most extreme 2% of `x` share the colours at the ends.
+    `name` heads the colour bar.
     """
-    values = as_matrix(x).detach().cpu().double().numpy()
+    values = to_numpy(as_matrix(x).double())
     rows, columns = (
-        np.arange(n) if order is None else np.arange(n)[np.asarray(order.cpu() if torch.is_tensor(order) else order)]
+        np.arange(n) if order is None else np.arange(n)[to_numpy(order)]
         for order, n in zip((row_order, column_order), values.shape, strict=True)
     )
     low, high = np.quantile(values, [0.01, 0.99])
@@ -41,7 +41,7 @@ def heat_map(
     ax = _style.axes(ax)
     # A mesh keeps the few columns of a tall matrix sharp, where an image would be smoothed both ways.
     mesh = ax.pcolormesh(values[rows][:, columns], rasterized=True, **colors)
-    ax.figure.colorbar(mesh, ax=ax, label=_style.text(label), extend="both", pad=0.07, aspect=35)
+    ax.figure.colorbar(mesh, ax=ax, label=_style.text(name), extend="both", pad=0.07, aspect=35)
     ax.set(xlabel="columns, reordered", ylabel="rows, reordered", ylim=(len(rows), 0))
     _strips(ax, row_classes=(row_classes, rows, len(values)), column_classes=(column_classes, columns, values.shape[1]))
     return ax
@@ -54,7 +54,7 @@ def biclusters(x: Any, found: spectral_biclustering.Params | Biclusters, **optio
     x = as_matrix(x)
     if isinstance(found, spectral_biclustering.Params):
         found = spectral_biclustering.biclusters(found)
-    rows, columns = (members.cpu().numpy() for members in found)
+    rows, columns = map(to_numpy, found)
     if (shape := (rows.shape[1], columns.shape[1])) != x.shape:
         raise ValueError(f"`found` is about a matrix of shape {shape}, but `x` is {tuple(x.shape)}")
     row_order, column_order = _order(rows), _order(columns)
@@ -85,7 +85,7 @@ def _strips(ax: "Axes", **sides: tuple[Any, np.ndarray, int]) -> None:
     for argument, (classes, order, n) in sides.items():
         if classes is None:
             continue
-        names, codes = _classes.coded(classes, n, argument)
+        names, codes = _classes.coded(classes, argument, n)
         on_top = argument == "column_classes"
         strip = ax.inset_axes((0, 1.01, 1, 0.03) if on_top else (1.01, 0, 0.03, 1))
         for code, name in enumerate(names):
@@ -94,7 +94,10 @@ def _strips(ax: "Axes", **sides: tuple[Any, np.ndarray, int]) -> None:
             look = looks.setdefault(name, {**new, "linewidth": 0})
             for start, end in _runs(codes[order] == code):
                 (strip.axvspan if on_top else strip.axhspan)(start, end, **look)
-        strip.set(xlim=(0, len(order))) if on_top else strip.set(ylim=(len(order), 0))
+        if on_top:
+            strip.set_xlim(0, len(order))
+        else:
+            strip.set_ylim(len(order), 0)
         strip.set_axis_off()
     if looks:
         _classes.legend_above(ax, [Patch(**look) for look in looks.values()], list(looks), "known class", lift=0.04)

@@ -1,6 +1,6 @@
 """Figures of the tables that `fu.evaluate` makes of features. Several tables, by name, are drawn together."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,14 +40,15 @@ def accuracies(
         rows = [places.setdefault(name, len(places)) for name in _row_names(table)]
         y = np.add(rows, 0.5 * ((i + 0.5) / len(named) - 0.5))
         center, margins = _bars(table, balanced)
-        lines.append(ax.errorbar(center, y, xerr=margins, fmt="o", capsize=3, color=_style.line(i)["color"]))
+        lines.append(ax.errorbar(center, y, xerr=margins, fmt="o", capsize=3, color=_style.color(i)))
         if "chance" in table:
             chance = ax.scatter(table["chance" if balanced else "majority"], y, s=200, marker="|", color="black")
+    names = list(named)
     if any("chance" in table for table in named.values()):
-        lines, named = [*lines, chance], {**named, "chance" if balanced else "commonest value": None}
+        lines, names = [*lines, chance], [*names, "chance" if balanced else "commonest value"]
     ax.set_yticks(list(places.values()), list(places))
     ax.set(ylim=(len(places) - 0.5, -0.5), xlabel=_score(balanced))
-    _legend(ax, lines, named)
+    _legend(ax, lines, names)
     return ax
 
 
@@ -74,6 +75,6 @@ def _score(balanced: bool) -> str:
     return "balanced accuracy" if balanced else "accuracy"
 
 
-def _legend(ax: "Axes", handles: list[Any], names: Mapping[str, Any]) -> None:
+def _legend(ax: "Axes", handles: list[Any], names: Iterable[str]) -> None:
     if shown := {_style.text(name): handle for name, handle in zip(names, handles, strict=True) if name != ""}:
         ax.legend(shown.values(), shown.keys(), fontsize="small")

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fnunsup import _checks
+from fnunsup.data.arrays import to_numpy
 from fnunsup.models import pca
-from fnunsup.plot import _style
+from fnunsup.plot import _classes, _style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def scree(params: pca.Params, x: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Each component's share of the variance of `x`, and their running total."""
-    shares = 100 * pca.explained(params, x).detach().cpu().numpy()
+    shares = 100 * to_numpy(pca.explained(params, x))
     numbers, ax = np.arange(1, len(shares) + 1), _style.axes(ax)
     ax.bar(numbers, shares, color=_style.COLORS[0], label="each")
     ax.plot(numbers, shares.cumsum(), marker=".", label="cumulative", **_style.line(1))
@@ -31,37 +32,28 @@ def biplot(
     *,
     labels: Any = None,
     names: Sequence[Any] | None = None,
-    components: tuple[int, int] = (0, 1),
+    pair: tuple[int, int] = (0, 1),
     arrows: int = 10,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Rows as points in the plane of two `components`, and features as arrows.
+    """Rows as points in the plane of a `pair` of components, and features as arrows.
 
     An arrow is the projection of a step along its feature, the same step for all. Only the longest `arrows`
     are drawn. `labels` colour the rows, and `names` default to the columns of a DataFrame.
     """
     k, features = params.components.shape
-    pair = [_checks.count("components", i, minimum=0) for i in components]
-    if len(pair) != 2 or pair[0] == pair[1] or max(pair) >= k:
-        raise ValueError(f"`components` must be two different indices below k = {k}, not {components}")
+    if len(pair) != 2 or pair[0] == pair[1] or max(_checks.count("pair", i, minimum=0) for i in pair) >= k:
+        raise ValueError(f"`pair` must be two different indices below k = {k}, not {pair}")
     arrows = _checks.count("arrows", arrows, minimum=0)
     points, shares, tips = (
-        values.detach().cpu().numpy()[..., pair]
+        to_numpy(values)[..., list(pair)]
         for values in (pca.transform(params, x), pca.explained(params, x), params.components.T)
     )
     names = list(getattr(x, "columns", range(features)) if names is None else names)
     if len(names) != features:
         raise ValueError(f"`names` has {len(names)} entries, but there are {features} features")
-    groups = _style.groups(labels, len(points))
 
-    ax = _style.axes(ax)
-    handles = [
-        ax.scatter(points[own, 0], points[own, 1], s=14, alpha=0.6, lw=0, color=_style.line(i)["color"], marker=marker)
-        for i, own in enumerate(groups.values())
-        for marker in _style.MARKERS[i // len(_style.COLORS)]
-    ]
-    if labels is not None:
-        ax.legend(handles, list(groups), loc="upper left", bbox_to_anchor=(1, 1), markerscale=1.5)
+    ax = _classes.scatter(ax, points, labels, size=14, alpha=0.6)
     lengths = np.hypot(*tips.T)
     tips = tips * 0.8 * (np.abs(points).max() or 1) / (lengths.max() or 1)
     for i in np.argsort(-lengths, kind="stable")[: min(arrows, np.count_nonzero(lengths))]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fnunsup.anomaly import _series, alarming
-from fnunsup.data._columns import column
+from fnunsup.data.columns import column
 from fnunsup.plot import _style
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ def timeline(
     """
     values = _series.numbers(scores, "scores", nan=True)
     limits, on = alarming.limits(threshold, len(values)), alarming.alarms(values, threshold, missing="quiet").numpy()
-    x = np.arange(len(values)) if time is None else column(time, "time", len(values)).to_numpy()
+    times = column(np.arange(len(values)) if time is None else time, "time", len(values))
+    x = (times.map(_style.text) if isinstance(times[0], str) else times).to_numpy()
     strips = [("alarm", on, _style.COLORS[3], 0.96)]
     if shares is not None:
         parts, names = alarming.named_shares(shares, sensors, len(values))
@@ -50,7 +51,7 @@ def timeline(
             ax.plot(x[rows], np.full(rows.sum(), height), "|", transform=edge, color=color, markersize=9, label=name)
     ax.margins(x=0.01, y=0.12)
     ax.set(xlabel="row" if time is None else "time", ylabel="anomaly score")
-    if time is not None and column(time, "time").dtype.kind == "M":
+    if times.dtype.kind == "M":
         from matplotlib.dates import ConciseDateFormatter
 
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))

@@ -7,7 +7,7 @@ from sklearn.metrics import balanced_accuracy_score, log_loss
 from sklearn.preprocessing import StandardScaler
 
 import fnunsup as fu
-from fnunsup.evaluate import _labelled, _logistic, features, linear_probe
+from fnunsup.evaluate import _folds, _logistic, features, linear_probe
 from fnunsup.models._restarts import ConvergenceWarning
 from tests.helpers import assert_equal, blobs, normal
 
@@ -96,10 +96,10 @@ def test_the_test_set_changes_nothing_fitted():
 
 def test_folds_are_disjoint_stratified_and_leave_every_class():
     codes = torch.tensor([0] * 50 + [1] * 10 + [2] * 2 + [3])
-    folds = _labelled.folds(KEY, codes)
+    folds = _folds.folds(KEY, codes)
     assert torch.stack(folds).sum(0).tolist() == [1] * 62 + [0]
     assert all(codes[fold].bincount()[:2].tolist() == [10, 2] and codes[~fold].bincount().all() for fold in folds)
-    assert len(_labelled.folds(KEY, torch.arange(10_000) % 2)) == 1
+    assert len(_folds.folds(KEY, torch.arange(10_000) % 2)) == 1
 
 
 @pytest.mark.parametrize("standardize", [True, False])

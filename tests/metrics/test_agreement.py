@@ -70,8 +70,8 @@ def test_kinds_of_labels(labels):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        ([0, 1], "2 labels for 3 rows"),
-        (torch.eye(3), "one label for each row"),
+        ([0, 1], "each of the 3 rows"),
+        (torch.eye(3), "each of the 3 rows"),
         ([0, math.nan, 1], "missing"),
         (["a", math.nan, "b"], "missing"),
         (torch.tensor([0.1, 0.7, 0.2]), "whole numbers"),

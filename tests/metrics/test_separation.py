@@ -64,7 +64,7 @@ def test_memory_is_linear_even_with_many_clusters(score):
 def test_refusals(score):
     with pytest.raises(ValueError, match="only one cluster"):
         score(normal(0, 4, 2), [1, 1, 1, 1])
-    with pytest.raises(ValueError, match="3 labels for 4 rows"):
+    with pytest.raises(ValueError, match="each of the 4 rows"):
         score(normal(0, 4, 2), [0, 1, 1])
 
 

@@ -107,7 +107,7 @@ def test_units_and_containers_do_not_matter():
         (lambda x: som.assign(START, x), "3 features"),
         (lambda x: fu.fit(KEY, som.algorithm((2, 2)), x, steps=1, batch_size=5), "give it a `rate`"),
         (lambda x: fu.fit(KEY, som.algorithm((2, 2)), x, steps=1, params=START), "`params` has shape"),
-        (lambda x: maps.u_matrix(START, x[:, :2], ["a"]), "30 labels"),
+        (lambda x: maps.u_matrix(START, x[:, :2], ["a"]), "each of the 30 rows"),
     ],
 )
 def test_bad_input(call, message):

@@ -32,7 +32,7 @@ def test_biplot_places_rows_and_features_and_keeps_text_as_text():
     assert "83.3%" in ax.get_xlabel()
 
 
-@pytest.mark.parametrize("options", [{"components": (0, 2)}, {"names": ["a"]}, {"labels": [0, 1]}])
+@pytest.mark.parametrize("options", [{"pair": (0, 2)}, {"names": ["a"]}, {"labels": [0, 1]}])
 def test_bad_input(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         biplot(PARAMS, TABLE, **options)

@@ -1,34 +1,15 @@
-"""Times and groups of rows, in whatever form they come, as checked arrays."""
+"""Times and lengths of time, in whatever form they come, as numbers."""
 
 import datetime
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
-from torch import Tensor
+
+from fnunsup.data.columns import column
 
 # Seconds, or the units of a numeric time; or a length of time, such as "10min".
 Span: TypeAlias = float | str | datetime.timedelta | np.timedelta64
-
-
-def column(values: Any, name: str, rows: int | None = None) -> Any:
-    """One value for each row, none of them missing, as a pandas Series."""
-    import pandas
-
-    values = values.detach().cpu().numpy() if isinstance(values, Tensor) else values
-    if np.ndim(values) != 1 or not len(values) or rows not in (None, len(values)):
-        wanted = "each row" if rows is None else f"each of the {rows} rows"
-        raise ValueError(f"`{name}` must have one value for {wanted}, not shape {np.shape(values)}")
-    series = pandas.Series(values).reset_index(drop=True)
-    if series.isna().any():
-        raise ValueError(f"`{name}` is missing in row {series.isna().argmax()}; drop that row or fill it in")
-    return series
-
-
-def group_column(groups: Any, rows: int | None = None) -> Any:
-    """As `column`. An empty name is missing too: a spreadsheet's merged cell names only its first row."""
-    series = column(groups, "groups", rows)
-    return column(series.mask(series.isin([""])), "groups")
 
 
 def ticks(time: Any, rows: int | None = None) -> tuple[np.ndarray, float]:
