@@ -1,4 +1,3 @@
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -10,12 +9,6 @@ from fnunsup import evaluate
 from fnunsup.models import agglomerative
 from fnunsup.plot import _style, clustering
 from tests.helpers import blobs
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 def ticks(ax):

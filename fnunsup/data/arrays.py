@@ -59,10 +59,9 @@ def to_tensor(x: Any, name: str) -> Tensor:
     if hasattr(x, "iloc"):
         x = _from_pandas(x, name)
     if not isinstance(x, np.ndarray):
-        raise TypeError(
-            f"`{name}` must be a tensor, a NumPy array or a DataFrame, not {type(x).__name__}; "
-            "turn a list of numbers into one with torch.tensor"
-        )
+        loads = isinstance(x, torch.utils.data.DataLoader | torch.utils.data.Dataset)
+        remedy = "pass its tensors, and `batch_size`" if loads else "turn a list of numbers into one with torch.tensor"
+        raise TypeError(f"`{name}` must be a tensor, a NumPy array or a DataFrame, not {type(x).__name__}; {remedy}")
     if x.dtype.kind not in "biuf":
         raise TypeError(f"`{name}` has dtype {x.dtype}; convert it to real numbers")
     if np.ma.is_masked(x):

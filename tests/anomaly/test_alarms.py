@@ -1,6 +1,5 @@
 import math
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -77,4 +76,9 @@ def test_a_timeline_marks_each_alarm_with_its_sensor():
     ax.figure.canvas.draw()
     marks = {line.get_label(): list(line.get_xdata()) for line in ax.lines[2:]}
     assert marks == {r"alarm: \$a_": [1], "alarm: b": [2], "no score": [3]}
-    plt.close(ax.figure)
+
+
+def test_times_that_are_text_stay_text():
+    ax = fu.plot.timeline([0, 9], 5, time=["$a^$", "b"])
+    ax.figure.canvas.draw()
+    assert [text.get_text() for text in ax.get_xticklabels()] == [r"\$a^\$", "b"]

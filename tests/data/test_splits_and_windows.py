@@ -89,6 +89,7 @@ def test_changing_the_test_rows_changes_nothing_that_was_fitted():
         (lambda: splits.by_time(range(10), gap=20), "no training rows"),
         (lambda: splits.by_time(range(10), gap=-1), "negative"),
         (lambda: splits.leave_one_group_out([1, 1]), "only 1"),
+        (lambda: splits.leave_one_group_out(list(torch.tensor([0, 0, 1]))), "`groups` is a list of tensors"),
     ],
 )
 def test_bad_input(call, message):

@@ -1,7 +1,6 @@
 from functools import partial
 from types import SimpleNamespace
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -47,7 +46,6 @@ def test_accuracy_rises_with_labels_and_is_drawn():
     ax = fu.plot.label_curves({"raw": table})
     assert ax.lines[0].get_xydata().tolist() == table[["labels", "accuracy"]].values.tolist()
     assert [text.get_text() for text in ax.get_legend().texts] == ["raw"]
-    plt.close(ax.figure)
 
 
 def test_robustness_matches_the_closed_form():
@@ -83,7 +81,6 @@ def test_subgroups_have_counts_and_wilson_intervals():
     ]
     ax = fu.plot.accuracies(crossed)
     assert ax.get_yticklabels()[3].get_text() == "s, 1 (n = 2)" and ax.lines[0].get_xdata().tolist() == [1, 0, 0, 1]
-    plt.close(ax.figure)
 
 
 def test_the_interval_of_balanced_accuracy_covers():
@@ -104,7 +101,6 @@ def test_a_rare_attribute_that_leaks_is_told_from_one_that_does_not():
     assert hidden.balanced_low < hidden.chance < hidden.balanced_high and hidden.p_value > 0.05
     ax = fu.plot.accuracies(table, balanced=True)
     assert ax.collections[-1].get_offsets()[:, 0].tolist() == [0.5, 0.5]
-    plt.close(ax.figure)
 
 
 def test_the_p_value_is_fishers():

@@ -1,6 +1,5 @@
 from statistics import NormalDist
 
-import matplotlib.pyplot as plt
 import pytest
 import torch
 
@@ -73,7 +72,6 @@ def test_the_figure_puts_a_copy_first_above_its_source():
     assert float(ax.get_xticklabels()[0].get_text()) < 0.05
     with pytest.raises(ValueError, match="must be images"):
         fu.plot.nearest_images(TRAIN, NEW)
-    plt.close("all")
 
 
 @pytest.mark.slow

@@ -1,4 +1,3 @@
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
@@ -7,12 +6,6 @@ from fnunsup.plot.embeddings import embedding
 from tests.helpers import blobs
 
 x, labels = blobs(30)
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 def test_each_label_has_its_rows_and_stays_text():

@@ -1,18 +1,11 @@
 import math
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
 import fnunsup as fu
 from fnunsup.plot.experiments import curves, differences, sensitivity
 from tests.stats import made_up
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 def legend(ax):

@@ -1,4 +1,3 @@
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,12 +7,6 @@ from fnunsup.plot.projections import biplot, scree
 
 TABLE = pd.DataFrame(np.vstack([np.diag([2.0, 1, 5]), -np.diag([2.0, 1, 5])]), columns=["$a^$", "b", "c"])
 PARAMS = pca.fit(TABLE, 2)
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 def test_scree_shows_shares_of_the_whole_variance():
