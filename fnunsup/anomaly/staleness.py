@@ -19,20 +19,20 @@ class Drift(NamedTuple):
     observed_high: float
 
 
-def drift(reference: Any, recent: Any, threshold: float, *, factor: float = 2.0, level: float = 0.01) -> Drift:
+def drift(reference: Any, recent: Any, threshold: float, *, factor: float = 2.0, significance: float = 0.01) -> Drift:
     """Compare `recent` normal scores, in time order, with the `reference` ones that gave `threshold`.
 
     It is stale if the share of scores above it, or above the reference's upper quartile, has risen or fallen by
-    more than `factor`, with p below `level`. The quartile shows a threshold that has gone deaf, which rare alarms
-    cannot. Scores come in bursts, so the permutation test swaps whole blocks, a tenth of the shorter series each;
-    bursts must be shorter than those. `reference` must not be the model's training scores, which are too low.
+    more than `factor`, with p below `significance`. The quartile shows a threshold that has gone deaf, which rare
+    alarms cannot. Scores come in bursts, so the permutation test swaps whole blocks, a tenth of the shorter series
+    each; bursts must be shorter than those. `reference` must not be the model's training scores, which are too low.
     """
     from scipy.stats import permutation_test
 
     old, new = _series.numbers(reference, "reference"), _series.numbers(recent, "recent")
     _checks.within("threshold", threshold, -np.inf)
     _checks.within("factor", factor, 1)
-    _checks.within("level", level, 0.002, 1)  # the test cannot give a smaller p
+    _checks.within("significance", significance, 0.002, 1)  # the test cannot give a smaller p
     size = min(len(old), len(new)) // _BLOCKS
     if size < _SHORTEST_BLOCK:
         raise ValueError(
@@ -45,7 +45,7 @@ def drift(reference: Any, recent: Any, threshold: float, *, factor: float = 2.0,
         test = permutation_test(blocks, lambda a, b, axis: a.mean(axis) - b.mean(axis), n_resamples=3999, rng=0)
         p_values.append(min(1.0, 2 * float(test.pvalue)))  # two tests
         rates += [float(before.mean()), float(after.mean())]
-        stale |= p_values[-1] < level and max(rates[-2:]) > factor * min(rates[-2:])
+        stale |= p_values[-1] < significance and max(rates[-2:]) > factor * min(rates[-2:])
     return Drift(stale, min(p_values), *rates)
 
 

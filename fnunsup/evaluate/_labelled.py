@@ -111,6 +111,10 @@ def scores(labels: Any, predictions: Any) -> tuple[float, float]:
     return float(right.mean()), float(recalls(right, codes)[0].mean())
 
 
+def score_text(probe: Any) -> str:
+    return f"accuracy={probe.accuracy:.4f}, balanced_accuracy={probe.balanced_accuracy:.4f}"
+
+
 def _places(names: np.ndarray, classes: np.ndarray) -> np.ndarray:
     index = {label: i for i, label in enumerate(classes.tolist())}
     return np.array([index.get(label, -1) for label in names.tolist()])

@@ -22,7 +22,7 @@ def model_card(
     results: Any = None,
     subgroups: Any = None,
     shift: Any = None,
-    memorisation: Any = None,
+    memorization: Any = None,
     limits: Any = None,
 ) -> str:
     """What `run` is, what it was trained on and how it scored. A section that was not given says so.
@@ -59,7 +59,7 @@ def model_card(
         "Results": [finals or None, results],
         "Subgroups": [subgroups],
         "Shift": [shift],
-        "Memorisation": [memorisation],
+        "Memorisation": [memorization],
         "Limits": [_known_limits(run), limits],
         "Provenance": [provenance],
     }

@@ -29,6 +29,9 @@ class KComparison(NamedTuple):
     best: dict[str, int | None]  # each criterion's choice, or None if it makes none
     labels: dict[int, Any]  # the clustering at each k
 
+    def __repr__(self) -> str:
+        return f"KComparison(best={self.best})\n{self.table.to_string(float_format='{:.4g}'.format)}"
+
 
 def choose_k(
     key: Key,

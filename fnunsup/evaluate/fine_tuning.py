@@ -36,6 +36,9 @@ class FineTuned(NamedTuple):
     def predict(self, x: Any) -> Any:
         return _labelled.decoded(classifier.predict(self.model, self.params, x), self.classes)
 
+    def __repr__(self) -> str:
+        return f"FineTuned({_labelled.score_text(self)})"
+
 
 def fine_tune(
     key: Key,

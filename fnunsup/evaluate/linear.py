@@ -58,6 +58,9 @@ class LinearProbe(NamedTuple):
     def predict(self, x: Any) -> Any:
         return _labelled.decoded(_logits(self.params, x).argmax(1), self.classes)
 
+    def __repr__(self) -> str:
+        return f"LinearProbe({_labelled.score_text(self)}, penalty={self.penalty:.3g})"
+
 
 @torch.no_grad()
 def linear_probe(

@@ -32,7 +32,7 @@ def memorization(
     name: str | None = None,
     max_copying: float = 0.02,
     max_auc: float = 0.6,
-    false_alarms: float = 0.01,
+    significance: float = 0.01,
 ) -> Memorization:
     """Test `samples` for copies of `train`, and the model for leaks of which rows it was trained on.
 
@@ -46,14 +46,14 @@ def memorization(
             must not have been fitted to `train` alone, or it is tested along with the model.
         max_copying, max_auc: The limits. Any fitted model leans a little to its training rows, and with enough rows
             that is significant.
-        false_alarms: At most this share of models that favour neither set is flagged, whatever the limits.
+        significance: At most this share of models that favour neither set is flagged, whatever the limits.
     """
     from scipy.stats import mannwhitneyu
 
     seed, name = random.seed_of(key) % 2**64, described(features, name)
     _checks.within("max_copying", max_copying, 0, 1)
     _checks.within("max_auc", max_auc, 0.5, 1)
-    _checks.within("false_alarms", false_alarms, 1e-4, 1)
+    _checks.within("significance", significance, 1e-4, 1)
     train, held_out, samples = matrices(features, train=train, held_out=held_out, samples=samples)
     if min(len(train), len(held_out)) < 5:
         raise ValueError(f"`train` and `held_out` need 5 or more rows each, not {len(train)} and {len(held_out)}")
@@ -65,7 +65,7 @@ def memorization(
             as_vector(losses[0], "losses[0]", len(train)),
             as_vector(losses[1], "losses[1]", len(held_out)),
         )
-    level = false_alarms / (2 + len(given))  # Bonferroni's share for each measure
+    level = significance / (2 + len(given))  # Bonferroni's share for each measure
 
     votes, distances = copying.votes_and_distances(train, held_out, samples, neighbors=5)
     scores = {"copying": copying.excess_votes(votes, len(train)).item()}

@@ -52,6 +52,9 @@ class NeighborProbe(NamedTuple):
         codes = _nearest_codes(self.params, x, self.k, self.metric, "x")
         return _labelled.decoded(_winners(self.params, codes), self.classes)
 
+    def __repr__(self) -> str:
+        return f"NeighborProbe({_labelled.score_text(self)}, k={self.k}, metric={self.metric!r})"
+
 
 def knn_probe(
     key: Key,

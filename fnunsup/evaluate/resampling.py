@@ -31,6 +31,11 @@ class Stability(NamedTuple):
     jaccard: Float[Tensor, " clusters"]
     failures: int  # resamples whose every restart diverged, and which are left out
 
+    def __repr__(self) -> str:
+        jaccard = ", ".join(f"{value:.3f}" for value in self.jaccard.tolist())
+        scores = f"mean adjusted_rand={self.adjusted_rand.mean():.3f} of {len(self.adjusted_rand)} resamples"
+        return f"Stability({scores}, jaccard=[{jaccard}], failures={self.failures})"
+
 
 def stability(
     key: Key,

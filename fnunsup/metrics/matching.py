@@ -16,7 +16,7 @@ from fnunsup.metrics._overlap import overlap, partners
 from fnunsup.metrics.distances import MAX_PAIRS, pairwise_distances
 
 
-class Alignment(NamedTuple):
+class Matching(NamedTuple):
     components: Float[Tensor, "k features"]  # signs[:, None] * original[order]
     order: Int[Tensor, " k"]
     signs: Float[Tensor, " k"]
@@ -50,7 +50,7 @@ def align_labels(labels: Any, reference: Any) -> Tensor:
     return torch.as_tensor(renamed[own.codes], device=labels.device if isinstance(labels, Tensor) else None)
 
 
-def align_components(components: Any, reference: Any, *, by: str) -> Alignment:
+def align_components(components: Any, reference: Any, *, by: str) -> Matching:
     """For each row of `reference`, its own row of `components`, such that the pairs are closest in all.
 
     Args:
@@ -81,4 +81,4 @@ def align_components(components: Any, reference: Any, *, by: str) -> Alignment:
         distances = distances.sqrt()
     else:
         signs[cosines[rows, order] < 0] = -1
-    return Alignment(signs[:, None] * components[order], order, signs, distances.to(components.dtype))
+    return Matching(signs[:, None] * components[order], order, signs, distances.to(components.dtype))

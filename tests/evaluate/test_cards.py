@@ -37,7 +37,7 @@ def test_evaluations_of_any_form_are_shown_but_no_rows_of_data(run):
         nearest: torch.Tensor
 
     tables = {"by machine": pd.DataFrame({"machine": ["north"], "recall": [0.75]})}
-    page = rendered(model_card(run, subgroups=tables, memorisation=Copying(torch.tensor(0.125), torch.ones(4) * 777)))
+    page = rendered(model_card(run, subgroups=tables, memorization=Copying(torch.tensor(0.125), torch.ones(4) * 777)))
     for part in "<h3>by machine</h3>", ">north</td>", ">0.75</td>", ">0.125</td>", "array of shape (4,)":
         assert part in page
     assert "777.0" not in page

@@ -57,8 +57,8 @@ def test_bad_input_is_refused():
         memorization(KEY, TRAIN, HELD_OUT, NEW, losses=torch.ones(900))
     with pytest.raises(ValueError, match="5 or more"):
         memorization(KEY, TRAIN, HELD_OUT[:2], NEW)
-    with pytest.raises(ValueError, match="false_alarms"):
-        memorization(KEY, TRAIN, HELD_OUT, NEW, false_alarms=5)
+    with pytest.raises(ValueError, match="significance"):
+        memorization(KEY, TRAIN, HELD_OUT, NEW, significance=5)
 
 
 def test_the_figure_puts_a_copy_first_above_its_source():
@@ -78,7 +78,7 @@ def test_the_figure_puts_a_copy_first_above_its_source():
 def test_false_alarms_with_unequal_sets_and_repeated_or_blurred_samples():
     """The limits are at chance, so only the tests of significance hold the rate down."""
     x, flagged, trials = fu.data.digits().x, 0, 600
-    options = {"max_copying": 0, "max_auc": 0.5, "false_alarms": 0.1}
+    options = {"max_copying": 0, "max_auc": 0.5, "significance": 0.1}
     for i, key in enumerate(fu.random.split(KEY, trials)):
         split_key, test_key = fu.random.split(key)
         rows, size = x[fu.random.permutation(split_key, len(x))], (20, 60, 100)[i % 3]
