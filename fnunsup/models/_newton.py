@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup.stats.information import derivatives
+from fnunsup.stats.densities import derivatives
 
 Terms: TypeAlias = Callable[[Tensor], Tensor]
 

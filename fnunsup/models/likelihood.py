@@ -18,7 +18,7 @@ from fnunsup.data import as_tensors
 from fnunsup.models import _newton
 from fnunsup.models._restarts import ConvergenceWarning
 from fnunsup.random import Key
-from fnunsup.stats.information import LogDensity, flat, in_float64, log_densities, unvalidated
+from fnunsup.stats.densities import LogDensity, flat, in_float64, log_densities, unvalidated
 from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.run import Run

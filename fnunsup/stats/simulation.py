@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnunsup import _checks, random, tree
 from fnunsup.random import Key
-from fnunsup.stats.information import in_float64
+from fnunsup.stats.densities import in_float64
 from fnunsup.tree import Tree
 
 
