@@ -1,15 +1,16 @@
 """Finding a key that is drawn from twice.
 
 No result shows this fault: the noise has the right distribution, and is only not independent. So
-the draws themselves are watched, at `random.bits`, which all of them go through.
+the draws themselves are watched, at `random.bits` and, for permutations, `random._stream`.
 """
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 from torch import Tensor
@@ -28,17 +29,17 @@ class _Draw(NamedTuple):
 
 @contextlib.contextmanager
 def keys_used_once(what: str) -> Iterator[None]:
-    draws, bits = [], random.bits
+    draws = []
 
-    def watched(key: random.Key, shape: random.Shape = ()) -> Tensor:
-        words, stack = bits(key, shape), _stack()
+    def watched(source: Callable[..., Tensor], key: random.Key, *args: Any, **kwargs: Any) -> Tensor:
+        words, stack = source(key, *args, **kwargs), _stack()
         if words.numel() and not any(frame.f_code is random.split.__code__ for frame in stack):
             caller = next(frame for frame in stack if _module(frame) not in (__name__, random.__name__))
             place = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno} in {caller.f_code.co_name}"
             draws.append(_Draw(_checks.plain(key), stack, place))
         return words
 
-    with mock.patch.object(random, "bits", watched):
+    with mock.patch.multiple(random, bits=partial(watched, random.bits), _stream=partial(watched, random._stream)):
         yield
     latest: dict[int, _Draw] = {}
     for draw in draws:

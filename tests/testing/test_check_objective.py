@@ -163,6 +163,13 @@ def test_a_reused_key():
     fails(message, lambda key, x: views(fu.random.split(key)[0], fu.random.split(key)[0], x), KEY, X)
 
 
+def test_a_key_that_both_shuffles_and_gives_noise():
+    def shuffled(key, x):
+        return distance(x[:, fu.random.permutation(key, x.shape[1])], fu.random.normal(key, x.shape))
+
+    fails(r"^\[keys\].*twice", shuffled, KEY, X)
+
+
 def test_coupled_rows_are_found_under_a_key_too():
     fails(r"^\[examples\]", lambda key, x: distance(x - x.mean(0), fu.random.normal(key, x.shape)), KEY, X)
     fails(r"^\[examples\]", lambda key, x: distance(x - x[0], fu.random.normal(key, x.shape)), KEY, X)
