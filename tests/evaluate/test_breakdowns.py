@@ -118,10 +118,10 @@ PAIR = blobs(12)
     [
         (lambda: label_curve(KEY, PAIR, PAIR, [2]), "`counts` must be between the 3 classes and the 12 rows"),
         (lambda: label_curve(KEY, PAIR, PAIR, 6), "`counts` must be a list"),
-        (lambda: robustness(KEY, lambda x: x, PAIR, {}), r"`predict\(x\)` must hold one label for each row"),
+        (lambda: robustness(KEY, lambda x: x, PAIR, {}), r"`predict\(x\)` must have one value for each of the 12 rows"),
         (lambda: robustness(KEY, lambda x: x, PAIR, [abs]), "`corruptions` must be a dict"),
         (lambda: by_subgroup([0, 1], ["0", "1"], [0, 0]), "another kind"),
-        (lambda: by_subgroup([0, 1], [0, 1], ["a", None]), "`groups` has missing labels"),
+        (lambda: by_subgroup([0, 1], [0, 1], ["a", None]), "`groups` is missing in row 1"),
         (lambda: by_subgroup([0, 1], [0, 1], {"rows": [0, 1]}), "rename it"),
         (lambda: sensitive_probe(KEY, PAIR, (PAIR[0], {"age": PAIR[1]})), "give both the same"),
         (lambda: sensitive_probe(KEY, PAIR, (PAIR[0], 0 * PAIR[1])), "only one value"),

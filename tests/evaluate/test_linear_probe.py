@@ -142,7 +142,7 @@ def test_it_warns_if_it_did_not_converge():
     ("change", "message"),
     [
         ({"train": X}, "`train` must be the pair"),
-        ({"train": (X, Y[:5])}, "`train` has 5 labels for 300 rows"),
+        ({"train": (X, Y[:5])}, "`train` must have one value for each of the 300 rows"),
         ({"train": (X, 0 * Y)}, "two classes"),
         ({"train": (X, X[:, 0])}, "not whole numbers"),
         ({"test": (X / 0, Y)}, "`test` has NaN"),

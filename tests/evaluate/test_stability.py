@@ -110,7 +110,7 @@ def test_a_resample_that_diverges_is_counted_and_left_out():
         ({"k": 2, "method": "ward"}, "method"),
         ({"k": 2, "method": lambda key, x: x[:, 0] > 0}, "`k` goes only"),
         ({"method": kmeans.algorithm(2)}, "Clusterer"),
-        ({"method": lambda key, x: TRUTH}, "120 labels for 96 rows"),
+        ({"method": lambda key, x: TRUTH}, "each of the 96 rows"),
     ],
 )
 def test_refusals(options, message):
