@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 _HEAD = 200  # lines in which to look for the separator and the header
-_VALUE = re.compile(r"[-+−]?[.,]?\d[\d\s.,:/'+\-eETZ]*")  # a number, a date or a time
+_VALUE = re.compile(r"[-+−$€£¥]*[.,]?\d[\d\s.,:/'+\-eETZ]*[%$€£¥]?")  # a number, a date or a time
 
 
 def read(
@@ -27,8 +27,8 @@ def read(
     names: Sequence[str] | None,
     skip: Sequence[int],
     encoding: str | None,
-) -> "DataFrame":
-    """Stripped text, indexed by line, without titles, empty rows, repeated headers and empty unnamed columns."""
+) -> tuple["DataFrame", str]:
+    """The stripped cells and their separator. Titles, empty rows, repeated headers and unnamed columns are left out."""
     content = _decoded(path, encoding)
     separator = separator or _separator(content)
     cells, widths = _split(content, separator)
@@ -47,6 +47,11 @@ def read(
         cells = cells[cells.index > header]
     if cells.empty:
         raise ValueError(f"there are no rows below the header on line {header}")
+    if cells.iloc[0].str.fullmatch("[-–—]*").all():
+        raise ValueError(
+            f"line {cells.index[0]} has only dashes, which may be units or missing values; "
+            f"write NA there, or pass skip=[{cells.index[0]}]"
+        )
     named = _respelled(names, needed)
     _check_widths(widths[cells.index], named, texts, separator)
     if cells.shape[1] == 1 and len(empty := empty[(empty > (header or 0)) & (empty < cells.index[-1])]):
@@ -56,9 +61,7 @@ def read(
         )
     for column in cells.columns.difference(list(named)):
         _check_unnamed(cells[column], header)
-    cells = cells.reindex(columns=list(named), fill_value="").rename(columns=named)
-    cells.attrs["separator"] = separator
-    return cells
+    return cells.reindex(columns=list(named), fill_value="").rename(columns=named), separator
 
 
 def where(column: "Series", wrong: np.ndarray) -> str:
@@ -71,17 +74,18 @@ def _decoded(path: Path, encoding: str | None) -> str:
     from charset_normalizer import from_path
 
     if encoding:
-        content = path.read_bytes().decode(encoding).removeprefix("\ufeff")
-    else:
-        match = from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
-        content = "\0" if match is None else str(match)
-    if "\0" in content:
+        return path.read_text(encoding).removeprefix("\ufeff")
+    match = from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    if match is None or "\0" in str(match):
         raise ValueError("it is not text in the expected encoding; save it as CSV in UTF-8, or pass `encoding`")
-    return io.StringIO(content, newline=None).read()
+    return io.StringIO(str(match), newline=None).read()
 
 
 def _separator(content: str) -> str:
-    """The mark that most lines have equally many of. A comma loses ties, since it may be a decimal mark."""
+    """The mark that most lines have equally many of. A comma loses ties, since it may be a decimal mark.
+
+    `csv.Sniffer` gives up on a short file with a title, and on a single column.
+    """
     lines = re.sub(r'"[^"]*"', "", "\n".join(content.split("\n", _HEAD)[:_HEAD])).split("\n")
 
     def agreeing(mark: str) -> int:
@@ -92,29 +96,22 @@ def _separator(content: str) -> str:
 
 
 def _split(content: str, separator: str) -> tuple["DataFrame", "Series"]:
-    """All cells, and how many each line has. pandas tells neither that nor the line numbers."""
+    """All cells by line, and how many each line has. `pandas.read_csv` tells neither."""
     import pandas
 
     if len(separator) != 1:
         raise ValueError(f"`separator` must be one character, not {separator!r}")
-    reader, lines, widths = csv.reader(io.StringIO(content), delimiter=separator, skipinitialspace=True), [1], []
+    reader = csv.reader(io.StringIO(content + "\n\n"), delimiter=separator, skipinitialspace=True)
+    rows, line = {}, 1
     try:
         for row in reader:
-            lines.append(reader.line_num + 1)
-            widths.append(len(row))
-        cells = pandas.read_csv(
-            io.StringIO(content),
-            sep=separator,
-            names=range(max(widths, default=1) or 1),
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except (csv.Error, pandas.errors.ParserError) as error:
-        line = lines[-1 if isinstance(error, csv.Error) else -2]
+            rows[line], line = [cell.strip() for cell in row], reader.line_num + 1
+    except csv.Error:
         raise ValueError(f"line {line} opens a quote that is never closed") from None
-    return cells.set_axis(lines[:-1]).map(str.strip).astype(object), pandas.Series(widths, index=lines[:-1])
+    if row:  # the empty line that was added has ended up in a cell
+        raise ValueError(f"line {max(rows)} opens a quote that is never closed")
+    widths = pandas.Series([*map(len, rows.values())], index=list(rows))
+    return pandas.DataFrame(rows.values(), index=widths.index, dtype=object).fillna(""), widths
 
 
 def _header_line(head: "DataFrame", needed: Sequence[str]) -> int:

@@ -61,9 +61,7 @@ def _any_spelling(column: "Series", dayfirst: bool | None) -> "Series":
     if zoned.nunique() > 1:
         odd = (zoned != zoned.iloc[0]).reindex(column.index, fill_value=False).to_numpy()
         raise ValueError(f"{where(column, odd)} and the first time do not both have a zone; give all one, or none")
-    times = _converted(text, format="ISO8601")
-    times[times.isna()] = _converted(text[times.isna()], format="mixed")  # the general parser is slow
-    return times
+    return _converted(text, format="mixed")
 
 
 def _year_first(column: "Series", dayfirst: bool | None) -> "Series":

@@ -1,14 +1,14 @@
 """Columns of text as numbers, under one convention for the whole file."""
 
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fnunsup.data._cells import where
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "\\n", "-", "–", "—", "?"]
 _WORDS = {
@@ -26,42 +26,61 @@ _PATTERNS = {
 _TO_PLAIN = {mark: str.maketrans(f"{mark}−", ".-", other + _SPACES) for mark, other in _OTHER.items()}
 
 
-def parse(cells: "DataFrame", decimal: str | None, *, point_is_usual: bool) -> dict[str, np.ndarray]:
-    """Without `decimal`, the mark is the one under which every cell is a number."""
+class _Reading(NamedTuple):
+    values: np.ndarray  # [rows, columns]
+    wrong: np.ndarray  # where a cell is neither a number nor a word for a missing one
+
+
+def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> dict[str, np.ndarray]:
+    """Without `decimal`, the mark is the one under which every cell is a number. `usual` goes with the separator."""
     if not len(cells.columns):
         return {}
+    signs = {name: _shared_sign(cells[name]) for name in cells}
+    cells = cells.apply(lambda column: _without(column, signs[column.name]))
     if cells.shape[1] == 1 and " " in cells.columns[0] and cells.iloc[:, 0].str.contains(" ").all():
         raise ValueError("the columns seem to be separated by spaces; pass separator=' '")
-    readings = {}
+    readings = []
     for mark in decimal or ".,":
-        readings[mark] = _read(cells, mark)
-        if not readings[mark][1].any():
+        readings.append(_read(cells, mark))
+        if not readings[-1].wrong.any():
             break
     else:
-        raise ValueError(_not_numbers(cells, min((wrong for _, wrong in readings.values()), key=np.sum)))
-    values = readings[mark][0]
-    if decimal is None and (unsure := _unsure(cells, values, mark, "." if point_is_usual else ",")).any():
-        column = np.argmax(unsure.any(0))
+        raise ValueError(_not_numbers(cells, min(readings, key=lambda reading: reading.wrong.sum())))
+    values = readings[-1].values
+    if decimal is None and _other_may_be_meant(cells.to_numpy(), mark, usual):
+        _check_same_values(cells, values, _read(cells, _OTHER[mark]))
+    return {name: own / 100 if signs[name] == "%" else own for name, own in zip(cells, values.T, strict=True)}
+
+
+def _shared_sign(column: "Series") -> str:
+    """The per cent or currency sign that all values have, if there is one. Among others, a lone 5% is no number."""
+    written = (cell for cell in column if cell.lower() not in _MISSING)
+    first = next(written, "")
+    sign = next((sign for sign in "%$€£¥" if sign in first), "")
+    return sign if sign and all(sign in cell for cell in written) else ""
+
+
+def _without(column: "Series", sign: str) -> "Series":
+    return column.str.replace(rf"^([-+−]?)[{sign}]\s*|\s*[{sign}]$", r"\1", n=1, regex=True) if sign else column
+
+
+def _other_may_be_meant(texts: np.ndarray, mark: str, usual: str) -> bool:
+    """Whether the file leaves open that the other mark is the decimal one, though all cells can be read with `mark`."""
+    if mark == "." and all(_number(cell, ",") is not None for cell in texts.flat):
+        return mark != usual or any("," in cell for cell in texts.flat)
+    # One 2.5 typed among 1,234 and 2,345 must not make thousands of them. A number such as 1,234.5 does.
+    grouped = [cell for cell in texts.flat if usual in cell] if mark != usual else []
+    return bool(grouped) and all(_number(cell, usual) is not None for cell in grouped)
+
+
+def _check_same_values(cells: "DataFrame", values: np.ndarray, other: _Reading) -> None:
+    """A cell such as 1,234 is a thousand times more under one mark than under the other."""
+    if (unsure := (other.values != values) & ~other.wrong & ~np.isnan(values)).any():
+        i = np.argmax(unsure.any(0))
         raise ValueError(
-            f"{where(cells.iloc[:, column], unsure[:, column])} may have a decimal mark or a thousands "
+            f"{where(cells.iloc[:, i], unsure[:, i])} may have a decimal mark or a thousands "
             "separator, and the other numbers do not settle which; pass decimal='.' or decimal=','"
         )
-    return dict(zip(cells, values.T, strict=True))
-
-
-def _unsure(cells: "DataFrame", values: np.ndarray, mark: str, usual: str) -> np.ndarray:
-    """The cells, such as 1,234, that are a thousand times more or less under the other mark, if it may be meant."""
-    other, texts = _OTHER[mark], cells.to_numpy()
-    if mark == "." and all(_number(cell, ",") is not None for cell in texts.flat):
-        doubted = mark != usual or any("," in cell for cell in texts.flat)
-    else:
-        # One 2.5 typed among 1,234 and 2,345 must not make thousands of them. A number such as 1,234.5 does.
-        grouped = [cell for cell in texts.flat if other in cell] if mark != usual else []
-        doubted = bool(grouped) and all(_number(cell, other) is not None for cell in grouped)
-    if not doubted:
-        return np.zeros(cells.shape, bool)
-    others, wrong = _read(cells, other)
-    return (others != values) & ~wrong & ~np.isnan(values)
 
 
 def _number(cell: str, mark: str) -> float | None:
@@ -69,24 +88,29 @@ def _number(cell: str, mark: str) -> float | None:
     return float(cell.translate(_TO_PLAIN[mark])) if _PATTERNS[mark].fullmatch(cell) else _WORDS.get(cell)
 
 
-def _read(cells: "DataFrame", mark: str) -> tuple[np.ndarray, np.ndarray]:
-    """The values, and which cells have none. Sensors repeat themselves, so each distinct cell is read once."""
+def _read(cells: "DataFrame", mark: str) -> _Reading:
+    """Sensors repeat themselves, so each distinct cell is read once."""
     values, wrong = np.empty(cells.shape), np.empty(cells.shape, bool)
     for i, name in enumerate(cells):
         codes, distinct = cells[name].factorize()
         numbers = [_number(cell, mark) for cell in distinct]
         values[:, i], wrong[:, i] = np.array(numbers, float)[codes], np.array([n is None for n in numbers])[codes]
-    return values, wrong
+    return _Reading(values, wrong)
 
 
-def _not_numbers(cells: "DataFrame", wrong: np.ndarray) -> str:
-    i = np.argmax(wrong.any(0))
-    column, first = cells.iloc[:, i], np.argmax(wrong[:, i])
-    line = column.index[first]
+def _not_numbers(cells: "DataFrame", reading: _Reading) -> str:
+    i = np.argmax(reading.wrong.any(0))
+    column, wrong = cells.iloc[:, i], reading.wrong[:, i]
+    first = np.argmax(wrong)
+    texts = list(cells.columns[np.isnan(reading.values).all(0) & reading.wrong.any(0)])
     if any(_number(column.iloc[first], mark) is not None for mark in ".,"):
         cause = "has the other decimal mark; write all numbers alike, or correct `decimal`"
-    elif (wrong[:, i] | (column == "")).all():
-        cause = "is not a number; name the column in `time` or `text`, leave it out of `columns`, or remove its units"
+    elif column.name in texts:
+        cause = (
+            f"is not a number, nor is any cell of {texts}; "
+            "name each such column in `time` or `text`, leave it out of `columns`, or remove its units"
+        )
     else:
+        line = column.index[first]
         cause = f"is not a number; correct it, or pass skip=[{line}] if the line holds units, a note or totals"
-    return f"{where(column, wrong[:, i])} {cause}"
+    return f"{where(column, wrong)} {cause}"

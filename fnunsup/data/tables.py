@@ -32,7 +32,8 @@ def read_table(
     """A CSV or TSV file, or a memory-mapped `.npy`, as a DataFrame. What is ambiguous is refused, never guessed.
 
     Every column but `time` and `text` must hold numbers, and becomes float64 with NaN where a value is
-    missing. Names match whatever their case, and come back as they are spelled in the call.
+    missing. A column of percentages becomes shares, and one of money loses its currency sign. Names match
+    whatever their case, and come back as they are spelled in the call.
 
     Args:
         time: The column of dates and times. Those with a zone are given in UTC. Columns such as
@@ -60,12 +61,13 @@ def read_table(
             if times or texts or asked:
                 raise ValueError("a .npy file is read whole, and has no `time`, `text` or `columns`")
             return _mapped(path, names)
-        cells = _cells.read(path, [*times, *texts, *asked], texts, separator, header, names, skipped, encoding)
+        needed = [*times, *texts, *asked]
+        cells, separator = _cells.read(path, needed, texts, separator, header, names, skipped, encoding)
         numeric = [name for name in cells if name not in (*times, *texts) and (columns is None or name in asked)]
         for name in times[1:]:
             cells[times[0]] += " " + cells[name]
         parsed = {name: _dates.parse(cells[name], dayfirst, time_format) for name in times[:1]}
-        parsed |= _numbers.parse(cells[numeric], decimal, point_is_usual=cells.attrs["separator"] != ";")
+        parsed |= _numbers.parse(cells[numeric], decimal, usual="," if separator == ";" else ".")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     parsed |= {name: cells[name].to_numpy() for name in texts}

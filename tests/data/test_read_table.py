@@ -72,7 +72,13 @@ def test_the_header_is_found_without_being_named(read, title):
     ("content", "message"),
     [
         ("a,b\n1,2\n\n3,oops\n", "line 4, column 'b': 'oops' is not a number"),
-        ('a,b\n1,"x\ny"\n2,z\n', "line 2, column 'b'.*name the column"),
+        ('a,b\n1,"x\ny"\n2,z\n', "line 2, column 'b'.*name each such column"),
+        ("a,b,c,d\nx,1,NA,y\nx,2,z,y\n", r"nor is any cell of \['a', 'c', 'd'\]"),
+        ("a,b\n1,70\n2,65%\n", "line 3, column 'b': '65%' is not a number"),
+        ("a,b\n1,$5\n2,€5\n", "line 2, column 'b': '.5' is not a number"),
+        ("5%,$2\n6%,$3\n", "found no header"),
+        ("a,b\n-,-\n1,2\n", r"line 2 has only dashes.*skip=\[2\]"),
+        pytest.param('a,b\n1,2\n3,"4\n' + "5,6\n" * 40_000, "line 3 opens a quote", id="a long open quote"),
         ("a,b\nm/s,bar\n1,2\n", r"line 2, column 'a': 'm/s'.*skip=\[2\]"),
         ("a,b\n1,2 bar\n3,4 bar\n", "column 'b'.*remove its units"),
         ("a;b\n1,5;2,5\n1.5;3\n", "line 3, column 'a': '1.5' has the other decimal mark"),
@@ -179,6 +185,17 @@ def test_options_settle_numbers_and_layout(read):
     assert read(CLEAN, columns="FAULT").to_dict("list") == {"FAULT": [0, 1, 0]}
     with pytest.raises(ValueError, match="no single column 'clock'; the columns are"):
         read(CLEAN, time="clock")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'share,cost\n65.5%,"$49,068.24"\nNA,-$5.00\n100%,$-0.50\n',
+        "share;cost\n65,5 %;49.068,24\u00a0€\n;-5,00 €\n100 %;-0,50 €\n",
+    ],
+)
+def test_percentages_become_shares_and_money_loses_its_sign(read, content):
+    np.testing.assert_array_equal(read(content), [[0.655, 49068.24], [np.nan, -5], [1, -0.5]])
 
 
 def test_every_digit_survives(read):
