@@ -17,7 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import widen
+from fnunsup._numerics import float_dtype
 from fnunsup.anomaly import _series
 from fnunsup.data import as_matrix, standardize
 from fnunsup.tree import summarized
@@ -63,7 +63,7 @@ def transform(params: Params, x: Any, *, length: int = 1, clip: float = math.inf
     # Not a running sum, in which one wild reading would cost all later rows their digits.
     total = sum(torch.where(age[:, None] >= lag, r.roll(lag, 0), 0) for lag in range(min(length, len(x))))
     smoothed = total / (age[:, None] + 1).clamp(max=length).double().sqrt()
-    return smoothed[rows.argsort()].to(widen(x[:1]).dtype)
+    return smoothed[rows.argsort()].to(float_dtype(x))
 
 
 def _timeline(segments: Any, x: Tensor) -> tuple[Tensor, Tensor]:

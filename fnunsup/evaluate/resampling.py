@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, metrics, random
-from fnunsup._numerics import widen
+from fnunsup._numerics import float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 from fnunsup.data.rows import column_moments
@@ -83,7 +83,7 @@ def stability(
         sample = x[rows(i)]
         if spread is None:
             return sample
-        return (sample + spread * random.normal(noise_keys[i], sample.shape)).to(widen(x[:1]).dtype)
+        return (sample + spread * random.normal(noise_keys[i], sample.shape)).to(float_dtype(x))
 
     if labels is None:
         labels = cluster_all(whole_key, x, k, method, covariance)

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import row_blocks, safe_sqrt, widen
+from fnunsup._numerics import float_dtype, row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
 
 MAX_PAIRS = 20_000**2
@@ -38,7 +38,7 @@ def pairwise_distances(
             f"{len(x):,} × {len(y):,} distances exceed `max_pairs`, {max_pairs:,}; "
             "pass blocks of rows as `x`, or raise `max_pairs` if they fit in memory"
         )
-    dtype = torch.promote_types(widen(x[:1]).dtype, widen(y[:1]).dtype)
+    dtype = torch.promote_types(float_dtype(x), float_dtype(y))
     blocks = []
     for rows in x.split(max(256, (1 << 20) // len(y))):
         rough, norms = _expanded(rows, y)

@@ -129,5 +129,5 @@ def _median_distance(x: Tensor) -> Tensor:
 
 
 def _check_spread(scale: Tensor, remedy: str) -> None:
-    if _checks.readable() and not (_checks.plain(scale) > 0).all():
+    if _checks.anywhere(~(scale > 0)):
         raise ValueError(f"the rows of `x` are all equal, so they give the kernel no scale; pass {remedy}")

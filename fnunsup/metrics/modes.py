@@ -36,9 +36,8 @@ def mode_coverage(
         )
     _checks.within("std", std, 0, open_low=True)
     _checks.within("sigmas", sigmas, 0, open_low=True)
-    for name, share in {"min_share": min_share, "min_quality": min_quality}.items():
-        if not 0 < share <= 1:
-            raise ValueError(f"`{name}` must be a share in (0, 1], not {share}")
+    _checks.within("min_share", min_share, 0, 1, open_low=True, open_high=False)
+    _checks.within("min_quality", min_quality, 0, 1, open_low=True, open_high=False)
     centers, modes = centers.to(samples.device), torch.arange(len(centers), device=samples.device)
     counts = torch.zeros_like(modes)
     for block in row_blocks(samples, (1 << 20) // len(centers)):

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup._numerics import widen
+from fnunsup._numerics import float_dtype, sum_by
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 from fnunsup.metrics.distances import squared_tile
@@ -36,7 +36,7 @@ def silhouette(x: Any, labels: Any) -> Float[Tensor, " rows"]:
         a = sums.gather(0, own[None])[0] / (sizes[own] - 1)
         b = sums.div_(sizes[:, None]).scatter_(0, own[None], math.inf).amin(0)
         scores.append(torch.where((sizes[own] > 1) & (a != b), (b - a) / torch.maximum(a, b), 0))
-    return torch.cat(scores).to(widen(x[:1]).dtype)
+    return torch.cat(scores).to(float_dtype(x))
 
 
 def davies_bouldin(x: Any, labels: Any) -> float:
@@ -46,7 +46,7 @@ def davies_bouldin(x: Any, labels: Any) -> float:
     """
     x, codes, sizes = _clusters(x, labels, at_least=2)
     centroids, squares = _scatter(x, codes, sizes)
-    radii = torch.zeros_like(sizes).index_add_(0, codes, squares.sqrt()) / sizes
+    radii = sum_by(codes, squares.sqrt(), len(sizes)) / sizes
     worst = []
     for block in torch.arange(len(sizes), device=x.device).split(_TILE // 4):
         gaps = squared_tile(centroids[block], centroids).sqrt_()

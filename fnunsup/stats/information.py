@@ -35,7 +35,7 @@ def fisher_information(
 
     scores, hessian = derivatives(terms, vector, shares)[2:]
     information = -hessian if observed else (scores * shares) @ scores.T
-    if _checks.readable() and not _checks.plain(information).isfinite().all():
+    if _checks.anywhere(~information.isfinite()):
         raise ValueError("`log_density` has no finite derivatives at `params`; check that `x` is in its support")
     return information
 
@@ -59,7 +59,7 @@ def cramer_rao(
     scales = information.diagonal().sqrt()
     # With a unit diagonal, being singular does not depend on the units.
     values, vectors = torch.linalg.eigh((information / scales / scales[:, None]).nan_to_num(0, 0, 0))
-    if _checks.readable() and _checks.plain(values).min() < 1e-13:
+    if _checks.anywhere(values < 1e-13):
         raise ValueError(
             "the Fisher information is singular or not positive, so there is no bound; "
             "remove parameters that the density does not determine, or pass more rows in `x`"
