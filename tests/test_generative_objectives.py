@@ -148,7 +148,7 @@ def test_true_samples_are_within_three_sigmas_as_often_as_the_chi_square_says():
         (lambda: r1_penalty(torch.mean, X), "`critic` must give a result for each"),
         (lambda: mode_coverage(X, Y[:, :2], 1), r"`samples` must be \[rows, 2\]"),
         (lambda: mode_coverage(X, Y, 0), "`std` must be in"),
-        (lambda: mode_coverage(X, Y, 1, min_share=2), "`min_share` must be a share"),
+        (lambda: mode_coverage(X, Y, 1, min_share=2), "`min_share` must be in"),
     ],
 )
 def test_bad_input(call, message):
