@@ -111,7 +111,8 @@ def _split(content: str, separator: str) -> tuple["DataFrame", "Series"]:
     if row:  # the empty line that was added has ended up in a cell
         raise ValueError(f"line {max(rows)} opens a quote that is never closed")
     widths = pandas.Series([*map(len, rows.values())], index=list(rows))
-    return pandas.DataFrame(rows.values(), index=widths.index, dtype=object).fillna(""), widths
+    columns = itertools.zip_longest(*rows.values(), fillvalue="")
+    return pandas.DataFrame(dict(enumerate(columns)), widths.index, dtype=object), widths
 
 
 def _header_line(head: "DataFrame", needed: Sequence[str]) -> int:

@@ -26,7 +26,8 @@ def scatter(ax: "Axes | None", xy: np.ndarray, labels: Any, *, size: float, alph
     if len(names) > (most := len(_style.MARKERS) * len(_style.COLORS)):
         raise ValueError(f"`labels` has {len(names)} values, but only {most} can be told apart; group them")
     ax = _style.axes(ax)
-    dots = [ax.scatter(*xy[codes == i].T, s=size, alpha=alpha, lw=0, **_style.dot(i)) for i in range(len(names))]
+    groups = [xy[codes == i] for i in range(len(names))]
+    dots = [ax.scatter(own[:, 0], own[:, 1], size, alpha=alpha, lw=0, **_style.dot(i)) for i, own in enumerate(groups)]
     if labels is not None:
         ax.legend(dots, names, title=title, loc="upper left", bbox_to_anchor=(1, 1), markerscale=(40 / size) ** 0.5)
     return ax
