@@ -1,4 +1,7 @@
-"""Measures of data, clusterings and components, as functions of arrays."""
+"""Measures of data, clusterings and components, as functions of arrays.
+
+NaN or infinite input is an error. Under `vmap` or `grad`, as in a sweep, a measure gives NaN for that run alone.
+"""
 
 from fnunsup.metrics.agreement import adjusted_rand, matched_accuracy, normalized_mutual_info
 from fnunsup.metrics.collapse import alignment, effective_rank, uniformity

@@ -15,8 +15,10 @@ from fnunsup._numerics import row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_means
 from fnunsup.metrics import _sets
+from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
 
+@nan_for_failed_runs
 def alignment(z1: Any, z2: Any, *, alpha: float = 2.0) -> Tensor:
     """The mean of ‖u₁ − u₂‖^α over the directions of two views of each row: 0 if they agree.
 
@@ -29,6 +31,7 @@ def alignment(z1: Any, z2: Any, *, alpha: float = 2.0) -> Tensor:
     return torch.cat([(_directions(a) - _directions(b)).norm(dim=1) for a, b in pairs]).pow(alpha).mean()
 
 
+@nan_for_failed_runs
 def uniformity(z: Any, *, t: float = 2.0) -> Tensor:
     """log mean exp(−t·‖uᵢ − uⱼ‖²) over the directions of all pairs of rows, in time that grows with their square.
 
@@ -50,6 +53,7 @@ def uniformity(z: Any, *, t: float = 2.0) -> Tensor:
     return (torch.stack(sums).logsumexp(0) - math.log(len(z) * (len(z) - 1)) - 2 * t).clamp(max=0)
 
 
+@nan_for_failed_runs
 def effective_rank(z: Any, *, center: bool = False) -> Tensor:
     """exp of the entropy of the singular values' shares (Roy and Vetterli, 2007; RankMe, Garrido et al., 2023).
 

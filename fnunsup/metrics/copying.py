@@ -13,8 +13,10 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup.data.arrays import as_vector
 from fnunsup.metrics import _sets
+from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
 
+@nan_for_failed_runs
 def copying_score(train: Any, held_out: Any, samples: Any, neighbors: int = 5) -> Float[Tensor, ""]:
     """0 on average if the samples are new, and about f if a share f of them are exact copies of training rows.
 

@@ -14,11 +14,13 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import float_dtype, row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
+from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
 MAX_PAIRS = 20_000**2
 _CANCELLED = 2.0**-20  # a squared distance above this share of the squared norm keeps nine digits
 
 
+@nan_for_failed_runs
 def pairwise_distances(
     x: Any, y: Any = None, *, squared: bool = False, max_pairs: int = MAX_PAIRS
 ) -> Float[Tensor, "x_rows y_rows"]:

@@ -16,11 +16,13 @@ from fnunsup import _checks, random
 from fnunsup._numerics import row_blocks
 from fnunsup.data.rows import column_moments, mean_about
 from fnunsup.metrics import _sets
+from fnunsup.metrics._failed_runs import nan_for_failed_runs
 from fnunsup.metrics.distances import pairwise_distances
 from fnunsup.objectives.discrepancy import Bandwidth, radial_kernel
 from fnunsup.random import Key
 
 
+@nan_for_failed_runs
 def frechet_distance(x: Any, y: Any) -> Float[Tensor, ""]:
     """‖μx − μy‖² + tr(Σx + Σy − 2·(Σx·Σy)^½), with covariances over n − 1 (Dowson and Landau, 1982).
 
@@ -39,6 +41,7 @@ def frechet_distance(x: Any, y: Any) -> Float[Tensor, ""]:
     return (x_mean - y_mean).square().sum() + (a - left @ right @ b).square().sum()
 
 
+@nan_for_failed_runs
 def kernel_distance(x: Any, y: Any, *, standardize: bool = True) -> Float[Tensor, ""]:
     """The unbiased squared MMD with the kernel (a·b / features + 1)³ (Bińkowski et al., 2018), over all pairs.
 
@@ -59,6 +62,7 @@ def kernel_distance(x: Any, y: Any, *, standardize: bool = True) -> Float[Tensor
     return _squared_mmd(cubic, x, y, unbiased=True)
 
 
+@nan_for_failed_runs
 def mmd(
     x: Any, y: Any, bandwidth: Bandwidth | None = None, *, kernel: str = "gaussian", unbiased: bool = True
 ) -> Float[Tensor, ""]:
@@ -72,6 +76,7 @@ def mmd(
     return _squared_mmd(lambda a, b: similarity(pairwise_distances(a, b, squared=True)), x, y, unbiased)
 
 
+@nan_for_failed_runs
 def sliced_wasserstein(key: Key, x: Any, y: Any, *, projections: int = 256, p: float = 2) -> Float[Tensor, ""]:
     """The p-th root of the mean of Wₚᵖ over random directions (Rabin et al., 2011), in the units of the data.
 

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup.data.arrays import as_matrix, to_numpy, to_tensor
+from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
 # For a standard normal ν: the mean of log cosh ν, and its variance once a multiple of ν² is taken out.
 _LOGCOSH_MEAN, _LOGCOSH_VARIANCE = 0.3745672074914380, 0.006327866991160
 _MAX_SEARCH = 1 << 32  # of rows² × columns, for neighbour searches in too many dimensions for a tree
 
 
+@nan_for_failed_runs
 def cumulants(x: Any, order: int = 4) -> Float[Tensor, "order *columns"]:
     """Cumulants 1 to `order` of each column's values: the mean, the variance over n, and so on.
 
@@ -30,6 +32,7 @@ def cumulants(x: Any, order: int = 4) -> Float[Tensor, "order *columns"]:
     return torch.stack(list(found.values()))
 
 
+@nan_for_failed_runs
 def negentropy(x: Any, *, method: str = "spacing") -> Float[Tensor, "*columns"]:
     """The entropy of a Gaussian with each column's variance, less the column's own. A constant column gets 0.
 
@@ -82,6 +85,7 @@ def mutual_information(x: Any, *, neighbors: int = 5) -> Float[Tensor, ""]:
     return torch.tensor(total, device=x.device)
 
 
+@nan_for_failed_runs
 def amari_index(unmixing: Any, mixing: Any) -> Float[Tensor, ""]:
     """From 0, if `unmixing` undoes `mixing` up to order and scale, to 1 (Amari, Cichocki and Yang, 1996).
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup.data import as_matrix
 from fnunsup.metrics import _sets
+from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
 _ROW_BITS = 24
 
@@ -37,6 +38,7 @@ def nearest_neighbors(x: Any, neighbors: int, *, queries: Any = None) -> tuple[T
     return torch.cat(indices), torch.cat(distances)
 
 
+@nan_for_failed_runs
 def trustworthiness(x: Any, embedding: Any, neighbors: int = 5, *, per_row: bool = False) -> Tensor:
     """How far neighbours in the embedding are also near in `x`: 1 at best, and about 0.5 by chance.
 
@@ -48,6 +50,7 @@ def trustworthiness(x: Any, embedding: Any, neighbors: int = 5, *, per_row: bool
     return scores if per_row else scores.mean()
 
 
+@nan_for_failed_runs
 def continuity(x: Any, embedding: Any, neighbors: int = 5, *, per_row: bool = False) -> Tensor:
     """How far neighbours in `x` stay near in the embedding: trustworthiness with the two exchanged."""
     x, embedding = _checked(x, embedding, neighbors)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.metrics import _sets
+from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
 
 class Support(NamedTuple):
@@ -20,6 +21,7 @@ class Support(NamedTuple):
     coverage: Tensor  # the share of real balls that hold some sample
 
 
+@nan_for_failed_runs
 def precision_recall(real: Any, samples: Any, neighbors: int = 5) -> Support:
     """Precision and recall (Kynkäänniemi et al., 2019), and density and coverage (Naeem et al., 2020), in one pass.
 
