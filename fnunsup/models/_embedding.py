@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.data import as_matrix
-from fnunsup.models._signs import fix_signs
+from fnunsup.models._axes import fix_signs
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fnunsup import random, tree
 from fnunsup._numerics import widen
-from fnunsup.models import _annealing, _binary_states
+from fnunsup.models import _binary_states
+from fnunsup.models import _boltzmann_annealing as annealing
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 
@@ -117,7 +118,7 @@ def anneals_hidden(params: Machine) -> bool:
     return enumerates_hidden(params) if collapsed else isinstance(params, GaussianParams)
 
 
-def path(params: Machine) -> _annealing.Path:
+def path(params: Machine) -> annealing.Path:
     """From independent units to the machine. Beyond `MAX_COLLAPSED_UNITS` it moves by block Gibbs steps."""
     params = tree.map(Tensor.double, params)
     if enumerated_units(params) <= MAX_COLLAPSED_UNITS:
@@ -139,16 +140,16 @@ def path(params: Machine) -> _annealing.Path:
         return _binary_states.flipped(hidden_key, v @ cooled + (beta * hidden_bias + field))
 
     if isinstance(params, GaussianParams):
-        return _annealing.Path(
+        return annealing.Path(
             torch.zeros_like(hidden_bias),
             lambda h, beta: beta * hidden_log_weight(params, h),
             gaussian_move,
             _mean_field(params),
         )
-    return _annealing.Path(torch.zeros_like(visible_bias), binary_log_weight, binary_move, _mean_field(params))
+    return annealing.Path(torch.zeros_like(visible_bias), binary_log_weight, binary_move, _mean_field(params))
 
 
-def _mean_field(params: Machine) -> _annealing.Search:
+def _mean_field(params: Machine) -> annealing.Search:
     """Over the states of the block Gibbs path: the hidden units of a Gaussian machine, or else the visible."""
     gaussian = isinstance(params, GaussianParams)
 
@@ -166,10 +167,10 @@ def _mean_field(params: Machine) -> _annealing.Search:
             return h, hidden_log_weight(params, 0 * h) - free_energy(params, x)
         return x, (torch.special.entr(x) + torch.special.entr(1 - x)).sum(1) - free_energy(params, x)
 
-    return _annealing.Search(starts, ascend)
+    return annealing.Search(starts, ascend)
 
 
-def _collapsed_path(params: Machine) -> _annealing.Path:
+def _collapsed_path(params: Machine) -> annealing.Path:
     """Anneal the smaller layer with the other summed out, a unit at a time.
 
     Where a wide layer holds a narrow one in place, block Gibbs steps freeze early and can miss the main mode.
@@ -185,7 +186,7 @@ def _collapsed_path(params: Machine) -> _annealing.Path:
             states, current = torch.where(taken[:, None], other, states), torch.where(taken, proposed, current)
         return states
 
-    return _annealing.Path(0 * units.double(), lambda states, beta: beta * _marginal(params, states), move)
+    return annealing.Path(0 * units.double(), lambda states, beta: beta * _marginal(params, states), move)
 
 
 def _marginal(params: Machine, states: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, optim, random, tree
 from fnunsup.data import as_matrix
-from fnunsup.models import _annealing, _binary_states
-from fnunsup.models._annealing import Estimate
+from fnunsup.models import _binary_states
+from fnunsup.models import _boltzmann_annealing as annealing
+from fnunsup.models._boltzmann_annealing import Estimate
 from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
@@ -79,12 +80,12 @@ def gibbs(params: Params, key: Key, states: Any, steps: int = 1) -> Tensor:
 def ais(params: Params, key: Key, *, chains: int = 512, tol: float = 0.02, max_steps: int = 16_000) -> Estimate:
     """log Z by annealed importance sampling, to a standard error of `tol` nats. It works at any size."""
     weights, biases = _parts(_checked(params))
-    path = _annealing.Path(
+    path = annealing.Path(
         torch.zeros_like(biases),
         lambda states, beta: beta * _harmony(weights, biases, states),
         lambda key, states, beta, field: _redrawn(key, beta * weights, beta * biases + field, states),
     )
-    return _annealing.estimate(on_device_of(key, weights), path, chains, tol, max_steps)
+    return annealing.estimate(on_device_of(key, weights), path, chains, tol, max_steps)
 
 
 def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:

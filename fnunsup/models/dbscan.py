@@ -17,7 +17,7 @@ from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import unit_rows
 from fnunsup.metrics.distances import squared_tile
-from fnunsup.models._neighborhoods import Neighborhoods
+from fnunsup.models._dbscan_neighborhoods import Neighborhoods
 
 NOISE = -1
 _TREE_FEATURES = 8  # beyond this, products find nearest neighbours faster than a k-d tree

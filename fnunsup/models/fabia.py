@@ -18,9 +18,9 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random, tree
 from fnunsup._numerics import row_blocks
 from fnunsup.data import as_matrix
-from fnunsup.models import _spike_slab
+from fnunsup.models import _fabia_spike_slab as spike_slab
+from fnunsup.models._fabia_spike_slab import Posterior, Prior
 from fnunsup.models._restarts import all_restarts, warn_unless_converged
-from fnunsup.models._spike_slab import Posterior, Prior
 from fnunsup.models.spectral_biclustering import Biclusters
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -78,7 +78,7 @@ def log_prob(params: Params, x: Any) -> Tensor:
     if k > MAX_EXACT_FACTORS:
         raise ValueError(f"`log_prob` takes at most {MAX_EXACT_FACTORS} biclusters, not {k}; compare by 'val/bound'")
     weighted = params.loadings / params.noise_variances[:, None]
-    gain = _spike_slab.marginal_gain(params.loadings.T @ weighted, params.prior)
+    gain = spike_slab.marginal_gain(params.loadings.T @ weighted, params.prior)
     blocks = map(Tensor.double, x.split(max(1, (1 << 20) // max(k << k, x.shape[1]))))
     return torch.cat([_log_noise(params, block) + gain((block - params.mean) @ weighted) for block in blocks])
 
@@ -119,15 +119,15 @@ def algorithm(k: int) -> Algorithm:
         params = _in_units(params, -origin / unit, 1 / unit)
 
         z = _scores_updated(params, x, scores)
-        score_prior = _spike_slab.best_prior(z)
+        score_prior = spike_slab.best_prior(z)
         scores, gram, uncertainty = z.mean, z.mean.T @ z.mean, z.variance.sum(0)
 
         products = x.T @ scores
         projections = products - params.mean[:, None] * scores.sum(0)
-        w = _spike_slab.updated(
+        w = spike_slab.updated(
             params.loadings, projections, gram, uncertainty, loading_prior, 1 / params.noise_variances
         )
-        loading_prior = _spike_slab.best_prior(w)
+        loading_prior = spike_slab.best_prior(w)
 
         mean = -w.mean @ scores.mean(0)  # the columns of x have mean 0
         covariance = gram / rows - scores.mean(0) * scores.mean(0)[:, None]
@@ -135,7 +135,7 @@ def algorithm(k: int) -> Algorithm:
         doubts = (w.mean.square() * uncertainty + w.variance * (gram.diagonal() + uncertainty)) / rows
         errors = x.square().mean(0) + (doubts - w.mean * (products / rows + left)).sum(1)
         errors_without = errors[:, None] - doubts + w.mean * (2 * left + w.mean * covariance.diagonal())
-        prices = _spike_slab.divergence(z, score_prior).sum(0) + _spike_slab.divergence(w, loading_prior).sum(0)
+        prices = spike_slab.divergence(z, score_prior).sum(0) + spike_slab.divergence(w, loading_prior).sum(0)
         bound = _best_fit(errors) - unit.log().sum() - prices.sum() / rows
         evidence = rows * (_best_fit(errors) - _best_fit(errors_without)) - prices - 2.5 * math.log(rows)
 
@@ -168,7 +168,7 @@ def _start(key: Key, x: Tensor, k: int) -> tuple[Params, Tensor]:
     deviation = (x - median).abs().mean(0)
     unit = torch.where(deviation > 0, deviation, 1)
     x = (x - median) / unit
-    scores, loadings = _spike_slab.sparse_start(key, x, k)
+    scores, loadings = spike_slab.sparse_start(key, x, k)
     members = (scores != 0).double().sum(0).clamp(min=1)
     scores, loadings = scores * members.sqrt(), loadings / members.sqrt()
     mean, shares = x.mean(0) - loadings @ scores.mean(0), (members / len(x)).clamp(max=0.5)
@@ -206,7 +206,7 @@ def _scores_updated(params: Params, x: Tensor, scores: Tensor | None, passes: in
     if scores is None:
         scores = projections @ torch.linalg.inv_ex(gram + torch.diag_embed(1 + uncertainty)).inverse
     for _ in range(passes):
-        q = _spike_slab.updated(scores, projections, gram, uncertainty, params.prior)
+        q = spike_slab.updated(scores, projections, gram, uncertainty, params.prior)
         scores = q.mean
     return q
 
@@ -229,4 +229,4 @@ def _bound(params: Params, x: Tensor) -> Tensor:
     doubt = z.variance @ (precisions @ params.loadings.square())
     doubt = doubt + (z.variance + z.mean.square()) @ (precisions @ params.uncertainty)
     fitted = _log_noise(params, x.double() - z.mean @ params.loadings.T)
-    return fitted - 0.5 * doubt - _spike_slab.divergence(z, params.prior).sum(1)
+    return fitted - 0.5 * doubt - spike_slab.divergence(z, params.prior).sum(1)

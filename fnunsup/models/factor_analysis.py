@@ -14,11 +14,11 @@ from torch import Tensor
 from fnunsup import _checks, random, tree
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
+from fnunsup.models._axes import signs
 from fnunsup.models._factor_algorithm import FLOOR, algorithm, as_data, column_moments, infer, masked, values_of
 from fnunsup.models._factor_em import Params, Posterior
+from fnunsup.models._factor_rotation import procrustes_rotation, varimax_rotation
 from fnunsup.models._restarts import ConvergenceWarning, best_restart
-from fnunsup.models._rotation import procrustes_rotation, varimax_rotation
-from fnunsup.models._signs import signs
 from fnunsup.random import Key
 from fnunsup.train.api import sweep
 from fnunsup.train.step import on_device_of

@@ -21,10 +21,10 @@ from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.models import _gaussians
 from fnunsup.models._gaussian_passes import expanding_is_accurate, expanding_pays
+from fnunsup.models._gaussian_restarts import CollapseWarning, likeliest, warn_of_faults
 from fnunsup.models._gaussian_start import measure
-from fnunsup.models._likeliest import CollapseWarning, likeliest, warn_of_faults
-from fnunsup.models._mixture_em import Params, algorithm, checked, over_log_joint
-from fnunsup.models._mixture_priors import Prior
+from fnunsup.models._gmm_algorithm import Params, algorithm, checked, over_log_joint
+from fnunsup.models._gmm_priors import Prior
 from fnunsup.random import Key
 from fnunsup.train.runs import Run
 from fnunsup.train.step import on_device_of

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup.models import _gaussians, markov
-from fnunsup.models._baum_welch import Params, algorithm, checked
-from fnunsup.models._chain_scan import follow
-from fnunsup.models._emissions import Categorical, Poisson
 from fnunsup.models._gaussian_passes import expanding_is_accurate, expanding_pays
+from fnunsup.models._gaussian_restarts import CollapseWarning, likeliest, warn_of_faults
 from fnunsup.models._gaussian_start import measure
 from fnunsup.models._gaussians import Gaussian
-from fnunsup.models._likeliest import CollapseWarning, likeliest, warn_of_faults
-from fnunsup.models._sequences import Packed, as_line, pack
+from fnunsup.models._hmm_algorithm import Params, algorithm, checked
+from fnunsup.models._hmm_emissions import Categorical, Poisson
+from fnunsup.models._markov_scan import follow
+from fnunsup.models._markov_sequences import Packed, as_line, pack
 from fnunsup.random import Key
 from fnunsup.train.runs import Run
 from fnunsup.train.step import on_device_of

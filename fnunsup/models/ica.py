@@ -16,9 +16,10 @@ from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.metrics.independence import negentropy
 from fnunsup.metrics.matching import align_components
-from fnunsup.models import _sphering, _unmixing
+from fnunsup.models import _ica_updates as updates
+from fnunsup.models import _sphering
+from fnunsup.models._axes import signs
 from fnunsup.models._restarts import ConvergenceWarning, best_restart
-from fnunsup.models._signs import signs
 from fnunsup.models._sphering import Params, inverse_transform, transform
 from fnunsup.random import Key
 from fnunsup.train.api import sweep
@@ -57,7 +58,7 @@ def algorithm(k: int, *, method: str = "logcosh", white: bool = False) -> Algori
         else:
             params = _refitted(params, x, k, white, decorrelate=method != "infomax")
         one = params.mean.new_ones(())
-        pace = _unmixing.Pace(one, one.new_zeros(k, k), one.new_zeros(k, k))
+        pace = updates.Pace(one, one.new_zeros(k, k), one.new_zeros(k, k))
         carry = {"pace": pace, "travel": 0 * one, "rows": x.new_empty(len(x), 0)}
         return State(params, carry | ({"scales": one.new_ones(k)} if method == "infomax" else {}))
 
@@ -66,15 +67,15 @@ def algorithm(k: int, *, method: str = "logcosh", white: bool = False) -> Algori
         _sphering.check_full_batch(batch, len(carry["rows"]))
         x, pace = widen(batch) if white else _sphering.centered(batch), carry["pace"]
         if method == "infomax":  # its densities set scales of their own, which the params leave out
-            move = _unmixing.infomax(carry["scales"][:, None] * components, x, pace.damping)
-            matrix, pace = _unmixing.paced(move, pace, orthogonal=False)
+            move = updates.infomax(carry["scales"][:, None] * components, x, pace.damping)
+            matrix, pace = updates.paced(move, pace, orthogonal=False)
             matrix = matrix * carry["scales"]
             scales = (matrix @ components if white else matrix @ components @ x.T / len(x) ** 0.5).norm(dim=1)
             matrix, carry = matrix / scales[:, None], carry | {"scales": scales}
             inverse = torch.linalg.inv_ex(matrix)[0]
         else:
-            move = _unmixing.fastica(components, x, pace.damping, method)
-            matrix, pace = _unmixing.paced(move, pace, orthogonal=True)
+            move = updates.fastica(components, x, pace.damping, method)
+            matrix, pace = updates.paced(move, pace, orthogonal=True)
             inverse = matrix.T
         change = move.direction.norm(dim=1).max()
         info = {"change": change, "travel": carry["travel"] + change}

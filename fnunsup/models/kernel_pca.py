@@ -16,9 +16,10 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, widen
 from fnunsup.data import as_matrix
-from fnunsup.models import _mercer, _spread
-from fnunsup.models._mercer import Kernel
-from fnunsup.models._signs import signs
+from fnunsup.models import _kernel_pca_kernels as kernels
+from fnunsup.models import _pca_summary
+from fnunsup.models._axes import signs
+from fnunsup.models._kernel_pca_kernels import Kernel
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 
@@ -66,7 +67,7 @@ def fit(
             "use fit_nystrom"
         )
     _check_count(k, len(x), "rows")
-    function, points = _mercer.make(kernel, x, gamma, degree, constant), x.to(torch.float64, copy=True)
+    function, points = kernels.make(kernel, x, gamma, degree, constant), x.to(torch.float64, copy=True)
     means, values, vectors = _axes(function, points, k)
     weights = _weights(values, vectors) * signs(vectors.T).T
     return Params(function, points, weights, means @ weights, values / (len(x) - 1))
@@ -89,10 +90,10 @@ def fit_nystrom(
     if landmarks > MAX_ROWS:
         raise ValueError(f"`landmarks` must be at most {MAX_ROWS}, for they make a square matrix; not {landmarks}")
     _check_count(k, landmarks, "landmarks")
-    function = _mercer.make(kernel, x, gamma, degree, constant)
+    function = kernels.make(kernel, x, gamma, degree, constant)
     points = x[random.permutation(key, len(x))[:landmarks].to(x.device)].double()
     basis = _weights(*_axes(function, points, landmarks)[1:])
-    inside = _spread.summarize(block.double() @ basis for block in _blocks(function, x, points))
+    inside = _pca_summary.summarize(block.double() @ basis for block in _blocks(function, x, points))
     _, values, directions = torch.linalg.svd(inside.root, full_matrices=False)
     variances = values[:k].square() / (len(x) - 1)
     real = variances > 1e-20 * variances[0]
@@ -103,7 +104,7 @@ def fit_nystrom(
 
 
 def _blocks(kernel: Kernel, x: Tensor, points: Tensor) -> Iterator[Tensor]:
-    return (_mercer.matrix(kernel, block, points) for block in x.split(max(1, (1 << 21) // max(points.shape))))
+    return (kernels.matrix(kernel, block, points) for block in x.split(max(1, (1 << 21) // max(points.shape))))
 
 
 def _axes(kernel: Kernel, points: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,16 +114,16 @@ def _axes(kernel: Kernel, points: Tensor, k: int) -> tuple[Tensor, Tensor, Tenso
         gram = block.new_empty(len(points), len(points), dtype=torch.float64) if gram is None else gram
         gram[row : row + len(block)], row = block, row + len(block)
     assert gram is not None
-    size, plain = torch.linalg.matrix_norm(gram.detach()), _spread.untransformed(gram)
+    size, plain = torch.linalg.matrix_norm(gram.detach()), _pca_summary.untransformed(gram)
     if plain and (gram[:256] - gram[:, :256].T).norm() > 1e-5 * size:
         raise ValueError("`kernel` must be symmetric, but kernel(a, b) differs from kernel(b, a).T")
     means = gram.mean(0)
     values, vectors = _leading(gram.sub_(means).sub_((means - means.mean())[:, None]), k)
-    return means, torch.where(values > 16 * _spread.epsilon(block) * size, values, 0), vectors
+    return means, torch.where(values > 16 * _pca_summary.epsilon(block) * size, values, 0), vectors
 
 
 def _leading(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    if len(matrix) > max(500, 20 * k) and matrix.is_cpu and _spread.untransformed(matrix):
+    if len(matrix) > max(500, 20 * k) and matrix.is_cpu and _pca_summary.untransformed(matrix):
         from scipy.sparse.linalg import ArpackError, eigsh
 
         # Lanczos takes rows² time, not rows³. It gives up on a zero matrix. Its tolerance has units, hence `scale`.

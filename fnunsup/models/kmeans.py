@@ -18,10 +18,10 @@ from fnunsup import _checks, _describe, _shards, objectives, random
 from fnunsup._numerics import row_blocks, widen
 from fnunsup.data import as_matrix, as_tensors
 from fnunsup.data.arrays import to_tensor
-from fnunsup.models import _moves
+from fnunsup.models import _kmeans_moves as moves
+from fnunsup.models._kmeans_seeding import new_centers
+from fnunsup.models._kmeans_tally import tally
 from fnunsup.models._restarts import all_restarts, warn_unless_converged
-from fnunsup.models._seeding import new_centers
-from fnunsup.models._tally import tally
 from fnunsup.optim.schedules import Rate, Schedule, value_at
 from fnunsup.random import Key
 from fnunsup.train import api
@@ -89,16 +89,16 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
         own, size = _shards.summed(tally(centers, x)), _shards.whole(len(x))
         if rate is None:
             _check_whole(x, carry["rows"])
-            centers, own = _moves.repaired(centers, x, own, own.counts == 0)
-            centers = _moves.pulled(centers, own.pulls, own.counts)
+            centers, own = moves.repaired(centers, x, own, own.counts == 0)
+            centers = moves.pulled(centers, own.pulls, own.counts)
         else:
             idle = torch.where(own.counts > 0, 0, carry["idle"] + size)
             empty = idle >= 2 * carry["rows"]  # that many rows in turn take in a whole epoch
-            centers, own = _moves.repaired(centers, x, own, empty)
+            centers, own = moves.repaired(centers, x, own, empty)
             count = carry["count"]
             share = torch.where(count == 0, 1, value_at(rate, count) * torch.ones_like(count, dtype=torch.float64))
             weights = torch.where(empty, 0, (1 - share) * carry["weights"]) + share * own.counts
-            centers = _moves.pulled(centers, share * own.pulls, weights)
+            centers = moves.pulled(centers, share * own.pulls, weights)
             carry = {**carry, "count": count + 1, "idle": torch.where(own.counts > 0, 0, idle), "weights": weights}
         params = Params(centers.to(dtype))
         return State(params, {**carry, "rounding": centers - params.centers}), {"j": own.cost / size}
@@ -128,7 +128,7 @@ def split_merge(k: int) -> Algorithm:
         _shards.refuse("the split-merge search")
         _check_whole(x, state.carry["rows"])
         old = state.params.centers
-        new = _moves.proposal(key, old.double(), x).to(old.dtype)
+        new = moves.proposal(key, old.double(), x).to(old.dtype)
         before, after = tally(old, x).cost, tally(new, x).cost
         return State(Params(torch.where(after < before, new, old)), state.carry), {"j": before / len(x)}
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, random, tree
 from fnunsup.data import as_tensors
-from fnunsup.models import _newton
+from fnunsup.models import _likelihood_newton as newton
 from fnunsup.models._restarts import ConvergenceWarning
 from fnunsup.random import Key
 from fnunsup.stats.densities import LogDensity, flat, in_float64, log_densities, unvalidated
@@ -43,7 +43,7 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
         vector, rebuild = flat(state.params)
         x = in_float64(batch)
         with unvalidated():
-            new, terms = _newton.step(
+            new, terms = newton.step(
                 lambda v: _terms(log_density, log_prior, rebuild(v), x), vector, rows + 1, carry["count"]
             )
         info = {"log_likelihood": terms[:-1].mean()} | ({"log_posterior": terms.sum() / rows} if log_prior else {})
@@ -112,7 +112,7 @@ def fit(
     best = runs.best(score, "max")
     if best.status != "converged":
         problem = f"not converged after {steps} steps; raise `steps`, or add a `log_prior` if there is no maximum"
-    elif not _newton.is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):
+    elif not newton.is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):
         problem = (
             "stopped where the gradient is not zero: at a kink, at the edge of the support, or on the way to a "
             "maximum at infinity; check the result, start nearer, or add a `log_prior`"

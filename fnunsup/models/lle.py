@@ -15,8 +15,8 @@ from fnunsup import _checks, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
+from fnunsup.models._axes import fix_signs
 from fnunsup.models._embedding import DisconnectedGraphError, check_connected, check_size, neighbor_graph
-from fnunsup.models._signs import fix_signs
 from fnunsup.tree import summarized
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.models._chain_layout import Layout
-from fnunsup.models._chain_scan import LOG, MAX, SCALED, Arithmetic, Chain, can_scale, follow
-from fnunsup.models._likeliest import check_probabilities, in_float64
-from fnunsup.models._sequences import Line, as_line
+from fnunsup.models._gaussian_restarts import check_probabilities, in_float64
+from fnunsup.models._markov_layout import Layout
+from fnunsup.models._markov_scan import LOG, MAX, SCALED, Arithmetic, Chain, can_scale, follow
+from fnunsup.models._markov_sequences import Line, as_line
 
 
 class Posterior(NamedTuple):

@@ -14,9 +14,9 @@ from torch import Tensor
 from fnunsup import _describe, random
 from fnunsup._numerics import row_blocks
 from fnunsup.data.arrays import as_matrix, as_tensors, to_tensor
-from fnunsup.models import _dual
-from fnunsup.models._dual import Features, Model, Params
-from fnunsup.models._quadrature import CELLS, Interval, focused
+from fnunsup.models import _max_entropy_dual as dual
+from fnunsup.models._max_entropy_dual import Features, Model, Params
+from fnunsup.models._max_entropy_quadrature import CELLS, Interval, focused
 from fnunsup.random import Key
 from fnunsup.train import api
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -53,7 +53,7 @@ def log_prob(model: Model, params: Params, x: Any) -> Tensor:
     x = x[:, 0] if not shape and x.shape[1:] == (1,) else x
     if x.shape[1:] != shape:
         raise ValueError(f"`x` must have shape {('rows', *shape)}, not {tuple(x.shape)}")
-    values = (_dual.feature_values(model, x) - params.moments) @ params.multipliers - params.entropy
+    values = (dual.feature_values(model, x) - params.moments) @ params.multipliers - params.entropy
     if isinstance(support, Interval):
         return torch.where((x >= support.low) & (x <= support.high), values, -torch.inf)
     # In float32, so that 0.1 is the same point in either precision.
@@ -64,7 +64,7 @@ def log_prob(model: Model, params: Params, x: Any) -> Tensor:
 
 def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:
     cell_key, place_key = random.split(on_device_of(key, params))
-    cumulative = _dual.masses(model, params)[1].cumsum(0)
+    cumulative = dual.masses(model, params)[1].cumsum(0)
     cells = torch.searchsorted(cumulative[:-1], random.uniform(cell_key, (n,), dtype=torch.float64))
     if not isinstance(model.support, Interval):
         return model.support.to(cells.device)[cells]
@@ -80,12 +80,12 @@ def algorithm(model: Model) -> Algorithm:
             return State(params._replace(moments=moments), ())
         if isinstance(support, Interval) and not support.bounded:
             raise ValueError("on an unbounded support the nodes must be searched for; use max_entropy.fit, or bound it")
-        return State(_dual.flat(moments, support.survey(moments.device) if isinstance(support, Interval) else ()), ())
+        return State(dual.flat(moments, support.survey(moments.device) if isinstance(support, Interval) else ()), ())
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
-        centered, log_widths = _dual.table(model, state.params)
+        centered, log_widths = dual.table(model, state.params)
         energies = centered @ state.params.multipliers + log_widths
-        direction, mismatch = _dual.newton(centered, energies.softmax(0))
+        direction, mismatch = dual.newton(centered, energies.softmax(0))
         # A long step could put all the mass on one node, which leaves no curvature to come back by.
         lengths = direction.new_tensor(_LENGTHS) / mismatch.clamp(min=1)
         duals = (energies + lengths[:, None] * (centered @ direction)).logsumexp(1)
@@ -109,7 +109,7 @@ def fit(model: Model, moments: Any = None) -> Params:
     target = as_tensors(torch.as_tensor(listed, dtype=torch.float64, device=device).reshape(-1), "moments")
     params = _search(model, model.support, target) if isinstance(model.support, Interval) else _solve(model, target, ())
     rounding = torch.finfo(torch.float64).eps * (params.multipliers * target).abs().sum()
-    if not (_dual.mismatch(model, params) < 1e-2 and rounding < 1e-2):
+    if not (dual.mismatch(model, params) < 1e-2 and rounding < 1e-2):
         raise NoSolutionError(
             f"found no distribution on the support with `moments` {target.tolist()}; check that they are "
             "possible together (E[x²] must exceed E[x]²), and centre features that have a large offset"
@@ -121,26 +121,26 @@ def _search(model: Model, support: Interval, moments: Tensor) -> Params:
     """Solve on nodes that are moved until they hold the tails and resolve the bulk."""
     # A feature is above its mean in places and below it in others, so the mass is about where it crosses.
     survey = support.survey(moments.device)
-    surveyed, log_widths = _dual.table(model, _dual.flat(moments, survey))
+    surveyed, log_widths = dual.table(model, dual.flat(moments, survey))
     usable = log_widths.isfinite()
     crossings = ((surveyed > 0).diff(dim=0) & (usable[1:] & usable[:-1])[:, None]).nonzero()[:, 0]
     window, factors = support.around((crossings + 1).double() / CELLS), list(_WIDENINGS)
     for _ in range(4):
         params = _solve(model, moments, window)
-        while not support.bounded and factors and _dual.share_of_ends(model, params) > 1e-12:
+        while not support.bounded and factors and dual.share_of_ends(model, params) > 1e-12:
             params = _solve(model, moments, support.widened(params.window, factors.pop(0)))
-        if _dual.share_of_ends(model, params) > 1e-6 or _dual.mismatch(model, params) < 1e-9:
+        if dual.share_of_ends(model, params) > 1e-6 or dual.mismatch(model, params) < 1e-9:
             break
-        window = focused(params.window, _dual.masses(model, params)[1])
+        window = focused(params.window, dual.masses(model, params)[1])
 
     # Beyond the nodes the density must not rise again, but for a multiplier that is zero within rounding.
     x, far = support.nodes(params.window)[0], support.nodes(survey)[0]
     beyond = usable & ((far < x.min()) | (far > x.max()))
-    centered, mass = _dual.masses(model, params)
+    centered, mass = dual.masses(model, params)
     significant = params.multipliers.abs() * (mass @ centered.abs()) > 1e-7
     for multipliers in params.multipliers, params.multipliers * significant:
         lost = (surveyed @ multipliers + log_widths - params.entropy)[beyond].exp().sum()
-        if lost < 1e-6 and _dual.share_of_ends(model, params) <= 1e-6:
+        if lost < 1e-6 and dual.share_of_ends(model, params) <= 1e-6:
             return params._replace(multipliers=multipliers)
     raise NoSolutionError(
         f"no distribution with `moments` {moments.tolist()} has the greatest entropy, or none has them: "
@@ -154,4 +154,4 @@ def _solve(model: Model, moments: Tensor, window: Any) -> Params:
         "stop": plateau("entropy", "min", tol=1e-13, patience=3),
         "progress": False,
     }
-    return api.fit(random.key(0), algorithm(model), moments[None], params=_dual.flat(moments, window), **options).params
+    return api.fit(random.key(0), algorithm(model), moments[None], params=dual.flat(moments, window), **options).params

@@ -14,7 +14,8 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import row_blocks, safe_sqrt, widen
 from fnunsup.data import as_matrix
-from fnunsup.models import _gram, _isotonic
+from fnunsup.models import _gram
+from fnunsup.models import _mds_isotonic as isotonic
 from fnunsup.models._embedding import check_all_rows, check_size, oriented, points_of, start_from
 from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
@@ -69,7 +70,7 @@ def stress(params: Any, distances: Any, *, metric: bool = True) -> Tensor:
     """The stress of `Params` or of bare coordinates, in float64: 0 for a perfect fit."""
     table, y = _symmetric(_table(distances, len(distances))), points_of(params, "params")
     y = start_from(y, len(table), y.shape[1], "params")
-    return _stress_and_move(y, table, () if metric else _isotonic.levels(table))[0]
+    return _stress_and_move(y, table, () if metric else isotonic.levels(table))[0]
 
 
 def algorithm(k: int = 2, *, metric: bool = True, max_rows: int = MAX_SMACOF_ROWS) -> Algorithm:
@@ -82,7 +83,7 @@ def algorithm(k: int = 2, *, metric: bool = True, max_rows: int = MAX_SMACOF_ROW
             y = random.normal(key, (len(table), k), dtype=torch.float64) * table.mean()
         else:
             y = start_from(params.embedding, len(table), k, "params")
-        levels = () if metric else _isotonic.levels(table)
+        levels = () if metric else isotonic.levels(table)
         return State(Params(y), {"move": _stress_and_move(y, table, levels)[1], "levels": levels})
 
     def step(key: Key, state: State, distances: Tensor) -> tuple[State, Info]:
@@ -126,7 +127,7 @@ def _stress_and_move(y: Tensor, table: Tensor, levels: Any) -> tuple[Tensor, Ten
     """The stress of `y`, and the way from it to its Guttman transform."""
     d = torch.cdist(y, y, compute_mode="donot_use_mm_for_euclid_dist")
     if isinstance(levels, Tensor):
-        fitted = _isotonic.closest(levels, d)
+        fitted = isotonic.closest(levels, d)
         value = torch.where(d.sum() == 0, table.sum().sign(), _share(d - fitted, d))  # one point fits no order
         target = fitted * _share(table, fitted)  # a fixed length, or the points would shrink to nothing
     else:

@@ -14,7 +14,7 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
-from fnunsup.models import _spread
+from fnunsup.models import _pca_summary
 from fnunsup.models._nmf_updates import LOSSES
 from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
@@ -52,7 +52,7 @@ def transform(params: Params | KLParams, x: Any, *, steps: int = 1000) -> Tensor
     x = _non_negative(x, "x", params.components.shape[1])
     rows, h, key = x.double(), params.components.double(), random.key(0)
     method, start = _algorithm(len(h), _loss_of(params), learn=False), Params(_first_codes(rows, h).T, h)
-    if _spread.untransformed(rows, h):
+    if _pca_summary.untransformed(rows, h):
         stop = plateau("loss", "min", tol=1e-10, patience=_PATIENCE, relative=True)
         found = best_restart(
             key, method, rows, restarts=1, steps=steps, stop=stop, score=lambda own: cost(own, rows), params=start

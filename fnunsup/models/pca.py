@@ -17,9 +17,9 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random, tree
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
-from fnunsup.models import _spread
-from fnunsup.models._signs import fix_signs
-from fnunsup.models._spread import Summary, centered, summarize, without_noise
+from fnunsup.models import _pca_summary
+from fnunsup.models._axes import fix_signs
+from fnunsup.models._pca_summary import Summary, centered, summarize, without_noise
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -57,7 +57,7 @@ def explained(params: Params, x: Any) -> Tensor:
     if getattr(params, "_fields", None) != Params._fields:
         raise TypeError("`params` must come from PCA: only orthonormal components divide the variance into shares")
     x, (rows, _) = _checked(x, features=len(params.mean))
-    own = _spread.columns(x)
+    own = _pca_summary.columns(x)
     blocks = [x.root] if isinstance(x, Summary) else centered(x, own.mean)
     squares = sum((block @ params.components.double().T).square().sum(0) for block in blocks)
     total = own.variances.sum() * (rows - 1)
@@ -78,11 +78,11 @@ def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
         raise ValueError(f"`share` must be in (0, 1], such as 0.95, not {share}")
     if isinstance(x, Tensor):
         large = rows >= features and rows * features**2 >= _WORTH_A_SHORTCUT
-        if large and x.is_cpu and _spread.untransformed(x) and (params := _by_covariance(x, k, share)):
+        if large and x.is_cpu and _pca_summary.untransformed(x) and (params := _by_covariance(x, k, share)):
             return params
         x = summarize([x])
     _, values, directions = torch.linalg.svd(x.root, full_matrices=False)
-    params = _tidy(values.square() / (rows - 1), directions, _spread.columns(x))
+    params = _tidy(values.square() / (rows - 1), directions, _pca_summary.columns(x))
     return _first(params, k or _enough(params.variances, share))
 
 
@@ -94,7 +94,7 @@ def fit_randomized(key: Key, x: Any, k: int, *, extra: int | None = None, passes
     x, (rows, features) = _checked(as_matrix(x))
     k = _count(k, rows, features)
     width = min(k + (k + 10 if extra is None else _checks.count("extra", extra, 0)), rows, features)
-    own, elements = _spread.columns(x), max(1 << 20, features * width)
+    own, elements = _pca_summary.columns(x), max(1 << 20, features * width)
     basis = random.normal(random.checked(key).to(x.device), (features, width), dtype=torch.float64)
     for _ in range(_checks.count("passes", passes)):
         basis = torch.linalg.qr(sum(block.T @ (block @ basis) for block in centered(x, own.mean, elements))).Q
@@ -115,7 +115,7 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
 
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         x, (rows, features) = _checked(as_matrix(data, "data"))
-        own, count = _spread.columns(x), torch.zeros((), dtype=torch.int64, device=x.device)
+        own, count = _pca_summary.columns(x), torch.zeros((), dtype=torch.int64, device=x.device)
         if params is None:
             start = torch.linalg.qr(random.normal(key, (features, _count(k, rows, features)), dtype=torch.float64))
             params = Params(own.mean, fix_signs(start.Q.T), start.Q.T.square() @ own.variances)
@@ -146,7 +146,7 @@ def _by_covariance(x: Tensor, k: int | None, share: float | None) -> Params | No
     from scipy.linalg import eigh
 
     for dtype in dict.fromkeys([widen(x[:1]).dtype, torch.float64]):
-        matrix, own = _spread.covariance(x, dtype)
+        matrix, own = _pca_summary.covariance(x, dtype)
         if not matrix.isfinite().all():
             continue
         count = k or _enough(torch.linalg.eigvalsh(matrix).flip(0), share)
@@ -159,7 +159,7 @@ def _by_covariance(x: Tensor, k: int | None, share: float | None) -> Params | No
     return None
 
 
-def _tidy(variances: Tensor, components: Tensor, own: _spread.Columns) -> Params:
+def _tidy(variances: Tensor, components: Tensor, own: _pca_summary.Columns) -> Params:
     variances, order = without_noise(variances, components, own).sort(descending=True, stable=True)
     return Params(own.mean, fix_signs(components[order]), variances)
 

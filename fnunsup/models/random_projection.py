@@ -13,7 +13,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
-from fnunsup.models import _spread
+from fnunsup.models import _pca_summary
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 
@@ -27,7 +27,7 @@ class Params(NamedTuple):
 def transform(params: Params, x: Any) -> Tensor:
     x = as_matrix(x, features=len(params.mean))
     dtype = widen(x[:1]).dtype
-    return torch.cat([(block @ params.components.T).to(dtype) for block in _spread.centered(x, params.mean)])
+    return torch.cat([(block @ params.components.T).to(dtype) for block in _pca_summary.centered(x, params.mean)])
 
 
 def inverse_transform(params: Params, z: Any) -> Tensor:
@@ -66,4 +66,4 @@ def fit(key: Key, x: Any, k: int, *, kind: str = "gaussian") -> Params:
             raise ValueError(f"`k` is {k}, but {x.shape[1]} features have no more orthogonal directions; lower `k`")
         q, r = torch.linalg.qr(components.T)
         components = (q * r.diagonal().sign()).T * math.sqrt(x.shape[1] / k)  # the signs make it uniform
-    return Params(_spread.columns(x).mean, components)
+    return Params(_pca_summary.columns(x).mean, components)

@@ -16,9 +16,10 @@ from torch import Tensor
 from fnunsup import _checks, _describe, optim, random, tree
 from fnunsup._numerics import Scalar, row_blocks, running_sum, widen
 from fnunsup.data import as_matrix
-from fnunsup.models import _annealing, _binary_states
+from fnunsup.models import _binary_states
+from fnunsup.models import _boltzmann_annealing as annealing
 from fnunsup.models import _rbm_units as units
-from fnunsup.models._annealing import Estimate
+from fnunsup.models._boltzmann_annealing import Estimate
 from fnunsup.models._rbm_units import GaussianParams, Machine, Params
 from fnunsup.random import Key
 from fnunsup.train import api
@@ -59,7 +60,7 @@ def log_partition(params: Machine) -> Tensor:
 
 def ais(params: Machine, key: Key, *, chains: int = 512, tol: float = 0.02, max_steps: int = 16_000) -> Estimate:
     """log Z by annealed importance sampling, to a standard error of `tol` nats. It works at any size."""
-    return _annealing.estimate(on_device_of(key, params), units.path(params), chains, tol, max_steps)
+    return annealing.estimate(on_device_of(key, params), units.path(params), chains, tol, max_steps)
 
 
 def log_prob(params: Machine, x: Any, *, log_z: Scalar | None = None) -> Tensor:
@@ -78,7 +79,7 @@ def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
     if units.enumerated_units(params) <= MAX_EXACT_UNITS:
         states, hidden = _binary_states.drawn(state_key, units.table(params), n), units.enumerates_hidden(params)
     else:
-        states = _annealing.annealed(state_key, units.path(params), n, steps)[0]
+        states = annealing.annealed(state_key, units.path(params), n, steps)[0]
         hidden = units.anneals_hidden(params)
     states = states.to(params.weights.dtype)
     return units.visible_drawn(params, visible_key, states) if hidden else states

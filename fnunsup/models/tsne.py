@@ -16,10 +16,10 @@ from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, safe_sqrt, widen
 from fnunsup.data import as_matrix
 from fnunsup.models import pca
-from fnunsup.models._affinities import Affinities, affinities
 from fnunsup.models._embedding import check_all_rows, oriented, start_from
-from fnunsup.models._repulsion import repulsion
 from fnunsup.models._restarts import ConvergenceWarning, all_restarts
+from fnunsup.models._tsne_affinities import Affinities, affinities
+from fnunsup.models._tsne_repulsion import repulsion
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import summarized

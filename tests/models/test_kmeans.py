@@ -10,9 +10,9 @@ from sklearn.cluster import KMeans, kmeans_plusplus
 from torch.func import grad, jvp, vmap
 
 import fnunsup as fu
-from fnunsup.models import _seeding, kmeans
+from fnunsup.models import _kmeans_seeding, kmeans
+from fnunsup.models._kmeans_tally import tally
 from fnunsup.models._restarts import ConvergenceWarning
-from fnunsup.models._tally import tally
 from fnunsup.objectives import _nearest, kmeans_j, nearest_center
 from tests.helpers import ROOT, assert_close, assert_equal, blobs, normal, run_script
 
@@ -267,7 +267,7 @@ def test_plus_plus_takes_distinct_rows_of_far_groups():
 
 
 def test_a_rare_cluster_that_the_sample_misses_is_found(monkeypatch):
-    monkeypatch.setattr(_seeding, "_ROWS", 32)
+    monkeypatch.setattr(_kmeans_seeding, "_ROWS", 32)
     x = torch.cat([normal(0, 3000, 1), normal(1, 3000, 1) + 50, column(1000)])
     seeds = kmeans.plus_plus(KEY, x, 3).centers
     assert seeds.min() < 10 < seeds.max() < 100

@@ -6,8 +6,8 @@ from sklearn.decomposition import PCA
 from torch.func import grad, vmap
 
 import fnunsup as fu
-from fnunsup.models import _spread, ica, pca, random_projection
-from fnunsup.models._signs import fix_signs
+from fnunsup.models import _pca_summary, ica, pca, random_projection
+from fnunsup.models._axes import fix_signs
 from tests.helpers import assert_close, normal
 
 KEY = fu.random.key(0)
@@ -125,8 +125,8 @@ LARGE = normal(4, 8000, 120) * 0.9 ** torch.arange(120) @ torch.linalg.qr(normal
     ],
 )
 def test_large_data_takes_float32_products_only_where_they_suffice(x, k, products, monkeypatch):
-    calls, covariance = [], _spread.covariance
-    monkeypatch.setattr(_spread, "covariance", lambda *args: calls.append(args) or covariance(*args))
+    calls, covariance = [], _pca_summary.covariance
+    monkeypatch.setattr(_pca_summary, "covariance", lambda *args: calls.append(args) or covariance(*args))
     got, wanted = pca.fit(x, k), oracle(x, k)
     assert_close(got.mean, wanted.mean, rtol=0, atol=1e-6 * float(wanted.variances[0].sqrt()))
     assert_same(got._replace(mean=wanted.mean), wanted)

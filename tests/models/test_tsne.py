@@ -5,9 +5,9 @@ from sklearn.manifold import TSNE, _t_sne
 
 import fnunsup as fu
 from fnunsup.metrics.neighborhoods import trustworthiness
-from fnunsup.models import _repulsion, tsne
-from fnunsup.models._affinities import affinities
+from fnunsup.models import _tsne_repulsion, tsne
 from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models._tsne_affinities import affinities
 from fnunsup.testing import check_algorithm
 from tests.helpers import assert_close, assert_equal, blobs, normal
 from tests.memory import largest_tensor
@@ -44,8 +44,8 @@ def test_kl_and_gradient_are_those_of_the_definition():
 )
 def test_the_grid_gives_the_sums_over_pairs(k, spread, error):
     y = blobs(2000, k, 20, spread=6)[0].double() * spread / 6
-    total, push = _repulsion.by_pairs(y)
-    got = _repulsion.by_grid(y, *_repulsion.layout((y.amax(0) - y.amin(0)).tolist()))
+    total, push = _tsne_repulsion.by_pairs(y)
+    got = _tsne_repulsion.by_grid(y, *_tsne_repulsion.layout((y.amax(0) - y.amin(0)).tolist()))
     assert abs(got[0] / total - 1) < 1e-3
     assert (got[1] - push).norm() < error * push.norm()
 
@@ -54,8 +54,8 @@ def test_a_step_holds_nothing_quadratic():
     data, method = normal(0, 3000, 4), tsne.algorithm(perplexity=5)
     state = method.init(KEY, data)
     assert largest_tensor(lambda: method.step(KEY, state, data))[1] <= 3000 * 15
-    assert largest_tensor(lambda: _repulsion._cheaper(state.params.embedding))[1] <= 3000 * 50
-    assert largest_tensor(lambda: _repulsion._cheaper(1e4 * data[:, :2].double()))[1] <= 3000 * 50
+    assert largest_tensor(lambda: _tsne_repulsion._cheaper(state.params.embedding))[1] <= 3000 * 50
+    assert largest_tensor(lambda: _tsne_repulsion._cheaper(1e4 * data[:, :2].double()))[1] <= 3000 * 50
 
 
 def test_the_laws_hold_on_the_grid():

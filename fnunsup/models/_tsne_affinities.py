@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnunsup._numerics import Scalar
 from fnunsup.metrics.neighborhoods import nearest_neighbors
-from fnunsup.models._repulsion import BATCHED_ROWS
+from fnunsup.models._tsne_repulsion import BATCHED_ROWS
 
 _LOG_PRECISIONS = 64.0  # the search spans this much on either side of the scale of a row's distances
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
 from fnunsup.models import _gaussians
-from fnunsup.models._chain_scan import normalized, safe_log
 from fnunsup.models._gaussian_passes import Moments, passes
+from fnunsup.models._gaussian_restarts import check_probabilities
 from fnunsup.models._gaussian_start import measure, seed
 from fnunsup.models._gaussians import RIDGE, Gaussian
-from fnunsup.models._likeliest import check_probabilities
+from fnunsup.models._markov_scan import normalized, safe_log
 from fnunsup.random import Key
 
 _UNVISITED = 1e-20  # a state with fewer expected steps than this keeps its params

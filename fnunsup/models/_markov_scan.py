@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.models._chain_layout import Layout
+from fnunsup.models._markov_layout import Layout
 
 T = TypeVar("T")
 

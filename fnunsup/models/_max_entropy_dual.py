@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.models._quadrature import CELLS, Interval, Window
+from fnunsup.models._max_entropy_quadrature import CELLS, Interval, Window
 from fnunsup.tree import summarized
 
 # From values of x to [rows, features], or to a list of columns, as in `lambda x: [x, x**2]`.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import Scalar
-from fnunsup.models import _spread
+from fnunsup.models import _pca_summary
 
 
 class Kernel(Protocol):
@@ -50,7 +50,7 @@ def make(kernel: str | Kernel, x: Tensor, gamma: Scalar | None, degree: int | No
         _checks.within("gamma", gamma, 0, open_low=True)
     if callable(kernel):
         return kernel
-    mean, variances, _ = _spread.columns(x)
+    mean, variances, _ = _pca_summary.columns(x)
     one = torch.ones_like(mean[0])
     if kernel == "linear":
         return Polynomial(one, 0 * one, one, mean)
@@ -69,6 +69,6 @@ def matrix(kernel: Kernel, a: Tensor, b: Tensor) -> Tensor:
     if not isinstance(values, Tensor) or values.shape != (len(a), len(b)):
         got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise ValueError(f"`kernel(a, b)` must give a tensor of shape [len(a), len(b)] = {(len(a), len(b))}, not {got}")
-    if _spread.untransformed(values) and not values.isfinite().all():
+    if _pca_summary.untransformed(values) and not values.isfinite().all():
         raise ValueError("`kernel` gave NaN or infinite values; rescale the data, or lower `gamma` or `degree`")
     return values

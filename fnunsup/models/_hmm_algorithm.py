@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, _shards, random, tree
 from fnunsup._numerics import Scalar
-from fnunsup.models import _emissions, _gaussians
-from fnunsup.models._chain_layout import Layout
-from fnunsup.models._chain_scan import LOG, RAREST, SCALED, Arithmetic, Chain, can_scale
-from fnunsup.models._emissions import FAMILIES, Emissions, ratio_or_old
-from fnunsup.models._likeliest import check_probabilities, in_float64
-from fnunsup.models._sequences import Packed, as_line, check_order, in_order
+from fnunsup.models import _gaussians, _hmm_emissions
+from fnunsup.models._gaussian_restarts import check_probabilities, in_float64
+from fnunsup.models._hmm_emissions import FAMILIES, Emissions, ratio_or_old
+from fnunsup.models._markov_layout import Layout
+from fnunsup.models._markov_scan import LOG, RAREST, SCALED, Arithmetic, Chain, can_scale
+from fnunsup.models._markov_sequences import Packed, as_line, check_order, in_order
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.expectation import em
@@ -70,9 +70,9 @@ def algorithm(
     states = _checks.count("states", states)
     _checks.within("ridge", ridge, 0, open_low=True)
     families: dict[str, Any] = {
-        "gaussian": _emissions.GaussianFamily(_gaussians.kind_of(covariance), ridge, expand, rate is not None),
-        "poisson": _emissions.PoissonFamily(),
-        "categorical": _emissions.CategoricalFamily(None if symbols is None else _checks.count("symbols", symbols)),
+        "gaussian": _hmm_emissions.GaussianFamily(_gaussians.kind_of(covariance), ridge, expand, rate is not None),
+        "poisson": _hmm_emissions.PoissonFamily(),
+        "categorical": _hmm_emissions.CategoricalFamily(None if symbols is None else _checks.count("symbols", symbols)),
     }
     _checks.choice("emission", emission, families)
     if symbols is not None and emission != "categorical":

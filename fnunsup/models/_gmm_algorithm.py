@@ -11,12 +11,12 @@ from fnunsup import _checks, _describe
 from fnunsup._numerics import Scalar
 from fnunsup.data import as_matrix
 from fnunsup.models import _gaussians
-from fnunsup.models import _mixture_priors as priors
+from fnunsup.models import _gmm_priors as priors
 from fnunsup.models._gaussian_passes import Centered, Moments, passes
+from fnunsup.models._gaussian_restarts import check_probabilities, in_float64
 from fnunsup.models._gaussian_start import measure, seed
 from fnunsup.models._gaussians import RIDGE, Gaussian, Summary
-from fnunsup.models._likeliest import check_probabilities, in_float64
-from fnunsup.models._mixture_priors import Belief, Prior
+from fnunsup.models._gmm_priors import Belief, Prior
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.expectation import em
