@@ -54,6 +54,11 @@ def within(
             raise ValueError(f"`{name}` must be in {interval}, not {number:g}")
 
 
+def share(name: str, value: Any) -> None:
+    """A number in [0, 1], or a tensor that holds one for each run."""
+    within(name, value, 0, 1, open_high=False)
+
+
 def rate(value: Any) -> None:
     """The share of the newest batch in a running average: None, a schedule, or a number in (0, 1]."""
     if value is not None and not callable(value):

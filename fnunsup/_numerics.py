@@ -74,13 +74,6 @@ def centered_blocks(x: Tensor, mean: Tensor, elements: int = 1 << 20) -> Iterato
     return (block.double() - mean for block in row_blocks(x, elements))
 
 
-def column_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and variance (over n) in float64, without a copy of `x`."""
-    first = x[0].double()  # about a row, so that a constant column gets its exact value and no variance
-    mean = first + running_sum(block.sum(0) for block in centered_blocks(x, first)) / len(x)
-    return mean, running_sum(block.square().sum(0) for block in centered_blocks(x, mean)) / len(x)
-
-
 def value_range(x: Tensor) -> tuple[float, float]:
     """The least and the greatest value, a block at a time."""
     lows, highs = zip(*([*map(float, widen(block).aminmax())] for block in row_blocks(x)), strict=True)

@@ -1,10 +1,9 @@
-import numpy as np
 import pytest
 import torch
 from torch.func import grad, vmap
 
 from fnunsup import _checks
-from fnunsup._numerics import column_moments, sum_by
+from fnunsup._numerics import sum_by
 from tests.helpers import assert_close, assert_equal, normal
 
 
@@ -21,14 +20,6 @@ def test_sums_by_label_batch_differentiate_and_repeat(shape, second_device):
     assert_equal(
         grad(lambda v: sum_by(labels[0], v, 5)[2].sum())(values[0]).bool().view(5000, -1)[:, 0], labels[0] == 2
     )
-
-
-def test_column_moments_keep_their_digits_at_an_offset_across_blocks():
-    x = torch.cat([normal(0, 4000, 299) + 1e5, torch.full((4000, 1), 0.1)], 1)
-    mean, variances = column_moments(x)
-    np.testing.assert_allclose(mean, x.double().numpy().mean(0), rtol=1e-13)
-    np.testing.assert_allclose(variances[:-1], x.double().numpy().var(0)[:-1], rtol=1e-10)
-    assert variances[-1] == 0
 
 
 def test_a_rate_may_be_one_but_not_zero():

@@ -43,8 +43,10 @@ from fnunsup.models import (
     vae,
     vicreg,
 )
+from fnunsup.models._restarts import ConvergenceWarning
 
 __all__ = [
+    "ConvergenceWarning",
     "agglomerative",
     "autoencoder",
     "barlow_twins",

@@ -1,9 +1,26 @@
-"""The sign convention of every method whose directions are defined only up to sign."""
+"""What the methods with linear axes share: the maps to and from coordinates, and the convention for signs."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fnunsup._numerics import centered_blocks, float_dtype
+from fnunsup.data import as_matrix
+
 _TIE = 1e-4  # the accuracy of float32 results, so that rounding does not decide a sign
+
+
+def project(x: Any, mean: Tensor, components: Tensor) -> Tensor:
+    """(x − mean)·componentsᵀ, computed in float64 and given in the dtype of `x`."""
+    x, weights = as_matrix(x, features=len(mean)), components.double().T
+    return torch.cat([(block @ weights).to(float_dtype(x)) for block in centered_blocks(x, mean)])
+
+
+def restore(z: Any, mean: Tensor | float, basis: Tensor) -> Tensor:
+    """mean + z·basis, computed in float64 and given in the dtype of `z`."""
+    z = as_matrix(z, "z", features=len(basis))
+    return (z.double() @ basis.double() + mean).to(float_dtype(z))
 
 
 def fix_signs(components: Tensor) -> Tensor:

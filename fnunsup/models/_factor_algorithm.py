@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _describe, random, tree
-from fnunsup._numerics import Scalar, row_blocks
+from fnunsup._numerics import Scalar, cholesky, row_blocks
 from fnunsup.data.arrays import as_matrix, to_tensor
 from fnunsup.models._factor_em import Complete, Incomplete, Params, Posterior, posterior
 from fnunsup.random import Key
@@ -83,7 +83,7 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
         counts = torch.ones(rows, dtype=torch.float64, device=values.device)
         if resample:
             counts = torch.zeros_like(counts).scatter_add(0, random.randint(rows_key, rows, 0, rows), counts)
-        mean, variances, shares = column_moments(data, counts / rows)
+        mean, variances, shares = known_moments(data, counts / rows)
         # A constant column borrows its scale from the others, so that its floor is above zero.
         scales = torch.where(variances > 0, variances, torch.where(variances.sum() > 0, variances.mean(), 1))
         least = floor * scales
@@ -107,8 +107,7 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
 
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         params, carry = state
-        if tree.rows(batch) != len(carry["rows"]):
-            raise ValueError("factor analysis needs all rows in each step; leave out `batch_size`")
+        _checks.all_rows(tree.rows(batch), len(carry["rows"]))
         sample: Complete | Incomplete
         if isinstance(batch, dict):
             sample = Incomplete(batch["values"], batch["observed"].bool(), carry["weights"])
@@ -140,7 +139,7 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
     return Algorithm(init, step, evaluate, description)
 
 
-def column_moments(data: Tree, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def known_moments(data: Tree, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and variance of each column's known values, and their total weight."""
     values = values_of(data)
     known = data["observed"] if isinstance(data, dict) else values.new_ones(1, 1, dtype=torch.bool).expand_as(values)
@@ -159,14 +158,13 @@ def _covariance_root(x: Tensor, mean: Tensor, weights: Tensor, scales: Tensor) -
     for block, w in zip(x.split(size), weights.split(size), strict=True):
         centered = block - mean
         covariance = covariance + (centered.T * w) @ centered
-    factor, failed = torch.linalg.cholesky_ex(covariance)
-    return torch.where(failed == 0, factor.T, torch.nan)
+    return cholesky(covariance).T
 
 
 def _check_size(data: Tree, k: int) -> None:
     rows, features = values_of(data).shape
     if k >= min(rows, features):
         raise ValueError(f"`k` is {k}, but must be below both the {rows} rows and the {features} features; lower it")
-    if isinstance(data, dict) and _checks.readable() and not _checks.plain(seen := data["observed"].any(0)).all():
-        empty = (~_checks.plain(seen)).nonzero()[:, -1].unique().tolist()
+    if isinstance(data, dict) and _checks.anywhere(unseen := ~data["observed"].any(0)):
+        empty = _checks.plain(unseen).nonzero()[:, -1].unique().tolist()
         raise ValueError(f"columns {empty} of the data have no values at all; drop them")

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import tree
+from fnunsup._numerics import cholesky
 from fnunsup.tree import summarized
 
 
@@ -45,9 +46,9 @@ def posterior(params: Params, centered: Tensor, observed: Tensor | None = None) 
     scaled, k = loadings / noise[:, None], loadings.shape[1]
     identity, logs = torch.eye(k, dtype=noise.dtype, device=noise.device), (2 * math.pi * noise).log()
     if observed is None:
-        factor, logs = _cholesky(identity + loadings.T @ scaled), logs.sum()
+        factor, logs = cholesky(identity + loadings.T @ scaled), logs.sum()
     else:
-        factor = _cholesky(identity + (observed @ _outer(loadings, scaled).flatten(1)).unflatten(1, (k, k)))
+        factor = cholesky(identity + (observed @ _outer(loadings, scaled).flatten(1)).unflatten(1, (k, k)))
         logs = observed @ logs
     root = torch.linalg.solve_triangular(factor, identity, upper=False)
     covariance, evidence = root.mT @ root, centered @ scaled
@@ -71,7 +72,7 @@ class Complete(NamedTuple):
     def update(self, params: Params) -> Update:
         q, (mean, loadings, noise) = posterior(params, self.root), params
         # Regress on the factors, then absorb their fitted covariance, which is the parameter expansion.
-        factor = _cholesky(q.means.T @ q.means + q.covariance)
+        factor = cholesky(q.means.T @ q.means + q.covariance)
         new = torch.linalg.solve_triangular(factor, q.means.T @ self.root, upper=False).T
         precisions = (1 - ((loadings @ q.covariance) * loadings).sum(1) / noise) / noise
         return Update(
@@ -107,9 +108,9 @@ class Incomplete(NamedTuple):
             sums = tree.map(torch.add, sums, block._sums(params))
         log_likelihood, overall, moments, cross, squares, slope, curvature = sums
         # Each column is regressed on (1, factors) over the rows that have it.
-        factor = _cholesky(moments)
+        factor = cholesky(moments)
         half = torch.linalg.solve_triangular(factor, cross[:, :, None], upper=False)
-        coefficients = torch.linalg.solve_triangular(factor.mT, half, upper=True)[:, :, 0] @ _cholesky(overall)
+        coefficients = torch.linalg.solve_triangular(factor.mT, half, upper=True)[:, :, 0] @ cholesky(overall)
         noise = (squares - half.square().sum((1, 2))) / moments[:, 0, 0]
         new = Params(params.mean + coefficients[:, 0], coefficients[:, 1:], noise)
         return Update(log_likelihood, new, slope, curvature)
@@ -133,9 +134,3 @@ class Incomplete(NamedTuple):
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
     return a[:, :, None] * b[:, None, :]
-
-
-def _cholesky(matrices: Tensor) -> Tensor:
-    """NaN for a matrix that is not positive definite, where `cholesky` would raise for every run."""
-    factors, failed = torch.linalg.cholesky_ex(matrices)
-    return torch.where(failed[..., None, None] == 0, factors, torch.nan)

@@ -3,10 +3,6 @@
 import warnings
 from collections.abc import Callable, Sequence
 
-from torch import Tensor
-
-from fnunsup import _checks, tree
-from fnunsup.data.arrays import to_tensor
 from fnunsup.models._restarts import all_restarts, warn_unless_converged
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm
@@ -62,15 +58,3 @@ def warn_of_faults(run: Run, *, collapsed: bool, remedy: str = "") -> None:
     if collapsed:
         message = "in every restart a Gaussian has no spread in some direction, so `ridge` sets its likelihood"
         warnings.warn(f"{message}; {remedy}", CollapseWarning, stacklevel=3)
-
-
-def in_float64(params: Tree) -> Tree:
-    return tree.map(lambda x: to_tensor(x, "params").double(), params)
-
-
-def check_probabilities(name: str, values: Tensor, shape: tuple[int, ...]) -> None:
-    """Distributions along the last axis. NaN passes, because it marks a failed run."""
-    if values.shape != shape:
-        raise ValueError(f"`{name}` must have shape {shape}, not {tuple(values.shape)}")
-    if _checks.readable() and (_checks.plain((values < 0).any(-1) | ((values.sum(-1) - 1).abs() > 1e-4))).any():
-        raise ValueError(f"`{name}` must hold probabilities, not their logarithms, that sum to 1 along the last axis")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import objectives, random
-from fnunsup._numerics import row_blocks, running_sum
+from fnunsup.data.rows import column_moments
 from fnunsup.models import kmeans
 from fnunsup.models._gaussians import Gaussian, pool
 from fnunsup.random import Key
@@ -23,9 +23,7 @@ class Scales(NamedTuple):
 
 
 def measure(x: Tensor) -> Scales:
-    first = x[0].double()
-    mean = first + sum((block.double() - first).sum(0) for block in row_blocks(x)) / len(x)
-    variances = running_sum((block.double() - mean).square().sum(0) for block in row_blocks(x)) / len(x)
+    mean, variances = column_moments(x)
     # A constant column borrows the least variance of the others, so that the ridge is never zero.
     constant = variances == 0
     least = torch.where(constant, torch.inf, variances).min()

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup._numerics import cholesky
 from fnunsup.random import Key
 
 LOG_2PI = math.log(2 * math.pi)
@@ -50,15 +51,13 @@ def check_shapes(gaussian: Gaussian, k: int, kind: str | None = None) -> None:
 
 def check_covariances(covariances: Tensor) -> None:
     """For the functions that users call, not for steps, where a run must fail alone. NaN passes, as a failed run."""
-    if not _checks.readable():
-        return
     values = covariances.detach()
     wrong = (diagonal(values) <= 0).any()
     if values.ndim == 3:
         spreads = diagonal(values).sqrt()
         lopsided = (values - values.mT).abs() > 1e-4 * outer(spreads, spreads, values)
         wrong = wrong | lopsided.any() | (cholesky(values).isnan().any() & values.isfinite().all())
-    if _checks.plain(wrong).any():
+    if _checks.anywhere(wrong):
         raise ValueError(
             "`covariances` must be symmetric and positive definite, or positive variances; "
             "for a Cholesky factor L, pass L @ L.mT"
@@ -98,12 +97,6 @@ def outer(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
 def each(values: Tensor, like: Tensor) -> Tensor:
     """One value for each component, ready to broadcast over `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def cholesky(matrices: Tensor) -> Tensor:
-    """NaN for a matrix that is not positive definite, where torch's would raise for every run."""
-    factors, failed = torch.linalg.cholesky_ex(matrices)
-    return torch.where(failed[..., None, None] == 0, factors, torch.nan)
 
 
 def whitening(gaussian: Gaussian) -> tuple[Tensor, Tensor]:

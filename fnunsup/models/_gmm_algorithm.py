@@ -1,6 +1,7 @@
-"""The steps of a Gaussian mixture. Maximum likelihood, MAP and variational Bayes share their E-step."""
+"""The params and steps of `gmm`. Maximum likelihood, MAP and variational Bayes share their E-step."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,12 @@ from fnunsup.data import as_matrix
 from fnunsup.models import _gaussians
 from fnunsup.models import _gmm_priors as priors
 from fnunsup.models._gaussian_passes import Centered, Moments, passes
-from fnunsup.models._gaussian_restarts import check_probabilities, in_float64
 from fnunsup.models._gaussian_start import measure, seed
 from fnunsup.models._gaussians import RIDGE, Gaussian, Summary
 from fnunsup.models._gmm_priors import Belief, Prior
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
+from fnunsup.stats.densities import in_float64
 from fnunsup.train.expectation import em
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import summarized
@@ -34,20 +35,21 @@ class Params(NamedTuple):
 
 
 def checked(params: Params, k: int | None = None, kind: str | None = None) -> tuple[Tensor, Gaussian]:
-    if not isinstance(params, Params):
-        given = getattr(params, "_fields", type(params).__name__)
-        raise TypeError(f"`params` or `init` must be gmm.Params(weights, means, covariances), not {given}")
+    _checks.params_of("gmm", params, Params)
     weights, means, covariances = in_float64(params)
-    check_probabilities("weights", weights, (k or weights.numel(),))
+    _checks.probabilities("weights", weights, (k or weights.numel(),))
     _gaussians.check_shapes(Gaussian(means, covariances), len(weights), kind)
     return weights, Gaussian(means, covariances)
 
 
-def over_log_joint(params: Params, x: Any, reduce: Any) -> Tensor:
+def over_log_joint(weights: Tensor, gaussian: Gaussian, x: Any, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """`reduce` of log p(x, z), [k, rows], a block of rows at a time."""
-    weights, gaussian = checked(params)
     x, reader = as_matrix(x, features=gaussian.means.shape[1]), Centered(gaussian)
     return torch.cat([reduce(weights.log()[:, None] + reader.log_density(block)) for block in reader.blocks(x)])
+
+
+def log_marginal(weights: Tensor, gaussian: Gaussian, x: Any) -> Tensor:
+    return over_log_joint(weights, gaussian, x, lambda log_joint: log_joint.logsumexp(0))
 
 
 def algorithm(
@@ -98,7 +100,7 @@ def algorithm(
         expected = (counts * weights.log()).sum() + _gaussians.total_log_density(gaussian, summary)
         return Params(weights, *gaussian), expected + log_prior
 
-    def within(frame: dict[str, Any]) -> Algorithm:
+    def em_in(frame: dict[str, Any]) -> Algorithm:
         """EM on the pair of params and their bound."""
 
         def e_step(pair: tuple[Params, Tensor], key: Key, x: Tensor) -> tuple[tuple[Moments, Tensor], Info]:
@@ -127,35 +129,35 @@ def algorithm(
 
         return em(None, e_step, m_step, rate=rate, block=None)
 
-    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
+    def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         x = as_matrix(data, "data", features=None if params is None else checked(params, k, kind)[1].means.shape[1])
-        if k > len(x):
-            raise ValueError(f"`k` is {k}, but the data has only {len(x)} rows; lower `k`")
+        _checks.count_up_to("k", k, len(x))
         scales = measure(x)
         if params is None:
             params = Params(scales.mean.new_full((k,), 1 / k), *seed(key, x, k, kind, scales))
         params = Params(*in_float64(params))
         floor = ridge * scales.local  # a prior does its work, except in constant columns
         # A running average of moments needs anchors that stay put.
-        frame = {
+        frame: dict[str, Any] = {
             "floor": floor if prior is None else floor * scales.constant,
             "anchors": params.means,
             "rows": key.new_full((), len(x)),
         }
-        own = {} if prior is None else {"prior": priors.resolve(prior, k, kind, scales, floor, variational=variational)}
-        return State(params, (frame | own, within(frame | own).init(key, x, (params, ())).carry))
+        if prior is not None:
+            frame["prior"] = priors.resolve(prior, k, kind, scales, floor, variational=variational)
+        return State(params, (frame, em_in(frame).init(key, x, (params, ())).carry))
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         frame, carry = state.carry
-        ((params, bound), carry), info = within(frame).step(key, State((state.params, ()), carry), batch)
+        ((params, bound), carry), info = em_in(frame).step(key, State((state.params, ()), carry), batch)
         return State(params, (frame, carry)), {**info, "bound": bound} if rate is None else info
 
     def evaluate(params: Params, key: Key, x: Tensor) -> Info:
-        return {"log_likelihood": over_log_joint(params, x, lambda log_joint: log_joint.logsumexp(0))}
+        return {"log_likelihood": log_marginal(*checked(params), x)}
 
     shown = prior and _describe.call("Prior", **prior._asdict())
     settings = {"covariance": kind, "prior": shown, "variational": variational or None, "ridge": ridge, "rate": rate}
-    return Algorithm(start, step, evaluate, _describe.call("gmm", k, **settings, expand=expand or None))
+    return Algorithm(init, step, evaluate, _describe.call("gmm", k, **settings, expand=expand or None))
 
 
 def _responsibilities(log_joint: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import Scalar
+from fnunsup._numerics import Scalar, cholesky
 from fnunsup.models import _gaussians
 from fnunsup.models._gaussian_start import Scales
 from fnunsup.models._gaussians import LOG_2PI, Gaussian, Summary, each, outer, pool
@@ -139,4 +139,4 @@ def _blocks(covariances: Tensor) -> Tensor:
 
 
 def _log_det(blocks: Tensor) -> Tensor:
-    return 2 * _gaussians.cholesky(blocks).diagonal(dim1=2, dim2=3).log().sum(2)
+    return 2 * cholesky(blocks).diagonal(dim1=2, dim2=3).log().sum(2)

@@ -1,4 +1,4 @@
-"""The steps of a hidden Markov model."""
+"""The params of `hmm`, and Baum-Welch."""
 
 from typing import Any, NamedTuple
 
@@ -9,13 +9,13 @@ from torch import Tensor
 from fnunsup import _checks, _describe, _shards, random, tree
 from fnunsup._numerics import Scalar
 from fnunsup.models import _gaussians, _hmm_emissions
-from fnunsup.models._gaussian_restarts import check_probabilities, in_float64
 from fnunsup.models._hmm_emissions import FAMILIES, Emissions, ratio_or_old
 from fnunsup.models._markov_layout import Layout
 from fnunsup.models._markov_scan import LOG, RAREST, SCALED, Arithmetic, Chain, can_scale
 from fnunsup.models._markov_sequences import Packed, as_line, check_order, in_order
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
+from fnunsup.stats.densities import in_float64
 from fnunsup.train.expectation import em
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import summarized
@@ -30,9 +30,7 @@ class Params(NamedTuple):
 
 def checked(params: Params, x: Tensor | None, states: int | None = None, family: Any = None) -> tuple[Params, Any]:
     """`params` in float64, and their family of emissions."""
-    if not isinstance(params, Params):
-        given = getattr(params, "_fields", type(params).__name__)
-        raise TypeError(f"`params` or `init` must be hmm.Params(initial, transitions, emissions), not {given}")
+    _checks.params_of("hmm", params, Params)
     own = FAMILIES.get(type(params.emissions))
     name = type(params.emissions).__name__
     if own is None:
@@ -41,8 +39,8 @@ def checked(params: Params, x: Tensor | None, states: int | None = None, family:
         raise TypeError(f"the start has {name} emissions, which must agree with `emission`; pass {name.lower()!r}")
     params, family = in_float64(params), own() if family is None else family
     states = states or params.initial.numel()
-    check_probabilities("initial", params.initial, (states,))
-    check_probabilities("transitions", params.transitions, (states, states))
+    _checks.probabilities("initial", params.initial, (states,))
+    _checks.probabilities("transitions", params.transitions, (states, states))
     family.check(params.emissions, states, x)
     return params, family
 
@@ -79,7 +77,7 @@ def algorithm(
         raise ValueError(f"`symbols` is for categorical emissions, but `emission` is {emission!r}")
     family = families[emission]
 
-    def within(frame: Any, arithmetic: Arithmetic) -> Algorithm:
+    def em_in(frame: Any, arithmetic: Arithmetic) -> Algorithm:
         def e_step(params: Params, key: Key, data: Any) -> tuple[Any, Info]:
             if isinstance(data, Packed):
                 _shards.refuse("packed sequences, which a slice would cut,")
@@ -99,30 +97,28 @@ def algorithm(
 
         return em(None, e_step, m_step, rate=rate, block=None)
 
-    def start(key: Key, data: Any, params: Params | None = None) -> State:
+    def init(key: Key, data: Any, params: Params | None = None) -> State:
         x = _packed(data)[0].values
         if rate is not None and isinstance(data, Packed):
             raise ValueError(
                 "`rate` draws whole sequences as rows, so give it [sequences, time, features], not packed ones"
             )
         if params is None:
-            if states > len(x):
-                raise ValueError(f"`states` is {states}, but the data has only {len(x)} steps; lower `states`")
+            _checks.count_up_to("states", states, len(x), "steps")
             family.check(None, states, x)
             params, scaled = _random_params(key, x, states, family), True
         else:
             params = checked(params, x, states, family)[0]
             scaled = can_scale(params.initial, params.transitions)
         frame = family.frame(params.emissions, x)
-        carry = within(frame, SCALED if scaled else LOG).init(key, data, params).carry
+        carry = em_in(frame, SCALED if scaled else LOG).init(key, data, params).carry
         # The choice of arithmetic is kept as a shape, so that `step` can branch on it without reading a value.
         return State(params, (frame, carry, torch.empty(int(scaled), 0, device=key.device)))
 
     def step(key: Key, state: State, batch: Any) -> tuple[State, Info]:
         frame, carry, scaled = state.carry
-        (params, carry), info = within(frame, SCALED if len(scaled) else LOG).step(
-            key, State(state.params, carry), batch
-        )
+        method = em_in(frame, SCALED if len(scaled) else LOG)
+        (params, carry), info = method.step(key, State(state.params, carry), batch)
         return State(params, (frame, carry, scaled)), info
 
     def evaluate(params: Params, key: Key, data: Any) -> Info:
@@ -141,9 +137,8 @@ def algorithm(
         return {"log_likelihood": increments.reshape(len(data), -1).mean(1)}
 
     own = {"covariance": covariance, "ridge": ridge, "expand": expand or None} if emission == "gaussian" else {}
-    return Algorithm(
-        start, step, evaluate, _describe.call("hmm", states, emission=emission, **own, symbols=symbols, rate=rate)
-    )
+    description = _describe.call("hmm", states, emission=emission, **own, symbols=symbols, rate=rate)
+    return Algorithm(init, step, evaluate, description)
 
 
 def _forward(params: Params, family: Any, data: Any, arithmetic: Arithmetic) -> tuple[Chain, tuple[Tensor, ...]]:

@@ -10,10 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import Scalar
+from fnunsup._numerics import Scalar, sum_by
 from fnunsup.models import _gaussians
 from fnunsup.models._gaussian_passes import Moments, passes
-from fnunsup.models._gaussian_restarts import check_probabilities
 from fnunsup.models._gaussian_start import measure, seed
 from fnunsup.models._gaussians import RIDGE, Gaussian
 from fnunsup.models._markov_scan import normalized, safe_log
@@ -46,7 +45,7 @@ class CategoricalFamily(NamedTuple):
         symbols = self.symbols
         if emissions is not None:
             symbols = symbols or emissions.probabilities.shape[-1]
-            check_probabilities("probabilities", emissions.probabilities, (states, symbols))
+            _checks.probabilities("probabilities", emissions.probabilities, (states, symbols))
         if x is None:
             return
         if x.shape[1] != 1:
@@ -73,7 +72,7 @@ class CategoricalFamily(NamedTuple):
         return safe_log(normalized(emissions.probabilities)).index_select(1, x[:, 0].long())
 
     def statistics(self, emissions: Categorical, frame: Any, x: Tensor, q: Tensor) -> Tensor:
-        return torch.zeros_like(emissions.probabilities).index_add(1, x[:, 0].long(), q)
+        return sum_by(x[:, 0].long(), q.T, emissions.probabilities.shape[1]).T.contiguous()
 
     def update(self, emissions: Categorical, frame: Any, counts: Tensor) -> Categorical:
         old = emissions.probabilities
@@ -83,9 +82,8 @@ class CategoricalFamily(NamedTuple):
         cumulative = emissions.probabilities.cumsum(1)
         cumulative, symbols = cumulative / cumulative[:, -1:], cumulative.shape[1]
         levels, low = random.uniform(key, len(states), dtype=torch.float64), torch.zeros_like(states)
-        return _bisect(lambda n: cumulative[states, n.clamp(max=symbols - 1)], levels, low, symbols.bit_length())[
-            :, None
-        ]
+        drawn = _bisect(lambda n: cumulative[states, n.clamp(max=symbols - 1)], levels, low, symbols.bit_length())
+        return drawn[:, None]
 
 
 class PoissonFamily(NamedTuple):

@@ -69,6 +69,6 @@ def matrix(kernel: Kernel, a: Tensor, b: Tensor) -> Tensor:
     if not isinstance(values, Tensor) or values.shape != (len(a), len(b)):
         got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise ValueError(f"`kernel(a, b)` must give a tensor of shape [len(a), len(b)] = {(len(a), len(b))}, not {got}")
-    if _pca_summary.untransformed(values) and not values.isfinite().all():
+    if _checks.untransformed(values) and not values.isfinite().all():
         raise ValueError("`kernel` gave NaN or infinite values; rescale the data, or lower `gamma` or `degree`")
     return values

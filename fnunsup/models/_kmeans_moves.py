@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _shards
+from fnunsup._numerics import sum_by
 from fnunsup.models._kmeans_seeding import new_centers
-from fnunsup.models._kmeans_tally import Tally, farthest, sum_by, tally
+from fnunsup.models._kmeans_tally import Tally, farthest, tally
 from fnunsup.random import Key
 
 _NEIGHBOURS = 3  # that a centre may merge with

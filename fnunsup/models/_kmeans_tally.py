@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fnunsup._numerics import sum_by
 from fnunsup.objectives import _nearest, nearest_center
 from fnunsup.objectives._run_ops import over_runs
 from fnunsup.train import cpu
@@ -38,13 +39,13 @@ def farthest(centers: Tensor, x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor
 @cpu.fast_products()
 def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     counts, pulls, cost = (result.zero_() for result in _tally_shapes(x, centers))
-    _, runs, k, features = centers.shape
+    _, runs, k, _ = centers.shape
     sizes, sums = torch.zeros_like(counts), torch.zeros_like(pulls)  # of the rows that can be added up as shifted
     for block in _nearest.blocks(x, centers):
         for pairs, gaps in _nearest.differences(block, centers):
             clusters = (pairs[0] * runs + pairs[1]) * k + block.labels[pairs]
-            pulls.view(-1, features).index_add_(0, clusters, gaps)
-            counts.view(-1).index_add_(0, clusters, gaps.new_ones(len(gaps)))
+            pulls += sum_by(clusters, gaps, counts.numel()).view_as(pulls)
+            counts += clusters.bincount(minlength=counts.numel()).view_as(counts)
             block.distances[pairs] = gaps.square_().sum(1)
             block.labels[pairs] = k  # a spare label, since these are done
         new_sizes, new_sums = _sums_by_label(block.shifted, block.labels, k + 1)
@@ -54,9 +55,8 @@ def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     origin, weights, biases = block.frame
     shifted = centers - origin[:, None]
     # Rounding a centre errs alike for all its rows. Left in J, that would hide the small gains near convergence.
-    rounding = sizes * (shifted.square().sum(3) - biases[..., 0]) - (sums * (2 * shifted + weights.view_as(sums))).sum(
-        3
-    )
+    bias_errors, weight_errors = shifted.square().sum(3) - biases[..., 0], 2 * shifted + weights.view_as(sums)
+    rounding = sizes * bias_errors - (sums * weight_errors).sum(3)
     cost += torch.where(sizes > 0, rounding, 0).sum(2)
     return [counts + sizes, pulls + (sums - sizes[..., None] * shifted), cost]
 
@@ -133,8 +133,3 @@ class _DifferentiableTally(torch.autograd.Function):
         of_gaps = (0 if of_x is None else of_x) - of_centers[labels]
         of_cost = 2 * (of_gaps * (x - centers[labels])).sum()
         return torch.zeros_like(centers[:, 0]), sum_by(labels, of_gaps, len(centers)), of_cost
-
-
-def sum_by(labels: Tensor, values: Tensor, k: int) -> Tensor:
-    """The sum of the rows of `values` that have each label."""
-    return values.new_zeros(k, values.shape[1]).scatter_add(0, labels[:, None].expand_as(values), values)

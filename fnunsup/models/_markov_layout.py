@@ -27,8 +27,7 @@ class Layout:
         self.real, self._index = index < self.steps, index.clamp(max=self.steps - 1).flatten()
         self.first = (first[self._index].view(index.shape) & self.real) | (index == 0) | (index == self.steps)
         # The rows of `first`, or None for one that is known to be all false, which saves applying it.
-        known = _checks.readable() and _checks.plain(self.first) is self.first
-        needed = self.first.any(1).tolist() if known else [True] * self.length
+        needed = self.first.any(1).tolist() if _checks.untransformed(self.first) else [True] * self.length
         self.restarts = [row if need else None for row, need in zip(self.first, needed, strict=True)]
 
     def pieces(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -56,7 +56,7 @@ def safe_log(p: Tensor) -> Tensor:
 
 
 def can_scale(initial: Tensor, transitions: Tensor) -> bool:
-    return _checks.readable() and not any((_checks.plain(p) < 0.5 * RAREST).any() for p in (initial, transitions))
+    return _checks.readable() and not any(_checks.anywhere(p < 0.5 * RAREST) for p in (initial, transitions))
 
 
 def normalized(p: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._numerics import sum_by
 from fnunsup.data import as_tensors
 from fnunsup.data.arrays import to_tensor
 
@@ -38,7 +39,7 @@ class Line(NamedTuple):
         """The sum over each sequence."""
         if self.period:
             return values.reshape(-1, self.period).sum(1)
-        return values.new_zeros(len(self.lengths)).index_add(0, self.owners(), values)
+        return sum_by(self.owners(), values, len(self.lengths))
 
     def owners(self) -> Tensor:
         return (self.packed.positions == 0).cumsum(0) - 1
@@ -88,5 +89,5 @@ def in_order(positions: Tensor) -> Tensor:
 
 
 def check_order(positions: Tensor) -> None:
-    if _checks.readable() and not _checks.plain(in_order(positions)).all():
+    if _checks.anywhere(~in_order(positions)):
         raise ValueError("the steps of packed sequences are out of order; do not shuffle them or give a `batch_size`")

@@ -61,7 +61,7 @@ def table(model: Model, params: Params, cells: int = CELLS) -> tuple[Tensor, Ten
     values = feature_values(model, x)
     if values.shape[1] != len(params.moments):
         raise ValueError(f"`features` gives {values.shape[1]} values, but `moments` has {len(params.moments)}")
-    if _checks.readable() and _checks.plain(values.isnan().any(1) & x.isfinite().reshape(len(x), -1).all(1)).any():
+    if _checks.anywhere(values.isnan().any(1) & x.isfinite().reshape(len(x), -1).all(1)):
         raise ValueError("`features` gives NaN on the support; narrow the support to where they are defined")
     usable = (values.abs() < 1e150).all(1)  # others have overflowed, or have been rounded onto a pole at an end
     return torch.where(usable[:, None], values - params.moments, 0), torch.where(usable, log_widths, -torch.inf)

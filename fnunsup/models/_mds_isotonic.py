@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fnunsup._numerics import sum_by
 from fnunsup.models._per_run import per_run
 
 
@@ -22,7 +23,8 @@ def closest(levels: Tensor, distances: Tensor) -> Tensor:
 def _pool_adjacent_violators(levels: Tensor, distances: Tensor) -> list[Tensor]:
     from scipy.optimize import isotonic_regression
 
-    counts, sums = levels.flatten().bincount(), levels.flatten().bincount(distances.flatten())
+    counts = levels.flatten().bincount()
+    sums = sum_by(levels.flatten(), distances.flatten(), len(counts))
     values = isotonic_regression((sums / counts).cpu().numpy(), weights=counts.cpu().numpy()).x
     return [torch.as_tensor(values, device=levels.device).take(levels)]
 

@@ -1,7 +1,7 @@
 """How rows spread about their mean: what PCA needs to know of the data, found without copying it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import row_blocks
+from fnunsup._numerics import epsilon, row_blocks
 from fnunsup.data import as_matrix
+from fnunsup.data.rows import column_moments
 from fnunsup.train import cpu
 
 _STRIP = 128  # columns of the covariance in one product
@@ -71,14 +72,8 @@ def summarize(chunks: Iterable[Any], start: Summary | None = None) -> Summary:
 def columns(x: Tensor | Summary) -> Columns:
     if isinstance(x, Summary):
         return _columns(x.mean, x.root.square().sum(0) / (x.rows - 1), x.epsilon)
-    first = x[0].double()  # a constant column gets its exact value, and so no variance
-    mean = first + sum(block.sum(0) for block in centered(x, first)) / len(x)
-    squares = torch.stack([block.square().sum(0) for block in centered(x, mean)]).sum(0)
-    return _columns(mean, squares / (len(x) - 1), epsilon(x))
-
-
-def centered(x: Tensor, mean: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
-    return (block.double() - mean for block in row_blocks(x, elements))
+    mean, variances = column_moments(x)
+    return _columns(mean, variances * len(x) / (len(x) - 1), epsilon(x))
 
 
 def without_noise(variances: Tensor, components: Tensor, own: Columns) -> Tensor:
@@ -105,19 +100,10 @@ def covariance(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns]:
     return matrix, _columns(origin + shift, matrix.diagonal(), epsilon(x))
 
 
-def epsilon(x: Tensor) -> float:
-    return torch.finfo(x.dtype if x.is_floating_point() else torch.float64).eps
-
-
-def untransformed(*tensors: Tensor) -> bool:
-    """Whether no `vmap`, gradient or trace is at work, so that values may choose the way to a result."""
-    return _checks.readable() and all(_checks.plain(x) is x and not x.requires_grad for x in tensors)
-
-
 def _columns(mean: Tensor, variances: Tensor, epsilon: float | Tensor) -> Columns:
     return Columns(mean, variances, (2 * epsilon) ** 2 * (mean.square() + variances))
 
 
 def _shortened(parts: list[Tensor]) -> Tensor:
     stacked = torch.cat(parts)
-    return torch.linalg.qr(stacked, mode="r" if untransformed(stacked) else "reduced").R  # a gradient needs Q
+    return torch.linalg.qr(stacked, mode="r" if _checks.untransformed(stacked) else "reduced").R  # grad needs Q

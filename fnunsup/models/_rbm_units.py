@@ -14,11 +14,8 @@ from torch import Tensor
 from fnunsup import random, tree
 from fnunsup._numerics import widen
 from fnunsup.models import _binary_states
-from fnunsup.models import _boltzmann_annealing as annealing
 from fnunsup.random import Key
 from fnunsup.tree import summarized
-
-MAX_COLLAPSED_UNITS = 64
 
 
 @summarized
@@ -109,87 +106,10 @@ def table(params: Machine) -> Tensor:
     params, units = tree.map(Tensor.double, params), enumerated_units(params)
     numbers = torch.arange(1 << units, device=params.weights.device)
     blocks = numbers.split(max(1, (1 << 18) // max(params.weights.shape)))
-    return torch.cat([_marginal(params, _binary_states.decoded(block, units).double()) for block in blocks])
+    return torch.cat([marginal(params, _binary_states.decoded(block, units).double()) for block in blocks])
 
 
-def anneals_hidden(params: Machine) -> bool:
-    """Whether the states of `path` are the hidden units."""
-    collapsed = enumerated_units(params) <= MAX_COLLAPSED_UNITS
-    return enumerates_hidden(params) if collapsed else isinstance(params, GaussianParams)
-
-
-def path(params: Machine) -> annealing.Path:
-    """From independent units to the machine. Beyond `MAX_COLLAPSED_UNITS` it moves by block Gibbs steps."""
-    params = tree.map(Tensor.double, params)
-    if enumerated_units(params) <= MAX_COLLAPSED_UNITS:
-        return _collapsed_path(params)
-    weights, visible_bias, hidden_bias = params[:3]
-
-    def binary_log_weight(v: Tensor, beta: float) -> Tensor:
-        return beta * (v @ visible_bias) + F.softplus(beta * (v @ weights + hidden_bias)).sum(1)
-
-    def binary_move(key: Key, v: Tensor, beta: float, field: Tensor) -> Tensor:
-        hidden_key, visible_key = random.split(key)
-        h = _binary_states.flipped(hidden_key, beta * (v @ weights + hidden_bias))
-        return _binary_states.flipped(visible_key, h @ (beta * weights.T) + (beta * visible_bias + field))
-
-    def gaussian_move(key: Key, h: Tensor, beta: float, field: Tensor) -> Tensor:
-        hidden_key, visible_key = random.split(key)
-        cooled = math.sqrt(beta) * weights  # summing out v squares it
-        v = h @ cooled.T + random.normal(visible_key, (len(h), len(weights)), dtype=h.dtype)
-        return _binary_states.flipped(hidden_key, v @ cooled + (beta * hidden_bias + field))
-
-    if isinstance(params, GaussianParams):
-        return annealing.Path(
-            torch.zeros_like(hidden_bias),
-            lambda h, beta: beta * hidden_log_weight(params, h),
-            gaussian_move,
-            _mean_field(params),
-        )
-    return annealing.Path(torch.zeros_like(visible_bias), binary_log_weight, binary_move, _mean_field(params))
-
-
-def _mean_field(params: Machine) -> annealing.Search:
-    """Over the states of the block Gibbs path: the hidden units of a Gaussian machine, or else the visible."""
-    gaussian = isinstance(params, GaussianParams)
-
-    def starts(key: Key) -> Tensor:
-        density_key, state_key = random.split(key)
-        h = random.bernoulli(state_key, random.uniform(density_key, (512, 1)), (512, len(params.hidden_bias))).double()
-        return h if gaussian else visible_means(params, h)
-
-    def ascend(states: Tensor) -> tuple[Tensor, Tensor]:
-        h = states if gaussian else hidden_logits(params, states).sigmoid()
-        for _ in range(50):
-            h = hidden_logits(params, visible_means(params, h)).sigmoid()
-        x = visible_means(params, h)
-        if gaussian:
-            return h, hidden_log_weight(params, 0 * h) - free_energy(params, x)
-        return x, (torch.special.entr(x) + torch.special.entr(1 - x)).sum(1) - free_energy(params, x)
-
-    return annealing.Search(starts, ascend)
-
-
-def _collapsed_path(params: Machine) -> annealing.Path:
-    """Anneal the smaller layer with the other summed out, a unit at a time.
-
-    Where a wide layer holds a narrow one in place, block Gibbs steps freeze early and can miss the main mode.
-    """
-    units = torch.arange(enumerated_units(params), device=params.weights.device)
-
-    def move(key: Key, states: Tensor, beta: float, field: Tensor) -> Tensor:
-        current = beta * _marginal(params, states) + states @ field
-        for unit_key, flip_key in random.split(key, 2 * math.ceil(len(units) / 8)).reshape(-1, 2):
-            other = torch.where(random.randint(unit_key, (len(states), 1), 0, len(units)) == units, 1 - states, states)
-            proposed = beta * _marginal(params, other) + other @ field
-            taken = random.bernoulli(flip_key, (proposed - current).sigmoid())
-            states, current = torch.where(taken[:, None], other, states), torch.where(taken, proposed, current)
-        return states
-
-    return annealing.Path(0 * units.double(), lambda states, beta: beta * _marginal(params, states), move)
-
-
-def _marginal(params: Machine, states: Tensor) -> Tensor:
+def marginal(params: Machine, states: Tensor) -> Tensor:
     """log Z·p for states of the smaller binary layer."""
     return hidden_log_weight(params, states) if enumerates_hidden(params) else -free_energy(params, states)
 

@@ -16,7 +16,7 @@ from fnunsup.tree import Tree
 
 
 class ConvergenceWarning(UserWarning):
-    """The best restart was still improving when it ran out of steps."""
+    """A method ended before it had converged. The message says what to change."""
 
 
 def best_restart(
@@ -44,8 +44,7 @@ def all_restarts(
     key: Key, algorithm: Algorithm, data: Tree, *, restarts: int, starts: Sequence[Tree] | None = None, **options: Any
 ) -> Runs:
     """One sweep of `restarts` runs, or in their place one run from each of the params in `starts`."""
-    if any(_checks.plain(x) is not x for x in tree.leaves((key, data)) if isinstance(x, Tensor)):
-        raise ValueError("`fit` cannot run under vmap or grad; pass the method's `algorithm` to fu.sweep or fu.unroll")
+    refuse_transforms((key, data))
     seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
     if starts is not None:
         options["params"] = lambda config: starts[seeds.index(config["seed"])]
@@ -53,7 +52,13 @@ def all_restarts(
     return sweep(lambda: algorithm, data, seeds=seeds, **options)
 
 
-def warn_unless_converged(run: Run, *, stacklevel: int) -> None:
-    if run.status != "converged":
-        message = f"not converged after {run.record['steps']} steps; raise `steps`"
+def refuse_transforms(inputs: Tree) -> None:
+    if any(_checks.plain(x) is not x for x in tree.leaves(inputs) if isinstance(x, Tensor)):
+        raise ValueError("`fit` cannot run under vmap or grad; pass the method's `algorithm` to fu.sweep or fu.unroll")
+
+
+def warn_unless_converged(*runs: Run, stacklevel: int) -> None:
+    if slow := sum(run.status != "converged" for run in runs):
+        share = f"{slow} of {len(runs)} runs " if len(runs) > 1 else ""
+        message = f"{share}not converged after {runs[0].record['steps']} steps; raise `steps`"
         warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel + 1)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, objectives
-from fnunsup._numerics import Scalar, row_blocks, running_sum, safe_sqrt
+from fnunsup._numerics import Scalar, safe_sqrt, sum_by
+from fnunsup.models import pca
 from fnunsup.train.protocol import Info
 
 
@@ -48,8 +49,8 @@ def tally(prototypes: Tensor, blocks: Sequence[Tensor], radius: Scalar) -> tuple
     for block in map(Tensor.double, blocks):
         winners = objectives.nearest_center(units, block)
         differences = block - units[winners]
-        hits = hits.scatter_add(0, winners, torch.ones_like(differences[:, 0]))
-        pulls = pulls.scatter_add(0, winners[:, None].expand_as(differences), differences)
+        hits = hits + sum_by(winners, torch.ones_like(differences[:, 0]), len(units))
+        pulls = pulls + sum_by(winners, differences, len(units))
         errors.append(safe_sqrt(differences.square().sum(1)))
         distortions.append((block - means[winners]).square().sum(1) + spreads[winners])
     info = {"quantization_error": torch.cat(errors), "distortion": torch.cat(distortions)}
@@ -57,15 +58,8 @@ def tally(prototypes: Tensor, blocks: Sequence[Tensor], radius: Scalar) -> tuple
 
 
 def on_principal_plane(x: Tensor, height: int, width: int) -> Tensor:
-    mean = running_sum(block.double().sum(0) for block in row_blocks(x)) / len(x)
-    if len(x) < x.shape[1]:  # the covariance would be larger than the data
-        _, lengths, directions = torch.linalg.svd(x.double() - mean, full_matrices=False)
-    else:
-        scatter = sum(centered.T @ centered for centered in (block.double() - mean for block in row_blocks(x)))
-        squares, columns = torch.linalg.eigh(scatter)
-        lengths, directions = squares.flip(0).clamp(min=0).sqrt(), columns.T.flip(0)
-    axes = directions[:2] * lengths[:2, None] / len(x) ** 0.5
-    axes = axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()
+    mean, components, variances = pca.fit(x, min(2, x.shape[1]))
+    axes = components * (variances[:, None] * (1 - 1 / len(x))).sqrt()
     # Units that start equal stay equal, so on a line of data the short side fills the gaps of the long one.
     flat = len(axes) == 1 or axes[1].norm() <= 1e-6 * axes[0].norm()
     second = torch.where(torch.as_tensor(flat, device=x.device), axes[0] / max(height, width), axes[-1])

@@ -6,10 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, tree
-from fnunsup._numerics import row_blocks, running_sum, widen
-from fnunsup.data import as_matrix
+from fnunsup import _checks
+from fnunsup._numerics import centered_blocks, epsilon, running_sum
 from fnunsup.models import pca
+from fnunsup.models._axes import project, restore
+from fnunsup.models._restarts import refuse_transforms
 from fnunsup.tree import summarized
 
 
@@ -22,15 +23,12 @@ class Params(NamedTuple):
 
 def transform(params: Params, x: Any) -> Tensor:
     """Each row's coordinates along the components."""
-    x = as_matrix(x, features=len(params.mean))
-    mean, components, _ = tree.map(Tensor.double, params)
-    return torch.cat([((block - mean) @ components.T).to(widen(x[:1]).dtype) for block in row_blocks(x)])
+    return project(x, params.mean, params.components)
 
 
-def inverse_transform(params: Params, coordinates: Any) -> Tensor:
-    """The rows that best fit these coordinates, in least squares. With all components it undoes `transform`."""
-    y = as_matrix(coordinates, "coordinates", features=len(params.components))
-    return (params.mean + y.double() @ params.mixing.double().T).to(widen(y[:1]).dtype)
+def inverse_transform(params: Params, z: Any) -> Tensor:
+    """The rows that best fit the coordinates `z`, in least squares. With all components it undoes `transform`."""
+    return restore(z, params.mean, params.mixing.T)
 
 
 def sphere(x: Tensor, k: int | None, name: str = "k") -> Params:
@@ -44,15 +42,14 @@ def sphere(x: Tensor, k: int | None, name: str = "k") -> Params:
     if k is not None and _checks.count(name, k) > min(rows - 1, features):
         raise ValueError(f"`{name}` is {k}, but the data has {rows} rows and {features} features; lower it")
     first = x[0].double()
-    squares = running_sum((block - first).square().sum(0) for block in row_blocks(x)) / rows
+    squares = running_sum(block.square().sum(0) for block in centered_blocks(x, first)) / rows
     if k in (None, features):  # no direction is dropped, so the columns' units need not matter
         scales = torch.where(squares > 0, squares, 1).sqrt()
         mean, axes, variances = pca.fit((x - first) / scales, features)
         mean = first + mean * scales
     else:
         scales, (mean, axes, variances) = torch.ones_like(first), pca.fit(x, k)
-    precision = torch.finfo(x.dtype if x.is_floating_point() else torch.float64).eps
-    rounding = (axes / scales).square() @ torch.where(squares > 0, squares + mean.square(), 0) * precision**2
+    rounding = (axes / scales).square() @ torch.where(squares > 0, squares + mean.square(), 0) * epsilon(x) ** 2
     real = (variances > torch.maximum(rounding, 1e-13 * variances[0]))[:, None]
     if _checks.readable() and (rank := int(_checks.plain(real.sum()).min())) < (k or 1):
         remedy = f"lower `{name}` from {k}" if rank else "pass rows that differ"
@@ -62,6 +59,8 @@ def sphere(x: Tensor, k: int | None, name: str = "k") -> Params:
 
 
 def without_null(params: Params) -> Params:
+    """Without the directions that `sphere` left at zero. The data then sets a shape, so this is for `fit` alone."""
+    refuse_transforms(params)
     real = params.components.any(1)
     return Params(params.mean, params.components[real], params.mixing[:, real])
 
@@ -88,8 +87,3 @@ def orthonormal(rows: Tensor) -> Tensor:
     """The nearest orthonormal rows, or NaN where `svd` would raise for every run."""
     left, _, right = torch.linalg.svd(rows.nan_to_num(0, 0, 0), full_matrices=False)
     return left @ right + 0 * rows
-
-
-def check_full_batch(batch: Tensor, rows: int) -> None:
-    if len(batch) != rows:
-        raise ValueError(f"a step got {len(batch)} of the {rows} rows, but needs them all; leave out `batch_size`")

@@ -12,6 +12,7 @@ import math
 import torch
 from torch import Tensor
 
+from fnunsup._numerics import sum_by
 from fnunsup.models._per_run import per_run
 
 BATCHED_ROWS = 500  # up to here all pairs are plain tensor operations, which batch and differentiate
@@ -52,7 +53,7 @@ def by_grid(y: Tensor, spacing: float, sizes: tuple[int, ...]) -> list[Tensor]:
     cells, shares = nodes[0], weights[0]
     for axis in range(1, k):
         cells, shares = cells[..., None, :] * used[axis] + nodes[axis], shares[..., None, :] * weights[axis]
-    density = shares.new_zeros(math.prod(used)).scatter_add_(0, cells.flatten(), shares.flatten())
+    density = sum_by(cells.flatten(), shares.flatten(), math.prod(used))
     spectrum, local, floor = _kernel(spacing, sizes, y.device)
     field = torch.fft.irfftn(torch.fft.rfftn(density.view(used), sizes).mul_(spectrum), sizes)
     field = field[tuple(map(slice, used))].flatten()

@@ -30,42 +30,6 @@ class Params(NamedTuple):
     sizes: Int[Tensor, " merges"]
 
 
-def fit(x: Any, k: int | None = None, *, height: float | None = None, **options: Any) -> Tensor:
-    """Each row's cluster, for `k` clusters or a `height`. `options` are those of `hierarchy`.
-
-    >>> fit(torch.tensor([[4.0], [4.0], [9.0]]), 2, linkage="single")
-    tensor([0, 0, 1])
-    """
-    x = as_matrix(x)
-    _check_cut(k, height, len(x))
-    return cut(hierarchy(x, **options), k, height=height)
-
-
-def hierarchy(x: Any, *, linkage: str = "ward", metric: str = "euclidean", max_rows: int = MAX_ROWS) -> Params:
-    """All merges, to `cut` or to draw with `plot.dendrogram`.
-
-    Args:
-        linkage: "single", "complete", "average" or "ward".
-        metric: "euclidean", "manhattan", "cosine", or "precomputed" if `x` is a square matrix of distances.
-        max_rows: More rows are refused, because memory is 8·n² bytes: 3.2 GB at the default.
-    """
-    from scipy.cluster.hierarchy import linkage as merge
-
-    _checks.choice("linkage", linkage, ("single", "complete", "average", "ward"))
-    _checks.choice("metric", metric, ("euclidean", "manhattan", "cosine", "precomputed"))
-    if linkage == "ward" and metric != "euclidean":
-        raise ValueError(f"Ward's `linkage` needs Euclidean rows, but `metric` is {metric!r}; use linkage='average'")
-    x = as_matrix(x).detach()
-    if len(x) > _checks.count("max_rows", max_rows):
-        raise ValueError(
-            f"`x` has {len(x):,} rows, more than `max_rows`, {max_rows:,}, and would need "
-            f"{8e-9 * len(x) ** 2:.1f} GB; cluster a sample or k-means centres, use DBSCAN, or raise `max_rows`"
-        )
-    distances = _condensed(x, metric)
-    merges = torch.as_tensor(merge(distances, linkage) if len(x) > 1 else np.empty((0, 4)), device=x.device)
-    return Params(merges[:, :2].long(), merges[:, 2].clone(), merges[:, 3].long())
-
-
 def cut(params: Params, k: int | None = None, *, height: float | None = None) -> Tensor:
     """Each row's cluster, numbered in order of first row: exactly `k` clusters, or all merges up to `height`."""
     rows, made = len(params.heights) + 1, merges_made(params, k, height)
@@ -86,10 +50,49 @@ def merges_made(params: Params, k: int | None, height: float | None) -> int:
     return rows - k if k is not None else int((params.heights <= height).sum())  # type: ignore[operator]
 
 
+def hierarchy(x: Any, *, linkage: str = "ward", metric: str = "euclidean", max_rows: int = MAX_ROWS) -> Params:
+    """All merges, to `cut` or to draw with `plot.dendrogram`.
+
+    Args:
+        linkage: "single", "complete", "average" or "ward".
+        metric: "euclidean", "manhattan", "cosine", or "precomputed" if `x` is a square matrix of distances.
+        max_rows: More rows are refused, because memory is 8·n² bytes: 3.2 GB at the default.
+    """
+    from scipy.cluster.hierarchy import linkage as merge
+
+    _checks.choice("linkage", linkage, ("single", "complete", "average", "ward"))
+    _checks.choice("metric", metric, ("euclidean", "manhattan", "cosine", "precomputed"))
+    if linkage == "ward" and metric != "euclidean":
+        raise ValueError(f"Ward's `linkage` needs Euclidean rows, but `metric` is {metric!r}; use linkage='average'")
+    x = as_matrix(x).detach()
+    _checks.row_limit("x", len(x), max_rows, "cluster a sample or k-means centres, use DBSCAN")
+    distances = _condensed(x, metric)
+    merges = torch.as_tensor(merge(distances, linkage) if len(x) > 1 else np.empty((0, 4)), device=x.device)
+    return Params(merges[:, :2].long(), merges[:, 2].clone(), merges[:, 3].long())
+
+
+def fit(
+    x: Any,
+    k: int | None = None,
+    *,
+    height: float | None = None,
+    linkage: str = "ward",
+    metric: str = "euclidean",
+    max_rows: int = MAX_ROWS,
+) -> Tensor:
+    """Each row's cluster, for `k` clusters or a `height`. The other options are those of `hierarchy`.
+
+    >>> fit(torch.tensor([[4.0], [4.0], [9.0]]), 2, linkage="single")
+    tensor([0, 0, 1])
+    """
+    x = as_matrix(x)
+    _check_cut(k, height, len(x))
+    return cut(hierarchy(x, linkage=linkage, metric=metric, max_rows=max_rows), k, height=height)
+
+
 def _check_cut(k: int | None, height: float | None, rows: int) -> None:
     if k is not None and height is None:
-        if _checks.count("k", k) > rows:
-            raise ValueError(f"`k` is {k}, but the data has only {rows} rows; lower `k`")
+        _checks.count_up_to("k", k, rows)
     elif height is not None and k is None:
         _checks.within("height", height, 0)
         if math.isnan(height):

@@ -92,7 +92,7 @@ def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
     """Ascent of the exact log-likelihood. With no hidden units it is concave: the Ising model."""
     hidden = _checks.count("hidden", hidden, 0)
 
-    def init(key: Key, x: Tensor) -> Params:
+    def initial(key: Key, x: Tensor) -> Params:
         units = x.shape[1] + hidden
         upper = 0.3 * random.normal(key, (units, units), dtype=torch.float64).triu(1)
         weights = upper + upper.T
@@ -103,9 +103,9 @@ def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
         values = _log_prob(params, x)
         return -values, {"log_likelihood": values}
 
-    descent = descend(loss, init, optimizer, evaluate=lambda params, key, x: {"log_likelihood": log_prob(params, x)})
+    descent = descend(loss, initial, optimizer, evaluate=lambda params, key, x: {"log_likelihood": log_prob(params, x)})
 
-    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
+    def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         x = as_matrix(data, "data", features=params and len(params.visible_bias))
         _check_size(x.shape[1], hidden)
         _binary_states.check("data", x)
@@ -113,7 +113,7 @@ def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
             raise ValueError(f"`params` has {len(params.hidden_bias)} hidden units, but `hidden` is {hidden}")
         return descent.init(key, x, params and tree.map(Tensor.double, _checked(params)))
 
-    return descent._replace(init=start, description=_describe.call("boltzmann", hidden, optimizer))
+    return descent._replace(init=init, description=_describe.call("boltzmann", hidden, optimizer))
 
 
 def fit(key: Key, x: Any, hidden: int = 0, *, restarts: int = 4, steps: int = 5000, tol: float = 1e-4) -> Params:
@@ -175,6 +175,6 @@ def _checked(params: Params) -> Params:
     weights, units = params.weights, len(params.visible_bias) + len(params.hidden_bias)
     if weights.shape != (units, units):
         raise ValueError(f"`params` has {units} biases, so its weights cannot be {tuple(weights.shape)}")
-    if _checks.readable() and _checks.plain((weights - _parts(params)[0]).abs() > 1e-6 * weights.abs().max()).any():
+    if _checks.anywhere((weights - _parts(params)[0]).abs() > 1e-6 * weights.abs().max()):
         raise ValueError("the weights of `params` must be symmetric with a zero diagonal; use w.triu(1) + w.triu(1).T")
     return params

@@ -58,8 +58,7 @@ def k_distances(x: Any, min_samples: int = 5, *, metric: str = "euclidean") -> T
     from scipy.spatial import KDTree
 
     x = _points(x, metric)
-    if _checks.count("min_samples", min_samples) > len(x):
-        raise ValueError(f"`min_samples` is {min_samples}, but the data has only {len(x)} rows; lower it")
+    _checks.count_up_to("min_samples", min_samples, len(x))
     if x.shape[1] <= _TREE_FEATURES:
         # A tree cannot split equal rows, and more than `min_samples` copies change nothing.
         distinct, inverse, copies = np.unique(x.cpu().numpy(), axis=0, return_inverse=True, return_counts=True)

@@ -18,6 +18,7 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random, tree
 from fnunsup._numerics import row_blocks
 from fnunsup.data import as_matrix
+from fnunsup.data.rows import column_moments
 from fnunsup.models import _fabia_spike_slab as spike_slab
 from fnunsup.models._fabia_spike_slab import Posterior, Prior
 from fnunsup.models._restarts import all_restarts, warn_unless_converged
@@ -84,6 +85,7 @@ def log_prob(params: Params, x: Any) -> Tensor:
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
+    """`n` rows from the model."""
     member_key, score_key, noise_key = random.split(on_device_of(key, params), 3)
     shape, dtype = (_checks.count("n", n), params.loadings.shape[1]), params.mean.dtype
     slab = params.prior.center + params.prior.spread.sqrt() * random.normal(score_key, shape, dtype=dtype)
@@ -96,7 +98,7 @@ def algorithm(k: int) -> Algorithm:
     """Variational EM for up to `k` biclusters, on all rows at once: the carry holds their scores."""
     k = _checks.count("k", k)
 
-    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
+    def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         x = as_matrix(data, "data").double()
         if k >= min(x.shape):
             raise ValueError(f"`k` is {k}; it must be below both sides of the data, {tuple(x.shape)}")
@@ -113,38 +115,12 @@ def algorithm(k: int) -> Algorithm:
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         params, (scores, loading_prior) = state
-        if len(batch) != len(scores):
-            raise ValueError("FABIA keeps scores for every row, so it needs them all; leave out `batch_size`")
-        (x, origin, unit), rows = _standardized(batch.double()), len(batch)
-        params = _in_units(params, -origin / unit, 1 / unit)
+        _checks.all_rows(len(batch), len(scores))
+        x, origin, unit = _standardized(batch)
+        state, bound = _updated(_in_units(params, -origin / unit, 1 / unit), x, scores, loading_prior)
+        return State(_in_units(state.params, origin, unit), state.carry), {"bound": bound - unit.log().sum()}
 
-        z = _scores_updated(params, x, scores)
-        score_prior = spike_slab.best_prior(z)
-        scores, gram, uncertainty = z.mean, z.mean.T @ z.mean, z.variance.sum(0)
-
-        products = x.T @ scores
-        projections = products - params.mean[:, None] * scores.sum(0)
-        w = spike_slab.updated(
-            params.loadings, projections, gram, uncertainty, loading_prior, 1 / params.noise_variances
-        )
-        loading_prior = spike_slab.best_prior(w)
-
-        mean = -w.mean @ scores.mean(0)  # the columns of x have mean 0
-        covariance = gram / rows - scores.mean(0) * scores.mean(0)[:, None]
-        left = products / rows - w.mean @ covariance  # the covariance of the residuals with the scores
-        doubts = (w.mean.square() * uncertainty + w.variance * (gram.diagonal() + uncertainty)) / rows
-        errors = x.square().mean(0) + (doubts - w.mean * (products / rows + left)).sum(1)
-        errors_without = errors[:, None] - doubts + w.mean * (2 * left + w.mean * covariance.diagonal())
-        prices = spike_slab.divergence(z, score_prior).sum(0) + spike_slab.divergence(w, loading_prior).sum(0)
-        bound = _best_fit(errors) - unit.log().sum() - prices.sum() / rows
-        evidence = rows * (_best_fit(errors) - _best_fit(errors_without)) - prices - 2.5 * math.log(rows)
-
-        # Moving the scale of the scores into the loadings leaves the bound alone, and saves a slow drift.
-        scale, noise = score_prior.square.sqrt(), errors.clamp(min=_NOISE_FLOOR)
-        params = Params(mean, w.mean * scale, w.variance * scale**2, noise, score_prior.times(1 / scale), evidence)
-        return State(_in_units(params, origin, unit), (scores / scale, loading_prior.times(scale))), {"bound": bound}
-
-    return Algorithm(start, step, lambda params, key, x: {"bound": _bound(params, x)}, _describe.call("fabia", k))
+    return Algorithm(init, step, lambda params, key, x: {"bound": _bound(params, x)}, _describe.call("fabia", k))
 
 
 def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: float = 1e-6) -> Params:
@@ -178,6 +154,32 @@ def _start(key: Key, x: Tensor, k: int) -> tuple[Params, Tensor]:
     return _in_units(params, median, unit), scores
 
 
+def _updated(params: Params, x: Tensor, scores: Tensor, loading_prior: Prior) -> tuple[State, Tensor]:
+    """A step on standardised rows, and the bound after it: first the scores, then the loadings, then the rest."""
+    z, rows = _scores_updated(params, x, scores), len(x)
+    score_prior = spike_slab.best_prior(z)
+    scores, gram, uncertainty = z.mean, z.mean.T @ z.mean, z.variance.sum(0)
+
+    products = x.T @ scores
+    projections = products - params.mean[:, None] * scores.sum(0)
+    w = spike_slab.updated(params.loadings, projections, gram, uncertainty, loading_prior, 1 / params.noise_variances)
+    loading_prior = spike_slab.best_prior(w)
+
+    mean = -w.mean @ scores.mean(0)  # the columns of x have mean 0
+    covariance = gram / rows - scores.mean(0) * scores.mean(0)[:, None]
+    left = products / rows - w.mean @ covariance  # the covariance of the residuals with the scores
+    doubts = (w.mean.square() * uncertainty + w.variance * (gram.diagonal() + uncertainty)) / rows
+    errors = x.square().mean(0) + (doubts - w.mean * (products / rows + left)).sum(1)
+    errors_without = errors[:, None] - doubts + w.mean * (2 * left + w.mean * covariance.diagonal())
+    prices = spike_slab.divergence(z, score_prior).sum(0) + spike_slab.divergence(w, loading_prior).sum(0)
+    evidence = rows * (_best_fit(errors) - _best_fit(errors_without)) - prices - 2.5 * math.log(rows)
+
+    # Moving the scale of the scores into the loadings leaves the bound alone, and saves a slow drift.
+    scale, noise = score_prior.square.sqrt(), errors.clamp(min=_NOISE_FLOOR)
+    params = Params(mean, w.mean * scale, w.variance * scale**2, noise, score_prior.times(1 / scale), evidence)
+    return State(params, (scores / scale, loading_prior.times(scale))), _best_fit(errors) - prices.sum() / rows
+
+
 def _best_fit(errors: Tensor) -> Tensor:
     """The log-likelihood per row of columns with these mean squared errors, at their best noise variances."""
     noise = errors.clamp(min=_NOISE_FLOOR)
@@ -186,9 +188,8 @@ def _best_fit(errors: Tensor) -> Tensor:
 
 def _standardized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 in each column that varies, and the origin and unit that undo it."""
-    origin = x[0] + (x - x[0]).mean(0)
-    spread = (x - origin).square().mean(0).sqrt()
-    unit = torch.where(spread > 0, spread, 1)
+    origin, variances = column_moments(x)
+    unit = torch.where(variances > 0, variances, 1).sqrt()
     return (x - origin) / unit, origin, unit
 
 

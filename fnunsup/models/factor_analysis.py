@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random, tree
-from fnunsup._numerics import widen
-from fnunsup.data import as_matrix
-from fnunsup.models._axes import signs
-from fnunsup.models._factor_algorithm import FLOOR, algorithm, as_data, column_moments, infer, masked, values_of
+from fnunsup._numerics import float_dtype
+from fnunsup.models._axes import restore, signs
+from fnunsup.models._factor_algorithm import FLOOR, algorithm, as_data, infer, known_moments, masked, values_of
 from fnunsup.models._factor_em import Params, Posterior
 from fnunsup.models._factor_rotation import procrustes_rotation, varimax_rotation
-from fnunsup.models._restarts import ConvergenceWarning, best_restart
+from fnunsup.models._restarts import all_restarts, best_restart, warn_unless_converged
 from fnunsup.random import Key
-from fnunsup.train.api import sweep
 from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
@@ -48,6 +46,7 @@ class HeywoodWarning(UserWarning):
 
 
 def covariance(params: Params) -> Tensor:
+    """Λ·Λᵀ + Ψ."""
     return params.loadings @ params.loadings.mT + torch.diag_embed(params.noise_variances)
 
 
@@ -75,10 +74,9 @@ def transform(params: Params, x: Any, *, method: str = "regression") -> Tensor:
     return _like(data, infer(params, data, unshrunk if method == "bartlett" else lambda q: q.means))
 
 
-def inverse_transform(params: Params, scores: Any) -> Tensor:
-    """The mean of x given the factors."""
-    scores = as_matrix(scores, "scores", features=params.loadings.shape[1])
-    return _like(scores, params.mean + scores.double() @ params.loadings.double().T)
+def inverse_transform(params: Params, z: Any) -> Tensor:
+    """The mean of x given the factors `z`."""
+    return restore(z, params.mean, params.loadings.T)
 
 
 def impute(params: Params, x: Any) -> Tensor:
@@ -89,7 +87,8 @@ def impute(params: Params, x: Any) -> Tensor:
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
-    key, (features, k) = on_device_of(key, params), params.loadings.shape
+    """`n` rows from the model."""
+    key, n, (features, k) = on_device_of(key, params), _checks.count("n", n, 0), params.loadings.shape
     factors, noise = random.normal(key, (n, k + features), dtype=params.mean.dtype).split([k, features], 1)
     return params.mean + factors @ params.loadings.T + noise * params.noise_variances.sqrt()
 
@@ -107,56 +106,71 @@ def varimax(params: Params, *, normalize: bool = True) -> Params:
 
 
 def fit(
-    key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 2000, tol: float = 1e-10, **options: Any
+    key: Key,
+    x: Any,
+    k: int,
+    *,
+    noise: str = "diagonal",
+    floor: float = FLOOR,
+    restarts: int = 8,
+    steps: int = 2000,
+    tol: float = 1e-10,
 ) -> Params:
-    """The most likely of all restarts. `tol` is in nats per row, and `options` are those of `algorithm`.
+    """The most likely of all restarts. `tol` is in nats per row, and the other options are those of `algorithm`.
 
     The factors are rotated so that Λᵀ·Ψ⁻¹·Λ is diagonal and falling. Each one's largest standardised
     loading is positive.
     """
-    data = as_data(x)
+    data = tree.map(Tensor.detach, as_data(x))
     params = best_restart(
         key,
-        algorithm(k, **options),
+        algorithm(k, noise=noise, floor=floor),
         data,
         restarts=restarts,
         steps=steps,
         stop=plateau("log_likelihood", "max", tol=tol, patience=2),
         score=lambda params: infer(params, data, lambda q: q.log_prob).sum(),
     )
-    if options.get("noise") != "isotropic":
-        _warn_if_improper(params, data, options.get("floor", FLOOR))
+    if noise != "isotropic":
+        _warn_if_improper(params, data, floor)
     axes = torch.linalg.svd(params.loadings / params.noise_variances.sqrt()[:, None], full_matrices=False).Vh
     return _signed(params._replace(loadings=params.loadings @ axes.T))
 
 
 def bootstrap(
-    key: Key, params: Params, x: Any, *, resamples: int = 200, steps: int = 2000, tol: float = 1e-8, **options: Any
+    key: Key,
+    params: Params,
+    x: Any,
+    *,
+    noise: str | None = None,
+    floor: float = FLOOR,
+    resamples: int = 200,
+    steps: int = 2000,
+    tol: float = 1e-8,
 ) -> Params:
     """Fits to resamples of the rows, stacked. Each starts from `params` and is rotated to match it.
 
-    Pass the `options` that `params` was fitted with. `noise` defaults to "isotropic" if it has one noise variance.
+    Pass the `floor` that `params` was fitted with. `noise` is by default "isotropic" if it has one noise variance.
     """
     data, k = as_data(x), params.loadings.shape[1]
-    if params.noise_variances.max() <= (1 + 1e-12) * params.noise_variances.min():
-        options.setdefault("noise", "isotropic")
-    resampled = algorithm(k, resample=True, **options)
-    runs = sweep(
-        lambda: resampled._replace(init=lambda key, data, _: resampled.init(key, data, params)),
+    if noise is None:
+        noise = (
+            "isotropic" if params.noise_variances.max() <= (1 + 1e-12) * params.noise_variances.min() else "diagonal"
+        )
+    runs = all_restarts(
+        key,
+        algorithm(k, noise=noise, floor=floor, resample=True),
         data,
-        seeds=random.split(key, _checks.count("resamples", resamples)).tolist(),
+        restarts=_checks.count("resamples", resamples),
+        params=params,
         steps=steps,
         stop=plateau("log_likelihood", "max", tol=tol, patience=2),
         chunk=max(1, (1 << 22) // values_of(data).numel()),
         memory=math.inf,  # the chunks bound it
-        progress=False,
-        distribute=None,
     )
-    statuses = [run.status for run in runs]
-    if failed := statuses.count("diverged"):
+    if failed := sum(run.status == "diverged" for run in runs):
         raise ValueError(f"{failed} resamples have no fit; drop the columns of `x` that have very few values")
-    if slow := statuses.count("finished"):
-        warnings.warn(f"{slow} resamples not converged after {steps} steps; raise `steps`", ConvergenceWarning, 2)
+    warn_unless_converged(*runs, stacklevel=2)
     fits = Params(*map(torch.stack, zip(*(run.params for run in runs), strict=True)))
     scales = _variances(params).sqrt()[:, None]
     return fits._replace(loadings=fits.loadings @ procrustes_rotation(fits.loadings / scales, params.loadings / scales))
@@ -167,7 +181,7 @@ def _warn_if_improper(params: Params, data: Tree, floor: float) -> None:
     if (features - k) ** 2 < features + k:
         message = f"{features} features cannot determine {k} factors: other loadings fit equally well; lower `k`"
         warnings.warn(message, stacklevel=3)
-    variances = column_moments(data, params.mean.new_ones(tree.rows(data)))[1]
+    variances = known_moments(data, params.mean.new_ones(tree.rows(data)))[1]
     if columns := (params.noise_variances <= 1.001 * floor * variances).nonzero()[:, 0].tolist():
         message = (
             f"the noise variances of columns {columns} are at the floor (a Heywood case), so the factors "
@@ -189,4 +203,4 @@ def _signed(params: Params) -> Params:
 
 
 def _like(data: Tree, result: Tensor) -> Tensor:
-    return result.to(widen(values_of(data)[:1]).dtype)
+    return result.to(float_dtype(values_of(data)))

@@ -17,13 +17,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import widen
+from fnunsup._numerics import float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.models import _gaussians
 from fnunsup.models._gaussian_passes import expanding_is_accurate, expanding_pays
 from fnunsup.models._gaussian_restarts import CollapseWarning, likeliest, warn_of_faults
 from fnunsup.models._gaussian_start import measure
-from fnunsup.models._gmm_algorithm import Params, algorithm, checked, over_log_joint
+from fnunsup.models._gmm_algorithm import Params, algorithm, checked, log_marginal, over_log_joint
 from fnunsup.models._gmm_priors import Prior
 from fnunsup.random import Key
 from fnunsup.train.runs import Run
@@ -49,26 +49,26 @@ __all__ = [
 def log_prob(params: Params, x: Any) -> Tensor:
     """log p(x) for each row."""
     x = as_matrix(x)
-    return over_log_joint(_valid(params), x, lambda log_joint: log_joint.logsumexp(0)).to(widen(x[:1]).dtype)
+    return log_marginal(*_valid(params), x).to(float_dtype(x))
 
 
 def responsibilities(params: Params, x: Any) -> Float[Tensor, "rows k"]:
     """p(component | x) for each row."""
     x = as_matrix(x)
-    return over_log_joint(_valid(params), x, lambda log_joint: log_joint.softmax(0).T.to(widen(x[:1]).dtype))
+    return over_log_joint(*_valid(params), x, lambda log_joint: log_joint.softmax(0).T.to(float_dtype(x)))
 
 
 def assign(params: Params, x: Any) -> Tensor:
     """The most probable component of each row."""
-    return over_log_joint(_valid(params), x, lambda log_joint: log_joint.max(0).indices)
+    return over_log_joint(*_valid(params), x, lambda log_joint: log_joint.max(0).indices)
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
-    weights, gaussian = checked(_valid(params))
+    """`n` rows from the mixture."""
+    weights, gaussian = _valid(params)
     component_key, noise_key = random.split(on_device_of(key, weights))
-    return _gaussians.draw(
-        gaussian, noise_key, random.categorical(component_key, weights.log(), _checks.count("n", n, 0))
-    )
+    components = random.categorical(component_key, weights.log(), _checks.count("n", n, 0))
+    return _gaussians.draw(gaussian, noise_key, components)
 
 
 def covariance_matrices(params: Params) -> Float[Tensor, "k features features"]:
@@ -92,18 +92,6 @@ def aic(params: Params, x: Any) -> Tensor:
     return _deviance(params, x) + 2 * free_parameters(params)
 
 
-def _valid(params: Params) -> Params:
-    _gaussians.check_covariances(checked(params)[1].covariances)
-    return params
-
-
-def _deviance(params: Params, x: Any) -> Tensor:
-    """A collapsed component is counted as if it had the data's spread, or it would win every comparison."""
-    x, (weights, gaussian) = as_matrix(x), checked(_valid(params))
-    total = over_log_joint(params, x, lambda log_joint: log_joint.logsumexp(0)).sum()
-    return -2 * (total - len(x) * _gaussians.owed_to_ridge(gaussian, weights, measure(x).local))
-
-
 def fit(
     key: Key,
     x: Any,
@@ -112,11 +100,11 @@ def fit(
     covariance: str = "full",
     prior: Prior | None = None,
     variational: bool = False,
+    ridge: float = _gaussians.RIDGE,
     restarts: int = 10,
     init: Params | list[Params] | None = None,
     steps: int = 1000,
     tol: float = 1e-7,
-    ridge: float = _gaussians.RIDGE,
 ) -> Params:
     """The restart with the highest bound, of those in which no component has collapsed.
 
@@ -129,10 +117,10 @@ def fit(
     local = measure(x).local
 
     def collapse(params: Params) -> float:
+        if prior is not None or variational:
+            return 0
         weights, gaussian = checked(params)
-        return (
-            float(_gaussians.owed_to_ridge(gaussian, weights, local, ridge)) if prior is None and not variational else 0
-        )
+        return float(_gaussians.owed_to_ridge(gaussian, weights, local, ridge))
 
     def train(expand: bool) -> Run:
         method = algorithm(k, covariance=kind, prior=prior, variational=variational, ridge=ridge, expand=expand)
@@ -151,6 +139,19 @@ def fit(
     return Params(
         weights[used] / weights[used].sum(), means[used], covariances if kind == "tied" else covariances[used]
     )
+
+
+def _valid(params: Params) -> tuple[Tensor, _gaussians.Gaussian]:
+    weights, gaussian = checked(params)
+    _gaussians.check_covariances(gaussian.covariances)
+    return weights, gaussian
+
+
+def _deviance(params: Params, x: Any) -> Tensor:
+    """A collapsed component is counted as if it had the data's spread, or it would win every comparison."""
+    x, (weights, gaussian) = as_matrix(x), _valid(params)
+    total = log_marginal(weights, gaussian, x).sum()
+    return -2 * (total - len(x) * _gaussians.owed_to_ridge(gaussian, weights, measure(x).local))
 
 
 def _pruned(best: Callable[..., Run], init: Any, rows: int, steps: int, tol: float) -> Run:

@@ -61,22 +61,6 @@ def viterbi(params: Params, x: Any) -> Any:
     return markov.viterbi(*_chain(params, x))
 
 
-def _valid(params: Params, x: Tensor | None) -> tuple[Params, Any]:
-    params, family = checked(params, x)
-    if isinstance(params.emissions, Gaussian):
-        _gaussians.check_covariances(params.emissions.covariances)
-    return params, family
-
-
-def _chain(params: Params, x: Any) -> tuple[Tensor, Tensor, Any]:
-    line = as_line(x)
-    params, family = _valid(params, line.packed.values)
-    log_likelihoods = family.log_likelihoods(params.emissions, line.packed.values)
-    if _checks.readable() and _checks.plain(log_likelihoods).isnan().any():
-        raise ValueError("`params` give no density; check for NaN, and that the covariances are positive definite")
-    return params.initial, params.transitions, line.restore(log_likelihoods.T)
-
-
 def simulate(params: Params, key: Key, n: int, length: int) -> tuple[Tensor, Tensor]:
     """`n` sequences, [n, length, features], and the states behind them, [n, length]."""
     params, family = _valid(params, None)
@@ -108,11 +92,11 @@ def fit(
     emission: str = "gaussian",
     covariance: str = "full",
     symbols: int | None = None,
+    ridge: float = _gaussians.RIDGE,
     restarts: int = 10,
     init: Params | list[Params] | None = None,
     steps: int = 1000,
     tol: float = 1e-8,
-    ridge: float = _gaussians.RIDGE,
 ) -> Params:
     """The most likely restart, of those in which no Gaussian has collapsed.
 
@@ -120,8 +104,8 @@ def fit(
     and 0 takes all `steps`. The other options are those of `algorithm`.
     """
     line, kind = as_line(x), _gaussians.kind_of(covariance)
-    values = line.packed.values
-    data = values.unflatten(0, (-1, line.period)) if line.period else line.packed
+    values = line.packed.values.detach()
+    data = values.unflatten(0, (-1, line.period)) if line.period else Packed(values, line.packed.positions)
     local = measure(values).local
 
     def collapse(params: Params) -> float:
@@ -141,3 +125,19 @@ def fit(
         run = train(False)
     warn_of_faults(run, collapsed=collapse(run.params) > 0, remedy="lower `states`, or raise `ridge`")
     return run.params
+
+
+def _valid(params: Params, x: Tensor | None) -> tuple[Params, Any]:
+    params, family = checked(params, x)
+    if isinstance(params.emissions, Gaussian):
+        _gaussians.check_covariances(params.emissions.covariances)
+    return params, family
+
+
+def _chain(params: Params, x: Any) -> tuple[Tensor, Tensor, Any]:
+    line = as_line(x)
+    params, family = _valid(params, line.packed.values)
+    log_likelihoods = family.log_likelihoods(params.emissions, line.packed.values)
+    if _checks.anywhere(log_likelihoods.isnan()):
+        raise ValueError("`params` give no density; check for NaN, and that the covariances are positive definite")
+    return params.initial, params.transitions, line.restore(log_likelihoods.T)

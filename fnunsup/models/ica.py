@@ -4,7 +4,6 @@ x = mean + mixing·s for independent sources s, at most one of them Gaussian. `c
 unmixing matrix. The sources have variance 1 on the training rows. Params are always float64.
 """
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +18,9 @@ from fnunsup.metrics.matching import align_components
 from fnunsup.models import _ica_updates as updates
 from fnunsup.models import _sphering
 from fnunsup.models._axes import signs
-from fnunsup.models._restarts import ConvergenceWarning, best_restart
+from fnunsup.models._restarts import all_restarts, best_restart, warn_unless_converged
 from fnunsup.models._sphering import Params, inverse_transform, transform
 from fnunsup.random import Key
-from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import Plateau, plateau
 
@@ -64,7 +62,7 @@ def algorithm(k: int, *, method: str = "logcosh", white: bool = False) -> Algori
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         (mean, components, mixing), carry = state
-        _sphering.check_full_batch(batch, len(carry["rows"]))
+        _checks.all_rows(len(batch), len(carry["rows"]))
         x, pace = widen(batch) if white else _sphering.centered(batch), carry["pace"]
         if method == "infomax":  # its densities set scales of their own, which the params leave out
             move = updates.infomax(carry["scales"][:, None] * components, x, pace.damping)
@@ -133,17 +131,9 @@ def reliability(
 ) -> Reliability:
     """The result of `fit` with `seeds` restarts, and how well the other restarts find each of its sources."""
     frame, z = _whitened(x, k)
-    runs = sweep(
-        lambda: algorithm(z.shape[1], method=method, white=True),
-        z,
-        seeds=random.split(key, _checks.count("seeds", seeds, minimum=2)).tolist(),
-        steps=steps,
-        stop=settled(tol),
-        progress=False,
-        distribute=None,
-    )
-    if slow := sum(run.status != "converged" for run in runs):
-        warnings.warn(f"{slow} of {seeds} runs not converged after {steps} steps; raise `steps`", ConvergenceWarning, 2)
+    unmixing, seeds = algorithm(z.shape[1], method=method, white=True), _checks.count("seeds", seeds, 2)
+    runs = all_restarts(key, unmixing, z, restarts=seeds, steps=steps, stop=settled(tol))
+    warn_unless_converged(*runs, stacklevel=2)
     best = runs.best(lambda run: _independence(run.params, z, method), "max")
     params = _canonical(_sphering.composed(best.params, frame))
     # In white coordinates, the cosine of two components is the correlation of their sources.
@@ -154,7 +144,7 @@ def reliability(
 
 
 def _whitened(x: Any, k: int | None) -> tuple[Params, Tensor]:
-    x = as_matrix(x)
+    x = as_matrix(x).detach()
     frame = _sphering.without_null(_sphering.sphere(x, k))
     return frame, transform(frame, x)
 
@@ -165,7 +155,7 @@ def _white_frame(x: Tensor, k: int) -> Params:
         raise ValueError(f"`white` data must have `k` = {k} columns, not {x.shape[1]}; leave out `white`")
     x = x.double()
     error = torch.maximum((x.T @ x / len(x) - identity).abs().max(), x.mean(0).abs().max())
-    if _checks.readable() and _checks.plain(error).max() > 1e-4:
+    if _checks.anywhere(error > 1e-4):
         raise ValueError("`white` data must have mean 0 and the identity as its covariance, over n; leave out `white`")
     return Params(identity.new_zeros(k), identity, identity)
 

@@ -5,7 +5,6 @@ so a row gets the same coordinates whatever comes with it. On each component, th
 lies farthest out is positive. A component with no variance is zero. Params are always float64.
 """
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,10 +13,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import Scalar, widen
+from fnunsup._numerics import Scalar, epsilon, float_dtype
 from fnunsup.data import as_matrix
+from fnunsup.models import _gram, _pca_summary
 from fnunsup.models import _kernel_pca_kernels as kernels
-from fnunsup.models import _pca_summary
 from fnunsup.models._axes import signs
 from fnunsup.models._kernel_pca_kernels import Kernel
 from fnunsup.random import Key
@@ -39,7 +38,7 @@ def transform(params: Params, x: Any) -> Tensor:
     """Each row's coordinates along the components."""
     x = as_matrix(x, features=params.points.shape[1])
     blocks = _blocks(params.kernel, x, params.points)
-    return torch.cat([block.double() @ params.weights - params.offsets for block in blocks]).to(widen(x[:1]).dtype)
+    return torch.cat([block.double() @ params.weights - params.offsets for block in blocks]).to(float_dtype(x))
 
 
 def fit(
@@ -50,8 +49,9 @@ def fit(
     gamma: Scalar | None = None,
     degree: int | None = None,
     constant: Scalar | None = None,
+    max_rows: int = MAX_ROWS,
 ) -> Params:
-    """Exact kernel PCA of at most `MAX_ROWS` rows.
+    """Exact kernel PCA, which holds a rows × rows matrix.
 
     Args:
         kernel: "rbf", exp(−γ‖a − b‖²); "polynomial", (γ·a·b + constant)^degree; "linear"; or a symmetric
@@ -61,11 +61,7 @@ def fit(
         constant: By default 1.
     """
     x = as_matrix(x)
-    if len(x) > MAX_ROWS:
-        raise ValueError(
-            f"`x` has {len(x)} rows, but exact kernel PCA holds a rows × rows matrix and takes at most {MAX_ROWS}; "
-            "use fit_nystrom"
-        )
+    _checks.row_limit("x", len(x), max_rows, "use fit_nystrom")
     _check_count(k, len(x), "rows")
     function, points = kernels.make(kernel, x, gamma, degree, constant), x.to(torch.float64, copy=True)
     means, values, vectors = _axes(function, points, k)
@@ -114,27 +110,12 @@ def _axes(kernel: Kernel, points: Tensor, k: int) -> tuple[Tensor, Tensor, Tenso
         gram = block.new_empty(len(points), len(points), dtype=torch.float64) if gram is None else gram
         gram[row : row + len(block)], row = block, row + len(block)
     assert gram is not None
-    size, plain = torch.linalg.matrix_norm(gram.detach()), _pca_summary.untransformed(gram)
+    size, plain = torch.linalg.matrix_norm(gram.detach()), _checks.untransformed(gram)
     if plain and (gram[:256] - gram[:, :256].T).norm() > 1e-5 * size:
         raise ValueError("`kernel` must be symmetric, but kernel(a, b) differs from kernel(b, a).T")
     means = gram.mean(0)
-    values, vectors = _leading(gram.sub_(means).sub_((means - means.mean())[:, None]), k)
-    return means, torch.where(values > 16 * _pca_summary.epsilon(block) * size, values, 0), vectors
-
-
-def _leading(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    if len(matrix) > max(500, 20 * k) and matrix.is_cpu and _pca_summary.untransformed(matrix):
-        from scipy.sparse.linalg import ArpackError, eigsh
-
-        # Lanczos takes rows² time, not rows³. It gives up on a zero matrix. Its tolerance has units, hence `scale`.
-        start = random.normal(random.key(0, device="cpu"), len(matrix), dtype=torch.float64).numpy()
-        scale = float(matrix.norm()) or 1.0
-        with contextlib.suppress(ArpackError):
-            values, vectors = map(torch.from_numpy, eigsh(matrix.div_(scale).numpy(), k, which="LA", v0=start, rng=0))
-            return values.flip(0) * scale, vectors.flip(1)
-        matrix.mul_(scale)
-    values, vectors = torch.linalg.eigh(matrix)
-    return values[-k:].flip(0), vectors[:, -k:].flip(1)
+    values, vectors = _gram.leading(gram.sub_(means).sub_((means - means.mean())[:, None]), k, dense=not plain)
+    return means, torch.where(values > 16 * epsilon(block) * size, values, 0), vectors
 
 
 def _weights(values: Tensor, vectors: Tensor) -> Tensor:

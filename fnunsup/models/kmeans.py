@@ -8,6 +8,7 @@ from greedy k-means++ (Arthur and Vassilvitskii, 2007).
 1.0
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _describe, _shards, objectives, random
-from fnunsup._numerics import row_blocks, widen
-from fnunsup.data import as_matrix, as_tensors
-from fnunsup.data.arrays import to_tensor
+from fnunsup._numerics import float_dtype, row_blocks, running_sum, widen
+from fnunsup.data import as_matrix
+from fnunsup.data.arrays import as_array
 from fnunsup.models import _kmeans_moves as moves
 from fnunsup.models._kmeans_seeding import new_centers
 from fnunsup.models._kmeans_tally import tally
@@ -49,8 +50,7 @@ def cost(params: Params, x: Any) -> Tensor:
     """J, in float64."""
     centers = _centers(params).double()
     x = as_matrix(x, features=centers.shape[1])
-    # A running sum: small results kept between the blocks' temporaries would fragment the heap.
-    return sum((objectives.kmeans_j(centers, block).sum() for block in row_blocks(x, 1 << 19)), centers.new_zeros(()))
+    return running_sum(objectives.kmeans_j(centers, block).sum() for block in row_blocks(x, 1 << 19))
 
 
 def plus_plus(key: Key, x: Tensor, k: int) -> Params:
@@ -59,8 +59,7 @@ def plus_plus(key: Key, x: Tensor, k: int) -> Params:
     Of many rows, only a keyed sample takes part.
     """
     x = as_matrix(x, "data")
-    _check_rows(k, x)
-    return Params(widen(new_centers(key, x, x[:0], k)))
+    return Params(widen(new_centers(key, x, x[:0], _checks.count_up_to("k", k, len(x)))))
 
 
 def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
@@ -70,8 +69,7 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
     mean of each centre's rows. A centre then counts as empty only after two epochs without a row.
     """
     k = _checks.count("k", k)
-    if rate is not None and not callable(rate):
-        _checks.within("rate", rate, 0, 1 + 1e-9, open_low=True)
+    _checks.rate(rate)
 
     def init(key: Key, x: Tensor, params: Params | None = None) -> State:
         params = _starting(key, x, k, params)
@@ -88,7 +86,7 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
         centers = state.params.centers.double() + carry["rounding"]
         own, size = _shards.summed(tally(centers, x)), _shards.whole(len(x))
         if rate is None:
-            _check_whole(x, carry["rows"])
+            _checks.all_rows(size, len(carry["rows"]), "use `kmeans.online`, or give `kmeans.algorithm` a `rate`")
             centers, own = moves.repaired(centers, x, own, own.counts == 0)
             centers = moves.pulled(centers, own.pulls, own.counts)
         else:
@@ -126,7 +124,7 @@ def split_merge(k: int) -> Algorithm:
 
     def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
         _shards.refuse("the split-merge search")
-        _check_whole(x, state.carry["rows"])
+        _checks.all_rows(len(x), len(state.carry["rows"]))
         old = state.params.centers
         new = moves.proposal(key, old.double(), x).to(old.dtype)
         before, after = tally(old, x).cost, tally(new, x).cost
@@ -149,37 +147,20 @@ def fit(
     """The best of `restarts` runs of Lloyd's algorithm, improved by `split_merge` and settled by Lloyd's again.
 
     Args:
-        init: Centres to start from, [k, features], or [starts, k, features] for several runs. They take
-            the place of the restarts.
+        init: Where to start, in place of the restarts: `Params` or centres, or a list or stack with those of each run.
         steps: The most steps of each of the three stages.
         tol: Lloyd's algorithm has converged when a step lowers J by no more than this share.
         search: Whether to go on after the first stage. By default it does, unless `init` is given.
     """
-    key, x = random.checked(key), as_matrix(x).detach()
-    _check_rows(k, x)
-    lloyd, stop = algorithm(k), plateau("j", "min", tol=tol, relative=True)
-    if init is None:
-        best = _lowest(all_restarts(key, lloyd, x, restarts=restarts, steps=steps, stop=stop), x)
-    else:
-        starts = _given_starts(init, x, k)
-        runs = api.sweep(
-            lambda: lloyd,
-            x,
-            seeds=len(starts),
-            params=lambda config: Params(starts[config["seed"]]),
-            steps=steps,
-            stop=stop,
-            progress=False,
-            distribute=None,
-        )
-        best = _lowest(runs, x)
-    if init is None if search is None else search:
-        options: dict[str, Any] = {"steps": steps, "progress": False}
-        found = api.fit(
-            random.fold_in(key, 0), split_merge(k), x, params=best.params, stop=_SEARCH_STOP, **options
-        ).params
+    x, lloyd, stop = as_matrix(x).detach(), algorithm(k), plateau("j", "min", tol=tol, relative=True)
+    _checks.count_up_to("k", k, len(x))
+    starts = None if init is None else _given_starts(init, x, k)
+    best = _lowest(all_restarts(key, lloyd, x, restarts=restarts, starts=starts, steps=steps, stop=stop), x)
+    if search or (search is None and init is None):
+        train = functools.partial(api.fit, data=x, steps=steps, progress=False)
+        found = train(random.fold_in(key, 0), split_merge(k), params=best.params, stop=_SEARCH_STOP).params
         if not torch.equal(found.centers, best.params.centers):
-            best = api.fit(key, lloyd, x, params=found, stop=stop, **options)
+            best = train(key, lloyd, params=found, stop=stop)
     warn_unless_converged(best, stacklevel=2)
     return best.params
 
@@ -197,46 +178,29 @@ def _evaluate(params: Params, key: Key, x: Tensor) -> Info:
 
 
 def _centers(params: Params) -> Tensor:
-    _check_type(params)
+    _checks.params_of("kmeans", params, Params)
     return as_matrix(params.centers, "params.centers")
 
 
-def _given_starts(init: Any, x: Tensor, k: int) -> Tensor:
-    starts = as_tensors(to_tensor(init.centers if isinstance(init, Params) else init, "init"), "init")
+def _given_starts(init: Any, x: Tensor, k: int) -> list[Params]:
+    if isinstance(init, list) and init:
+        return [start for own in init for start in _given_starts(own, x, k)]
+    starts = as_array(init.centers if isinstance(init, Params) else init, "init")
     if starts.ndim > 3 or starts.shape[-2:] != (k, x.shape[1]):
         raise ValueError(
             f"`init` must be [k, features] = {[k, x.shape[1]]}, or a stack of those, not {list(starts.shape)}"
         )
-    return starts.to(widen(x[:1])).reshape(-1, k, x.shape[1])
+    return [Params(centers) for centers in starts.to(x.device, float_dtype(x)).reshape(-1, k, x.shape[1])]
 
 
 def _starting(key: Key, x: Tensor, k: int, params: Params | None) -> Params:
     _checks.one_array("data", x)
     if params is None:
         return plus_plus(key, x, k)
-    _check_type(params)
+    _checks.params_of("kmeans", params, Params)
     if params.centers.shape != (k, *x.shape[1:]) or x.ndim != 2:
         raise ValueError(
             f"`params` and `data` must be [{k}, features] and [rows, features], "
             f"not {list(params.centers.shape)} and {list(x.shape)}"
         )
     return Params(widen(params.centers))
-
-
-def _check_type(params: Any) -> None:
-    if not isinstance(params, Params):
-        kind = type(params)
-        raise TypeError(f"`params` must be kmeans.Params(centers), not {kind.__module__}.{kind.__name__}")
-
-
-def _check_rows(k: int, x: Tensor) -> None:
-    if _checks.count("k", k) > len(x):
-        raise ValueError(f"`k` is {k}, but the data has only {len(x)} rows; lower `k`")
-
-
-def _check_whole(x: Tensor, rows: Tensor) -> None:
-    if (size := _shards.whole(len(x))) != len(rows):
-        raise ValueError(
-            f"k-means got a batch of {size} of the {len(rows)} rows; "
-            "use `kmeans.online`, give `kmeans.algorithm` a `rate`, or leave out `batch_size`"
-        )

@@ -16,12 +16,12 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random, tree
 from fnunsup.data import as_tensors
 from fnunsup.models import _likelihood_newton as newton
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models._restarts import ConvergenceWarning, all_restarts
 from fnunsup.random import Key
 from fnunsup.stats.densities import LogDensity, flat, in_float64, log_densities, unvalidated
-from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.run import Run
+from fnunsup.train.runs import Run, Runs
+from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
 
@@ -33,13 +33,12 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
 
     def start(key: Key, data: Tree, params: Tree = None) -> State:
         params = _start(init, key, in_float64(data)) if params is None else in_float64(params, key.device)
-        count = torch.zeros((), dtype=torch.int64, device=key.device)
-        return State(params, {"count": count, "rows": count + tree.rows(data)})
+        rows = key.new_empty(tree.rows(data), 0)  # a shape, so that `step` can check it without reading a value
+        return State(params, {"count": torch.zeros_like(key), "rows": rows})
 
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         rows, carry = tree.rows(batch), state.carry
-        if _checks.readable() and (_checks.plain(carry["rows"]) != rows).any():
-            raise ValueError("Newton's method needs all rows in each step; leave out `batch_size`, or use fu.descend")
+        _checks.all_rows(rows, len(carry["rows"]), "use fu.descend")
         vector, rebuild = flat(state.params)
         x = in_float64(batch)
         with unvalidated():
@@ -70,12 +69,11 @@ def fit(
 
     Restarts differ only if `init` is a function of a key; then there are 4 by default.
     """
-    x = in_float64(as_tensors(x, "x"))
+    x = tree.map(Tensor.detach, in_float64(as_tensors(x, "x")))
     restarts = (4 if callable(init) else 1) if restarts is None else _checks.count("restarts", restarts)
     if restarts > 1 and not callable(init):
         raise ValueError("`restarts` would all start at `init`; make it a function (key, x) that draws a start")
-    seeds = random.split(key, restarts)
-    example = _start(init, seeds[0].to(tree.leaves(x)[0].device), x)
+    example = _start(init, random.split(on_device_of(key, x))[0], x)
     log_densities(log_density, example, x)  # once with validation, which refuses data outside the support
     vector, rebuild = flat(example)
 
@@ -87,19 +85,33 @@ def fit(
     metric = "log_posterior" if log_prior else "log_likelihood"
     stop = plateau(metric, "max", tol=1e-14, relative=True, patience=min(len(vector), 16) + 2)
     method = algorithm(log_density, init, log_prior=log_prior)
-    runs = sweep(lambda: method, x, seeds=seeds.tolist(), steps=steps, stop=stop, progress=False, distribute=None)
+    runs = all_restarts(key, method, x, restarts=restarts, steps=steps, stop=stop)
     if all(run.status == "diverged" for run in runs):
         where = "where the search went" if any(run.record["steps_taken"] for run in runs) else "at `init`"
         raise ValueError(
             f"the log-density is not finite {where}; start from params under which every row is possible, "
             "for example with an `init(key, x)` that uses the mean and spread of x"
         )
+    best = _best_allowed(runs, lambda params: _terms(log_density, log_prior, params, x).sum())
+    if best.status != "converged":
+        problem = f"not converged after {steps} steps; raise `steps`, or add a `log_prior` if there is no maximum"
+        warnings.warn(problem, ConvergenceWarning, stacklevel=2)
+    elif not newton.is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):
+        problem = (
+            "stopped where the gradient is not zero: at a kink, at the edge of the support, or on the way to a "
+            "maximum at infinity; check the result, start nearer, or add a `log_prior`"
+        )
+        warnings.warn(problem, ConvergenceWarning, stacklevel=2)
+    return best.params
+
+
+def _best_allowed(runs: Runs, validated: Callable[[Tree], Tensor]) -> Run:
+    """Without validation a density can be finite where it has no meaning, as a Bernoulli's is at p = 1.5."""
     refusals = []
 
     def score(run: Run) -> Tensor | float:
-        # Without validation a density can be finite where it has no meaning, as a Bernoulli's is at p = 1.5.
         try:
-            return _terms(log_density, log_prior, run.params, x).sum()
+            return validated(run.params)
         except ValueError as error:
             refusals.append(error)
             return math.nan
@@ -109,18 +121,7 @@ def fit(
             "the search left the params that the distribution allows, as it can if the maximum is at their edge; "
             "use logits for probabilities and logarithms for positive params, or add a `log_prior`"
         ) from refusals[0]
-    best = runs.best(score, "max")
-    if best.status != "converged":
-        problem = f"not converged after {steps} steps; raise `steps`, or add a `log_prior` if there is no maximum"
-    elif not newton.is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):
-        problem = (
-            "stopped where the gradient is not zero: at a kink, at the edge of the support, or on the way to a "
-            "maximum at infinity; check the result, start nearer, or add a `log_prior`"
-        )
-    else:
-        return best.params
-    warnings.warn(problem, ConvergenceWarning, stacklevel=2)
-    return best.params
+    return runs.best(score, "max")
 
 
 def _start(init: Any, key: Key, x: Tree) -> Tree:

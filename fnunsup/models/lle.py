@@ -12,11 +12,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import widen
+from fnunsup._numerics import float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.models._axes import fix_signs
-from fnunsup.models._embedding import DisconnectedGraphError, check_connected, check_size, neighbor_graph
+from fnunsup.models._neighbor_graph import DisconnectedGraphError, check_connected, neighbor_graph
 from fnunsup.tree import summarized
 
 if TYPE_CHECKING:
@@ -42,13 +42,13 @@ def transform(params: Params, x: Any) -> Tensor:
     indices, squares = nearest_neighbors(params.points, int(params.neighbors), queries=x)
     weights, around = _weights(x, params.points, indices, params.ridge), params.embedding[indices].double()
     y = torch.where(squares[:, :1] == 0, around[:, 0], (weights[..., None] * around).sum(1))
-    return y.to(widen(x[:1]).dtype)
+    return y.to(float_dtype(x))
 
 
 def fit(x: Any, k: int = 2, *, neighbors: int = 10, ridge: float = 1e-3, max_rows: int = MAX_ROWS) -> Params:
     """`ridge` is relative to the spread of each row's neighbours. A graph in pieces is refused."""
     x = as_matrix(x).detach()
-    check_size("x", len(x), max_rows)
+    _checks.row_limit("x", len(x), max_rows)
     _checks.within("ridge", ridge, 0, open_low=True)
     if _checks.count("k", k) >= _checks.count("neighbors", neighbors):
         raise ValueError(f"`k` is {k}, but {neighbors} `neighbors` span only {neighbors - 1} dimensions; raise them")
@@ -58,7 +58,7 @@ def fit(x: Any, k: int = 2, *, neighbors: int = 10, ridge: float = 1e-3, max_row
     # Each group that no weight leaves has a zero eigenvalue, even if other rows lean on several groups.
     check_connected(graph, directed=True)
     vectors = torch.as_tensor(_smoothest(graph, k), device=x.device)
-    embedding = (fix_signs(vectors.T).T * len(x) ** 0.5).to(widen(x[:1]).dtype).contiguous()
+    embedding = (fix_signs(vectors.T).T * len(x) ** 0.5).to(float_dtype(x)).contiguous()
     return Params(embedding, x.clone(), torch.tensor(neighbors, device=x.device), own_ridge)
 
 
@@ -89,4 +89,4 @@ def _smoothest(weights: "csr_array", k: int) -> np.ndarray:
         return v - v.mean()
 
     start = random.normal(random.key(0, device="cpu"), rows, dtype=torch.float64).numpy()
-    return eigsh(LinearOperator(matrix.shape, inverse, dtype=float), k, v0=start)[1][:, ::-1].copy()
+    return eigsh(LinearOperator(matrix.shape, inverse, dtype=float), k, v0=start, rng=0)[1][:, ::-1].copy()

@@ -17,10 +17,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.models._gaussian_restarts import check_probabilities, in_float64
 from fnunsup.models._markov_layout import Layout
 from fnunsup.models._markov_scan import LOG, MAX, SCALED, Arithmetic, Chain, can_scale, follow
 from fnunsup.models._markov_sequences import Line, as_line
+from fnunsup.stats.densities import in_float64
 
 
 class Posterior(NamedTuple):
@@ -39,6 +39,7 @@ def log_prob(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Floa
 
 
 def forward_backward(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Posterior:
+    """The probabilities of the states at each step, and of the transitions between them."""
     line, chain = _forward(initial, transitions, log_likelihoods)
     totals = line.totals(chain.log_increments())
     pieces, counts = chain.smooth(lambda i, piece: piece)
@@ -71,12 +72,12 @@ def _forward(
 ) -> tuple[Line, Chain]:
     line = as_line(log_likelihoods, "log_likelihoods", finite=False)
     values, positions = line.packed
-    if _checks.readable() and not (_checks.plain(values) < torch.inf).all():
+    if _checks.anywhere(~(values < torch.inf)):
         raise ValueError("`log_likelihoods` has NaN or +inf; use 0 for every state where an observation is missing")
     initial, transitions = in_float64((initial, transitions))
     states = values.shape[1]
-    check_probabilities("initial", initial, (states,))
-    check_probabilities("transitions", transitions, (states, states))
+    _checks.probabilities("initial", initial, (states,))
+    _checks.probabilities("transitions", transitions, (states, states))
     arithmetic = arithmetic or (SCALED if can_scale(initial, transitions) else LOG)
     layout = Layout(positions == 0, states, line.period, scaled=arithmetic is SCALED)
     pieces = (piece.T.contiguous().double() for piece in layout.pieces(values))

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup import _describe, random
+from fnunsup import _checks, _describe, random
 from fnunsup._numerics import row_blocks
-from fnunsup.data.arrays import as_matrix, as_tensors, to_tensor
+from fnunsup.data.arrays import as_array, as_matrix
 from fnunsup.models import _max_entropy_dual as dual
 from fnunsup.models._max_entropy_dual import Features, Model, Params
 from fnunsup.models._max_entropy_quadrature import CELLS, Interval, focused
@@ -40,7 +40,7 @@ def continuous(features: Features | None = None, low: float = -math.inf, high: f
 
 def discrete(features: Features | None, points: Any) -> Model:
     """Distributions on `points`, which are numbers or rows."""
-    points = as_tensors(to_tensor(points, "points"), "points").double()
+    points = as_array(points, "points").double()
     if len(points.unique(dim=0)) < len(points):
         raise ValueError("`points` repeats a point, which would count it twice; list each once")
     return Model(features, points)
@@ -48,7 +48,7 @@ def discrete(features: Features | None, points: Any) -> Model:
 
 def log_prob(model: Model, params: Params, x: Any) -> Tensor:
     """log p(x) for each row, which is −∞ outside the support."""
-    x, support = as_tensors(to_tensor(x, "x"), "x").double(), model.support
+    x, support = as_array(x, "x").double(), model.support
     shape = () if isinstance(support, Interval) else support.shape[1:]
     x = x[:, 0] if not shape and x.shape[1:] == (1,) else x
     if x.shape[1:] != shape:
@@ -63,7 +63,8 @@ def log_prob(model: Model, params: Params, x: Any) -> Tensor:
 
 
 def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:
-    cell_key, place_key = random.split(on_device_of(key, params))
+    """`n` draws, which on an interval follow the density to within a node's cell."""
+    n, (cell_key, place_key) = _checks.count("n", n, 0), random.split(on_device_of(key, params))
     cumulative = dual.masses(model, params)[1].cumsum(0)
     cells = torch.searchsorted(cumulative[:-1], random.uniform(cell_key, (n,), dtype=torch.float64))
     if not isinstance(model.support, Interval):
@@ -74,7 +75,7 @@ def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:
 def algorithm(model: Model) -> Algorithm:
     """Newton's method on the dual, at fixed nodes. The data are rows of features, whose mean is m; one row will do."""
 
-    def start(key: Key, data: Tensor, params: Params | None = None) -> State:
+    def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         moments, support = as_matrix(data, "data").double().mean(0), model.support
         if params is not None:
             return State(params._replace(moments=moments), ())
@@ -90,23 +91,19 @@ def algorithm(model: Model) -> Algorithm:
         lengths = direction.new_tensor(_LENGTHS) / mismatch.clamp(min=1)
         duals = (energies + lengths[:, None] * (centered @ direction)).logsumexp(1)
         choice = torch.cat([duals[:1] - 1e-13, duals[1:]]).argmin()[None]  # the full step wins a tie within rounding
-        entropy, multipliers = (
-            duals.gather(0, choice)[0],
-            state.params.multipliers + lengths.gather(0, choice) * direction,
-        )
+        entropy = duals.gather(0, choice)[0]
+        multipliers = state.params.multipliers + lengths.gather(0, choice) * direction
         params = state.params._replace(multipliers=multipliers, entropy=entropy)
         return State(params, ()), {"entropy": entropy, "mismatch": mismatch}
 
-    return Algorithm(start, step, description=_describe.call("max_entropy", model.features))
+    return Algorithm(init, step, description=_describe.call("max_entropy", model.features))
 
 
 def fit(model: Model, moments: Any = None) -> Params:
     """The params at which the features have the means `moments`, or a `NoSolutionError`."""
     if (moments is None) != (model.features is None):
         raise ValueError("`moments` must hold the mean of each of the model's `features`; give both or neither")
-    listed = moments.to_numpy().tolist() if hasattr(moments, "iloc") else 0 if moments is None else moments
-    device = next((x.device for x in (moments, model.support) if isinstance(x, Tensor) and not x.is_cpu), None)
-    target = as_tensors(torch.as_tensor(listed, dtype=torch.float64, device=device).reshape(-1), "moments")
+    target = _target(model, 0 if moments is None else moments)
     params = _search(model, model.support, target) if isinstance(model.support, Interval) else _solve(model, target, ())
     rounding = torch.finfo(torch.float64).eps * (params.multipliers * target).abs().sum()
     if not (dual.mismatch(model, params) < 1e-2 and rounding < 1e-2):
@@ -115,6 +112,13 @@ def fit(model: Model, moments: Any = None) -> Params:
             "possible together (E[x²] must exceed E[x]²), and centre features that have a large offset"
         )
     return params
+
+
+def _target(model: Model, moments: Any) -> Tensor:
+    """`moments` as a checked float64 vector, on their own device or that of the support."""
+    device = next((x.device for x in (moments, model.support) if isinstance(x, Tensor) and not x.is_cpu), None)
+    values = moments.to_numpy().tolist() if hasattr(moments, "iloc") else moments
+    return as_array(torch.as_tensor(values, dtype=torch.float64, device=device).reshape(-1), "moments")
 
 
 def _search(model: Model, support: Interval, moments: Tensor) -> Params:
@@ -149,9 +153,6 @@ def _search(model: Model, support: Interval, moments: Tensor) -> Params:
 
 
 def _solve(model: Model, moments: Tensor, window: Any) -> Params:
-    options: dict[str, Any] = {
-        "steps": 300,
-        "stop": plateau("entropy", "min", tol=1e-13, patience=3),
-        "progress": False,
-    }
-    return api.fit(random.key(0), algorithm(model), moments[None], params=dual.flat(moments, window), **options).params
+    start, stop = dual.flat(moments, window), plateau("entropy", "min", tol=1e-13, patience=3)
+    run = api.fit(random.key(0), algorithm(model), moments[None], params=start, steps=300, stop=stop, progress=False)
+    return run.params

@@ -11,12 +11,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
-from fnunsup._numerics import row_blocks, safe_sqrt, widen
+from fnunsup import _checks, _describe, random
+from fnunsup._numerics import float_dtype, row_blocks, safe_sqrt, widen
 from fnunsup.data import as_matrix
 from fnunsup.models import _gram
 from fnunsup.models import _mds_isotonic as isotonic
-from fnunsup.models._embedding import check_all_rows, check_size, oriented, points_of, start_from
+from fnunsup.models._embedding import oriented, points_of, start_from
 from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -52,18 +52,18 @@ def transform(coordinates: Any, distances: Any, new: Any) -> Float[Tensor, "new 
     """Add points to `coordinates = classical(distances, k)`. Each row of `new` has one's distances to the old."""
     y = points_of(coordinates, "coordinates")
     table, new = _table(distances, len(distances)), as_matrix(new, "new")
-    if not len(y) == len(table) == new.shape[1] or _checks.plain(new).min() < 0:
+    if not len(y) == len(table) == new.shape[1] or _checks.anywhere(new < 0):
         raise ValueError(f"`distances` and `new` need a column of distances ≥ 0 for each of the {len(y)} `coordinates`")
     mean_squares, y = _symmetric(table).square().mean(0), y.double()
     # The formula holds only for eigenvectors, which it gives back. A sample of the old points shows that.
     some = slice(None, None, max(1, len(y) // 256))
     error = (_gram.placed(y, mean_squares, table[some]) - y[some]).abs().max()
-    if _checks.readable() and _checks.plain(error > 10 * _SLACK * table.max()).any():
+    if _checks.anywhere(error > 10 * _SLACK * table.max()):
         raise ValueError(
             "`coordinates` are not those of classical(distances, k), and only such a map takes new points; "
             "for a map from `fit`, fit old and new points together"
         )
-    return _gram.placed(y, mean_squares, new).to(widen(new[:1]).dtype)
+    return _gram.placed(y, mean_squares, new).to(float_dtype(new))
 
 
 def stress(params: Any, distances: Any, *, metric: bool = True) -> Tensor:
@@ -88,11 +88,11 @@ def algorithm(k: int = 2, *, metric: bool = True, max_rows: int = MAX_SMACOF_ROW
 
     def step(key: Key, state: State, distances: Tensor) -> tuple[State, Info]:
         y, levels = state.params.embedding + state.carry["move"], state.carry["levels"]
-        check_all_rows(distances, y)
+        _checks.all_rows(len(distances), len(y))
         value, move = _stress_and_move(y, _symmetric(distances), levels)
         return State(Params(y), {"move": move, "levels": levels}), {"stress": value}
 
-    return Algorithm(init, step, description=f"{'metric' if metric else 'non-metric'} SMACOF in {k} dimensions")
+    return Algorithm(init, step, description=_describe.call("mds", k, metric=metric))
 
 
 def fit(
@@ -107,7 +107,7 @@ def fit(
     max_rows: int = MAX_SMACOF_ROWS,
 ) -> Params:
     """The least stress of all restarts, on its principal axes. The first starts from classical scaling."""
-    table = _table(distances, max_rows)
+    table = _table(distances, max_rows).detach()
     first, start = int(random.split(key, 1)), _gram.coordinates(_symmetric(table), k)
     best = best_restart(
         key,
@@ -155,7 +155,7 @@ def _table(distances: Any, max_rows: int) -> Tensor:
         raise ValueError(
             f"`distances` must be square, not {tuple(table.shape)}; for rows x, pass fu.metrics.pairwise_distances(x)"
         )
-    check_size("distances", len(table), max_rows)
+    _checks.row_limit("distances", len(table), max_rows)
     table = widen(table)
     slack, size = _SLACK * table.max(), len(next(row_blocks(table)))
     skew = torch.stack([(a - b).abs().max() for a, b in zip(table.split(size), table.T.split(size), strict=True)])
@@ -164,6 +164,6 @@ def _table(distances: Any, max_rows: int) -> Tensor:
         (table.diagonal().max() > slack, "is not 0 on its diagonal; pass distances, with rows in the columns' order"),
         (skew.max() > slack, "is not symmetric; average it with its transpose"),
     ):
-        if _checks.readable() and _checks.plain(wrong).any():
+        if _checks.anywhere(wrong):
             raise ValueError(f"`distances` {problem}")
     return table

@@ -12,9 +12,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _describe, random
-from fnunsup._numerics import widen
+from fnunsup._numerics import float_dtype
 from fnunsup.data import as_matrix
-from fnunsup.models import _pca_summary
+from fnunsup.models._axes import restore
 from fnunsup.models._nmf_updates import LOSSES
 from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
@@ -52,20 +52,19 @@ def transform(params: Params | KLParams, x: Any, *, steps: int = 1000) -> Tensor
     x = _non_negative(x, "x", params.components.shape[1])
     rows, h, key = x.double(), params.components.double(), random.key(0)
     method, start = _algorithm(len(h), _loss_of(params), learn=False), Params(_first_codes(rows, h).T, h)
-    if _pca_summary.untransformed(rows, h):
+    if _checks.untransformed(rows, h):
         stop = plateau("loss", "min", tol=1e-10, patience=_PATIENCE, relative=True)
         found = best_restart(
             key, method, rows, restarts=1, steps=steps, stop=stop, score=lambda own: cost(own, rows), params=start
         )
     else:
         found = unroll(key, method, rows, steps=steps, params=start)[0].params
-    return found.codes.to(widen(x[:1]).dtype)
+    return found.codes.to(float_dtype(x))
 
 
-def inverse_transform(params: Params | KLParams, codes: Any) -> Tensor:
-    """The rows that `codes` stand for."""
-    codes = as_matrix(codes, "codes", features=len(params.components))
-    return (codes.double() @ params.components.double()).to(widen(codes[:1]).dtype)
+def inverse_transform(params: Params | KLParams, z: Any) -> Tensor:
+    """The rows that the codes `z` stand for."""
+    return restore(z, 0, params.components)
 
 
 def cost(params: Params | KLParams, x: Any) -> Tensor:
@@ -89,7 +88,7 @@ def fit(
     key: Key, x: Any, k: int, *, loss: str = "frobenius", restarts: int = 4, steps: int = 2000, tol: float = 1e-6
 ) -> Params | KLParams:
     """The best of all restarts, with components of unit length, ordered by the length of their codes."""
-    x = _non_negative(x, "x").double()
+    x = _non_negative(x, "x").detach().double()
     stop = plateau("loss", "min", tol=tol, patience=_PATIENCE, relative=True)
     best = best_restart(
         key, algorithm(k, loss=loss), x, restarts=restarts, steps=steps, stop=stop, score=lambda own: cost(own, x)
@@ -120,8 +119,7 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         (codes, h), carry, x = state.params, state.carry, batch.double()
-        if len(x) != len(codes):
-            raise ValueError("NMF keeps a code for each row, so a step needs all rows; leave out `batch_size`")
+        _checks.all_rows(len(x), len(codes))
         w, momentum = codes.T, carry.streak / (carry.streak + 3)
         new_h = rule.ahead(carry.before[1], h, momentum) if learn else h
         new_w = rule.codes(x, rule.ahead(carry.before[0], w, momentum) if push_codes else w, new_h)

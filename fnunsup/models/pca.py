@@ -15,11 +15,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _describe, random, tree
-from fnunsup._numerics import widen
+from fnunsup._numerics import centered_blocks, float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.models import _pca_summary
-from fnunsup.models._axes import fix_signs
-from fnunsup.models._pca_summary import Summary, centered, summarize, without_noise
+from fnunsup.models._axes import fix_signs, project, restore
+from fnunsup.models._pca_summary import Columns, Summary, columns, summarize, without_noise
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -37,19 +37,18 @@ class Params(NamedTuple):
 
 def transform(params: Params, x: Any, *, whiten: bool = False) -> Tensor:
     """Each row's coordinates. With `whiten` they have variance 1, or are 0 along a component with no variance."""
-    x = as_matrix(x, features=len(params.mean))
-    weights, dtype = params.components.double().T, widen(x[:1]).dtype
+    mean, components, variances = params.mean, params.components.double(), params.variances
     if whiten:
-        null = params.variances == 0
-        weights = weights * torch.where(null, 0, torch.where(null, 1, params.variances).rsqrt())
-    return torch.cat([(block @ weights).to(dtype) for block in centered(x, params.mean)])
+        null = variances[:, None] == 0
+        components = components * torch.where(null, 0, torch.where(null, 1, variances[:, None]).rsqrt())
+    return project(x, mean, components)
 
 
 def inverse_transform(params: Params, z: Any, *, whiten: bool = False) -> Tensor:
     """The rows that have the coordinates `z`."""
-    z = as_matrix(z, "z", features=len(params.components))
-    scaled = z.double() * params.variances.sqrt() if whiten else z.double()
-    return (scaled @ params.components.double() + params.mean).to(widen(z[:1]).dtype)
+    return restore(
+        z, params.mean, params.components * params.variances.sqrt()[:, None] if whiten else params.components
+    )
 
 
 def explained(params: Params, x: Any) -> Tensor:
@@ -57,50 +56,11 @@ def explained(params: Params, x: Any) -> Tensor:
     if getattr(params, "_fields", None) != Params._fields:
         raise TypeError("`params` must come from PCA: only orthonormal components divide the variance into shares")
     x, (rows, _) = _checked(x, features=len(params.mean))
-    own = _pca_summary.columns(x)
-    blocks = [x.root] if isinstance(x, Summary) else centered(x, own.mean)
+    own = columns(x)
+    blocks = [x.root] if isinstance(x, Summary) else centered_blocks(x, own.mean)
     squares = sum((block @ params.components.double().T).square().sum(0) for block in blocks)
     total = own.variances.sum() * (rows - 1)
     return squares / torch.where(total > 0, total, 1)
-
-
-def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
-    """Exact PCA of rows, or of `summarize(chunks)`: `k` components, or the fewest with a `share` of the variance.
-
-    With neither, it gives all of them.
-    """
-    x, (rows, features) = _checked(x)
-    if share is None:
-        k = _count(min(rows, features) if k is None else k, rows, features)
-    elif k is not None:
-        raise ValueError("give `k` or `share`, not both")
-    elif not 0 < share <= 1:
-        raise ValueError(f"`share` must be in (0, 1], such as 0.95, not {share}")
-    if isinstance(x, Tensor):
-        large = rows >= features and rows * features**2 >= _WORTH_A_SHORTCUT
-        if large and x.is_cpu and _pca_summary.untransformed(x) and (params := _by_covariance(x, k, share)):
-            return params
-        x = summarize([x])
-    _, values, directions = torch.linalg.svd(x.root, full_matrices=False)
-    params = _tidy(values.square() / (rows - 1), directions, _pca_summary.columns(x))
-    return _first(params, k or _enough(params.variances, share))
-
-
-def fit_randomized(key: Key, x: Any, k: int, *, extra: int | None = None, passes: int = 8) -> Params:
-    """Approximate PCA by subspace iteration (Halko, Martinsson and Tropp, 2011), with no features² matrix.
-
-    It follows `k + extra` directions, by default 2k + 10, for `passes` products with the covariance.
-    """
-    x, (rows, features) = _checked(as_matrix(x))
-    k = _count(k, rows, features)
-    width = min(k + (k + 10 if extra is None else _checks.count("extra", extra, 0)), rows, features)
-    own, elements = _pca_summary.columns(x), max(1 << 20, features * width)
-    basis = random.normal(random.checked(key).to(x.device), (features, width), dtype=torch.float64)
-    for _ in range(_checks.count("passes", passes)):
-        basis = torch.linalg.qr(sum(block.T @ (block @ basis) for block in centered(x, own.mean, elements))).Q
-    inside = summarize(block @ basis for block in centered(x, own.mean))
-    _, values, directions = torch.linalg.svd(inside.root, full_matrices=False)
-    return _first(_tidy(values.square() / (rows - 1), directions @ basis.T, own), k)
 
 
 def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
@@ -110,12 +70,11 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
     The metric "error" is a row's squared distance from its reconstruction.
     """
     k = _checks.count("k", k)
-    if rate is not None and not callable(rate):
-        _checks.within("rate", rate, 0, 1 + 1e-9, open_low=True)
+    _checks.rate(rate)
 
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         x, (rows, features) = _checked(as_matrix(data, "data"))
-        own, count = _pca_summary.columns(x), torch.zeros((), dtype=torch.int64, device=x.device)
+        own, count = columns(x), torch.zeros((), dtype=torch.int64, device=x.device)
         if params is None:
             start = torch.linalg.qr(random.normal(key, (features, _count(k, rows, features)), dtype=torch.float64))
             params = Params(own.mean, fix_signs(start.Q.T), start.Q.T.square() @ own.variances)
@@ -138,14 +97,53 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
         x = data.double() - params.mean
         return {"error": (x - x @ params.components.T @ params.components).square().sum(1)}
 
-    return Algorithm(init, step, evaluate, _describe.call("oja", k, rate=rate))
+    return Algorithm(init, step, evaluate, _describe.call("pca", k, rate=rate))
+
+
+def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
+    """Exact PCA of rows, or of `summarize(chunks)`: `k` components, or the fewest with a `share` of the variance.
+
+    With neither, it gives all of them.
+    """
+    x, (rows, features) = _checked(x)
+    if share is None:
+        k = _count(min(rows, features) if k is None else k, rows, features)
+    elif k is not None:
+        raise ValueError("give `k` or `share`, not both")
+    elif not 0 < share <= 1:
+        raise ValueError(f"`share` must be in (0, 1], such as 0.95, not {share}")
+    if isinstance(x, Tensor):
+        large = rows >= features and rows * features**2 >= _WORTH_A_SHORTCUT
+        if large and x.is_cpu and _checks.untransformed(x) and (params := _by_covariance(x, k, share)):
+            return params
+        x = summarize([x])
+    _, values, directions = torch.linalg.svd(x.root, full_matrices=False)
+    params = _tidy(values.square() / (rows - 1), directions, columns(x))
+    return _first(params, k or _enough(params.variances, share))
+
+
+def fit_randomized(key: Key, x: Any, k: int, *, extra: int | None = None, passes: int = 8) -> Params:
+    """Approximate PCA by subspace iteration (Halko, Martinsson and Tropp, 2011), with no features² matrix.
+
+    It follows `k + extra` directions, by default 2k + 10, for `passes` products with the covariance.
+    """
+    x, (rows, features) = _checked(as_matrix(x))
+    k = _count(k, rows, features)
+    width = min(k + (k + 10 if extra is None else _checks.count("extra", extra, 0)), rows, features)
+    own, elements = columns(x), max(1 << 20, features * width)
+    basis = random.normal(random.checked(key).to(x.device), (features, width), dtype=torch.float64)
+    for _ in range(_checks.count("passes", passes)):
+        basis = torch.linalg.qr(sum(block.T @ (block @ basis) for block in centered_blocks(x, own.mean, elements))).Q
+    inside = summarize(block @ basis for block in centered_blocks(x, own.mean))
+    _, values, directions = torch.linalg.svd(inside.root, full_matrices=False)
+    return _first(_tidy(values.square() / (rows - 1), directions @ basis.T, own), k)
 
 
 def _by_covariance(x: Tensor, k: int | None, share: float | None) -> Params | None:
     """PCA from the coarsest products whose rounding is far below every gap between the variances, if any are."""
     from scipy.linalg import eigh
 
-    for dtype in dict.fromkeys([widen(x[:1]).dtype, torch.float64]):
+    for dtype in dict.fromkeys([float_dtype(x), torch.float64]):
         matrix, own = _pca_summary.covariance(x, dtype)
         if not matrix.isfinite().all():
             continue
@@ -159,7 +157,7 @@ def _by_covariance(x: Tensor, k: int | None, share: float | None) -> Params | No
     return None
 
 
-def _tidy(variances: Tensor, components: Tensor, own: _pca_summary.Columns) -> Params:
+def _tidy(variances: Tensor, components: Tensor, own: Columns) -> Params:
     variances, order = without_noise(variances, components, own).sort(descending=True, stable=True)
     return Params(own.mean, fix_signs(components[order]), variances)
 

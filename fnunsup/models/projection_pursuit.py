@@ -63,7 +63,7 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         params, carry = state
-        _sphering.check_full_batch(batch, len(carry["rows"]))
+        _checks.all_rows(len(batch), len(carry["rows"]))
         x, basis = _sphering.centered(batch), carry["basis"]
 
         def value_of(frame: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def fit(
     As far as the index allows, the best coordinate comes first and each column of `mixing` has its
     largest entry positive.
     """
-    x = as_matrix(x)
+    x = as_matrix(x).detach()
     basis = _sphering.without_null(_sphering.sphere(x, dimensions, "dimensions"))
     z = transform(basis, x.double())
     search = algorithm(k, index=index, dimensions=z.shape[1])
@@ -123,7 +123,12 @@ def fit(
         stop=plateau("index", "max", tol=tol, patience=5, relative=True),
         score=lambda params: _total(index, transform(params, z)),
     )
-    y, params = transform(best, z), _sphering.composed(best, basis)
+    return _canonical(_sphering.composed(best, basis), transform(best, z), index)
+
+
+def _canonical(params: Params, y: Tensor, index: Index) -> Params:
+    """The conventional signs and order, wherever they do not lower the index of the coordinates `y`."""
+    k = y.shape[1]
     value, flips, order = _total(index, y), y.new_ones(k), torch.arange(k, device=y.device)
 
     def keeps_value(y: Tensor) -> bool:

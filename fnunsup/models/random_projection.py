@@ -11,9 +11,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
-from fnunsup.models import _pca_summary
+from fnunsup.data.rows import column_means
+from fnunsup.models._axes import project, restore
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 
@@ -25,15 +25,13 @@ class Params(NamedTuple):
 
 
 def transform(params: Params, x: Any) -> Tensor:
-    x = as_matrix(x, features=len(params.mean))
-    dtype = widen(x[:1]).dtype
-    return torch.cat([(block @ params.components.T).to(dtype) for block in _pca_summary.centered(x, params.mean)])
+    """Each row's coordinates."""
+    return project(x, params.mean, params.components)
 
 
 def inverse_transform(params: Params, z: Any) -> Tensor:
     """Of all rows that project to `z`, those nearest the mean."""
-    z = as_matrix(z, "z", features=len(params.components))
-    return (z.double() @ torch.linalg.pinv(params.components).T + params.mean).to(widen(z[:1]).dtype)
+    return restore(z, params.mean, torch.linalg.pinv(params.components).T)
 
 
 def components_needed(rows: int, distortion: float) -> int:
@@ -62,8 +60,7 @@ def fit(key: Key, x: Any, k: int, *, kind: str = "gaussian") -> Params:
     else:
         components = random.normal(key, shape, dtype=torch.float64) / math.sqrt(k)
     if kind == "orthogonal":
-        if k > x.shape[1]:
-            raise ValueError(f"`k` is {k}, but {x.shape[1]} features have no more orthogonal directions; lower `k`")
+        _checks.count_up_to("k", k, x.shape[1], "features")
         q, r = torch.linalg.qr(components.T)
         components = (q * r.diagonal().sign()).T * math.sqrt(x.shape[1] / k)  # the signs make it uniform
-    return Params(_pca_summary.columns(x).mean, components)
+    return Params(column_means(x), components)

@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks, _describe, optim, random, tree
-from fnunsup._numerics import Scalar, row_blocks, running_sum, widen
-from fnunsup.data import as_matrix
+from fnunsup._numerics import Scalar, float_dtype, row_blocks, widen
+from fnunsup.data import as_matrix, standardize
 from fnunsup.models import _binary_states
 from fnunsup.models import _boltzmann_annealing as annealing
+from fnunsup.models import _rbm_paths as paths
 from fnunsup.models import _rbm_units as units
 from fnunsup.models._boltzmann_annealing import Estimate
 from fnunsup.models._rbm_units import GaussianParams, Machine, Params
@@ -60,7 +61,7 @@ def log_partition(params: Machine) -> Tensor:
 
 def ais(params: Machine, key: Key, *, chains: int = 512, tol: float = 0.02, max_steps: int = 16_000) -> Estimate:
     """log Z by annealed importance sampling, to a standard error of `tol` nats. It works at any size."""
-    return annealing.estimate(on_device_of(key, params), units.path(params), chains, tol, max_steps)
+    return annealing.estimate(on_device_of(key, params), paths.path(params), chains, tol, max_steps)
 
 
 def log_prob(params: Machine, x: Any, *, log_z: Scalar | None = None) -> Tensor:
@@ -79,8 +80,8 @@ def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
     if units.enumerated_units(params) <= MAX_EXACT_UNITS:
         states, hidden = _binary_states.drawn(state_key, units.table(params), n), units.enumerates_hidden(params)
     else:
-        states = annealing.annealed(state_key, units.path(params), n, steps)[0]
-        hidden = units.anneals_hidden(params)
+        states = annealing.annealed(state_key, paths.path(params), n, steps)[0]
+        hidden = paths.anneals_hidden(params)
     states = states.to(params.weights.dtype)
     return units.visible_drawn(params, visible_key, states) if hidden else states
 
@@ -88,7 +89,7 @@ def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
 def evaluate(params: Machine, key: Key, x: Tensor) -> Info:
     """Each row's "reconstruction_error", its "pseudo_likelihood" if binary, and "log_likelihood" if that is cheap."""
     x, (data_key, unit_key) = _rows(params, x, "held_out"), random.split(on_device_of(key, params))
-    params, dtype = tree.map(Tensor.double, params), widen(x[:1]).dtype
+    params, dtype = tree.map(Tensor.double, params), float_dtype(x)
     info = {"reconstruction_error": (units.visible_means(params, transform(params, x)) - widen(x)).square().sum(1)}
     if not isinstance(params, GaussianParams):
         # Σᵢ log p(xᵢ | the other units), estimated from one unit of each row.
@@ -124,9 +125,9 @@ def algorithm(
 
     descent = descend(contrast, None, optimizer)
 
-    def start(key: Key, data: Tensor, params: Machine | None = None) -> State:
+    def init(key: Key, data: Tensor, params: Machine | None = None) -> State:
         x, (weight_key, chain_key, draw_key) = as_matrix(data, "data"), random.split(key, 3)
-        mean, scale = _mean_and_scale(x)
+        mean, scale = standardize.fit(x)
         if params is None:
             params = _initial(weight_key, x, hidden, visible, mean, scale)
         elif params.weights.shape != (x.shape[1], hidden) or isinstance(params, Params) != (visible == "binary"):
@@ -154,11 +155,19 @@ def algorithm(
         return State(params, {**carry, "descent": moments, **({"chains": fantasies} if persistent else {})}), info
 
     description = _describe.call("rbm", hidden, optimizer, visible=visible, k=k, persistent=persistent, chains=chains)
-    return Algorithm(start, step, evaluate, description)
+    return Algorithm(init, step, evaluate, description)
 
 
 def fit(
-    key: Key, x: Any, hidden: int, *, steps: int = 2000, batch_size: int = 128, lr: float | None = None, **options: Any
+    key: Key,
+    x: Any,
+    hidden: int,
+    *,
+    visible: str = "binary",
+    lr: float | None = None,
+    batch_size: int = 128,
+    steps: int = 2000,
+    **options: Any,
 ) -> Machine:
     """A machine after `steps` of Adam, whose rate falls from `lr` to 0. `options` are those of `algorithm`.
 
@@ -166,9 +175,11 @@ def fit(
     """
     x = as_matrix(x)
     if lr is None:
-        lr = min(0.04, 0.08 / x.shape[1] ** 0.5) if options.get("visible") == "gaussian" else 0.02
+        lr = min(0.04, 0.08 / x.shape[1] ** 0.5) if visible == "gaussian" else 0.02
     _checks.within("lr", lr, 0, open_low=True)
-    training = algorithm(hidden, optim.adam(optim.cosine(lr, _checks.count("steps", steps))), **options)
+    training = algorithm(
+        hidden, optim.adam(optim.cosine(lr, _checks.count("steps", steps))), visible=visible, **options
+    )
     size = min(_checks.count("batch_size", batch_size), len(x))
     run = api.fit(key, training, x, steps=steps, batch_size=size, progress=False)
     if run.status == "diverged":
@@ -190,13 +201,6 @@ def _initial(key: Key, x: Tensor, hidden: int, visible: str, mean: Tensor, scale
     if visible == "gaussian":
         return GaussianParams(weights, mean, weights.new_zeros(hidden), scale.log())
     return Params(weights, ((mean * len(x) + 1) / (len(x) + 2)).logit().to(dtype), weights.new_zeros(hidden))
-
-
-def _mean_and_scale(x: Tensor) -> tuple[Tensor, Tensor]:
-    first = x[0].double()
-    mean = first + sum((block.double() - first).sum(0) for block in row_blocks(x)) / len(x)
-    variances = running_sum((block.double() - mean).square().sum(0) for block in row_blocks(x)) / len(x)
-    return mean, torch.where(variances > 0, variances, 1).sqrt()
 
 
 def _in_units(params: GaussianParams, origin: Tensor, unit: Tensor) -> GaussianParams:

@@ -101,8 +101,7 @@ def algorithm(
     _checks.within("anneal", anneal, 0)
     if not callable(radius):
         _checks.within("radius", radius, 0, open_low=True)
-    if rate is not None and not callable(rate):
-        _checks.within("rate", rate, 0, 1 + 1e-9, open_low=True)
+    _checks.rate(rate)
 
     def radius_at(count: Tensor) -> Scalar:
         if callable(radius):
@@ -124,8 +123,8 @@ def algorithm(
 
     def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
         (prototypes,), carry = state
-        if rate is None and len(x) != len(carry["rows"]):
-            raise ValueError("the batch map needs all rows; give it a `rate` to learn online, or drop `batch_size`")
+        if rate is None:
+            _checks.all_rows(len(x), len(carry["rows"]), "give it a `rate` to learn online")
         sigma = radius_at(carry["count"])
         hits, pulls, info = grid.tally(prototypes, x.split(_block_rows(state.params)), sigma)
         # Σᵢ h·(xᵢ − mⱼ), from the pulls Σ(xᵢ − m_c) of each unit, about an origin so that no offset cancels.
@@ -139,9 +138,8 @@ def algorithm(
     def evaluate(params: Params, key: Key, x: Tensor) -> Info:
         return {"quantization_error": quantization_error(params, x), "topographic_error": topographic_error(params, x)}
 
-    return Algorithm(
-        start, step, evaluate, _describe.call("som", shape, radius=radius, anneal=anneal, rate=rate, init=init)
-    )
+    description = _describe.call("som", shape, radius=radius, anneal=anneal, rate=rate, init=init)
+    return Algorithm(start, step, evaluate, description)
 
 
 def fit(
@@ -151,16 +149,18 @@ def fit(
     *,
     radius: float = RADIUS,
     batch_size: int | None = None,
-    init: str = "pca",
     restarts: int = 1,
+    init: str = "pca",
     steps: int | None = None,
+    tol: float = 1e-5,
 ) -> Params:
     """The map with the least distortion of all restarts; online if there is a `batch_size`.
 
     The radius shrinks during the first quarter of `steps`, or online the first half, and the run then stops
-    once the distortion no longer falls. Batch maps from "pca" are all alike, so restart those from "random".
+    once the distortion falls by less than the share `tol`. Batch maps from "pca" are all alike, so restart
+    those from "random".
     """
-    x, (height, width) = as_matrix(x), grid.checked(shape)
+    x, (height, width) = as_matrix(x).detach(), grid.checked(shape)
     _checks.within("radius", radius, 0, open_low=True)
     if batch_size is None:
         steps = 200 if steps is None else _checks.count("steps", steps)
@@ -176,7 +176,7 @@ def fit(
         x,
         restarts=restarts,
         steps=steps,
-        stop=plateau("distortion", "min", tol=1e-5, relative=True, patience=3, after=anneal),
+        stop=plateau("distortion", "min", tol=tol, relative=True, patience=3, after=anneal),
         score=lambda params: distortion(params, x, radius).sum(),
         batch_size=batch_size,
         every=every,

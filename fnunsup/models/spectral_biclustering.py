@@ -18,6 +18,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup._numerics import epsilon
 from fnunsup.data import as_matrix
 from fnunsup.models import kmeans
 from fnunsup.random import Key
@@ -55,7 +56,7 @@ def fit(key: Key, x: Any, k: int | Sequence[int], *, normalize: str = "auto", re
     """
     given = as_matrix(x).detach()
     matrix = given.double()
-    rounding = max(1e-14, torch.finfo(given.dtype).eps if given.is_floating_point() else 0)
+    rounding = max(1e-14, epsilon(given))
     counts = _counts(k, matrix)
     _checks.choice("normalize", normalize, ("auto", "scale", "center", "none"))
     if normalize in ("auto", "scale"):
@@ -65,13 +66,12 @@ def fit(key: Key, x: Any, k: int | Sequence[int], *, normalize: str = "auto", re
     residual, row_weights, column_weights = _normalized(matrix, normalize, rounding)
     svd_key, row_key, column_key = random.split(key, 3).to(matrix.device)
     left, right = _coordinates(svd_key, residual, min(counts) - (normalize != "none"))
-    rows, columns = (
-        kmeans.assign(kmeans.fit(own_key, points, count, restarts=restarts), points)
-        for own_key, points, count in zip(
-            (row_key, column_key), (left * row_weights, right * column_weights), counts, strict=True
-        )
-    )
-    return _paired(residual, rows, columns)
+
+    def clusters(key: Key, points: Tensor, k: int) -> Tensor:
+        return kmeans.assign(kmeans.fit(key, points, k, restarts=restarts), points)
+
+    rows = clusters(row_key, left * row_weights, counts[0])
+    return _paired(residual, rows, clusters(column_key, right * column_weights, counts[1]))
 
 
 def _counts(k: Any, x: Tensor) -> list[int]:

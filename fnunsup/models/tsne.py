@@ -12,11 +12,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
-from fnunsup._numerics import Scalar, safe_sqrt, widen
+from fnunsup import _checks, _describe, random
+from fnunsup._numerics import Scalar, float_dtype, safe_sqrt, sum_by
 from fnunsup.data import as_matrix
 from fnunsup.models import pca
-from fnunsup.models._embedding import check_all_rows, oriented, start_from
+from fnunsup.models._embedding import oriented, start_from
 from fnunsup.models._restarts import ConvergenceWarning, all_restarts
 from fnunsup.models._tsne_affinities import Affinities, affinities
 from fnunsup.models._tsne_repulsion import repulsion
@@ -36,7 +36,7 @@ class Params(NamedTuple):
     embedding: Float[Tensor, "rows k"]
 
 
-class Carry(NamedTuple):
+class _Carry(NamedTuple):
     affinities: Affinities
     velocity: Float[Tensor, "rows k"]
     gains: Float[Tensor, "rows k"]
@@ -80,39 +80,46 @@ def algorithm(
 
     def start(key: Key, x: Tensor, params: Params | None = None) -> State:
         x = as_matrix(x, "data")
-        if len(x) > _checks.count("max_rows", max_rows):
-            raise ValueError(
-                f"the data has {len(x):,} rows, above `max_rows`, {max_rows:,}, and finding neighbours takes "
-                "time n²; pass a sample, or raise `max_rows`"
-            )
+        _checks.row_limit("data", len(x), max_rows, memory=False)
         given = None if params is None else start_from(params.embedding, len(x), k, "params")
         p = _affinities(x, perplexity, neighbors)
         y = _first_points(key, x, k, init) if given is None else given
-        return State(Params(y), Carry(p, torch.zeros_like(y), torch.ones_like(y), y.new_zeros((), dtype=torch.long)))
+        return State(Params(y), _Carry(p, torch.zeros_like(y), torch.ones_like(y), y.new_zeros((), dtype=torch.long)))
 
     def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
         (y,), (p, velocity, gains, steps) = state
-        check_all_rows(x, y)
+        _checks.all_rows(len(x), len(y))
         factor = torch.where(steps < exaggerated_steps, exaggeration, y.new_ones(()))
         divergence, gradient = _kl_and_gradient(y, p, factor)
         gains = torch.where(velocity * gradient < 0, gains + 0.2, gains * 0.8).clamp(min=0.01)
         velocity = _MOMENTUM * velocity - (len(y) / (4 * factor) if lr is None else lr) * gains * gradient
         velocity = velocity / (safe_sqrt(velocity.square().sum(1, keepdim=True)) / _LONGEST_MOVE).clamp(min=1)
         y = y + velocity
-        return State(Params(y - y.mean(0)), Carry(p, velocity, gains, steps + 1)), {"kl": divergence}
+        return State(Params(y - y.mean(0)), _Carry(p, velocity, gains, steps + 1)), {"kl": divergence}
 
-    return Algorithm(start, step, description=f"t-SNE in {k} dimensions from a {init} start")
+    settings = {"neighbors": neighbors, "exaggeration": exaggeration, "exaggerated_steps": exaggerated_steps, "lr": lr}
+    return Algorithm(start, step, description=_describe.call("tsne", k, perplexity=perplexity, **settings, init=init))
 
 
-def fit(key: Key, x: Any, k: int = 2, *, restarts: int = 1, steps: int = 1000, **options: Any) -> Params:
+def fit(
+    key: Key,
+    x: Any,
+    k: int = 2,
+    *,
+    perplexity: float = 30.0,
+    exaggerated_steps: int = 250,
+    restarts: int = 1,
+    steps: int = 1000,
+    **options: Any,
+) -> Params:
     """The embedding with the lowest KL of all restarts, on its principal axes. `options` are those of `algorithm`."""
-    x = as_matrix(x)
-    runs = all_restarts(key, algorithm(k, **options), x, restarts=restarts, steps=steps)
+    x, method = as_matrix(x), algorithm(k, perplexity=perplexity, exaggerated_steps=exaggerated_steps, **options)
+    runs = all_restarts(key, method, x, restarts=restarts, steps=steps)
     best = runs.best(lambda run: _kl_and_gradient(run.params.embedding, run.state.carry.affinities, 1.0)[0], "min")
     recent = best.history["kl"][-50:]
-    if steps < options.get("exaggerated_steps", 250) + 50 or recent[0] - recent[-1] > _SETTLED:
+    if steps < exaggerated_steps + 50 or recent[0] - recent[-1] > _SETTLED:
         warnings.warn(f"not converged after {steps} steps; raise `steps`", ConvergenceWarning, stacklevel=2)
-    return Params(oriented(best.params.embedding).to(widen(x[:1]).dtype))
+    return Params(oriented(best.params.embedding).to(float_dtype(x)))
 
 
 def _affinities(x: Tensor, perplexity: Scalar, neighbors: int | None) -> Affinities:
@@ -154,6 +161,6 @@ def _kl_and_gradient(y: Tensor, p: Affinities, exaggeration: Scalar) -> tuple[Te
     strengths, pulls = p.weights / spans, []
     for gap in gaps:
         pull = strengths * gap
-        pulls.append(pull.sum(1) - torch.zeros_like(pull[:, 0]).scatter_add(0, ends, pull.flatten()))
+        pulls.append(pull.sum(1) - sum_by(ends, pull.flatten(), len(y)))
     divergence = (p.weights * spans.log()).sum(1).double().sum() + total.log() - p.entropy
     return divergence, 2 * exaggeration * torch.stack(pulls, 1).double() - 4 * push / total

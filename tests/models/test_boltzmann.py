@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.models import _rbm_units, boltzmann, rbm
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models import ConvergenceWarning, _rbm_paths, boltzmann, rbm
 from tests.helpers import assert_close, blobs, normal
 
 KEY = fu.random.key(0)
@@ -135,7 +134,7 @@ def test_ais_on_strong_random_weights(model, params):
 
 @pytest.mark.parametrize("params", [binary(30, 10), gaussian(6, 10)], ids=["binary", "gaussian"])
 def test_the_path_of_large_machines(params, monkeypatch):
-    monkeypatch.setattr(_rbm_units, "MAX_COLLAPSED_UNITS", 0)
+    monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", 0)
     assert abs(rbm.ais(params, KEY).log_z - rbm.log_partition(params)) < 0.1
     wanted = rbm.sample(params, KEY, 1000)
     monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
@@ -247,7 +246,7 @@ def test_ais_of_a_large_machine_finds_a_narrow_mode():
 
 
 def test_ais_of_a_large_machine_warns_of_a_mode_that_no_chain_reached(monkeypatch):
-    monkeypatch.setattr(_rbm_units, "MAX_COLLAPSED_UNITS", 0)
+    monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", 0)
     with pytest.warns(ConvergenceWarning, match="no chain reached"):
         rbm.ais(
             narrow_modes(torch.arange(100) % 2, 1 - torch.arange(100) % 2), KEY, chains=64, tol=0.06, max_steps=1000

@@ -10,7 +10,6 @@ from sklearn.decomposition import FactorAnalysis
 
 import fnunsup as fu
 from fnunsup.models import factor_analysis as fa
-from fnunsup.models._restarts import ConvergenceWarning
 from tests.helpers import assert_close, normal
 
 KEY = fu.random.key(0)
@@ -161,8 +160,6 @@ def test_bootstrap_errors_match_those_of_fresh_samples(fitted):
 
 
 def test_bad_arguments_and_doubtful_fits(fitted):
-    with pytest.warns(ConvergenceWarning):
-        fa.fit(KEY, X, 2, steps=2)
     with pytest.warns(UserWarning, match="cannot determine"):
         fa.fit(KEY, X[:, :2], 1)
     for call, message in [

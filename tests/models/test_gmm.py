@@ -11,7 +11,6 @@ from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 
 import fnunsup as fu
 from fnunsup.models import gmm
-from fnunsup.models._restarts import ConvergenceWarning
 from tests.helpers import assert_close, assert_equal, blobs, normal
 
 KEY = fu.random.key(0)
@@ -234,12 +233,6 @@ def test_samples_have_the_moments_of_the_mixture(kind):
     assert_close(draws.T.cov(), (params.weights[:, None, None] * matrices).sum(0), rtol=0.03, atol=0.05)
 
 
-def test_running_out_of_steps_warns_the_caller():
-    with pytest.warns(ConvergenceWarning) as caught:
-        gmm.fit(KEY, X, 3, steps=2, restarts=1)
-    assert caught[0].filename == __file__
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -290,8 +283,3 @@ def test_what_is_no_covariance_is_refused(covariances):
 def test_params_of_another_model_are_named():
     with pytest.raises(TypeError, match=r"gmm\.Params.*centers"):
         gmm.fit(KEY, X, 2, init=fu.models.kmeans.Params(X[:2]))
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_data_that_requires_a_gradient_fits_without_warning():
-    assert_equal(gmm.fit(KEY, X.clone().requires_grad_(), 1, restarts=1), gmm.fit(KEY, X, 1, restarts=1))

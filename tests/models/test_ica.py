@@ -7,8 +7,7 @@ from sklearn.decomposition import FastICA
 
 import fnunsup as fu
 from fnunsup.metrics.independence import amari_index, mutual_information
-from fnunsup.models import ica
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models import ConvergenceWarning, ica
 from tests.helpers import assert_close, normal
 
 KEY = fu.random.key(0)
@@ -106,9 +105,7 @@ def test_reliability_tells_real_sources_from_gaussian_ones():
     assert result.scores[real].min() > 0.995 > result.scores[~real].max()
 
 
-def test_bad_arguments_and_too_few_steps():
-    with pytest.warns(ConvergenceWarning):
-        ica.fit(KEY, X, steps=2)
+def test_bad_arguments():
     for call, message in [
         (lambda: ica.fit(KEY, X, 5), "`k` is 5"),
         (lambda: ica.fit(KEY, X, method="cube"), "`method`"),

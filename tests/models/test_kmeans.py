@@ -10,9 +10,8 @@ from sklearn.cluster import KMeans, kmeans_plusplus
 from torch.func import grad, jvp, vmap
 
 import fnunsup as fu
-from fnunsup.models import _kmeans_seeding, kmeans
+from fnunsup.models import ConvergenceWarning, _kmeans_seeding, kmeans
 from fnunsup.models._kmeans_tally import tally
-from fnunsup.models._restarts import ConvergenceWarning
 from fnunsup.objectives import _nearest, kmeans_j, nearest_center
 from tests.helpers import ROOT, assert_close, assert_equal, blobs, normal, run_script
 
@@ -63,6 +62,11 @@ def test_labels_and_cost_belong_to_the_centres_that_are_returned():
 def test_the_best_start_is_judged_after_its_last_step():
     x = column(0, 1, 10, 11)
     assert kmeans.cost(steps_from(torch.stack([column(0, 1), column(-20, 31)]), x, 1), x) == 1
+
+
+def test_starts_may_be_a_list_as_for_mixtures():
+    x, starts = column(0, 1, 10, 11, 20, 21), [kmeans.Params(column(0, 1, 15.5)), column(0, 10, 20)]
+    assert kmeans.cost(kmeans.fit(KEY, x, 3, init=starts), x) == 1.5
 
 
 def test_an_empty_cluster_moves_to_a_row():
@@ -297,12 +301,6 @@ def test_arrays_frames_and_integers():
     assert kmeans.fit(KEY, x.double(), 3).centers.dtype == torch.float64
 
 
-def test_running_out_of_steps_warns_at_the_call():
-    with pytest.warns(ConvergenceWarning, match="after 1 steps") as caught:
-        kmeans.fit(KEY, normal(0, 200, 2), 5, steps=1)
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -388,8 +386,3 @@ def test_hand_built_params_may_be_arrays_and_are_checked():
 def test_large_unsigned_integers_keep_their_digits():
     x = np.array([[0], [2], [20], [22]], "u4") + 4_000_000_000
     assert sorted(kmeans.fit(fu.random.key(0), x, 2).centers.flatten().tolist()) == [4e9 + 1, 4e9 + 21]
-
-
-def test_fit_under_vmap_names_the_alternative():
-    with pytest.raises(ValueError, match=r"fu\.sweep"):
-        vmap(lambda x: kmeans.fit(fu.random.key(0), x, 2))(torch.arange(12.0).view(2, 3, 2))

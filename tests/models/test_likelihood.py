@@ -8,11 +8,10 @@ from scipy import optimize, special, stats
 from torch import distributions as dist
 
 import fnunsup as fu
-from fnunsup.models import likelihood
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models import ConvergenceWarning, likelihood
 from tests.helpers import assert_close, normal
 
-pytestmark = pytest.mark.filterwarnings("error::fnunsup.models._restarts.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("error::fnunsup.models.ConvergenceWarning")
 KEY = fu.random.key(0)
 Z = normal(0, 201, dtype=torch.float64)
 START = {"mean": 0, "log_scale": 0}

@@ -7,10 +7,9 @@ from sklearn.decomposition import non_negative_factorization
 
 import fnunsup as fu
 from fnunsup.models import nmf
-from fnunsup.models._restarts import ConvergenceWarning
 from tests.helpers import assert_close, normal
 
-pytestmark = pytest.mark.filterwarnings("error::fnunsup.models._restarts.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("error::fnunsup.models.ConvergenceWarning")
 KEY = fu.random.key(0)
 PARTS = torch.cat([torch.eye(3), normal(0, 3, 5).abs()], 1)
 CLEAN = torch.cat([torch.eye(3), normal(1, 37, 3).abs()]) @ PARTS
@@ -106,8 +105,3 @@ def test_degenerate_data_is_reconstructed(loss, x):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
-
-
-def test_too_few_steps_warn():
-    with pytest.warns(ConvergenceWarning):
-        fit(X, steps=3)

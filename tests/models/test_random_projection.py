@@ -38,7 +38,7 @@ def test_the_bound_is_scikit_learns_rounded_up():
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="lower `k`"):
+    with pytest.raises(ValueError, match="only 2 features"):
         rp.fit(KEY, torch.ones(3, 2), 3, kind="orthogonal")
     with pytest.raises(ValueError, match="`distortion`"):
         rp.components_needed(10, 1.5)

@@ -6,7 +6,6 @@ from sklearn.manifold import TSNE, _t_sne
 import fnunsup as fu
 from fnunsup.metrics.neighborhoods import trustworthiness
 from fnunsup.models import _tsne_repulsion, tsne
-from fnunsup.models._restarts import ConvergenceWarning
 from fnunsup.models._tsne_affinities import affinities
 from fnunsup.testing import check_algorithm
 from tests.helpers import assert_close, assert_equal, blobs, normal
@@ -104,8 +103,6 @@ def test_impossible_settings_are_named():
         fu.sweep(
             lambda perplexity: tsne.algorithm(perplexity=perplexity), x, seeds=1, grid={"perplexity": [5]}, steps=1
         )
-    with pytest.warns(ConvergenceWarning):
-        tsne.fit(KEY, x, steps=20)
 
 
 @pytest.mark.slow
