@@ -11,6 +11,8 @@ from fnunsup.plot import _style
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_SMALL_MARKERS = "ox^+s"  # at a few pixels, filled shapes look alike
+
 
 def coded(labels: Any, name: str, rows: int) -> tuple[list[str], np.ndarray]:
     """The distinct labels as text, in order, and the index of each row's. Any value is drawn, a missing one too."""
@@ -23,11 +25,12 @@ def coded(labels: Any, name: str, rows: int) -> tuple[list[str], np.ndarray]:
 def scatter(ax: "Axes | None", xy: np.ndarray, labels: Any, *, size: float, alpha: float, title: str = "") -> "Axes":
     """Points with a look for each label, and with `labels` a legend beside them."""
     names, codes = coded(np.zeros(len(xy)) if labels is None else labels, "labels", len(xy))
-    if len(names) > (most := len(_style.MARKERS) * len(_style.COLORS)):
+    if len(names) > (most := len(_SMALL_MARKERS) * len(_style.COLORS)):
         raise ValueError(f"`labels` has {len(names)} values, but only {most} can be told apart; group them")
-    ax = _style.axes(ax)
-    groups = [xy[codes == i] for i in range(len(names))]
-    dots = [ax.scatter(own[:, 0], own[:, 1], size, alpha=alpha, lw=0, **_style.dot(i)) for i, own in enumerate(groups)]
+    ax, dots = _style.axes(ax), []
+    for i in range(len(names)):
+        own, look = xy[codes == i], _style.dot(i, _SMALL_MARKERS)
+        dots.append(ax.scatter(own[:, 0], own[:, 1], size, alpha=alpha, lw=0.9 * (look["marker"] in "x+"), **look))
     if labels is not None:
         ax.legend(dots, names, title=title, loc="upper left", bbox_to_anchor=(1, 1), markerscale=(40 / size) ** 0.5)
     return ax

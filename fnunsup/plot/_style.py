@@ -7,7 +7,6 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, without its faint yellow.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#000000")
-MARKERS = "o^sDv"
 
 
 def axes(ax: "Axes | None") -> "Axes":
@@ -28,9 +27,9 @@ def line(i: int) -> dict[str, Any]:
     return {"color": color(i), "linestyle": ("-", "--", ":", "-.")[i // len(COLORS) % 4]}
 
 
-def dot(i: int) -> dict[str, Any]:
+def dot(i: int, markers: str = "os^Dv") -> dict[str, Any]:
     """A distinct look for the points of the i-th class."""
-    return {"color": color(i), "marker": MARKERS[i // len(COLORS) % len(MARKERS)]}
+    return {"color": color(i), "marker": markers[i // len(COLORS) % len(markers)]}
 
 
 def text(value: Any) -> str:
