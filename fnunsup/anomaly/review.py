@@ -15,7 +15,8 @@ from fnunsup.data.tables import read_table
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_NUMBERS = ["rank", "first_row", "last_row", "peak", "threshold"]
+_DTYPES = {"rank": "Int64", "first_row": "Int64", "last_row": "Int64", "peak": float, "threshold": float}
+_NUMBERS = list(_DTYPES)
 _TEXTS = ["machine", "regime", "start", "end", "sensor", "verdict", "note"]
 _LEADING = ["rank", *_TEXTS]
 _VERDICTS = ["fault", "false alarm", "unsure", ""]
@@ -52,8 +53,8 @@ def read(path: str | PathLike[str], **options: Any) -> "DataFrame":
 
     header, *rows = _lines(Path(path).expanduser())
     if not rows and header[: len(_LEADING)] == _LEADING:  # a quiet spell, which the reader would refuse
-        return pandas.DataFrame(columns=_NUMBERS + _TEXTS).astype(dict.fromkeys(_NUMBERS, float))
-    queue = read_table(path, text=_TEXTS, columns=_NUMBERS, **options)
+        return pandas.DataFrame(columns=_NUMBERS + _TEXTS).astype(_DTYPES)
+    queue = read_table(path, text=_TEXTS, columns=_NUMBERS, **options).astype(_DTYPES)
     for name in _TEXTS:
         queue[name] = queue[name].map(lambda text: text[1:].removesuffix("'") if text.startswith("'") else text)
     return queue.assign(verdict=_verdicts(queue))

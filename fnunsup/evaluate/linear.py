@@ -19,7 +19,7 @@ from fnunsup.data.rows import column_moments
 from fnunsup.evaluate import _folds, _labelled, _logistic
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.evaluate._logistic import Problem
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models import ConvergenceWarning
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 

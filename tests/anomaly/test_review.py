@@ -57,6 +57,7 @@ def test_verdicts_feed_the_next_threshold(tmp_path, saved):
     review.write(four_events(), path := tmp_path / "queue.csv")
     resave(path, ["FAULT", "False_Alarm ", "false alarm", "Unsure"], **saved)
     queue = review.read(path)
+    assert [range(7)[event.first_row] for event in queue.itertuples()] == [6, 4, 2, 0]
     assert review.next_threshold(queue, 5, miss=1, false_alarm=1) == (9.5 + 7.25) / 2
     each = review.next_thresholds(queue, {1: 5, 2: 5, 3: 4}, "machine", miss=1, false_alarm=1)
     assert each == {1: 8.375, 2: 6.5, 3: 4}
