@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, nn, optim, tree
-from fnunsup._numerics import widen
+from fnunsup._numerics import float_dtype
 from fnunsup.data import as_tensors
 from fnunsup.models import _conditioning, _mirrors, _standard_units, noise_schedules
 from fnunsup.models._standard_units import Units
@@ -111,7 +111,7 @@ def weights(params: Params, averaged: bool) -> Tree:
 
 def dtype(params: Params) -> torch.dtype:
     """That of noisy data: the net's, but float32 at least."""
-    return next((widen(x).dtype for x in tree.leaves(params.net) if x.is_floating_point()), torch.float32)
+    return next((float_dtype(x) for x in tree.leaves(params.net) if x.is_floating_point()), torch.float32)
 
 
 def flagged(vector: Tensor | None) -> Tensor | None:

@@ -54,7 +54,7 @@ def denoiser(
     if not width:
         raise ValueError("`guidance` needs a conditional model; build it with `classes` or `condition_size`")
     never_dropped = (buffers.steps > 0) & (buffers.unconditional_steps == 0)
-    if _checks.readable() and _checks.plain(never_dropped & (guidance != 1)).any():
+    if _checks.anywhere(never_dropped & (guidance != 1)):
         raise ValueError("`guidance` other than 1 needs a model that was trained with `condition_dropout` above 0")
     return unconditional if fixed == 0 else samplers.guided(conditional, unconditional, guidance)
 

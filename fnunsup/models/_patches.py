@@ -31,7 +31,7 @@ def hidden(visible: Tensor, patches: int) -> Tensor:
 def check_visible(visible: Tensor, rows: int, patches: int) -> None:
     if visible.shape[:-1] != (rows,) or visible.is_floating_point() or visible.dtype == torch.bool:
         raise ValueError(f"`visible` must be patch numbers [{rows}, count], not {visible.dtype} {[*visible.shape]}")
-    if _checks.readable() and not 0 <= _checks.plain(visible).min() <= _checks.plain(visible).max() < patches:
+    if _checks.anywhere((visible.long() < 0) | (visible.long() >= patches)):
         raise ValueError(f"`visible` must hold patch numbers from 0 to {patches - 1}")
 
 

@@ -1,11 +1,12 @@
 """Data of any shape at mean 0 and variance 1 in each feature or channel, which is what a noise schedule assumes."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fnunsup._numerics import row_blocks
+from fnunsup._numerics import centered_blocks, row_blocks, running_sum
 
 
 class Units(NamedTuple):
@@ -19,12 +20,12 @@ class Units(NamedTuple):
 
 def fit(x: Tensor) -> Units:
     axes, count = [0, *range(2, x.ndim)], x[:, 0].numel()
-    low = torch.stack([block.amin(axes, keepdim=True)[0] for block in row_blocks(x)]).amin(0).double()
-    high = torch.stack([block.amax(axes, keepdim=True)[0] for block in row_blocks(x)]).amax(0).double()
+    low = reduce(torch.minimum, (block.amin(axes, keepdim=True)[0] for block in row_blocks(x))).double()
+    high = reduce(torch.maximum, (block.amax(axes, keepdim=True)[0] for block in row_blocks(x))).double()
     # Sums about the least value are exact for a constant feature.
-    mean = low + sum((block - low).sum(axes, keepdim=True)[0] for block in map(Tensor.double, row_blocks(x))) / count
-    squares = [(block.double() - mean).square().sum(axes, keepdim=True)[0] for block in row_blocks(x)]
-    return Units(mean, (torch.stack(squares).sum(0) / count).sqrt(), low, high)
+    mean = low + running_sum(block.sum(axes, keepdim=True)[0] for block in centered_blocks(x, low)) / count
+    squares = running_sum(block.square().sum(axes, keepdim=True)[0] for block in centered_blocks(x, mean))
+    return Units(mean, (squares / count).sqrt(), low, high)
 
 
 def standardized(units: Units, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _describe, nn, optim, random, tree
-from fnunsup._numerics import Scalar, cast, widen
+from fnunsup._numerics import Scalar, cast, sum_by, widen
 from fnunsup.data import as_tensors
 from fnunsup.data.arrays import as_array
 from fnunsup.data.augment.combining import Augmentation
@@ -184,8 +184,7 @@ def _logits(model: Model, params: Params, x: Tensor) -> Tensor:
 
 
 def _counts(model: Model, y: Tensor) -> Tensor:
-    ones = torch.ones_like(y, dtype=torch.float64)
-    return ones.new_zeros(model.classes).scatter_add(0, y, ones)
+    return sum_by(y, torch.ones_like(y, dtype=torch.float64), model.classes)
 
 
 def _pair(model: Model, data: Batch, name: str) -> Batch:

@@ -67,14 +67,13 @@ def checked(schedule: Tensor, target: str = "v") -> Tensor:
         raise TypeError(f"`schedule` must be a tensor of ᾱ, such as noise_schedules.cosine(), not {schedule!r:.40}")
     if schedule.ndim != 1 or len(schedule) < 2:
         raise ValueError(f"`schedule` must hold one ᾱ for each of two or more times, not {tuple(schedule.shape)}")
-    if _checks.readable():
-        if not _checks.plain((schedule.diff() < 0).all() & (schedule[0] < 1) & (schedule[-1] >= 0)).all():
-            raise ValueError(
-                "`schedule` must be ᾱ, falling at every time from below 1 to no less than 0; "
-                "from β it is (1 - beta.double()).cumprod(0)"
-            )
-        if target == "eps" and _checks.plain(schedule[-1] == 0).any():
-            raise ValueError("`schedule` ends at ᾱ = 0, where the 'eps' target says nothing of the data; use 'v'")
+    if _checks.anywhere(~((schedule.diff() < 0).all() & (schedule[0] < 1) & (schedule[-1] >= 0))):
+        raise ValueError(
+            "`schedule` must be ᾱ, falling at every time from below 1 to no less than 0; "
+            "from β it is (1 - beta.double()).cumprod(0)"
+        )
+    if target == "eps" and _checks.anywhere(schedule[-1] == 0):
+        raise ValueError("`schedule` ends at ᾱ = 0, where the 'eps' target says nothing of the data; use 'v'")
     return schedule.double()
 
 

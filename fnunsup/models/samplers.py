@@ -55,9 +55,7 @@ def ddim(
     eta: Scalar = 0.0,
 ) -> Tensor:
     """DDIM (Song et al., 2021), by default in 100 steps. It adds no noise at `eta` = 0, and is DDPM at 1."""
-    _checks.within("eta", eta, 0)
-    if _checks.readable() and _checks.plain(torch.as_tensor(eta > 1)).any():
-        raise ValueError("`eta` must be at most 1, or a step would add more noise than the next time has")
+    _checks.within("eta", eta, 0, 1, open_high=False)  # more would add more noise than the next time has
     return _walk(denoise, schedule, key, start, target, chosen_times(schedule, steps, 100), clip, eta=eta)
 
 
@@ -159,7 +157,7 @@ def _started(key: Key, start: Start, clip: Clip) -> Tensor:
     if clip is not None:
         if not isinstance(clip, tuple | list) or len(clip) != 2:
             raise TypeError(f"`clip` must be the pair (low, high) or None, not {clip!r}")
-        if _checks.readable() and _checks.plain(torch.as_tensor(clip[0] > clip[1])).any():
+        if _checks.anywhere(torch.as_tensor(clip[0] > clip[1])):
             raise ValueError("`clip` must be (low, high), but its low is above its high")
     if isinstance(start, Tensor) and start.ndim:
         return widen(start)

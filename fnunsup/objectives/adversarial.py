@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import row_sums, safe_sqrt, widen
+from fnunsup._numerics import float_dtype, row_sums, safe_sqrt, widen
 from fnunsup.objectives import _arguments
 
 LOSSES = ("non_saturating", "minimax", "hinge", "wasserstein")
@@ -65,7 +65,7 @@ def gradient_penalty(
     if mix.shape[:1] != real.shape[:1] or mix.numel() != len(real):
         raise ValueError(f"`mix` must hold one number for each of {len(real)} rows, not {tuple(mix.shape)}")
     mix = mix.reshape(-1, *[1] * (real.ndim - 1))
-    given_dtype = next(x.dtype for x in (fake, real, widen(mix)) if x.is_floating_point())
+    given_dtype = next((x.dtype for x in (fake, real) if x.is_floating_point()), float_dtype(mix))
     between = (mix * widen(real) + (1 - mix) * widen(fake)).to(given_dtype)
     return (safe_sqrt(_squared_slopes(critic, between)) - 1).square()
 

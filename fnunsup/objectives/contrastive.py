@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, _shards
-from fnunsup._numerics import Scalar, cast, widen
+from fnunsup._numerics import Scalar, cast, float_dtype
 from fnunsup.objectives import _arguments, _codes
 from fnunsup.objectives._blockwise import blockwise
 
@@ -65,7 +65,7 @@ def info_nce(
         labels.append(_checked_groups("negative_groups", negative_groups, len(negatives)))
     elif groups is not None or negative_groups is not None:
         raise ValueError("`groups` and `negative_groups` are compared with each other; pass both or neither")
-    dtype = torch.promote_types(queries.dtype, widen(negatives).dtype)
+    dtype = torch.promote_types(queries.dtype, float_dtype(negatives))
     queries, keys, negatives = (_codes.unit_rows(z.to(dtype)) for z in (queries, keys, negatives))
     return _cross_entropy(queries, keys, negatives, temperature, *labels)
 

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _shards
-from fnunsup._numerics import Scalar, widen
+from fnunsup._numerics import Scalar, float_dtype
 from fnunsup.objectives import _arguments
 
 Bandwidth: TypeAlias = Scalar | Sequence[Scalar]
@@ -43,7 +43,7 @@ def mmd(
     x, y = _shards.gathered(x), _shards.gathered(y)
     if min(len(x), len(y)) <= unbiased:
         raise ValueError(f"`x` and `y` need {1 + unbiased} or more rows each, not {len(x)} and {len(y)}")
-    dtype = torch.promote_types(widen(x[:1]).dtype, widen(y[:1]).dtype)
+    dtype = torch.promote_types(float_dtype(x), float_dtype(y))
     x, y = x.reshape(len(x), -1).double(), y.reshape(len(y), -1).double()
 
     def among(a: Tensor) -> Tensor:

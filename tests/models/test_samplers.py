@@ -212,7 +212,7 @@ def ddim(denoise=lambda x, t: x, schedule=COSINE, start=(3, 2), **options):
         (lambda: ddim(steps=[0, 500, 999]), "falling times"),
         (lambda: ddim(steps=[1000, 0]), "from at most 999"),
         (lambda: ddim(start=3), "`start` must be a shape"),
-        (lambda: ddim(eta=1.5), "`eta` must be at most 1"),
+        (lambda: ddim(eta=1.5), r"`eta` must be in \[0, 1\]"),
         (lambda: ddim(clip=1.0), "`clip` must be the pair"),
         (lambda: ddim(clip=(1, -1)), "low is above its high"),
         (lambda: ddim(target="noise"), "`target` must be one of"),
