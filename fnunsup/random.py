@@ -89,7 +89,8 @@ def bernoulli(key: Key, p: Scalar = 0.5, shape: Shape | None = None) -> Tensor:
     """True with probability `p`, in the shape of `p` unless one is given."""
     if shape is None:
         shape = p.shape if isinstance(p, Tensor) else ()
-    return uniform(key, shape, dtype=torch.float64) < p
+    # The same as a float64 `uniform` below p, in fewer passes.
+    return _shift(bits(key, shape), 12).double() < (p.double() if isinstance(p, Tensor) else float(p)) * 2.0**52 - 0.5
 
 
 def randint(key: Key, shape: Shape, low: int | Tensor, high: int | Tensor) -> Tensor:
@@ -120,14 +121,14 @@ def _stream(key: Key, count: int) -> Tensor:
 
 def _splitmix(counter: Tensor) -> Tensor:
     z = counter * _GAMMA
-    z = (z ^ _shift(z, 30)) * _MIX_1
-    z = (z ^ _shift(z, 27)) * _MIX_2
+    z = _shift(z, 30).bitwise_xor_(z).mul_(_MIX_1)
+    z = _shift(z, 27).bitwise_xor_(z).mul_(_MIX_2)
     return z ^ _shift(z, 31)
 
 
 def _shift(words: Tensor, places: int) -> Tensor:
     """A logical right shift; torch's is arithmetic."""
-    return (words >> places) & ((1 << (64 - places)) - 1)
+    return (words >> places).bitwise_and_((1 << (64 - places)) - 1)
 
 
 def _word(name: str, value: int | Tensor) -> int | Tensor:

@@ -121,6 +121,12 @@ def draws(key):
     ]
 
 
+def test_bernoulli_is_a_uniform_draw_below_p():
+    draws = random.uniform(KEY, 1000, dtype=torch.float64)
+    assert not random.bernoulli(KEY, draws).any()
+    assert random.bernoulli(KEY, draws.nextafter(torch.ones_like(draws))).all()
+
+
 def test_bits_are_the_same_eager_batched_and_compiled():
     def alone_and_batched(keys):
         return draws(keys[0]), vmap(draws)(keys)

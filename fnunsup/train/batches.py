@@ -1,7 +1,10 @@
 """The order of minibatches, as a function of key and step alone."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.func import vmap
 
 from fnunsup import random
 from fnunsup.random import Key
@@ -22,16 +25,23 @@ def batch_indices(key: Key, step: Tensor, rows: Tensor, batch_size: int, part: r
 
 
 def batches_ahead(keys: Key, rows: Tensor, steps: range, batch_size: int, part: range) -> Tensor:
-    """`batch_indices` of stacked runs for several steps, as [steps, runs, rows of the part].
+    """`batch_indices` of stacked runs for `steps`, or for the first of them, as [steps, runs, rows of the part].
 
     They take a hundred small operations, which would cost an eager step as much as a small model does, and
     the compiler more than the rest of the step.
     """
+    n = int(rows[0])
+    per_epoch = n // batch_size
+    if len(part) == batch_size < n and per_epoch <= len(steps) and (rows == n).all():
+        epochs = torch.arange(steps.start // per_epoch, steps.stop // per_epoch, device=keys.device)
+        orders = vmap(lambda epoch: vmap(lambda key: _all_shuffled(random.fold_in(key, epoch), n))(keys))(epochs)
+        batches = orders[..., : per_epoch * batch_size].unflatten(2, (per_epoch, batch_size)).transpose(1, 2)
+        return batches.flatten(0, 1)[steps.start % per_epoch :].contiguous()
 
     def of_step(step: Tensor) -> Tensor:
-        return torch.func.vmap(lambda key, own: batch_indices(key, step, own, batch_size, part))(keys, rows)
+        return vmap(lambda key, own: batch_indices(key, step, own, batch_size, part))(keys, rows)
 
-    return torch.func.vmap(of_step)(torch.arange(steps.start, steps.stop, device=keys.device)).contiguous()
+    return vmap(of_step)(torch.arange(steps.start, steps.stop, device=keys.device)).contiguous()
 
 
 def shuffled(key: Key, positions: Tensor, n: Tensor) -> Tensor:
@@ -49,6 +59,25 @@ def shuffled(key: Key, positions: Tensor, n: Tensor) -> Tensor:
         column = (column + _hashed(column_key, line)) % torch.where(line < full_lines, width, last_width)
     # The short line mixes less than the others; one turn of the whole makes every row equally likely.
     return (line * width + column + (last_key >> 2)) % n
+
+
+def _all_shuffled(key: Key, n: int) -> Tensor:
+    """`shuffled` for all of range(n). Turning the grid itself, last round first, takes one hash for a whole line."""
+    last_key, *keys = random.split(key, 2 * _ROUNDS + 1)
+    width = math.isqrt(n - 1) + 1
+    full_lines, last_width = divmod(n, width)
+    line, column = torch.arange(-(-n // width), device=key.device)[:, None], torch.arange(width, device=key.device)
+    heights, widths = full_lines + (column < last_width), torch.where(line < full_lines, width, last_width)
+
+    def turned(places: Tensor, by: Tensor, size: Tensor) -> Tensor:
+        places = places % size + (by % size - size)
+        return places.add_(places.clamp(-1, 0).bitwise_and_(size))  # a remainder, with no division for each cell
+
+    grid = turned(line * width + column, last_key >> 2, column.new_full((), n))
+    for line_key, column_key in zip(keys[-2::-2], keys[::-2], strict=True):
+        grid = grid.gather(1, turned(column, _hashed(column_key, line), widths))
+        grid = grid.gather(0, turned(line, _hashed(line_key, column), heights))
+    return grid.flatten()[:n]
 
 
 def _hashed(key: Key, index: Tensor) -> Tensor:

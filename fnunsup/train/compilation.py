@@ -8,7 +8,7 @@ so the cache is keyed by the graph itself. Tensors that the function closes over
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from fnunsup import tree
+from fnunsup.train import cpu
 from fnunsup.tree import Tree
 
 
@@ -49,7 +50,8 @@ class _NoReading(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def trace(fn: Callable[..., Tree], *args: Tree) -> Trace:
+def trace(fn: Callable[..., Tree], *args: Tree, rewrites: Mapping[Any, Callable[..., Any]] | None = None) -> Trace:
+    """`rewrites` maps an operator to a function to trace in its place, which may decline with NotImplemented."""
     leaves, rebuild_args = tree.flatten(args)
     rebuilders = []
 
@@ -60,7 +62,7 @@ def trace(fn: Callable[..., Tree], *args: Tree) -> Trace:
         return [x.contiguous() for x in results]  # they are fed back in, so their strides must not drift
 
     # A new object for each leaf: the tracer would take one tensor that is passed twice for one input.
-    graph = make_fx(flat_fn)(*[x.detach() for x in leaves])
+    graph = make_fx(flat_fn, rewrites)(*[x.detach() for x in leaves])
     graph.graph.eliminate_dead_code()
     first = next(iter(graph.graph.nodes))
     constants: list[Tensor] = []
@@ -94,7 +96,12 @@ def traced(fn: Callable[..., Tree], *args: Tree) -> Flat:
 
 def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False) -> Flat:
     """`fn` as machine code, for arguments like `args`. If `threaded`, several threads will call it at once."""
-    graph, constants, rebuild = trace(fn, *args)
+    graph, constants, rebuild = trace(fn, *args, rewrites={torch.ops.aten.bmm.default: cpu.narrow_product})
+    if node := next(filter(_has_variable_shape, graph.graph.nodes), None):
+        raise Untraceable(
+            f"`compile` fixes every shape, but {node.target} gives a shape that depends on values; "
+            "in place of a boolean index, use torch.where"
+        )
     inputs = [*constants, *tree.leaves(args)]
     layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
     identity = graph.code, layouts, torch.get_num_threads(), threaded
@@ -104,6 +111,12 @@ def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False) -> Fl
 
 
 _programs: dict[Any, Callable[..., Any]] = {}
+
+
+def _has_variable_shape(node: Node) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:
+        return any(index.meta["val"].dtype == torch.bool for index in node.all_input_nodes if index is not node.args[0])
+    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()) and "output_size" not in node.kwargs
 
 
 def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fnunsup import random
 
@@ -19,6 +20,13 @@ def fast_products() -> Iterator[None]:
     """Float32 matrix products by oneDNN, which with AVX-512 on AMD's CPUs is twice as fast as the default."""
     with _onednn() if _onednn_keeps_float32() else contextlib.nullcontext():
         yield
+
+
+def narrow_product(a: Tensor, b: Tensor) -> Any:
+    """A rewrite of `torch.bmm` where the result has few columns: MKL takes half as long for its transpose."""
+    if a.is_cpu and b.shape[2] < min(a.shape[1], 16):
+        return torch.bmm(b.mT, a.mT).mT.contiguous()  # the compiler makes no such copy
+    return NotImplemented
 
 
 def layout(runs: int, step_bytes: int) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from scipy import stats
 from torch.func import vmap
 
 from fnunsup import random
-from fnunsup.train.batches import batch_indices, shuffled
+from fnunsup.train.batches import batch_indices, batches_ahead, shuffled
 
 KEY = random.key(0)
 
@@ -27,6 +27,16 @@ def test_an_epoch_repeats_no_row(batch_size, extra, epoch):
     seen = vmap(lambda step: batch_indices(KEY, step, torch.tensor(rows), batch_size))(steps)
     assert len(seen.unique()) == seen.numel()
     assert 0 <= seen.min() <= seen.max() < rows
+
+
+@given(st.integers(1, 30), st.integers(0, 150), st.integers(0, 10**6), st.integers(1, 200), st.booleans())
+def test_batches_ahead_are_those_of_each_step(size, extra, first, count, ragged):
+    keys, rows = random.split(KEY, 2), torch.tensor([size + extra, size + extra + ragged])
+    ahead = batches_ahead(keys, rows, range(first, first + count), size, range(size))
+    assert 1 <= len(ahead) <= count
+    for run in range(2):
+        of_steps = vmap(lambda step, run=run: batch_indices(keys[run], step, rows[run], size))
+        assert ahead[:, run].equal(of_steps(first + torch.arange(len(ahead))))
 
 
 @pytest.mark.parametrize("n", [5, 10, 37])

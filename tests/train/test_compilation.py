@@ -71,6 +71,12 @@ def test_a_value_that_tracing_would_freeze_is_refused(read):
         fu.fit(fu.random.key(0), algorithm, X, params=X[0, 0], steps=2, compile=True, progress=False)
 
 
+def test_a_shape_that_tracing_would_freeze_is_refused():
+    algorithm = fu.descend(lambda p, key, x: ((x[x > 0] - p).square().mean(), {}), None, fu.optim.sgd(0.1))
+    with pytest.raises(ValueError, match="shape that depends on values"):
+        fu.fit(fu.random.key(0), algorithm, X, params=X[0, 0], steps=5, batch_size=8, compile=True, progress=False)
+
+
 def test_one_tensor_in_two_places_stays_two_inputs():
     x = torch.ones(2)
     graph, constants, _ = compilation.trace(lambda a, b: a - 3 * b, x, x)
@@ -129,6 +135,26 @@ def test_a_long_eager_run_says_once_that_compiling_would_pay(seconds_per_step, c
         sweep(compile=compile)
         sweep(compile=compile)
     assert sum("`compile=True`" in str(warning.message) for warning in caught) == hints
+
+
+def test_a_narrow_product_is_turned_round(graphs):
+    a, b = normal(0, 2, 9, 5), normal(1, 2, 5, 3)
+    assert_close(compilation.compiled(torch.bmm, a, b).flat(a, b)[0], a @ b)
+    (product,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default)
+    assert product.meta["val"].shape == (2, 3, 9)
+
+
+@pytest.mark.slow
+def test_another_process_reuses_the_generated_code():
+    program = """
+from torch._dynamo.utils import counters
+from tests.train.test_compilation import assert_compiled_equals_eager
+assert_compiled_equals_eager()
+print(counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
+"""
+    assert_compiled_equals_eager()
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "1 0\n", done.stderr
 
 
 @pytest.mark.parametrize("shape", [(3, 64, 784), (1, 300, 300), (40, 17, 33)])
