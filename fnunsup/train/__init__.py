@@ -1,1 +1,9 @@
-"""The protocol, its combinators and the one training loop. The public names are exported as `fu.<name>`."""
+"""The protocol, its combinators, and the one loop that trains every method. Its public names are `fu.<name>`.
+
+- What an algorithm is: `protocol`, and the combinators in `descent`, `expectation` and `composition`.
+- One run's step: `step`, `batches`, `evaluation`. `family` is the same for stacked runs.
+- A call: `api` checks `options`, `configs`, `inputs` and `memory`; `planning` starts the runs; `loop` trains them.
+- Stacked runs in training: a `cohort` takes its steps by one of the `programs`, and notes them in a `ledger`.
+- Speed: `tracing`, `compilation`, `cpu`, `cuda`. Several processes: `ranks`, `sharing`, `agreement`.
+- Results: `run`, `runs`, `record`, `contrasts`, `labels` and `storage`.
+"""

@@ -1,5 +1,6 @@
 """`fit` and `sweep`."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -122,6 +123,9 @@ def sweep(
         distribute: In a job of several processes, what the ranks share: "runs", "batches", or with None nothing.
         fit_options: The other options of `fit`.
     """
+    known = [field.name for field in dataclasses.fields(Options)]
+    if "steps" not in fit_options or fit_options.keys() - known:
+        raise TypeError(f"`sweep` needs `steps`, and takes these options of `fit`: {known}; it got {list(fit_options)}")
     options = Options(distribute=distribute, **fit_options)
     grid_axes, static_axes = configs.axes("grid", grid), configs.axes("static", static)
     configs.check_names(make, grid_axes, static_axes)

@@ -36,8 +36,7 @@ def em(
     """
     if block is not None:
         _checks.count("block", block)
-    if rate is not None and not callable(rate):
-        _checks.within("rate", rate, 0, 1 + 1e-9, open_low=True)
+    _checks.rate(rate)
 
     def start(key: Key, data: Tree, params: Tree = None) -> State:
         params = starting_params(init, key, data, params)
@@ -52,11 +51,7 @@ def em(
 
     def full_step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         rows = len(state.carry["rows"])
-        if (size := _shards.whole(tree.rows(batch))) != rows:
-            raise ValueError(
-                f"EM got a batch of {size} of the {rows} rows; "
-                "give the algorithm a `rate` for stepwise EM, or leave out `batch_size`"
-            )
+        _checks.all_rows(_shards.whole(tree.rows(batch)), rows, "give the algorithm a `rate` for stepwise EM")
         statistics, info = _summed(e_step, state.params, key, batch, block)
         params = m_step(state.params, statistics, torch.full((), rows, device=key.device))
         return State(params, state.carry), info

@@ -2,21 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train import compilation, cpu, sharing, signals
+from fnunsup.train import agreement, compilation, cpu, sharing, signals
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.configs import Config
-from fnunsup.train.inputs import Sources
+from fnunsup.train.inputs import Device, Inputs, Sources, own_device
 from fnunsup.train.labels import storable
 from fnunsup.train.ledger import Ledger
 from fnunsup.train.options import Options
-from fnunsup.train.planning import Chunk, plan
+from fnunsup.train.planning import Chunk, Plan, plan
 from fnunsup.train.progress import Progress
 from fnunsup.train.ranks import Team
 from fnunsup.train.record import records
@@ -39,50 +39,73 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
     if options.compile and tree.leaves(inputs[0].data)[0].is_cpu and not compilation.has_compiler():
         compilation.say_once("`compile=True` needs a C++ compiler, such as g++, and found none; running eagerly")
         options = dataclasses.replace(options, compile=False)
+    call = identity.of_call(chunks, fingerprints, identities, options)
+    agreement.check_same_call(team, call, options)
 
     configs = [config for chunk in chunks for config in chunk.configs]
-    stored_configs, call = storable(configs), identity.of_call(chunks, fingerprints, identities, options)
-    sharing.check_same_call(team, call, options)
-    folder = None if options.checkpoint is None else Path(options.checkpoint).expanduser().resolve()
-    together = options.distribute == "batches"
-    results = sharing.Results(configs, Team() if together else team)
+    sizes = [len(own.members) for owns in plans for own in owns]
     with contextlib.ExitStack() as stack:
-        if folder and team.rank == 0:
-            stack.enter_context(checkpoints.opened(folder, call))
-        dealt = sharing.deal([len(own.members) for owns in plans for own in owns], team, folder, together)
-        share = sum(len(piece.runs) for pieces in dealt for piece in pieces if piece.mine)
-        progress = stack.enter_context(contextlib.closing(Progress(share, options, shown=team.rank == 0)))
-        numbered, first = enumerate(dealt), 0
+        if options.folder and team.rank == 0:
+            stack.enter_context(checkpoints.opened(options.folder, call))
+        trainer = stack.enter_context(contextlib.closing(_Trainer(configs, sizes, options, team)))
+        first = 0
         for chunk, waiting in zip(chunks, plans, strict=True):
             if len(chunks) > 1:  # only one chunk's own inputs are held at a time
                 inputs = sources.reload(chunk.configs, fingerprints[first : first + len(chunk.configs)])
-            while waiting:
-                whole, (number, pieces) = waiting.pop(0), next(numbered)
-                if together:
-                    sharing.check_same_step(team, chunk.family, whole, inputs, options)
-                    whole, placed = sharing.moved(whole, inputs, options.device)
-                for piece in pieces:
-                    own = sharing.part(whole, piece.runs)
-                    places = [first + i for i in own.members]
-                    if not piece.mine:
-                        results.expect(places, Ledger(options, *own.metrics, own.states))
-                        continue
-                    own_inputs = [(placed if together else inputs)[i] for i in own.members]
-                    notes = records(chunk, own, inputs, options, team.size)
-                    shard = team.shard(options.batch_size or tree.rows(own_inputs[0].data)) if together else None
-                    cohort = Cohort(chunk.family, own.seats, own.states, own_inputs, options, own.metrics, shard)
-                    who = {"places": places, "configs": [stored_configs[place] for place in places], "records": notes}
-                    slot = checkpoints.Slot(folder, number, piece.runs, who) if folder else None
-                    _run(cohort, [configs[place] for place in places], progress, slot, team)
-                    results.offer(places, cohort.ledger, notes)
+            while waiting:  # a plan's states are freed once it has trained
+                trainer.train(chunk, waiting.pop(0), inputs, first)
             first += len(chunk.configs)
-        return results.collect()
+        return trainer.results.collect()
+
+
+class _Trainer:
+    """Trains this rank's pieces of plans with `sizes` runs, which it must be given in that order."""
+
+    def __init__(self, configs: list[Config], sizes: list[int], options: Options, team: Team) -> None:
+        self.options, self.team = options, team
+        self.configs, self.stored_configs = configs, storable(configs)
+        dealt = sharing.deal(sizes, team, options.folder, options.shares_batches)
+        self.dealt = enumerate(dealt)
+        self.results = sharing.Results(configs, Team() if options.shares_batches else team)
+        share = sum(len(piece.runs) for pieces in dealt for piece in pieces if piece.mine)
+        self.progress = Progress(share, options, shown=team.rank == 0)
+
+    def train(self, chunk: Chunk, whole: Plan, inputs: list[Inputs], first: int) -> None:
+        """`first` is the place of the chunk's first run in the sweep."""
+        options, team, (number, pieces) = self.options, self.team, next(self.dealt)
+        if options.shares_batches:
+            agreement.check_same_step(team, chunk.family, whole, inputs, options)
+            whole, inputs = _moved(whole, inputs, options.device)
+        for piece in pieces:
+            own = whole.part(piece.runs)
+            places, own_inputs = [first + i for i in own.members], [inputs[i] for i in own.members]
+            if not piece.mine:
+                self.results.expect(places, Ledger(options, *own.metrics, own.states))
+                continue
+            notes = records(chunk, own, inputs, options, team.size)
+            shard = team.shard(options.batch_size or tree.rows(own_inputs[0].data)) if options.shares_batches else None
+            cohort = Cohort(chunk.family, own.seats, own.states, own_inputs, options, own.metrics, shard)
+            who = {"places": places, "configs": [self.stored_configs[place] for place in places], "records": notes}
+            slot = checkpoints.Slot(options.folder, number, piece.runs, who) if options.folder else None
+            _run(cohort, [self.configs[place] for place in places], self.progress, slot, team)
+            self.results.offer(places, cohort.ledger, notes)
+
+    def close(self) -> None:
+        self.progress.close()
+
+
+def _moved(plan: Plan, inputs: list[Inputs], device: Device) -> tuple[Plan, list[Inputs]]:
+    """All but the training data on `device`."""
+    move = functools.cache(lambda x: x if x is None else x.to(own_device(device)))
+    seats, states, metrics = tree.map(move, (plan.seats, plan.states, plan.metrics))
+    inputs = [own._replace(held_out=tree.map(move, own.held_out)) for own in inputs]
+    return plan._replace(seats=seats, states=states, metrics=metrics), inputs
 
 
 def _run(cohort: Cohort, configs: list[Config], progress: Progress, slot: checkpoints.Slot | None, team: Team) -> None:
     """Train a cohort to its end. With a `slot`, resume from it and save to it."""
     options = cohort.options
-    together = options.distribute == "batches" and team.size > 1
+    together = options.shares_batches and team.size > 1
     if slot:
         slot.resume(cohort)
         progress.skip(cohort.steps * len(configs))
@@ -93,7 +116,7 @@ def _run(cohort: Cohort, configs: list[Config], progress: Progress, slot: checkp
             before, read = cohort.steps, cohort.advance()
             progress.add((cohort.steps - before) * len(configs))
             if together and (cohort.steps == 1 or cohort.steps % options.save_interval == 0 or cohort.done):
-                sharing.check_same_state(team, cohort.states)
+                agreement.check_same_state(team, cohort.states)
             interrupted = held and held.waiting
             if slot and (interrupted or (cohort.steps > before and cohort.steps % options.save_interval == 0)):
                 slot.save(cohort)

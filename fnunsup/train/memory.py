@@ -33,7 +33,7 @@ def check_fits(chunks: Sequence[Chunk], sources: Sources, options: Options, memo
         _checks.within("memory", memory, 0, open_low=True)
     groups = grouped(chunks, lambda chunk: id(chunk.family))
     firsts, runs = [group[0] for group in groups], sum(len(chunk.configs) for chunk in groups[0])
-    if memory == math.inf or runs * len(groups) == 1 or options.distribute == "batches":
+    if memory == math.inf or runs * len(groups) == 1 or options.shares_batches:
         return
     try:
         needs = [_need(chunk, 1, sources, options) for chunk in firsts]

@@ -1,8 +1,10 @@
 """The options of `fit` and `sweep`, checked."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
@@ -49,7 +51,7 @@ class Options:
         _checks.within("timeout", self.timeout, 0, 1e9, open_low=True)
         if self.distribute is not None:
             _checks.choice("distribute", self.distribute, ("runs", "batches"))
-        if self.distribute == "batches" and self.compile:
+        if self.shares_batches and self.compile:
             # Each rank's compiler would be free to put the messages in another order.
             raise ValueError("distribute='batches' runs eagerly; leave out `compile`")
 
@@ -63,16 +65,22 @@ class Options:
             "compile": bool(self.compile),
         }
 
+    @functools.cached_property  # a callback may change the working directory
+    def folder(self) -> Path | None:
+        return None if self.checkpoint is None else Path(self.checkpoint).expanduser().resolve()
+
+    @property
+    def shares_batches(self) -> bool:
+        return self.distribute == "batches"
+
     @property
     def data_device(self) -> torch.device | str | None:
         """Data whose batches are shared may be too large for a device, so there only the batches go."""
-        return None if self.distribute == "batches" else self.device
+        return None if self.shares_batches else self.device
 
     def trial_size(self, rows: int) -> int:
         """The rows in the step that is tried before training. A shared batch may be too large for one rank."""
-        return (
-            min(self.batch_size, 1024) if self.batch_size and self.distribute == "batches" else self.batch_size or rows
-        )
+        return min(self.batch_size, 1024) if self.batch_size and self.shares_batches else self.batch_size or rows
 
     @property
     def save_interval(self) -> int:

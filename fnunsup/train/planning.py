@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fnunsup import tree
 from fnunsup.train.configs import Config, grid_tensor
@@ -14,10 +15,14 @@ from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
 from fnunsup.train.options import Options
 from fnunsup.train.protocol import Info, State
-from fnunsup.train.step import check_batch_size, on_device_of
+from fnunsup.train.step import Window, check_batch_size, on_device_of
 from fnunsup.train.stopping import check_metric
+from fnunsup.tree import Tree
 
-_GLOBAL_RANDOMNESS = "the algorithm uses global random numbers; draw from its key with fu.random instead"
+_GLOBAL_RANDOMNESS = (
+    "the algorithm uses global random numbers; draw from its key with fu.random instead, "
+    "and construct any nn.Module outside `make`"
+)
 
 
 class Chunk(NamedTuple):
@@ -28,6 +33,16 @@ class Chunk(NamedTuple):
     seats: Seats
 
 
+class Trial(NamedTuple):
+    """The arguments of `Family.step` for the first step of one run, alone."""
+
+    seat: Seats
+    state: State
+    window: Window
+    step: Tensor
+    data: Tree
+
+
 class Plan(NamedTuple):
     """The runs of a chunk that can be stacked, at their initial states."""
 
@@ -36,6 +51,14 @@ class Plan(NamedTuple):
     states: State
     tried: int  # the position of a run whose first step works
     metrics: tuple[Info, Info]  # its training and held-out metrics
+
+    def trial(self, inputs: Sequence[Inputs]) -> Trial:
+        return _trial(self.seats, self.states, self.tried, inputs[self.members[self.tried]].data)
+
+    def part(self, runs: range) -> "Plan":
+        rows = slice(runs.start, runs.stop)
+        seats, states = tree.take((self.seats, self.states), rows)
+        return self._replace(members=self.members[rows], seats=seats, states=states)
 
 
 def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
@@ -52,6 +75,8 @@ def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]
                 f"{names} in `grid` cannot be batched: a grid value reaches `make` as a tensor, so it cannot set "
                 "a shape or be used as a Python number, in `if` or in `range`; move it to `static`"
             ) from error
+        if str(error).startswith("vmap"):
+            error.add_note("A sweep runs the step under vmap; docs/vmap.md says what fails there, and what to write.")
         raise
     if generators != _global_generators():
         raise ValueError(_GLOBAL_RANDOMNESS)
@@ -59,9 +84,8 @@ def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]
 
 
 def _plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
-    seats = chunk.seats
-    device = on_device_of(seats.keys.init[0], inputs[0].data).device
-    seats = tree.map(lambda x: x.to(device), seats)
+    device = on_device_of(chunk.seats.keys.init[0], inputs[0].data).device
+    seats = tree.map(lambda x: x.to(device), chunk.seats)
 
     def initial(members: list[int]) -> tuple[list[int], State]:
         first = inputs[members[0]]
@@ -94,11 +118,9 @@ def _try(
     """Take one step of one run and evaluate it on each held-out set. Gives that run and its metrics."""
     size = options.trial_size(tree.rows(inputs[0].data))
     for i, own in enumerate(inputs):
-        seat, state = tree.take((seats, states), slice(i, i + 1))
-        data, window = pool([own.data])
-        step = torch.zeros_like(window.rows[0])
+        trial = _trial(seats, states, i, own.data)
         try:
-            _, metrics, _ = family.step(seat, state, window, step, data, size=size, shuffle=bool(options.batch_size))
+            _, metrics, _ = family.step(*trial, size=size, shuffle=bool(options.batch_size))
             break
         except torch.linalg.LinAlgError:  # this run will be marked as diverged
             if i == len(inputs) - 1:
@@ -106,7 +128,7 @@ def _try(
     evals: Info = {}
     for first, *_ in grouped(inputs, lambda own: identity(own.held_out)):
         if first.held_out is not None:
-            evals = family.evaluate(seat, state.params, first.held_out, size=size)
+            evals = family.evaluate(trial.seat, trial.state.params, first.held_out, size=size)
     if evals and any(own.held_out is None for own in inputs):
         raise ValueError("`held_out` gives None for some runs; give held-out data to all runs or to none")
     if options.keep_best:
@@ -114,6 +136,12 @@ def _try(
     if options.stop:
         check_metric("stop", options.stop.metric, [*metrics, *evals])
     return i, (metrics, evals)
+
+
+def _trial(seats: Seats, states: State, position: int, data: Tree) -> Trial:
+    seat, state = tree.take((seats, states), slice(position, position + 1))
+    data, window = pool([data])
+    return Trial(seat, state, window, torch.zeros_like(window.rows[0]), data)
 
 
 def _global_generators() -> Hashable:

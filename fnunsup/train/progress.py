@@ -1,5 +1,6 @@
 """The progress bar, and the hint that compiling would pay."""
 
+import sys
 from time import monotonic
 
 from tqdm.auto import tqdm
@@ -17,10 +18,12 @@ class Progress:
     def __init__(self, runs: int, options: Options, *, shown: bool = True) -> None:
         self._runs, self._steps = max(1, runs), options.steps
         self._done = self._skipped = 0
-        self._may_hint = shown and not options.compile and options.distribute != "batches"
+        self._may_hint = shown and not options.compile and not options.shares_batches
         self._start = monotonic()
         label = f"{runs} runs" if runs > 1 else None
-        self._bar = tqdm(total=options.steps, desc=label, unit="step", disable=not (shown and options.progress))
+        pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every refresh
+        hidden = not (shown and options.progress)
+        self._bar = tqdm(total=options.steps, desc=label, unit="step", mininterval=pause, disable=hidden)
         self._may_project = options.stop is None
 
     def skip(self, run_steps: int) -> None:

@@ -1,5 +1,6 @@
 """The protocol that every iterative method follows."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -42,6 +43,12 @@ def starting_params(init: Init | None, key: Key, data: Tree, params: Tree) -> Tr
         return params
     if init is None:
         raise ValueError("`init` is None, which only a part of `alternate` allows; give an `init`, or pass `params`")
+    try:
+        inspect.signature(init).bind(key, data)
+    except TypeError:
+        raise TypeError(
+            "`init` must be a function of (key, data); for a network, pass `lambda key, data: net.init(key)`"
+        ) from None
     return init(key, data)
 
 

@@ -1,25 +1,17 @@
-"""Which rank trains which runs, how all get the results, and the checks that they are making the same call."""
+"""Which rank trains which runs, and how all get the results."""
 
 import bisect
-import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from fnunsup import _shards, tree
+from fnunsup import tree
 from fnunsup.train.configs import Config
-from fnunsup.train.family import Family
-from fnunsup.train.inputs import Device, Inputs, own_device, pool
 from fnunsup.train.ledger import Ledger, Series, as_runs
-from fnunsup.train.options import Options
-from fnunsup.train.planning import Plan
-from fnunsup.train.protocol import State
 from fnunsup.train.ranks import Team
 from fnunsup.train.run import Run
-from fnunsup.train.storage import checkpoints, identity
+from fnunsup.train.storage import checkpoints
 
 
 class Piece(NamedTuple):
@@ -84,56 +76,3 @@ class Results:
             ledger.restore(Series(*series), tree.replace(ledger.standing, standing))
             self.add(places, ledger, records)
         return [self._runs[place] for place in range(len(self._configs))]
-
-
-def part(plan: Plan, runs: range) -> Plan:
-    rows = slice(runs.start, runs.stop)
-    return plan._replace(
-        members=plan.members[rows], seats=tree.take(plan.seats, rows), states=tree.take(plan.states, rows)
-    )
-
-
-def check_same_call(team: Team, call: dict[str, Any], options: Options) -> None:
-    settings = {"steps": options.steps, "distribute": options.distribute, "checkpoint": bool(options.checkpoint)}
-    first, *others = team.exchange(call | {"settings": call["settings"] | settings})
-    for rank, other in enumerate(others, 1):
-        if differences := identity.differences(first, other):
-            listed = "".join(f"\n- {difference}" for difference in differences)
-            raise ValueError(
-                f"rank {rank} is making another call than rank 0. Give all ranks the same arguments and data, "
-                f"or pass distribute=None. From rank 0 to rank {rank}:{listed}"
-            )
-
-
-def check_same_step(team: Team, family: Family, plan: Plan, inputs: Sequence[Inputs], options: Options) -> None:
-    """The step that was tried on one rank must give the same metrics when the ranks share its rows."""
-    seat, state = tree.take((plan.seats, plan.states), slice(plan.tried, plan.tried + 1))
-    data, window = pool([inputs[plan.members[plan.tried]].data])
-    size, step = options.trial_size(tree.rows(data)), torch.zeros_like(window.rows[0])
-    with _shards.using(team.shard(size)):
-        _, shared, _ = family.step(seat, state, window, step, data, size=size, shuffle=bool(options.batch_size))
-    for name, alone in plan.metrics[0].items():
-        if not torch.allclose(shared[name], alone, rtol=1e-3, atol=1e-6, equal_nan=True):
-            raise ValueError(
-                f"this algorithm cannot use distribute='batches': its first {name!r} is {float(alone):g} on one rank "
-                f"but {float(shared[name]):g} on {team.size}, so it couples rows, or draws noise outside its loss"
-            )
-
-
-def moved(plan: Plan, inputs: list[Inputs], device: Device) -> tuple[Plan, list[Inputs]]:
-    """All but the training data on `device`."""
-    move = functools.cache(lambda x: x if x is None else x.to(own_device(device)))
-    seats, states, metrics = tree.map(move, (plan.seats, plan.states, plan.metrics))
-    inputs = [own._replace(held_out=tree.map(move, own.held_out)) for own in inputs]
-    return plan._replace(seats=seats, states=states, metrics=metrics), inputs
-
-
-def check_same_state(team: Team, states: State) -> None:
-    """Ranks that share batches compute the same bits, unless the step uses its rows without telling the others."""
-    sums = {path: repr(x.double().sum().item()) for path, x in tree.paths(states).items()}
-    gathered = team.exchange(sums)
-    if paths := [path for path in sums if len({own[path] for own in gathered}) > 1]:
-        raise ValueError(
-            f"the ranks disagree on {paths[:5]}, so this algorithm cannot use distribute='batches': its state must "
-            "depend on the batch only through the gradients of `descend` or the statistics of `em`"
-        )

@@ -144,6 +144,11 @@ def test_the_bar_counts_steps(capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_what_vmap_refuses_points_to_the_manual():
+    with pytest.raises(RuntimeError, match=r"docs/vmap\.md"):
+        sweep(make=lambda: fu.map_params(lambda p, key, x: p + p.item()), params=X[0, 0])
+
+
 def small_vae(latent=2, beta=1.0):
     return vae.algorithm(vae.mlp(2, [4], latent), fu.optim.adam(), beta=beta)
 
@@ -196,6 +201,8 @@ def branching(lr, wide):
         ({"seeds": 0}, "`seeds` must be at least 1"),
         ({"seeds": [1, 1]}, "`seeds` repeats"),
         ({"steps": 1e3}, "`steps` must be a Python int"),
+        ({"epochs": 2}, "`sweep` needs `steps`.*'batch_size'.*it got.*'epochs'"),
+        ({"make": lambda: fu.descend(None, fu.nn.linear(2, 1).init, fu.optim.sgd(1))}, "lambda key, data: net.init"),
         ({"chunk": 0}, "`chunk` must be at least 1"),
         ({"data": lambda config: X + np.random.default_rng().random(), "chunk": 1}, r"config\['seed'\]"),
     ],

@@ -8,13 +8,11 @@ import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
-
 from fnunsup import tree
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train import compilation
 from fnunsup.train.configs import Config, is_plain
-from fnunsup.train.inputs import Inputs, pool
+from fnunsup.train.inputs import Inputs
 from fnunsup.train.labels import label
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, Plan
@@ -24,9 +22,8 @@ from fnunsup.tree import Tree
 
 def of_cohort(chunk: Chunk, plan: Plan, inputs: Sequence[Inputs], options: Options) -> dict[str, Any]:
     """The step and the evaluation count by their traced graphs and the tensors in them, never by a name."""
-    family, own = chunk.family, inputs[plan.members[plan.tried]]
-    seat, state = tree.take((plan.seats, plan.states), slice(plan.tried, plan.tried + 1))
-    data, window = pool([own.data])
+    family, own, trial = chunk.family, inputs[plan.members[plan.tried]], plan.trial(inputs)
+    seat, state = trial.seat, trial.state
     size = options.batch_size or tree.rows(own.data)
     step = functools.partial(family.step, size=size, shuffle=options.batch_size is not None)
     facts = {
@@ -34,7 +31,7 @@ def of_cohort(chunk: Chunk, plan: Plan, inputs: Sequence[Inputs], options: Optio
         "starting params": _digest(map(fingerprint, tree.leaves(plan.states.params))),
         "starting carry": _digest(map(fingerprint, tree.leaves(plan.states.carry))),
         "metrics": [name for metrics in plan.metrics for name in metrics],
-        **_program("training step", step, seat, state, window, torch.zeros_like(window.rows[0]), data),
+        **_program("training step", step, *trial),
     }
     if own.held_out is not None:
         evaluate = functools.partial(family.evaluate, size=size)
