@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _describe, random, tree
-from fnunsup._numerics import row_blocks
+from fnunsup._numerics import float_dtype, row_blocks
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_moments
 from fnunsup.models import _fabia_spike_slab as spike_slab
@@ -51,7 +51,8 @@ class Params(NamedTuple):
 
 def transform(params: Params, x: Any) -> Float[Tensor, "rows k"]:
     """The posterior mean of each row's scores."""
-    return _infer(params, x).mean
+    x = as_matrix(x)
+    return _infer(params, x).mean.to(float_dtype(x))
 
 
 def biclusters(params: Params, x: Any, *, threshold: float = 0.3) -> Biclusters:
@@ -81,7 +82,8 @@ def log_prob(params: Params, x: Any) -> Tensor:
     weighted = params.loadings / params.noise_variances[:, None]
     gain = spike_slab.marginal_gain(params.loadings.T @ weighted, params.prior)
     blocks = map(Tensor.double, x.split(max(1, (1 << 20) // max(k << k, x.shape[1]))))
-    return torch.cat([_log_noise(params, block) + gain((block - params.mean) @ weighted) for block in blocks])
+    values = [_log_noise(params, block) + gain((block - params.mean) @ weighted) for block in blocks]
+    return torch.cat(values).to(float_dtype(x))
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
@@ -125,7 +127,7 @@ def algorithm(k: int) -> Algorithm:
 
 def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: float = 1e-6) -> Params:
     """The restart with the highest bound, biclusters in order of evidence. `tol` is in nats per entry of `x`."""
-    x = as_matrix(x)
+    x = as_matrix(x).detach()
     _checks.within("tol", tol, 0)
     stop = plateau("bound", "max", tol=tol * x.shape[1])
     # The bound needs the carry, so restarts are compared by their history, not by their params.

@@ -37,18 +37,17 @@ class Params(NamedTuple):
 
 def transform(params: Params, x: Any, *, whiten: bool = False) -> Tensor:
     """Each row's coordinates. With `whiten` they have variance 1, or are 0 along a component with no variance."""
-    mean, components, variances = params.mean, params.components.double(), params.variances
+    components, variances = params.components.double(), params.variances[:, None]
     if whiten:
-        null = variances[:, None] == 0
-        components = components * torch.where(null, 0, torch.where(null, 1, variances[:, None]).rsqrt())
-    return project(x, mean, components)
+        null = variances == 0
+        components = components * torch.where(null, 0, torch.where(null, 1, variances).rsqrt())
+    return project(x, params.mean, components)
 
 
 def inverse_transform(params: Params, z: Any, *, whiten: bool = False) -> Tensor:
     """The rows that have the coordinates `z`."""
-    return restore(
-        z, params.mean, params.components * params.variances.sqrt()[:, None] if whiten else params.components
-    )
+    basis = params.components * params.variances.sqrt()[:, None] if whiten else params.components
+    return restore(z, params.mean, basis)
 
 
 def explained(params: Params, x: Any) -> Tensor:

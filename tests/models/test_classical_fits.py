@@ -45,6 +45,16 @@ def test_too_few_steps_warn_the_caller_and_the_params_hold_no_graph_of_the_data(
     assert not any(leaf.requires_grad for leaf in fu.tree.leaves(params))
 
 
+@pytest.mark.filterwarnings("ignore:not converged")
+@pytest.mark.parametrize("method", [m.fabia, m.factor_analysis, m.gmm, m.ica, m.projection_pursuit])
+def test_float64_params_answer_in_the_dtype_of_the_rows(method):
+    params = brief_fit(method, X)
+    functions = [getattr(method, name) for name in ("transform", "log_prob") if hasattr(method, name)]
+    assert {leaf.dtype for leaf in fu.tree.leaves(params)} == {torch.float64}
+    for x in X, X.double():
+        assert {fn(params, x).dtype for fn in functions} == {x.dtype}
+
+
 @each_method
 def test_under_vmap_the_error_names_the_alternative(method):
     with pytest.raises(ValueError, match=r"cannot run under vmap.*fu\.sweep"):

@@ -39,7 +39,11 @@ def test_the_first_step_and_the_optimum_are_scikit_learns(loss, peer):
     else:  # the components get a second sweep
         assert nmf.cost(run.params, X) < nmf.cost(first, X)
     model = run.params.codes @ run.params.components
-    wanted = kl_div(X.double(), model).sum() if loss == "kl" else (X - model).square().sum() / 2
+    wanted = (
+        torch.tensor(kl_div(X.double().numpy(), model.numpy()).sum())
+        if loss == "kl"
+        else (X - model).square().sum() / 2
+    )
     assert_close([run.history["loss"][0] * 40, nmf.cost(run.params, X)], [wanted, wanted])
     assert nmf.cost(fit(X, loss=loss), X) < 1.001 * nmf.cost(theirs(3000), X)
 
