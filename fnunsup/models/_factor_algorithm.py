@@ -47,6 +47,7 @@ def values_of(data: Tree) -> Tensor:
 
 def infer(params: Params, data: Tree, read: Callable[[Posterior], Tensor]) -> Tensor:
     """`read(posterior)` for all rows, a block at a time."""
+    _checks.params_of("factor_analysis", params, Params)
     params, values = tree.map(Tensor.double, params), values_of(data)
     if values.shape[1] != len(params.mean):
         raise ValueError(f"`x` has {values.shape[1]} features, but the model has {len(params.mean)}")

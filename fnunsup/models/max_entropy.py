@@ -17,6 +17,7 @@ from fnunsup.data.arrays import as_array, as_matrix
 from fnunsup.models import _max_entropy_dual as dual
 from fnunsup.models._max_entropy_dual import Features, Model, Params
 from fnunsup.models._max_entropy_quadrature import CELLS, Interval, focused
+from fnunsup.models._restarts import refuse_transforms
 from fnunsup.random import Key
 from fnunsup.train import api
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -103,6 +104,7 @@ def fit(model: Model, moments: Any = None) -> Params:
     """The params at which the features have the means `moments`, or a `NoSolutionError`."""
     if (moments is None) != (model.features is None):
         raise ValueError("`moments` must hold the mean of each of the model's `features`; give both or neither")
+    refuse_transforms(moments)
     target = _target(model, 0 if moments is None else moments)
     params = _search(model, model.support, target) if isinstance(model.support, Interval) else _solve(model, target, ())
     rounding = torch.finfo(torch.float64).eps * (params.multipliers * target).abs().sum()

@@ -22,6 +22,7 @@ from fnunsup.models import _rbm_paths as paths
 from fnunsup.models import _rbm_units as units
 from fnunsup.models._boltzmann_annealing import Estimate
 from fnunsup.models._rbm_units import GaussianParams, Machine, Params
+from fnunsup.models._restarts import refuse_transforms
 from fnunsup.random import Key
 from fnunsup.train import api
 from fnunsup.train.descent import descend
@@ -173,7 +174,8 @@ def fit(
 
     By default `lr` is 0.02 for binary units. Gaussian ones are unbounded, so their rate falls with their number.
     """
-    x = as_matrix(x)
+    x = as_matrix(x).detach()
+    refuse_transforms((key, x))
     if lr is None:
         lr = min(0.04, 0.08 / x.shape[1] ** 0.5) if visible == "gaussian" else 0.02
     _checks.within("lr", lr, 0, open_low=True)

@@ -123,10 +123,14 @@ def _coordinates(key: Key, matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         left, values, right = torch.linalg.svd(matrix, full_matrices=False)
         left, values, right = left[:, :rank], values[:rank], right[:rank]
     else:
-        from scipy.sparse.linalg import svds
+        from scipy.sparse.linalg import aslinearoperator, eigsh
 
-        start = random.normal(key, min(matrix.shape), dtype=torch.float64).cpu().numpy()
-        left, values, right = (matrix.new_tensor(part.copy()) for part in svds(matrix.cpu().numpy(), rank, v0=start))
+        # Not `svds`, which restarts from unseeded vectors when the matrix has a lower rank than is asked for.
+        operator = aslinearoperator(matrix.cpu().numpy())
+        start = random.normal(key, matrix.shape[1], dtype=torch.float64).cpu().numpy()
+        basis = matrix.new_tensor(eigsh(operator.T @ operator, rank, v0=start, rng=0)[1])
+        left, values, right = torch.linalg.svd(matrix @ basis, full_matrices=False)
+        right = right @ basis.T
     return left * values, right.T * values
 
 

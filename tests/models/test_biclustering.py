@@ -42,6 +42,11 @@ def test_spectral_recovers_a_checkerboard(shape, offset):
     assert consensus(spectral.biclusters(spectral.fit(KEY, x + offset, (4, 3))), truth) == 1
 
 
+def test_spectral_repeats_when_asked_for_more_clusters_than_a_large_matrix_has():
+    x = (normal(0, 3, 3).abs() + 1)[torch.arange(220) % 3][:, torch.arange(260) % 3]
+    assert_equal(spectral.fit(KEY, x, 5, restarts=1), spectral.fit(KEY, x, 5, restarts=1))
+
+
 def test_spectral_pairs_diagonal_blocks():
     x, *truth = make_biclusters((80, 60), 4, noise=5, random_state=0)
     assert consensus(spectral.biclusters(spectral.fit(KEY, x, 4), diagonal=True), truth) == 1

@@ -182,6 +182,7 @@ def test_a_hidden_unit_learns_xor():
         (lambda: boltzmann.fit(KEY, 2 * XOR - 1), "zeros and ones"),
         (lambda: boltzmann.log_prob(general(3, 0)._replace(weights=torch.eye(3)), XOR), "zero diagonal"),
         (lambda: rbm.fit(KEY, 255 * XOR, 2), "visible='gaussian'"),
+        (lambda: torch.func.vmap(lambda x: rbm.fit(KEY, x, 2))(XOR[None]), "fu.sweep"),
         (lambda: rbm.log_prob(binary(3, 2), XOR / 2), "zeros and ones"),
         (lambda: rbm.log_prob(binary(21, 21), torch.ones(1, 21)), "rbm.ais"),
         (lambda: rbm.log_prob(binary(3, 2), XOR, log_z=torch.zeros(4, 1)), "one number"),

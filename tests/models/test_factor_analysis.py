@@ -173,6 +173,11 @@ def test_bad_arguments_and_doubtful_fits(fitted):
             call()
 
 
+def test_the_params_of_pca_are_not_read_as_factors():
+    with pytest.raises(TypeError, match=r"factor_analysis\.Params.*components"):
+        fa.log_prob(fu.models.pca.fit(X), X)  # all three fields have shapes that would do
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_holzinger_and_swineford(real_data, seed):

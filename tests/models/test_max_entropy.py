@@ -114,6 +114,7 @@ def test_no_solution_is_reported(name):
         (lambda: max_entropy.fit(continuous(powers(2)), [1]), "2 values, but `moments` has 1"),
         (lambda: max_entropy.fit(continuous(powers(2))), "both or neither"),
         (lambda: max_entropy.fit(continuous(torch.log), [0]), "NaN on the support"),
+        (lambda: torch.func.vmap(lambda mean: max_entropy.fit(DIE, mean))(torch.ones(2, 1) * 3), "fu.sweep"),
         (lambda: max_entropy.fit(DIE, [math.nan]), "`moments` has NaN"),
         (lambda: max_entropy.algorithm(continuous(powers(1), 0)).init(None, torch.ones(1, 1)), "unbounded"),
     ],
