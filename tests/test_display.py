@@ -79,7 +79,7 @@ def test_the_table_of_a_large_sweep_is_bounded(runs):
     long = {f"option {i}": "x" * 5000 for i in range(30)}
     large = fu.Runs(dataclasses.replace(runs[0], config={"seed": seed, **long}) for seed in range(100))
     assert len(large._repr_html_()) < 40_000
-    assert {"0", "99", "loss", "Runs(100 runs, 1 settings, 0 diverged)"} <= set(Page(large).texts)
+    assert {"0", "99", "loss", "Runs(100 runs, 1 setting, 0 diverged)"} <= set(Page(large).texts)
 
 
 def test_a_fitted_model_prints_as_shapes():

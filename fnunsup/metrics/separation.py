@@ -32,7 +32,7 @@ def silhouette(x: Any, labels: Any) -> Float[Tensor, " rows"]:
     for rows, own in zip(x.split(_TILE), codes.split(_TILE), strict=True):
         sums = sizes.new_zeros(len(sizes), len(rows))
         for others, theirs in zip(x.split(2 * _TILE), codes.split(2 * _TILE), strict=True):
-            sums.index_add_(0, theirs, squared_tile(others, rows).sqrt_())
+            _add_by(sums, theirs, squared_tile(others, rows).sqrt_())
         a = sums.gather(0, own[None])[0] / (sizes[own] - 1)
         b = sums.div_(sizes[:, None]).scatter_(0, own[None], math.inf).amin(0)
         scores.append(torch.where((sizes[own] > 1) & (a != b), (b - a) / torch.maximum(a, b), 0))
@@ -70,6 +70,14 @@ def within_squares(x: Any, labels: Any) -> float:
     return float(_scatter(*_clusters(x, labels, at_least=1))[1].sum())
 
 
+def _add_by(sums: Tensor, codes: Tensor, values: Tensor) -> None:
+    """`sum_by` in place, since there may be about as many clusters as rows."""
+    if sums.is_cpu:
+        sums.index_add_(0, codes, values)
+    else:
+        sums.index_put_((codes,), values, accumulate=True)
+
+
 def _clusters(x: Any, labels: Any, *, at_least: int) -> tuple[Tensor, Tensor, Tensor]:
     """The checked rows, the cluster of each from 0, and the clusters' sizes in float64."""
     x = as_matrix(x).detach()
@@ -89,7 +97,7 @@ def _scatter(x: Tensor, codes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     members = x[rows.new_zeros(len(sizes)).scatter_reduce_(0, codes, rows, "amax")].double()
     shifts = torch.zeros_like(members)
     for block, own in blocks:
-        shifts.index_add_(0, own, block.double() - members[own])
+        _add_by(shifts, own, block.double() - members[own])
     shifts /= sizes[:, None]
     squares = torch.cat([(block.double() - members[own] - shifts[own]).square().sum(1) for block, own in blocks])
     return members - x[0].double() + shifts, squares

@@ -1,6 +1,7 @@
 """What training needs on a GPU: kernels that repeat in full float32, and one launch for all those of a step."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -39,7 +40,8 @@ def capture(fn: Callable[[], T]) -> Callable[[], T] | None:
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         fn()  # libraries set themselves up and tune their kernels in the first call
-        torch.cuda.set_sync_debug_mode("error")  # a wait during the capture itself would spoil the stream
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")  # a wait during the capture itself would spoil the stream
         try:
             fn()
         except RuntimeError:

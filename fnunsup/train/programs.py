@@ -28,7 +28,7 @@ class Stack(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Steps in a row. It may end early, at one that some run did not come out of with finite values."""
+    """Steps in a row. If some run did not come out of one with finite values, what follows it is missing or void."""
 
     states: State
     history: Info  # [steps, runs]
@@ -96,11 +96,10 @@ def replayed(
     """For a GPU, with no wait for the host. `capture(fn)` gives a function that runs `fn`'s kernels again, if any."""
     own, counter, index = _copy(stack), _counter(stack, 0), index.clone()
 
-    def guarded(seats: Seats, old: State, *others: Any) -> tuple[State, Info, Tensor]:
-        # The host does not look in between, so a run that fails must not be fed its NaN.
-        new, info, _ = step(seats, old, *others)
-        finite = all_finite((new, info))
-        return tree.map(lambda x, y: x.where(x.isfinite(), y), new, old), info, finite
+    def guarded(*arguments: Any) -> tuple[State, Info, Tensor]:
+        # The host does not look in between, and a NaN that became an index would end the process.
+        new, info, _ = step(*arguments)
+        return tree.map(lambda x: x.nan_to_num(0, 0, 0), new), info, all_finite((new, info))
 
     arguments = *own, counter, data, index
     try:
@@ -131,7 +130,10 @@ def replayed(
 
 def all_finite(stacked: Tree) -> Tensor:
     """For each run, whether all its values are finite."""
-    return torch.stack([x.isfinite().unsqueeze(-1).flatten(1).all(1) for x in tree.leaves(stacked)]).all(0)
+    leaves = [x.unsqueeze(-1).flatten(1) for x in tree.leaves(stacked)]
+    # The largest magnitude is NaN if any value is, and takes one pass where `isfinite` takes four.
+    largest = [torch.linalg.vector_norm(x, torch.inf, 1) for x in leaves if x.is_floating_point() and x.numel()]
+    return functools.reduce(torch.maximum, largest, leaves[0].new_zeros(len(leaves[0]), dtype=torch.float32)).isfinite()
 
 
 def _in_place(step: Step) -> Callable[..., tuple[Info, Tensor]]:

@@ -42,7 +42,9 @@ class Runs(Sequence[Run]):
 
     def __repr__(self) -> str:
         failures = sum(run.status == "diverged" for run in self)
-        return f"Runs({len(self)} runs, {len(self._settings())} settings, {failures} diverged)"
+        counts = (len(self), "run"), (len(self._settings()), "setting")
+        runs, settings = (f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+        return f"Runs({runs}, {settings}, {failures} diverged)"
 
     def _repr_html_(self) -> str:
         """For notebooks: `to_frame`, with the middle of a large one left out."""

@@ -63,6 +63,14 @@ def test_a_replayed_step(expected, monkeypatch):
     assert_close(values, expected[1])
 
 
+def test_all_finite_is_exact():
+    x = torch.full((5, 70), 3e38)
+    x[1, 69], x[2, 0], x[3, 33] = torch.nan, -torch.inf, torch.nan
+    others = torch.ones(5, dtype=torch.bool), torch.empty(5, 3, 0), torch.full((5,), 1e300, dtype=torch.float64)
+    assert programs.all_finite((x, *others)).tolist() == [True, False, False, False, True]
+    assert programs.all_finite(others[:2]).all()
+
+
 def test_leaves_may_swap_places():
     swap = fu.map_params(lambda params, key, x: {"a": params["b"], "b": params["a"]})
     run = fu.fit(fu.random.key(0), swap, X, params={"a": X[0], "b": X[1]}, steps=3, compile=True, progress=False)
