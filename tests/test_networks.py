@@ -70,6 +70,14 @@ def test_weights_start_as_torchs_do(net, module):
     assert net.init(KEY)["weight"].std() == pytest.approx(module.weight.std().item(), rel=0.08)
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_narrow_convolution_gives_each_run_its_own_result(bias):
+    net, x = nn.conv2d(8, 3, 3, bias=bias), normal(0, 2, 8, 4, 4)
+    step = torch.func.grad_and_value(lambda params, x: net.apply(params, x).sin().sum(), (0, 1))
+    runs = vmap(net.init)(random.split(KEY))
+    assert_close(tree.take(vmap(step, (0, None))(runs, x), 1), step(tree.take(runs, 1), x))
+
+
 @pytest.mark.parametrize("x", [IMAGES, SIGNALS, SIGNALS[..., 0]], ids=["images", "signals", "rows"])
 def test_batch_norm_follows_torchs_statistics(x):
     net = nn.batch_norm(4, momentum=0.3, **F64)

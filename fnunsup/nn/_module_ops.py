@@ -1,4 +1,4 @@
-"""Stand-ins for the torch functions that draw random numbers, write state or do not batch over runs."""
+"""Stand-ins for the torch functions that draw random numbers, write state or batch badly over runs."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fnunsup import random
+from fnunsup.nn._standardize import OverGroups, standardize
 from fnunsup.nn.norms import with_own_statistics, with_statistics
 from fnunsup.nn.transformers import in_bounds
 from fnunsup.random import Key
@@ -100,9 +101,8 @@ class PureOps(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
+        weight, bias = _affine(input, weight, bias)
         if not training:
-            weight = torch.ones_like(running_mean) if weight is None else weight
-            bias = torch.zeros_like(running_mean) if bias is None else bias
             y = with_statistics(input, self.latest(running_mean), self.latest(running_var), weight, bias, eps)
             return y.to(input.dtype)
         y, batch = with_own_statistics(input, weight, bias, eps)
@@ -112,6 +112,18 @@ class PureOps(TorchFunctionMode):
                 self._moved[buffer] = (old + momentum * (new - old)).to(old.dtype)
         return y
 
+    def group_norm(
+        self,
+        input: Tensor,
+        num_groups: int,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if input.shape[1] % num_groups:
+            raise ValueError(f"`num_groups` must divide the {input.shape[1]} channels, but is {num_groups}")
+        return standardize(OverGroups(input.shape[1] // num_groups, eps), input, *_affine(input, weight, bias))[0]
+
     def embedding(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return F.embedding(in_bounds(input, len(weight)), weight, *args, **kwargs)
 
@@ -120,6 +132,13 @@ class PureOps(TorchFunctionMode):
 
     def bernoulli(self, input: Tensor, p: float | Tensor | None = None) -> Tensor:
         return random.bernoulli(self.key(), input if p is None else p, input.shape).to(input.dtype)
+
+
+def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A norm's scale and bias, with neutral ones for those that it lacks."""
+    if scale is None:
+        scale = torch.ones(x.shape[1], dtype=x.dtype if bias is None else bias.dtype, device=x.device)
+    return scale, torch.zeros_like(scale) if bias is None else bias
 
 
 def _sized(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -163,6 +182,7 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.dropout: lambda ops, input, p, train: ops.dropout(input, p, train),
     F.scaled_dot_product_attention: PureOps.attention,
     F.batch_norm: PureOps.batch_norm,
+    F.group_norm: PureOps.group_norm,
     F.embedding: PureOps.embedding,
     torch._weight_norm: PureOps.weight_norm,
     torch.rand: _sized(random.uniform),

@@ -1,12 +1,12 @@
 """Group norm and batch norm, over [n, channels, ...]."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.nn._arguments import check_channels, scale_and_bias
+from fnunsup.nn._standardize import OverBatch, OverGroups, standardize
 from fnunsup.nn.net import Net, from_update
 from fnunsup.random import Key
 from fnunsup.tree import Tree
@@ -25,7 +25,8 @@ def group_norm(groups: int, channels: int, *, eps: float = 1e-5, dtype: torch.dt
                 f"`group_norm` has one value in each group for data of shape {tuple(x.shape)}, "
                 "which it would turn into 0; use fewer `groups`"
             )
-        return F.group_norm(x.to(params["scale"].dtype).contiguous(), groups, params["scale"], params["bias"], eps)
+        scale, bias = params["scale"], params["bias"]
+        return standardize(OverGroups(channels // groups, eps), x.to(scale.dtype), scale, bias)[0]
 
     return Net(lambda key: scale_and_bias(key, channels, dtype), apply)
 
@@ -37,8 +38,7 @@ def batch_norm(channels: int, *, momentum: Scalar = 0.1, eps: float = 1e-5, dtyp
     towards them by `momentum`, as `torch.nn.BatchNorm2d` does. Without a key it uses the running ones.
     """
     channels = _checks.count("channels", channels)
-    _checks.within("momentum", momentum, 0)
-    _checks.within("1 - momentum", 1 - momentum, 0)
+    _checks.share("momentum", momentum)
 
     def init(key: Key) -> Tree:
         params = scale_and_bias(key, channels, dtype)
@@ -57,33 +57,26 @@ def batch_norm(channels: int, *, momentum: Scalar = 0.1, eps: float = 1e-5, dtyp
     return from_update(init, update, stateful=True)
 
 
-def with_own_statistics(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, dict[str, Tensor]]:
+def with_own_statistics(x: Tensor, scale: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, dict[str, Tensor]]:
     """Batch norm in training, and the mean and unbiased variance of each channel."""
     if _shards.current():
         return _with_statistics_of_all_ranks(x, scale, bias, eps)
-    values = x.numel() // x.shape[1]
-    if values < 2:
+    if x.numel() < 2 * x.shape[1]:
         raise ValueError(
             f"batch norm needs more than one value per channel in training, but got a batch of shape {tuple(x.shape)}; "
             "use a larger `batch_size`, or group norm"
         )
-    # The kernel has these statistics too, but without the derivatives that `grad` through `unroll` needs.
-    wide, axes = widen(x), (0, *range(2, x.ndim))
-    mean = wide.mean(axes, keepdim=True)
-    variance = (wide - mean).square().sum(axes) / (values - 1)
-    return F.batch_norm(x, None, None, scale, bias, True, eps=eps), {"mean": mean.flatten(), "variance": variance}
+    y, mean, variance = standardize(OverBatch(eps), x, scale, bias)
+    return y, {"mean": mean, "variance": variance}
 
 
 def _with_statistics_of_all_ranks(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, eps: float
+    x: Tensor, scale: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     by_channel = widen(x).movedim(1, 0).flatten(1)
     total, count = _shards.summed((by_channel.sum(1), torch.full_like(by_channel[0, 0], by_channel.shape[1])))
     mean = total / count
     squares = _shards.summed((by_channel - mean[:, None]).square().sum(1))
-    scale, bias = torch.ones_like(mean) if scale is None else scale, torch.zeros_like(mean) if bias is None else bias
     y = with_statistics(x, mean, squares / count, scale, bias, eps)
     return y.to(x.dtype), {"mean": mean, "variance": squares / (count - 1)}
 
