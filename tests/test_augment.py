@@ -195,6 +195,8 @@ def test_integers_do_not_wrap_and_tables_work():
         (lambda: augment.cutout(value=torch.tensor(0.5))(KEY, IMAGES.byte()), "cannot hold `value`=0.5"),
         (lambda: augment.jitter(-1), "`std` must be in"),
         (lambda: augment.compose(augment.flip), r"the result of augment.flip\(\)"),
+        (lambda: augment.compose(lambda x: x), r"function of \(key, x\)"),
+        (lambda: augment.sometimes(0.5, torch.nn.Identity()), r"function of \(key, x\)"),
         (lambda: augment.compose([augment.flip()]), "must be a function"),
         (lambda: augment.crop_resize()(KEY, torch.zeros(4, 784)), "`crop_resize` takes signals"),
         (lambda: augment.blur()(KEY, SIGNALS), "`blur` takes images"),

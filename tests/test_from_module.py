@@ -323,6 +323,7 @@ def test_other_random_draws_are_refused_with_their_layer(forward):
         (lambda: from_module(nn.ReLU(), output=0).apply({}, ROWS), "nothing to choose"),
         (lambda: from_module(Custom(lambda self, x: F.dropout(x))).apply({}, ROWS), "even in inference"),
         (lambda: from_module(mlp).apply({}, ROWS), "they lack"),
+        (lambda: to_module(mlp, {"encoder": from_module(mlp).init(KEY)}), r"have the parts \['encoder'\]"),
         (lambda: to_module(mlp, vmap(from_module(mlp).init)(KEYS)), "not one run's"),
         (lambda: from_module(nn.BatchNorm1d(4, affine=False)).apply({}, ROWS[:1], KEY), "more than one value"),
     ],

@@ -4,11 +4,11 @@ from fnunsup.nn.activations import gelu, leaky_relu, relu, sigmoid, silu, tanh
 from fnunsup.nn.conditioning import conditional
 from fnunsup.nn.convnets import cnn, temporal_cnn
 from fnunsup.nn.convolutions import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from fnunsup.nn.layers import dropout, layer_norm, linear, mlp
+from fnunsup.nn.layers import dropout, linear, mlp
 from fnunsup.nn.modulated import modulated_mlp
 from fnunsup.nn.modules import from_module, to_module
 from fnunsup.nn.net import Net, activation, forward, residual, sequential
-from fnunsup.nn.norms import batch_norm, group_norm
+from fnunsup.nn.norms import batch_norm, group_norm, layer_norm
 from fnunsup.nn.precision import mixed_precision
 from fnunsup.nn.shapes import avg_pool, flatten, global_avg_pool, max_pool, patchify, unflatten, unpatchify
 from fnunsup.nn.spectral import spectral_norm

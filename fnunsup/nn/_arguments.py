@@ -1,15 +1,13 @@
-"""What the layers share: checks of their input, and the start of their weights."""
+"""What the layers do to their input: check it, and bring it into shape."""
 
-from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnunsup import random
-from fnunsup.random import Key
-from fnunsup.tree import Tree
+from fnunsup._numerics import widen
 
-AXES = {1: "time", 2: "height, width"}
+_AXES = {1: "time", 2: "height, width"}
 
 
 def check_width(layer: str, x: Tensor, width: int) -> None:
@@ -24,25 +22,29 @@ def check_channels(layer: str, x: Tensor, channels: int, axes: int | None = None
     """[n, channels, ...], with that many further axes if `axes` is given."""
     if x.shape[1:2] != (channels,) or axes not in (None, x.ndim - 2):
         raise ValueError(
-            f"`{layer}` was built for data of shape [n, {channels}, {AXES[axes] if axes else '...'}], "
+            f"`{layer}` was built for data of shape [n, {channels}, {_AXES[axes] if axes else '...'}], "
             f"channels first, but got {tuple(x.shape)}"
         )
 
 
-def uniform_init(shape: Sequence[int], biases: int, fan_in: int, dtype: torch.dtype | None) -> Callable[[Key], Tree]:
-    """A weight and, unless `biases` is 0, a bias, both uniform within ±1/√fan_in."""
-    shapes: Mapping[str, Sequence[int]] = {"weight": shape, "bias": (biases,)} if biases else {"weight": shape}
-    bound = fan_in**-0.5
-
-    def init(key: Key) -> Tree:
-        return {
-            name: random.uniform(k, shape, low=-bound, high=bound, dtype=dtype)
-            for (name, shape), k in zip(shapes.items(), random.split(key, len(shapes)), strict=True)
-        }
-
-    return init
+def unpaired(pair: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise TypeError(f"this net takes the pair (x, vector), not a {type(pair).__name__}")
+    x, vector = pair
+    if vector.ndim != 2 or len(vector) != len(x):
+        raise ValueError(f"the vector must be [rows, context] with the {len(x)} rows of `x`, not {tuple(vector.shape)}")
+    return x, vector
 
 
-def scale_and_bias(key: Key, size: int, dtype: torch.dtype | None) -> Tree:
-    scale = torch.ones(size, dtype=dtype, device=key.device)
-    return {"scale": scale, "bias": torch.zeros_like(scale)}
+def in_bounds(indices: Tensor, count: int) -> Tensor:
+    """`indices`, or an error. Under vmap an embedding past the end of its table would read the next run's."""
+    return torch.arange(count, device=indices.device).gather(0, indices.long().flatten()).view(indices.shape)
+
+
+def floating(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else widen(x)
+
+
+def planes(by_channel: Tensor, x: Tensor) -> Tensor:
+    """[channels] or [n, channels], shaped to broadcast against `x` of [n, channels, ...]."""
+    return by_channel.reshape(*by_channel.shape, *[1] * (x.ndim - 2))

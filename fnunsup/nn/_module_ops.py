@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fnunsup import random
+from fnunsup.nn._arguments import in_bounds
 from fnunsup.nn._standardize import OverGroups, standardize
 from fnunsup.nn.norms import with_own_statistics, with_statistics
-from fnunsup.nn.transformers import in_bounds
+from fnunsup.nn.transformers import attention_scores
 from fnunsup.random import Key
 
 
@@ -81,9 +82,7 @@ class PureOps(TorchFunctionMode):
     ) -> Tensor:
         if enable_gqa:
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-        if is_causal:
-            scores = scores + torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device).triu(1)
+        scores = attention_scores(query, key, is_causal, scale)
         if attn_mask is None:
             return self.dropout(scores.softmax(-1), dropout_p) @ value
         scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask

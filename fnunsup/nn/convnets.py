@@ -1,18 +1,19 @@
 """Small convolutional networks for images and signals."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 
 from fnunsup import _checks
 from fnunsup.nn.activations import relu
 from fnunsup.nn.convolutions import conv1d, conv2d
-from fnunsup.nn.layers import layer_norm
 from fnunsup.nn.net import Layer, Net, sequential
-from fnunsup.nn.norms import batch_norm, group_norm
+from fnunsup.nn.norms import batch_norm, channel_layer_norm, default_group_norm
 from fnunsup.nn.shapes import global_avg_pool
+
+_NORMS: dict[str, Callable[..., Net]] = {"group": default_group_norm, "batch": batch_norm, "layer": channel_layer_norm}
 
 
 def cnn(
@@ -35,11 +36,11 @@ def cnn(
     >>> net.apply(net.init(random.key(0)), torch.zeros(5, 1, 28, 28)).shape
     torch.Size([5, 16])
     """
-    layers: list[Layer] = []
-    for inputs, outputs, step in _blocks(channels, stride):
-        convolution = conv2d(inputs, outputs, kernel, stride=step, bias=norm != "batch", dtype=dtype)
-        layers += [convolution, *_norm(norm, outputs, dtype), activation]
-    return sequential(*layers, *([] if pool is None else [pool]))
+
+    def convolution(block: int, inputs: int, outputs: int, **options: Any) -> Net:
+        return conv2d(inputs, outputs, kernel, **options)
+
+    return _stack(convolution, channels, stride, norm, activation, pool, dtype)
 
 
 def temporal_cnn(
@@ -62,34 +63,34 @@ def temporal_cnn(
     growth = _checks.count("growth", growth)
     if causal and norm in ("group", "batch"):
         raise ValueError(f"`norm`={norm!r} averages over time, so a `causal` net would see the future; use 'layer'")
-    layers: list[Layer] = []
-    for i, (inputs, outputs, step) in enumerate(_blocks(channels, stride)):
-        convolution = conv1d(
-            inputs, outputs, kernel, stride=step, dilation=growth**i, bias=norm != "batch", causal=causal, dtype=dtype
-        )
-        layers += [convolution, *_norm(norm, outputs, dtype), activation]
-    return sequential(*layers, *([] if pool is None else [pool]))
+
+    def convolution(block: int, inputs: int, outputs: int, **options: Any) -> Net:
+        return conv1d(inputs, outputs, kernel, dilation=growth**block, causal=causal, **options)
+
+    return _stack(convolution, channels, stride, norm, activation, pool, dtype)
 
 
-def _blocks(channels: Sequence[int], stride: int | Sequence[int]) -> list[tuple[int, int, int]]:
+def _stack(
+    convolution: Callable[..., Net],
+    channels: Sequence[int],
+    stride: int | Sequence[int],
+    norm: str | None,
+    activation: Layer,
+    pool: Layer | None,
+    dtype: torch.dtype | None,
+) -> Net:
     pairs = list(pairwise(_checks.widths("channels", channels)))
     if not pairs:
         raise ValueError(f"`channels` must list the input's channels and those of one block at least, not {channels}")
     strides = stride if isinstance(stride, Sequence) else [stride] * len(pairs)
     if len(strides) != len(pairs):
         raise ValueError(f"`stride` must be one number, or one for each of the {len(pairs)} blocks, not {stride}")
-    return [(*pair, step) for pair, step in zip(pairs, strides, strict=True)]
-
-
-def _norm(kind: str | None, channels: int, dtype: torch.dtype | None) -> list[Layer]:
-    if kind is None:
-        return []
-    _checks.choice("norm", kind, ("group", "batch", "layer"))
-    if kind == "batch":
-        return [batch_norm(channels, dtype=dtype)]
-    if kind == "layer":
-        norm = layer_norm(channels, dtype=dtype)
-        return [Net(norm.init, lambda params, x, key=None: norm.apply(params, x.movedim(1, -1)).movedim(-1, 1))]
-    # Up to 8 groups of at least 4 channels, so that a 1 × 1 map still has something to standardise.
-    groups = math.gcd(channels // 4, 8) if channels % 4 == 0 else 1
-    return [group_norm(groups, channels, dtype=dtype)]
+    if norm is not None:
+        _checks.choice("norm", norm, _NORMS)
+    layers: list[Layer] = []
+    for block, (inputs, outputs) in enumerate(pairs):
+        layers.append(convolution(block, inputs, outputs, stride=strides[block], bias=norm != "batch", dtype=dtype))
+        if norm is not None:
+            layers.append(_NORMS[norm](outputs, dtype=dtype))
+        layers.append(activation)
+    return sequential(*layers, *([] if pool is None else [pool]))

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.nn._arguments import check_channels, uniform_init
+from fnunsup.nn._arguments import check_channels
+from fnunsup.nn.layers import uniform_init
 from fnunsup.nn.net import Net
 from fnunsup.random import Key
 from fnunsup.tree import Tree

@@ -1,16 +1,17 @@
-"""Dense layers, layer norm and dropout."""
+"""Dense layers and dropout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import Scalar, cast, widen
-from fnunsup.nn._arguments import check_width, scale_and_bias, uniform_init
+from fnunsup._numerics import Scalar, cast
+from fnunsup.nn._arguments import check_width, floating
 from fnunsup.nn.activations import relu
 from fnunsup.nn.net import Layer, Net, sequential
+from fnunsup.nn.norms import layer_norm
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -30,20 +31,6 @@ def linear(inputs: int, outputs: int, *, bias: bool = True, dtype: torch.dtype |
     return Net(uniform_init((inputs, outputs), outputs if bias else 0, inputs, dtype), apply)
 
 
-def layer_norm(features: int, *, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
-    """Standardise the last axis, then apply a trained scale and bias."""
-    features = _checks.count("features", features)
-
-    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
-        check_width("layer_norm", x, features)
-        x = widen(x)
-        centered = x - x.mean(-1, keepdim=True)
-        standard = centered * (centered.square().mean(-1, keepdim=True) + eps).rsqrt()
-        return standard.to(params["scale"].dtype) * params["scale"] + params["bias"]
-
-    return Net(lambda key: scale_and_bias(key, features, dtype), apply)
-
-
 def dropout(rate: Scalar) -> Net:
     """With a key, zero each element with probability `rate` and rescale the rest. Without one, do nothing."""
     _checks.within("rate", rate, 0, 1)
@@ -51,7 +38,7 @@ def dropout(rate: Scalar) -> Net:
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
         if key is None:
             return x
-        x = x if x.is_floating_point() else widen(x)
+        x = floating(x)
         return torch.where(random.bernoulli(random.checked(key).to(x.device), rate, x.shape), 0, x / cast(1 - rate, x))
 
     return Net(lambda key: {}, apply)
@@ -84,3 +71,17 @@ def mlp(
         if dropout_rate is not None:
             layers.append(dropout(dropout_rate))
     return sequential(*layers, linear(sizes[-2], sizes[-1], dtype=dtype))
+
+
+def uniform_init(shape: Sequence[int], biases: int, fan_in: int, dtype: torch.dtype | None) -> Callable[[Key], Tree]:
+    """A weight and, unless `biases` is 0, a bias, both uniform within ±1/√fan_in."""
+    shapes: Mapping[str, Sequence[int]] = {"weight": shape, "bias": (biases,)} if biases else {"weight": shape}
+    bound = fan_in**-0.5
+
+    def init(key: Key) -> Tree:
+        return {
+            name: random.uniform(k, shape, low=-bound, high=bound, dtype=dtype)
+            for (name, shape), k in zip(shapes.items(), random.split(key, len(shapes)), strict=True)
+        }
+
+    return init

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnunsup import _checks, random, tree
+from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
+from fnunsup.nn._arguments import unpaired
 from fnunsup.nn.layers import dropout, linear
-from fnunsup.nn.net import Net
+from fnunsup.nn.net import Net, init_parts, zeroed
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -58,26 +59,3 @@ def modulated_mlp(
         return parts["output"].apply(params["output"], h) + parts["gate"].apply(params["gate"], code) * x.to(code.dtype)
 
     return Net(lambda key: init_parts(parts, key), apply)
-
-
-def zeroed(net: Net) -> Net:
-    """`net` with params that start at 0."""
-    return net._replace(init=lambda key: tree.map(torch.zeros_like, net.init(key)))
-
-
-def init_parts(parts: Any, key: Key) -> Tree:
-    """The params of nets in dicts and lists, in the same structure."""
-    if isinstance(parts, Net):
-        return parts.init(key)
-    if isinstance(parts, dict):
-        return dict(zip(parts, init_parts(list(parts.values()), key), strict=True))
-    return [init_parts(part, k) for part, k in zip(parts, random.split(key, len(parts)), strict=True)]
-
-
-def unpaired(pair: Any) -> tuple[Tensor, Tensor]:
-    if not isinstance(pair, tuple) or len(pair) != 2:
-        raise TypeError(f"this net takes the pair (x, vector), not a {type(pair).__name__}")
-    x, vector = pair
-    if vector.ndim != 2 or len(vector) != len(x):
-        raise ValueError(f"the vector must be [rows, context] with the {len(x)} rows of `x`, not {tuple(vector.shape)}")
-    return x, vector

@@ -1,6 +1,5 @@
 """From a `torch.nn.Module` to a `Net`, and back."""
 
-import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fnunsup import random, tree
+from fnunsup.nn._module_errors import name_the_layer, refuse_what_cannot_work
 from fnunsup.nn._module_ops import PureOps
 from fnunsup.nn._module_weights import cloned, copy_with, fresh, reset, seeded, tensors
 from fnunsup.nn.net import Net, from_update
@@ -35,7 +35,7 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
     ['0/weight', '0/bias', '1/weight', '1/bias', 'buffers/1/running_mean']
     """
     original = _instance(module)
-    _refuse_what_cannot_work(original)
+    refuse_what_cannot_work(original)
     worker = copy_with(original, lambda x: x)
     for layer in worker.modules():
         if isinstance(layer, nn.TransformerEncoder):
@@ -66,8 +66,7 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
         by_original = {own[name]: value for name, value in values.items()}
         given = {name: by_original[x] for name, x in uses.items()}
         dtype = next((x.dtype for x in values.values() if x.is_floating_point()), None)
-        x = tree.map(lambda x: _private(x, dtype), x)
-        args, kwargs = ((), dict(x)) if isinstance(x, Mapping) else (tuple(x) if isinstance(x, tuple) else (x,), {})
+        args, kwargs = _call_arguments(tree.map(lambda x: _private(x, dtype), x))
         originals = {id(own[name]): name for name in trained if values[name] is not own[name]}
         worker.train(key is not None)
         for layer in held_in_eval:
@@ -76,7 +75,7 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
             with PureOps(key, originals) as ops:  # `given` ends up with any buffer that the module assigns
                 result = torch.func.functional_call(worker, given, args, kwargs, tie_weights=False)
         except Exception as error:
-            _name_the_layer(error, worker)
+            name_the_layer(error, worker)
             raise
         state = {paths[name]: ops.latest(given[name]) for name in buffers if name in paths}
         return _chosen(result, output), replaced(state)
@@ -100,50 +99,6 @@ def _instance(module: Source) -> nn.Module:
     return module if isinstance(module, nn.Module) else seeded(module, 0)
 
 
-def _refuse_what_cannot_work(module: nn.Module) -> None:
-    for name, layer in module.named_modules():
-        if reason := _obstacle(layer):
-            raise ValueError(f"`from_module` cannot use {_label(name, layer)}: {reason}")
-
-
-def _obstacle(layer: nn.Module) -> str | None:
-    if isinstance(layer, nn.RNNBase):
-        return "its kernel does not batch over runs; use a loop over a cell, `temporal_cnn` or `transformer`"
-    if isinstance(layer, nn.EmbeddingBag):
-        return "its kernel does not batch over runs; use an Embedding and a sum"
-    if isinstance(layer, nn.Embedding) and (layer.sparse or layer.max_norm is not None):
-        return "`sparse` and `max_norm` do not work under torch.func; leave them out"
-    if isinstance(layer, nn.RReLU | nn.AlphaDropout | nn.FeatureAlphaDropout):
-        return "its random numbers have no keyed form; use LeakyReLU or Dropout"
-    if isinstance(layer, nn.FractionalMaxPool2d | nn.FractionalMaxPool3d):
-        return "its random numbers have no keyed form; use adaptive pooling"
-    if isinstance(layer, nn.SyncBatchNorm | nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return "it communicates between devices; use the plain layer"
-    if isinstance(layer, torch.jit.ScriptModule) or hasattr(layer, "_orig_mod"):
-        return "it is compiled; pass the module that it was made from, and give the sweep `compile=True`"
-    if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
-        return "its shapes are not known yet; call the module once first"
-    if getattr(layer, "track_running_stats", False):
-        if isinstance(layer, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d):
-            return "it writes its running statistics inside the kernel; leave `track_running_stats` out"
-        if getattr(layer, "momentum", 0) is None:
-            return "`momentum=None` reads the count of batches as a Python number; give it a momentum"
-    if type(layer).__name__ == "_SpectralNorm" or hasattr(layer, "weight_u"):
-        return "its power iteration does not batch over runs; use fu.nn.spectral_norm"
-    return None
-
-
-def _name_the_layer(error: Exception, module: nn.Module) -> None:
-    labels = {id(layer): _label(name, layer) for name, layer in module.named_modules()}
-    owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if inside := [labels[owner] for owner in owners if owner in labels]:
-        error.add_note(f"This happened in {inside[-1]}.")
-
-
-def _label(name: str, layer: nn.Module) -> str:
-    return f"layer {name!r} ({type(layer).__name__})" if name else f"the module ({type(layer).__name__})"
-
-
 def _nested(values: dict[str, Tensor]) -> Tree:
     root: dict[str, Any] = {}
     for name, x in values.items():
@@ -159,10 +114,10 @@ def _paths(params: Tree, own: dict[str, Tensor], required: list[str]) -> dict[st
     """By the module's name for it, the path of each leaf of `params`."""
     leaves = tree.paths(params)
     paths = {path.removeprefix("buffers/").replace("/", "."): path for path in leaves}
-    wrong = [path for name, path in paths.items() if name not in own or own[name].shape != leaves[path].shape]
     if missing := [name for name in required if name not in paths]:
-        raise ValueError(f"`params` are not those of this module: they lack {missing[:3]}")
-    if wrong:
+        parts = list(dict.fromkeys(path.partition("/")[0] for path in leaves))
+        raise ValueError(f"`params` are not those of this module: they lack {missing[:3]}, and have the parts {parts}")
+    if wrong := [path for name, path in paths.items() if name not in own or own[name].shape != leaves[path].shape]:
         raise ValueError(f"`params` are not one run's for this module: it has no tensor of the shape of {wrong[:3]}")
     return paths
 
@@ -170,6 +125,12 @@ def _paths(params: Tree, own: dict[str, Tensor], required: list[str]) -> dict[st
 def _private(x: Any, dtype: torch.dtype | None) -> Any:
     """A copy of an input, since a first layer may work in place."""
     return x.to(dtype=dtype if x.is_floating_point() else None, copy=True) if isinstance(x, Tensor) else x
+
+
+def _call_arguments(x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(x, Mapping):
+        return (), dict(x)
+    return tuple(x) if isinstance(x, tuple) else (x,), {}
 
 
 def _chosen(result: Any, output: Output) -> Tensor:

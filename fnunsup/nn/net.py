@@ -1,12 +1,13 @@
 """The `Net` type, and how nets compose."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fnunsup import random
+from fnunsup import random, tree
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -38,7 +39,7 @@ def activation(fn: Callable[[Tensor], Tensor]) -> Net:
     if not callable(fn):
         raise TypeError(f"a layer must be a Net or a function of one tensor, such as torch.tanh, not {fn!r}")
     if isinstance(fn, Module) and fn.state_dict():
-        raise TypeError(f"the weights of a torch.nn.{type(fn).__name__} would never be trained; use fu.nn.from_module")
+        raise TypeError(f"the weights of the module {type(fn).__name__} would never be trained; use fu.nn.from_module")
     return Net(lambda key: {}, lambda params, x, key=None: fn(x))
 
 
@@ -46,38 +47,35 @@ def sequential(*layers: Layer) -> Net:
     """Nets or plain functions applied in order. The params are a list, and each layer gets its own key."""
     nets = [_as_net(layer) for layer in layers]
 
-    def init(key: Key) -> Tree:
-        return [net.init(k) for net, k in zip(nets, random.split(key, len(nets)), strict=True)]
-
     def update(params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
         new_params = []
-        for net, own_params, own_key in zip(nets, params, _keys(key, len(nets)), strict=True):
+        for net, own_params, own_key in zip(nets, params, layer_keys(key, len(nets)), strict=True):
             x, new = forward(net, own_params, x, own_key)
             new_params.append(new)
         return x, new_params
 
-    return from_update(init, update, any(net.update for net in nets))
+    return from_update(lambda key: init_parts(nets, key), update, any(net.update for net in nets))
 
 
 def residual(*layers: Layer, shortcut: Layer | None = None) -> Net:
     """x + layers(x), or shortcut(x) + layers(x) where the layers change the shape (He et al., 2016)."""
-    paths = {"body": sequential(*layers), "shortcut": _as_net(shortcut or (lambda x: x))}
+    body, bypass = sequential(*layers), _as_net(shortcut or (lambda x: x))
 
     def init(key: Key) -> Tree:
-        return {name: net.init(k) for (name, net), k in zip(paths.items(), random.split(key), strict=True)}
+        return init_parts({"body": body, "shortcut": bypass}, key)
 
     def update(params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
-        (change, body), (kept, skip) = (
-            forward(net, params[name], x, k) for (name, net), k in zip(paths.items(), _keys(key, 2), strict=True)
-        )
+        body_key, bypass_key = layer_keys(key, 2)
+        change, new_body = forward(body, params["body"], x, body_key)
+        kept, new_bypass = forward(bypass, params["shortcut"], x, bypass_key)
         if change.shape != kept.shape:
             raise ValueError(
                 f"`residual` cannot add its layers' output of shape {tuple(change.shape)} to {tuple(kept.shape)}; "
                 "give it a `shortcut` that makes the same shape"
             )
-        return kept.to(change.dtype) + change, {"body": body, "shortcut": skip}
+        return kept.to(change.dtype) + change, {"body": new_body, "shortcut": new_bypass}
 
-    return from_update(init, update, any(net.update for net in paths.values()))
+    return from_update(init, update, bool(body.update or bypass.update))
 
 
 def from_update(init: Callable[[Key], Tree], update: Callable[..., tuple[Tensor, Tree]], stateful: bool) -> Net:
@@ -89,7 +87,22 @@ def from_update(init: Callable[[Key], Tree], update: Callable[..., tuple[Tensor,
     return Net(init, apply, update if stateful else None)
 
 
-def _keys(key: Key | None, n: int) -> Sequence[Key | None]:
+def zeroed(net: Net) -> Net:
+    """`net` with params that start at 0."""
+    return net._replace(init=lambda key: tree.map(torch.zeros_like, net.init(key)))
+
+
+def init_parts(parts: Any, key: Key) -> Tree:
+    """The params of nets in dicts and lists, in the same structure."""
+    if isinstance(parts, Net):
+        return parts.init(key)
+    if isinstance(parts, dict):
+        return dict(zip(parts, init_parts(list(parts.values()), key), strict=True))
+    return [init_parts(part, k) for part, k in zip(parts, random.split(key, len(parts)), strict=True)]
+
+
+def layer_keys(key: Key | None, n: int) -> Sequence[Key | None]:
+    """A key for each of `n` layers, or in inference none."""
     return [None] * n if key is None else random.split(key, n).unbind()
 
 

@@ -1,15 +1,48 @@
-"""Group norm and batch norm, over [n, channels, ...]."""
+"""Layer norm over the last axis, and group norm and batch norm over [n, channels, ...]."""
+
+import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, cast, widen
-from fnunsup.nn._arguments import check_channels, scale_and_bias
+from fnunsup.nn._arguments import check_channels, check_width, planes
 from fnunsup.nn._standardize import OverBatch, OverGroups, standardize
 from fnunsup.nn.net import Net, from_update
 from fnunsup.random import Key
 from fnunsup.tree import Tree
+
+
+def layer_norm(features: int, *, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
+    """Standardise the last axis, then apply a trained scale and bias."""
+    features = _checks.count("features", features)
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        check_width("layer_norm", x, features)
+        x = widen(x)
+        centered = x - x.mean(-1, keepdim=True)
+        standard = centered * (centered.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return standard.to(params["scale"].dtype) * params["scale"] + params["bias"]
+
+    return Net(lambda key: _scale_and_bias(key, features, dtype), apply)
+
+
+def fused_layer_norm(features: int, dtype: torch.dtype | None) -> Net:
+    """`layer_norm` in one kernel. That one is written out so that per-example gradients can see through it."""
+
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        check_width("transformer", x, features)
+        return F.layer_norm(x.to(params["scale"].dtype), (features,), params["scale"], params["bias"])
+
+    return Net(lambda key: _scale_and_bias(key, features, dtype), apply)
+
+
+def channel_layer_norm(channels: int, dtype: torch.dtype | None) -> Net:
+    """`layer_norm` of the channels at each position."""
+    norm = layer_norm(channels, dtype=dtype)
+    return Net(norm.init, lambda params, x, key=None: norm.apply(params, x.movedim(1, -1)).movedim(-1, 1))
 
 
 def group_norm(groups: int, channels: int, *, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
@@ -28,7 +61,12 @@ def group_norm(groups: int, channels: int, *, eps: float = 1e-5, dtype: torch.dt
         scale, bias = params["scale"], params["bias"]
         return standardize(OverGroups(channels // groups, eps), x.to(scale.dtype), scale, bias)[0]
 
-    return Net(lambda key: scale_and_bias(key, channels, dtype), apply)
+    return Net(lambda key: _scale_and_bias(key, channels, dtype), apply)
+
+
+def default_group_norm(channels: int, dtype: torch.dtype | None) -> Net:
+    """Up to 8 groups of at least 4 channels, so that a 1 × 1 map still has something to standardise."""
+    return group_norm(math.gcd(channels // 4, 8) if channels % 4 == 0 else 1, channels, dtype=dtype)
 
 
 def batch_norm(channels: int, *, momentum: Scalar = 0.1, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
@@ -41,7 +79,7 @@ def batch_norm(channels: int, *, momentum: Scalar = 0.1, eps: float = 1e-5, dtyp
     _checks.share("momentum", momentum)
 
     def init(key: Key) -> Tree:
-        params = scale_and_bias(key, channels, dtype)
+        params = _scale_and_bias(key, channels, dtype)
         ones = widen(params["scale"])  # a moving average stalls in half precision
         return {**params, "buffers": {"mean": torch.zeros_like(ones), "variance": torch.ones_like(ones)}}
 
@@ -83,6 +121,10 @@ def _with_statistics_of_all_ranks(
 
 def with_statistics(x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Batch norm in inference."""
-    by_channel = (-1, *[1] * (x.ndim - 2))
     factor = scale * (variance + eps).rsqrt()
-    return torch.addcmul(bias.view(by_channel), x - mean.view(by_channel), factor.view(by_channel))
+    return torch.addcmul(planes(bias, x), x - planes(mean, x), planes(factor, x))
+
+
+def _scale_and_bias(key: Key, size: int, dtype: torch.dtype | None) -> Tree:
+    scale = torch.ones(size, dtype=dtype, device=key.device)
+    return {"scale": scale, "bias": torch.zeros_like(scale)}

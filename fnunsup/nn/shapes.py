@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import widen
+from fnunsup.nn._arguments import floating
 from fnunsup.nn.net import Net, activation
 
 
@@ -24,7 +24,7 @@ def avg_pool(size: int) -> Net:
 def _global_mean(x: Tensor) -> Tensor:
     if x.ndim < 3:
         raise ValueError(f"`global_avg_pool` takes [n, channels, ...] with axes to average, not {tuple(x.shape)}")
-    return _floating(x).flatten(2).mean(2)
+    return floating(x).flatten(2).mean(2)
 
 
 global_avg_pool = activation(_global_mean)
@@ -67,11 +67,7 @@ def _pool(name: str, pool: Callable[..., Tensor], size: int) -> Net:
             raise ValueError(
                 f"`{name}` takes [n, channels, time] or [n, channels, height, width], not {tuple(x.shape)}"
             )
-        x = _floating(x)
+        x = floating(x)
         return pool(x, size) if x.ndim == 4 else pool(x.unsqueeze(2), (1, size)).squeeze(2)
 
     return activation(apply)
-
-
-def _floating(x: Tensor) -> Tensor:
-    return x if x.is_floating_point() else widen(x)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fnunsup import _checks, tree
 from fnunsup._numerics import widen
-from fnunsup.nn.net import Net, forward
+from fnunsup.nn.net import Net, forward, from_update
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -38,10 +38,7 @@ def spectral_norm(net: Net, *, iterations: int = 1) -> Net:
         y, new = forward(net, tree.replace(params["net"], scaled), x, key)
         return y, {"net": tree.replace(new, weights), "buffers": vectors}
 
-    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
-        return update(params, x, key)[0]
-
-    return Net(init, apply, update)
+    return from_update(init, update, stateful=True)
 
 
 def _weights(params: Tree) -> dict[str, Tensor]:

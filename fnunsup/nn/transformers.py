@@ -10,10 +10,11 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
-from fnunsup.nn._arguments import check_channels, check_width, scale_and_bias
+from fnunsup.nn._arguments import check_channels, in_bounds
 from fnunsup.nn.activations import gelu
 from fnunsup.nn.layers import dropout, linear
-from fnunsup.nn.net import Layer, Net, residual, sequential
+from fnunsup.nn.net import Layer, Net, init_parts, residual, sequential
+from fnunsup.nn.norms import fused_layer_norm
 from fnunsup.nn.shapes import patchify
 from fnunsup.random import Key
 from fnunsup.tree import Tree
@@ -34,11 +35,6 @@ def embedding(count: int, width: int, *, std: Scalar = 1.0, dtype: torch.dtype |
         return F.embedding(in_bounds(x, count), params["weight"])
 
     return Net(init, apply)
-
-
-def in_bounds(indices: Tensor, count: int) -> Tensor:
-    """`indices`, or an error. Under vmap an embedding past the end of its table would read the next run's."""
-    return torch.arange(count, device=indices.device).gather(0, indices.long().flatten()).view(indices.shape)
 
 
 def positions(length: int, width: int, *, dtype: torch.dtype | None = None) -> Net:
@@ -69,20 +65,21 @@ def attention(width: int, heads: int, *, causal: bool = False, dtype: torch.dtyp
         raise ValueError(f"`heads` must divide the width {width}, but is {heads}")
     qkv, out = linear(width, 3 * width, dtype=dtype), linear(width, width, dtype=dtype)
 
-    def init(key: Key) -> Tree:
-        qkv_key, out_key = random.split(key)
-        return {"qkv": qkv.init(qkv_key), "out": out.init(out_key)}
-
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
         _check_sequences("attention", x, width)
-        # Written out, because torch's fused attention neither batches over runs nor has a second derivative.
         q, k, v = rearrange(qkv.apply(params["qkv"], x), "n t (part h d) -> part (n h) t d", part=3, h=heads)
-        scores = (q * q.shape[-1] ** -0.5) @ k.mT
-        if causal:
-            scores = scores + torch.full(scores.shape[1:], -math.inf, dtype=scores.dtype, device=x.device).triu(1)
-        return out.apply(params["out"], rearrange(scores.softmax(-1) @ v, "(n h) t d -> n t (h d)", h=heads))
+        mixed = attention_scores(q, k, causal).softmax(-1) @ v
+        return out.apply(params["out"], rearrange(mixed, "(n h) t d -> n t (h d)", h=heads))
 
-    return Net(init, apply)
+    return Net(lambda key: init_parts({"qkv": qkv, "out": out}, key), apply)
+
+
+def attention_scores(queries: Tensor, keys: Tensor, causal: bool, scale: float | None = None) -> Tensor:
+    """Written out, because torch's fused attention neither batches over runs nor has a second derivative."""
+    scores = (queries * (queries.shape[-1] ** -0.5 if scale is None else scale)) @ keys.mT
+    if not causal:
+        return scores
+    return scores + torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device).triu(1)
 
 
 def transformer(
@@ -101,7 +98,7 @@ def transformer(
     """
     width, depth = _checks.count("width", width), _checks.count("depth", depth)
     hidden = 4 * width if hidden is None else _checks.count("hidden", hidden)
-    norm = _fused_layer_norm(width, dtype)
+    norm = fused_layer_norm(width, dtype)
     drop = [] if dropout_rate is None else [dropout(dropout_rate)]
     mixing = residual(norm, attention(width, heads, causal=causal, dtype=dtype), *drop)
     dense = residual(norm, linear(width, hidden, dtype=dtype), gelu, linear(hidden, width, dtype=dtype), *drop)
@@ -148,16 +145,6 @@ def vit(
         transformer(width, depth, heads, hidden=hidden, dropout_rate=dropout_rate, dtype=dtype),
     ]
     return sequential(*layers, *([lambda x: x.mean(1)] if pool else []))
-
-
-def _fused_layer_norm(width: int, dtype: torch.dtype | None) -> Net:
-    """`layer_norm` in one kernel. That one is written out so that per-example gradients can see through it."""
-
-    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
-        check_width("transformer", x, width)
-        return F.layer_norm(x.to(params["scale"].dtype), (width,), params["scale"], params["bias"])
-
-    return Net(lambda key: scale_and_bias(key, width, dtype), apply)
 
 
 def _check_sequences(layer: str, x: Tensor, width: int) -> None:

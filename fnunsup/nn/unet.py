@@ -1,6 +1,5 @@
 """A small U-Net (Ronneberger et al., 2015) with the modulated residual blocks of diffusion models."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -10,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks
 from fnunsup._numerics import Scalar
+from fnunsup.nn._arguments import planes, unpaired
 from fnunsup.nn.convolutions import conv1d, conv2d
 from fnunsup.nn.layers import dropout, linear
-from fnunsup.nn.modulated import init_parts, unpaired, zeroed
-from fnunsup.nn.net import Net
-from fnunsup.nn.norms import group_norm
+from fnunsup.nn.net import Net, init_parts, layer_keys, zeroed
+from fnunsup.nn.norms import default_group_norm
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -37,6 +36,7 @@ def unet(
     has one block on the way down and, but for the last, one on the way up. The vector, through one layer
     of width `embedding`, scales and shifts every block. With `axes=1` it takes signals [n, channels, time].
 
+    >>> from fnunsup import random
     >>> net = unet(1, [8, 16], context=3)
     >>> net.apply(net.init(random.key(0)), (torch.ones(5, 1, 7, 9), torch.ones(5, 3))).shape
     torch.Size([5, 1, 7, 9])
@@ -62,19 +62,20 @@ def unet(
     def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
         x, vector = unpaired(pair)
         code = F.silu(parts["embed"].apply(params["embed"], vector))
-        keys = iter([None] * 2 * len(widths) if key is None else random.split(key, 2 * len(widths)).unbind())
+        keys = iter(layer_keys(key, 2 * len(widths)))
 
-        def through(name: str, level: int, inputs: Any) -> Tensor:
-            return parts[name][level].apply(params[name][level], inputs, next(keys) if name in ("down", "up") else None)
+        def through(name: str, level: int, *inputs: Any) -> Tensor:
+            return parts[name][level].apply(params[name][level], *inputs)
 
-        skips = [through("down", 0, (parts["input"].apply(params["input"], x), code))]
+        h, skips = through("down", 0, (parts["input"].apply(params["input"], x), code), next(keys)), []
         for level in range(1, len(widths)):
-            skips.append(through("down", level, (through("halve", level - 1, skips[-1]), code)))
-        h = skips.pop()
+            skips.append(h)
+            h = through("down", level, (through("halve", level - 1, h), code), next(keys))
         for level, skip in reversed(list(enumerate(skips))):
-            h = through("up", level, (skip + F.interpolate(through("narrow", level, h), skip.shape[2:]), code))
+            h = skip + F.interpolate(through("narrow", level, h), skip.shape[2:])
+            h = through("up", level, (h, code), next(keys))
         # No norm here or on the residual path: it would hide an image's overall brightness from the output.
-        gate = _planes(parts["gate"].apply(params["gate"], code), x)
+        gate = planes(parts["gate"].apply(params["gate"], code), x)
         return parts["output"].apply(params["output"], F.silu(h)) + gate * x.to(gate.dtype)
 
     return Net(lambda key: init_parts(parts, key), apply)
@@ -84,7 +85,7 @@ def _block(width: int, *, conv: Any, embedding: int, dropout_rate: Scalar | None
     """h + conv(silu(film(norm(conv(silu(h)))))), as a net of `(h, code)`."""
     parts = {
         "first": conv(width, width, 3),
-        "norm": group_norm(math.gcd(width // 4, 8) if width % 4 == 0 else 1, width, dtype=dtype),
+        "norm": default_group_norm(width, dtype),
         "film": linear(embedding, 2 * width, dtype=dtype),
         "second": conv(width, width, 3),
     }
@@ -92,13 +93,9 @@ def _block(width: int, *, conv: Any, embedding: int, dropout_rate: Scalar | None
 
     def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
         h, code = pair
-        scale, shift = _planes(parts["film"].apply(params["film"], code), h).chunk(2, dim=1)
+        scale, shift = planes(parts["film"].apply(params["film"], code), h).chunk(2, dim=1)
         y = parts["norm"].apply(params["norm"], parts["first"].apply(params["first"], F.silu(h)))
         y = F.silu(y * (1 + scale) + shift)
         return h + parts["second"].apply(params["second"], drop.apply({}, y, key) if drop else y)
 
     return Net(lambda key: init_parts(parts, key), apply)
-
-
-def _planes(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.reshape(*vector.shape, *[1] * (like.ndim - 2))

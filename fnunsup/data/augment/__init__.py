@@ -9,8 +9,9 @@ Images are [n, channels, height, width], signals [n, channels, time] and tables 
 torch.Size([5, 3, 8, 8])
 """
 
+from fnunsup.data.augment._batch import Augmentation
 from fnunsup.data.augment.color import color_jitter, grayscale
-from fnunsup.data.augment.combining import Augmentation, compose, sometimes
+from fnunsup.data.augment.combining import compose, sometimes
 from fnunsup.data.augment.noise import jitter, mask, scale
 from fnunsup.data.augment.spatial import blur, crop_resize, cutout, flip
 

@@ -1,7 +1,7 @@
 """What the augmentations share: their checks, and a draw for each row."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.data.arrays import to_tensor
 from fnunsup.random import Key
 
+Augmentation: TypeAlias = Callable[[Key, Tensor], Tensor]
+
 SIGNALS, IMAGES = 3, 4  # their numbers of axes
 _LAYOUTS = {
     SIGNALS: "signals [n, channels, time]",
@@ -18,35 +20,32 @@ _LAYOUTS = {
 }
 
 
-def checked(name: str, x: Any, *layouts: int) -> Tensor:
-    """`x` as a tensor in one of `layouts`, or with any axes after its rows if none is named."""
-    x = to_tensor(x, "x")
-    if x.ndim < 2 or (layouts and x.ndim not in layouts):
-        wanted = " or ".join(_LAYOUTS[layout] for layout in layouts) or "a batch [n, ...] with two axes or more"
-        raise ValueError(f"`{name}` takes {wanted}, not shape {tuple(x.shape)}; reshape `x`")
-    return x
+def checked(name: str, fn: Augmentation, *layouts: int) -> Augmentation:
+    """`fn` on a tensor in one of `layouts`, if any are named, and with its key on the same device."""
 
-
-def in_floats(name: str, fn: Callable[[Key, Tensor], Tensor], *layouts: int) -> Callable[[Key, Tensor], Tensor]:
-    """`fn` computed in float32 or wider. Floats keep their dtype, and integers become float32."""
-
-    def apply(key: Key, x: Tensor) -> Tensor:
-        x = checked(name, x, *layouts)
-        x = x if x.is_floating_point() else x.float()
-        return fn(random.checked(key).to(x.device), widen(x)).to(x.dtype)
+    def apply(key: Key, x: Any) -> Tensor:
+        x = to_tensor(x, "x")
+        if x.ndim < 2 or (layouts and x.ndim not in layouts):
+            wanted = " or ".join(_LAYOUTS[layout] for layout in layouts) or "a batch [n, ...] with two axes or more"
+            raise ValueError(f"`{name}` takes {wanted}, not shape {tuple(x.shape)}; reshape `x`")
+        return fn(random.checked(key).to(x.device), x)
 
     return apply
 
 
-def check_share(name: str, value: Scalar) -> None:
-    _checks.within(name, value, 0)
-    _checks.within(f"1 - {name}", 1 - value, 0)
+def in_floats(name: str, fn: Augmentation, *layouts: int) -> Augmentation:
+    """As `checked`, computed in float32 or wider. Floats keep their dtype, and integers become float32."""
+
+    def apply(key: Key, x: Tensor) -> Tensor:
+        x = x if x.is_floating_point() else x.float()
+        return fn(key, widen(x)).to(x.dtype)
+
+    return checked(name, apply, *layouts)
 
 
 def draw(key: Key, x: Tensor, low: Scalar = 0.0, high: Scalar = 1.0) -> Tensor:
     """A uniform number for each row, shaped to broadcast against `x`."""
-    dtype = x.dtype if x.is_floating_point() and x.dtype.itemsize >= 4 else torch.float32
-    key = random.checked(key).to(x.device)
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     return random.uniform(key, (len(x), *[1] * (x.ndim - 1)), low=low, high=high, dtype=dtype)
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
 from fnunsup.data.augment import _batch
-from fnunsup.data.augment._batch import IMAGES, draw
-from fnunsup.data.augment.combining import Augmentation, sometimes
+from fnunsup.data.augment._batch import IMAGES, Augmentation, draw
+from fnunsup.data.augment.combining import sometimes
 from fnunsup.random import Key
 
 
@@ -22,7 +22,7 @@ def color_jitter(
     Grey images have no saturation or hue.
     """
     for name, strength in ("brightness", brightness), ("contrast", contrast), ("saturation", saturation), ("hue", hue):
-        _batch.check_share(name, strength)
+        _checks.share(name, strength)
 
     def apply(key: Key, x: Tensor) -> Tensor:
         _check_range(x)

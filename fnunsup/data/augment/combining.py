@@ -1,17 +1,16 @@
 """Augmentations made of augmentations."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnunsup import random
+from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
 from fnunsup.data.augment import _batch
+from fnunsup.data.augment._batch import Augmentation
 from fnunsup.random import Key
-
-Augmentation: TypeAlias = Callable[[Key, Tensor], Tensor]
 
 
 def compose(*augmentations: Augmentation) -> Augmentation:
@@ -29,24 +28,36 @@ def compose(*augmentations: Augmentation) -> Augmentation:
 
 def sometimes(rate: Scalar, augmentation: Augmentation) -> Augmentation:
     """Change each row with probability `rate`, and leave the others as they are."""
-    _batch.check_share("rate", rate)
+    _checks.share("rate", rate)
     check(augmentation)
 
     def apply(key: Key, x: Tensor) -> Tensor:
-        x = _batch.checked("sometimes", x)
         choice_key, own_key = random.split(key)
         changed = augmentation(own_key, x)
         if changed.shape != x.shape:
             raise ValueError(f"`augmentation` must keep the shape {tuple(x.shape)}, but gave {tuple(changed.shape)}")
         return torch.where(_batch.draw(choice_key, x) < rate, changed, x)
 
-    return apply
+    return _batch.checked("sometimes", apply)
 
 
 def check(augmentation: Augmentation, name: str = "an augmentation") -> None:
-    """Refuse what is no function, and a factory that was passed without being called."""
-    ours = str(getattr(augmentation, "__module__", "")).startswith("fnunsup.data.augment")
-    if not callable(augmentation) or (ours and "<locals>" not in augmentation.__qualname__):
+    """Refuse what is no function of two arguments, and a factory that was passed without being called."""
+    if not callable(augmentation) or _is_factory(augmentation) or not _takes_two_arguments(augmentation):
         raise TypeError(
             f"{name} must be a function of (key, x), like the result of augment.flip(), not {augmentation!r}"
         )
+
+
+def _is_factory(fn: Any) -> bool:
+    return str(getattr(fn, "__module__", "")).startswith("fnunsup.data.augment") and "<locals>" not in fn.__qualname__
+
+
+def _takes_two_arguments(fn: Any) -> bool:
+    try:
+        inspect.signature(getattr(fn, "forward", fn), follow_wrapped=False).bind("key", "x")
+    except TypeError:
+        return False
+    except ValueError:  # a builtin has no signature
+        pass
+    return True

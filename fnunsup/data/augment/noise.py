@@ -5,19 +5,18 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, cast
 from fnunsup.data.augment import _batch
-from fnunsup.data.augment.combining import Augmentation
+from fnunsup.data.augment._batch import Augmentation
 from fnunsup.random import Key
 
 
 def mask(rate: Scalar, *, value: Scalar = 0) -> Augmentation:
     """Replace each element by `value` with probability `rate`. The rest is not rescaled, and tokens stay integers."""
-    _batch.check_share("rate", rate)
+    _checks.share("rate", rate)
 
     def apply(key: Key, x: Tensor) -> Tensor:
-        x = _batch.checked("mask", x)
-        return _batch.filled(random.bernoulli(random.checked(key).to(x.device), rate, x.shape), value, x)
+        return _batch.filled(random.bernoulli(key, rate, x.shape), value, x)
 
-    return apply
+    return _batch.checked("mask", apply)
 
 
 def jitter(std: Scalar) -> Augmentation:

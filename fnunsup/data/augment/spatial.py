@@ -6,8 +6,8 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, cast
 from fnunsup.data.augment import _batch
-from fnunsup.data.augment._batch import IMAGES, SIGNALS, draw, positions
-from fnunsup.data.augment.combining import Augmentation, sometimes
+from fnunsup.data.augment._batch import IMAGES, SIGNALS, Augmentation, draw, positions
+from fnunsup.data.augment.combining import sometimes
 from fnunsup.random import Key
 
 
@@ -27,7 +27,8 @@ def crop_resize(strength: Scalar = 0.5, *, aspect: Scalar = 4 / 3) -> Augmentati
             return _stretched(first_key, x, 2, area)
         # Beyond a ratio of 1 / area, the longer side would not fit.
         ratio = (1 / area).clamp(max=cast(aspect, x)) ** draw(aspect_key, x, -1, 1)
-        return _stretched(second_key, _stretched(first_key, x, 2, (area / ratio).sqrt()), 3, (area * ratio).sqrt())
+        x = _stretched(first_key, x, 2, (area / ratio).sqrt())
+        return _stretched(second_key, x, 3, (area * ratio).sqrt())
 
     return _batch.in_floats("crop_resize", apply, SIGNALS, IMAGES)
 
@@ -65,19 +66,18 @@ def blur(sigma: Scalar = 1.0) -> Augmentation:
 
 def cutout(size: Scalar = 0.5, *, value: Scalar = 0) -> Augmentation:
     """Fill a box, or a span of a signal, with `value` in all channels. `size` is its share of each side."""
-    _batch.check_share("size", size)
+    _checks.share("size", size)
 
     def apply(key: Key, x: Tensor) -> Tensor:
-        x = _batch.checked("cutout", x, SIGNALS, IMAGES)
         share = torch.as_tensor(size, dtype=torch.float32, device=x.device)
         hidden = torch.ones((), dtype=torch.bool, device=x.device)
-        for axis, own_key in enumerate(random.split(key, x.ndim - 2).to(x.device), start=2):
+        for axis, own_key in enumerate(random.split(key, x.ndim - 2), start=2):
             length = (share * x.shape[axis]).round().long()
             start = random.randint(own_key, (len(x), *[1] * (x.ndim - 1)), 0, x.shape[axis] - length + 1)
             hidden = hidden & (positions(x, axis) >= start) & (positions(x, axis) < start + length)
         return _batch.filled(hidden, value, x)
 
-    return apply
+    return _batch.checked("cutout", apply, SIGNALS, IMAGES)
 
 
 def _stretched(key: Key, x: Tensor, axis: int, share: Tensor) -> Tensor:
@@ -86,5 +86,5 @@ def _stretched(key: Key, x: Tensor, axis: int, share: Tensor) -> Tensor:
     start = draw(key, x) * (1 - share) * side
     source = (start + share * (positions(x, axis) + 0.5) - 0.5).clamp(0, side - 1)
     before = source.detach().long()
-    neighbours = [x.gather(axis, index.expand_as(x)) for index in (before, (before + 1).clamp(max=side - 1))]
-    return torch.lerp(neighbours[0], neighbours[1], source - before)
+    after = (before + 1).clamp(max=side - 1)
+    return torch.lerp(x.gather(axis, before.expand_as(x)), x.gather(axis, after.expand_as(x)), source - before)
