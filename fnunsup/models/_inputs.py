@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import value_range
-from fnunsup.data.augment.combining import Augmentation, check
+from fnunsup.data.augment import Augmentation
+from fnunsup.data.augment.combining import check
 from fnunsup.objectives._arguments import unit_range
 from fnunsup.random import Key
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fnunsup import _checks, _shards, nn, optim, random
 from fnunsup._numerics import widen
-from fnunsup.data.augment.combining import Augmentation, check
+from fnunsup.data.augment import Augmentation
+from fnunsup.data.augment.combining import check
 from fnunsup.models._algorithms import with_average
 from fnunsup.models._encoders import Model, Networks, Params, checked_encoder, on_features
 from fnunsup.models._inputs import (

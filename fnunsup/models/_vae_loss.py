@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fnunsup import _checks, objectives, random
 from fnunsup._numerics import Scalar, cast, row_blocks, value_range, widen
-from fnunsup.data.augment.combining import Augmentation
+from fnunsup.data.augment import Augmentation
 from fnunsup.models import _conditioning
 from fnunsup.models._inputs import (
     augmented,

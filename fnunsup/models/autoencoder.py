@@ -12,7 +12,7 @@ from torch import Tensor
 from fnunsup import _checks, nn, objectives, optim, random
 from fnunsup._numerics import Scalar, cast
 from fnunsup.data.arrays import as_array
-from fnunsup.data.augment.combining import Augmentation
+from fnunsup.data.augment import Augmentation
 from fnunsup.models._algorithms import with_check
 from fnunsup.models._autoencoder_nets import (
     Model,

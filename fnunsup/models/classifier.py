@@ -15,7 +15,7 @@ from fnunsup import _checks, _describe, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast, sum_by, widen
 from fnunsup.data import as_tensors
 from fnunsup.data.arrays import as_array
-from fnunsup.data.augment.combining import Augmentation
+from fnunsup.data.augment import Augmentation
 from fnunsup.models._encoders import ROWS_AT_ONCE, check_model, checked_encoder, on_features
 from fnunsup.models._inputs import (
     augmented,

@@ -19,7 +19,7 @@ from torch import Tensor
 from fnunsup import _checks, _shards, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast
 from fnunsup.data.arrays import as_array
-from fnunsup.data.augment.combining import Augmentation
+from fnunsup.data.augment import Augmentation
 from fnunsup.models import autoencoder, kmeans
 from fnunsup.models._autoencoder_nets import check_data
 from fnunsup.models._inputs import (

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fnunsup import _checks, nn, optim, random
 from fnunsup.data.arrays import as_array
-from fnunsup.data.augment.combining import Augmentation
+from fnunsup.data.augment import Augmentation
 from fnunsup.models import _patches
 from fnunsup.models._inputs import (
     augmented,

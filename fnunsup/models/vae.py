@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, optim
 from fnunsup._numerics import Scalar
-from fnunsup.data.augment.combining import Augmentation
+from fnunsup.data.augment import Augmentation
 from fnunsup.models import _conditioning
 from fnunsup.models._algorithms import with_check
 from fnunsup.models._inputs import check_augmentations, scaled
