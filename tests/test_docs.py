@@ -22,6 +22,7 @@ MODULES = ["fnunsup", *(module.name for module in pkgutil.walk_packages(fnunsup.
 MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = MARKDOWN + NOTEBOOKS
+RUN_ELSEWHERE = ["first-jobs.md", "CONTRIBUTING.md"]  # by test_jobs.py, and by a test below
 
 
 def blocks(page):
@@ -50,7 +51,9 @@ def test_docstring_examples():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples(p) and p.name not in RUN_ELSEWHERE], ids=lambda page: page.name
+)
 def test_page_examples(page, tmp_path):
     (tmp_path / "example.py").write_text(examples(page))
     env = os.environ | {"FNUNSUP_QUICK": "1", "PYTHONPATH": str(ROOT)}

@@ -1,6 +1,7 @@
-"""Three everyday jobs, each a short script of public calls."""
+"""Three everyday jobs, each a short program of public calls, and the script for the second."""
 
 import re
+import runpy
 
 import pandas
 import pytest
@@ -8,19 +9,42 @@ import pytest
 import fnunsup as fu
 from tests.helpers import ROOT, blobs, run_script
 
+JOBS = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/first-jobs.md").read_text())
 
-@pytest.mark.parametrize("name", ["own_objective.py", "cluster_csv.py", "own_module.py"])
-def test_a_job_takes_under_30_lines_and_no_private_name(name):
-    source = (ROOT / "scripts" / name).read_text()
-    assert len([line for line in source.splitlines() if line]) < 30
-    assert re.findall(r"\b_[a-z]\w*", source) == []
+
+@pytest.fixture
+def run_job(tmp_path, monkeypatch):
+    """Run one job alone, and give its variables."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(index):
+        (tmp_path / "job.py").write_text(JOBS[index])
+        return runpy.run_path("job.py")
+
+    return run
+
+
+def test_each_job_takes_under_30_lines_and_no_private_name():
+    assert [len(job.splitlines()) < 30 for job in JOBS] == [True] * 3
+    assert re.findall(r"\b_[a-z]\w*", "".join(JOBS)) == []
 
 
 @pytest.mark.slow
-def test_a_robust_objective_beats_the_squared_error(tmp_path):
-    quick, errors = run_script("own_objective.py", tmp_path, "--quick"), run_script("own_objective.py", tmp_path)
-    assert all(errors[scale] < quick[scale] for scale in errors)
-    assert errors["scale=1"] < 0.85 * errors["scale=100"]
+def test_a_robust_objective_beats_the_squared_error(run_job):
+    assert run_job(0)["gains"].set_index("scale").high[1] < -0.2
+
+
+@pytest.mark.slow
+def test_the_wines_fall_into_their_three_cultivars(run_job):
+    job = run_job(1)
+    assert job["k"] == 3
+    assert fu.metrics.adjusted_rand(job["stable"].labels, job["load_wine"]().target) > 0.85
+
+
+@pytest.mark.slow
+def test_pretraining_beats_pixels_and_the_untrained_module(run_job):
+    accuracy = run_job(2)["accuracy"]
+    assert accuracy["pretrained"] > max(accuracy["pixels"], accuracy["untrained"]) + 0.02
 
 
 @pytest.mark.slow
@@ -34,10 +58,3 @@ def test_a_csv_with_names_gaps_and_mixed_units_is_clustered(tmp_path):
     clusters = pandas.read_csv(tmp_path / "clusters.csv", index_col="row")["cluster"]
     assert clusters.index[clusters.isna()].tolist() == [4]
     assert fu.metrics.adjusted_rand(clusters.dropna(), pandas.Series(labels).drop(4)) == 1
-
-
-@pytest.mark.slow
-def test_a_module_is_pretrained_and_probed(tmp_path):
-    accuracies = run_script("own_module.py", tmp_path, "--quick")
-    assert min(accuracies.values()) > 0.6
-    assert accuracies["pretrained"] != accuracies["untrained"]

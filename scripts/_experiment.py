@@ -1,0 +1,37 @@
+"""What the experiment scripts share: their usual options, and the file of metrics."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+DATA = Path(os.environ.get("FNUNSUP_DATA", "data"))  # the published data sets that docs/results.md lists
+
+
+def make_parser(description, *, quick, fashion_mnist=False):
+    """A parser with `--out`, `--quick`, whose help is `quick`, and for Fashion-MNIST `--data`."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help=f"a trial run: {quick}")
+    out = f"out/{Path(sys.argv[0]).stem}"
+    parser.add_argument("--out", type=made_folder, default=out, help="folder for the results (default: %(default)s)")
+    if fashion_mnist:
+        parser.add_argument("--data", type=Path, help="folder of the IDX files (default: Debian's, or a download)")
+    return parser
+
+
+def made_folder(path):
+    """Made at once, so that a wrong path fails before the training and not after it."""
+    Path(path).mkdir(parents=True, exist_ok=True)
+    return Path(path)
+
+
+def write_metrics(out, metrics):
+    print(f"Writing the results to {out}")
+    (out / "metrics.json").write_text(json.dumps(metrics, indent=2))
+
+
+def print_metrics(metrics):
+    width = max(map(len, metrics))
+    for name, value in metrics.items():
+        print(f"{name:{width}}  {value:.5g}")
