@@ -1,19 +1,12 @@
 """A β-VAE ablation on handwritten digits: 3 values of β × 2 learning rates × 16 seeds, as one compiled sweep."""
 
-import argparse
-import json
-from pathlib import Path
-
 import matplotlib.pyplot as plt
+from _experiment import make_parser, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import vae
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="a few seeds and steps, not compiled")
-parser.add_argument("--out", type=Path, default=Path("out/beta_vae"), help="folder for the figures and metrics.json")
-args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
+args = make_parser(__doc__, quick="a few seeds and steps, not compiled").parse_args()
 
 x = fu.data.digits().x
 model = vae.mlp(64, hidden=[128], latent=8)
@@ -36,7 +29,7 @@ means = {
     for metric in metrics
     for row in runs.summary(metric).itertuples()
 }
-(args.out / "metrics.json").write_text(json.dumps(means, indent=2))
+write_metrics(args.out, means)
 
 figure, axes = plt.subplots(1, 3, figsize=(14, 4.2), layout="constrained")
 for ax, metric in zip(axes, metrics, strict=True):
@@ -51,11 +44,10 @@ figure.legend(
 )
 figure.savefig(args.out / "curves.png", dpi=110)
 
-figure, axes = plt.subplots(1, 3, figsize=(12, 4.4), layout="constrained")
+figure, axes = plt.subplots(1, 3, figsize=(12, 4.4), layout="constrained", gridspec_kw={"wspace": 0.08})
 for ax, beta in zip(axes, grid["beta"], strict=True):
     best = runs.select(beta=beta).best("val/elbo", "max")
     fu.plot.images(vae.sample(model, best.params, fu.random.key(0), 64).view(-1, 8, 8), columns=8, ax=ax)
     ax.set_title(f"β = {beta}: KL {best.final('val/kl'):.1f} nats")
 figure.suptitle("Samples from the prior, by the best run of each β")
 figure.savefig(args.out / "samples.png", dpi=110)
-print(f"Figures and metrics.json are in {args.out}")

@@ -3,15 +3,12 @@
 A seed draws a sample of the images, which all methods share, and is also each method's key.
 """
 
-import argparse
-import json
-from pathlib import Path
-
 import matplotlib.pyplot as plt
-import pandas
+import pandas as pd
+from _experiment import make_parser, write_metrics
 
 import fnunsup as fu
-from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
+from fnunsup.metrics import continuity, nearest_neighbors, trustworthiness
 from fnunsup.models import (
     factor_analysis,
     ica,
@@ -26,13 +23,8 @@ from fnunsup.models import (
     tsne,
 )
 from fnunsup.plot import COLORS
-from fnunsup.plot.embeddings import embedding
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="2 seeds of 100 images, in place of 5 of 500")
-parser.add_argument("--out", type=Path, default=Path("out/projections"), help="folder for the figures and metrics.json")
-args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
+args = make_parser(__doc__, quick="2 seeds of 100 images, in place of 5 of 500").parse_args()
 seeds, rows = (2, 100) if args.quick else (5, 500)
 
 distances = fu.metrics.pairwise_distances
@@ -71,7 +63,7 @@ for seed in range(seeds):
             continue
         records.append({"method": name} | {score: float(fn(x, y, labels).mean()) for score, fn in SCORES.items()})
         if not ax.has_data():
-            legend = embedding(y, labels, ax=ax).get_legend()
+            legend = fu.plot.embedding(y, labels, ax=ax).get_legend()
             legend.set_visible(False)
             ax.set_title(f"{name} (seed {seed})")
 for ax in panels.flat[len(METHODS) :]:
@@ -81,7 +73,7 @@ maps.savefig(args.out / "maps.png", dpi=90)
 
 metrics, table = {f"{name}/failed": count for name, count in failed.items()}, {}
 figure, axes = plt.subplots(1, len(SCORES), figsize=(13, 4.5), sharey=True, layout="constrained")
-for name, own in pandas.DataFrame(records).groupby("method", sort=False):
+for name, own in pd.DataFrame(records).groupby("method", sort=False):
     for ax, score in zip(axes, SCORES, strict=True):
         mean, low, high = fu.stats.mean(own[score])
         metrics |= {f"{name}/{score}": mean, f"{name}/{score}/low": low, f"{name}/{score}/high": high}
@@ -91,6 +83,5 @@ for name, own in pandas.DataFrame(records).groupby("method", sort=False):
 axes[0].invert_yaxis()
 figure.suptitle(f"{rows} digits in two dimensions: means and 95% intervals over {seeds} seeds")
 figure.savefig(args.out / "scores.png", dpi=110)
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
-print(pandas.DataFrame(table).T.to_string())
-print(f"Figures and metrics.json are in {args.out}")
+print(pd.DataFrame(table).T.to_string())
+write_metrics(args.out, metrics)

@@ -1,26 +1,20 @@
 """Pretrain a small CNN on Fashion-MNIST without labels, and probe its features beside pixels and the untrained CNN."""
 
-import argparse
 import functools
-import json
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+from _experiment import make_parser, print_metrics, write_metrics
 
 import fnunsup as fu
 from fnunsup import nn
 from fnunsup.data import augment
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = make_parser(__doc__, quick="a few steps and images", fashion_mnist=True)
 parser.add_argument("--method", default="simclr", choices=["simclr", "moco", "byol", "vicreg", "barlow_twins"])
 parser.add_argument("--steps", type=int, default=2000, help="training steps, of 128 images each")
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--data", type=Path, help="folder of the IDX files; by default Debian's package, or a download")
-parser.add_argument("--quick", action="store_true", help="a few steps and images")
-parser.add_argument("--out", type=Path, default=Path("out/contrastive"), help="folder for the figures and metrics.json")
 args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
 
 train, test = fu.data.fashion_mnist(args.data)
 steps, counts, repeats = args.steps, [60, 600, 6000, 60000], 3
@@ -61,13 +55,12 @@ curves = {
     "uncalibrated": label_curve(lambda x: method.encode(model, start, x)),
     "pixel": label_curve(lambda x: x, standardize=False),  # pixels share a unit, and the corners barely vary
 }
-metrics = {
-    f"{name}_accuracy{suffix}": float(curve.set_index("labels").accuracy[labels])
-    for name, curve in curves.items()
-    for suffix, labels in [("", len(train.x)), *((f"_{count}", count) for count in counts[:-1] or counts)]
-}
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
-print(json.dumps(metrics, indent=2))
+metrics = {}
+for name, curve in curves.items():
+    metrics[f"{name}_accuracy"] = curve.accuracy.iloc[-1]  # with all the labels
+    metrics |= {f"{name}_accuracy_{row.labels}": row.accuracy for row in curve.itertuples()}
+print_metrics(metrics)
+write_metrics(args.out, metrics)
 
 names = [f"CNN after {args.method}", "untrained CNN", "untrained CNN, batch norm not calibrated", "pixels"]
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.4), layout="constrained")
@@ -81,4 +74,3 @@ images = train.x[:10]
 ax = fu.plot.images(torch.cat([images, *(view(key, images) for key in fu.random.split(view_key, 3))]))
 ax.set_title("Training images (top row), and three views of each")
 ax.figure.savefig(args.out / "views.png", dpi=110, bbox_inches="tight")
-print(f"Figures and metrics.json are in {args.out}")

@@ -4,24 +4,16 @@ The networks see evened 14 × 14 images, and their noise swaps an image for a si
 Every method is fitted on the training images without their labels, and scored on the test images.
 """
 
-import argparse
-import json
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
+from _experiment import make_parser, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import autoencoder, dec, kmeans
 from fnunsup.plot import COLORS
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", type=Path, help="a folder with Fashion-MNIST's IDX files (default: found or downloaded)")
-parser.add_argument("--quick", action="store_true", help="a few images and steps")
-parser.add_argument("--out", type=Path, default=Path("out/deep_clustering"), help="folder for figures and metrics.json")
-args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
+args = make_parser(__doc__, quick="a few images and steps", fashion_mnist=True).parse_args()
 K = 10
 seeds, steps, rows = (2, 20, 1000) if args.quick else (3, 1000, None)
 train, test = (fu.tree.take(part, slice(rows)) for part in fu.data.fashion_mnist(args.data))
@@ -71,20 +63,19 @@ scores = pd.DataFrame(
         for name, measure in measures.items()
     }
 )
-(args.out / "metrics.json").write_text(json.dumps(scores.mean().to_dict(), indent=2))
 print(scores.T.add_prefix("seed ").assign(mean=scores.mean()).round(3))
+write_metrics(args.out, scores.mean().to_dict())
 
 figure, axes = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
 for ax, name, label in zip(axes, measures, ["accuracy", "NMI"], strict=True):
     own, names = scores[[prefix + name for prefix in methods]], [title for title, _ in methods.values()]
     dots = ax.plot(names, own.T.to_numpy(), "o", color=COLORS[0], alpha=0.6)
     means = ax.plot(names, own.mean().to_numpy(), "_", color=COLORS[3], markersize=30, markeredgewidth=2)
-    ax.legend([dots[0], means[0]], ["one seed", "mean"], loc="lower right", markerscale=0.7)
     ax.set(ylabel=f"{label} on the test images", xmargin=0.15)
+figure.legend([dots[0], means[0]], ["one seed", "mean"], loc="outside right upper", markerscale=0.7)
 figure.savefig(args.out / "scores.png", dpi=110)
 
 likeliest = dec.probabilities(model, runs[0].params, x_test).topk(12, dim=0).indices.T
 ax = fu.plot.images(test.x[likeliest.flatten()], columns=12)
 ax.set_title("DEC, seed 0: a row of the likeliest test images for each cluster")
 ax.figure.savefig(args.out / "clusters.png", dpi=130)
-print(f"Figures and metrics.json are in {args.out}")

@@ -1,21 +1,14 @@
 """A class-conditional U-Net on 8 × 8 handwritten digits, under three samplers and guidance, beside two baselines."""
 
-import argparse
-import json
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import torch
+from _experiment import make_parser, write_metrics
 from sklearn.svm import SVC
 
 import fnunsup as fu
 from fnunsup.models import diffusion
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="a tiny net and a few steps")
-parser.add_argument("--out", type=Path, default=Path("out/diffusion_digits"), help="folder for the results")
-args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
+args = make_parser(__doc__, quick="a tiny net and a few steps").parse_args()
 
 split_key, fit_key, sample_key = fu.random.split(fu.random.key(0), 3)
 x, y = fu.tree.take(fu.data.digits(), fu.random.permutation(split_key, 1797))
@@ -46,16 +39,23 @@ sets = {
     **{sampler: sample(sampler=sampler) for sampler in ("dpm_solver", "ddim", "ddpm")},
     "guidance_2": sample(guidance=2),
 }
+titles = {
+    "training_rows": "Training images",
+    "gaussian": "A Gaussian for each digit",
+    "dpm_solver": "DPM-Solver",
+    "ddim": "DDIM",
+    "ddpm": "DDPM",
+    "guidance_2": "DPM-Solver, guidance 2",
+}
 
 judge, metrics = SVC().fit(x, y), {}
-figure, axes = plt.subplots(2, 3, figsize=(12, 6.6), layout="constrained")
+figure, axes = plt.subplots(2, 3, figsize=(12.6, 6.4), layout="constrained", gridspec_kw={"wspace": 0.08})
 for ax, (name, images) in zip(axes.flat, sets.items(), strict=True):
     support = fu.metrics.precision_recall(test_x, images)
     row = {"accuracy": judge.score(images, labels), "precision": support.precision, "recall": support.recall}
     metrics |= {f"{name}/{measure}": float(value) for measure, value in row.items()}
     print(f"{name:14}", *(f"{measure} {value:.3f}" for measure, value in row.items()), sep="  ")
     by_digit = torch.stack([images[labels == digit][:7] for digit in range(10)], 1)
-    fu.plot.images(by_digit.reshape(-1, 8, 8), ax=ax).set_title(name.replace("_", " "))
+    fu.plot.images(by_digit.reshape(-1, 8, 8), ax=ax).set_title(titles[name])
 figure.savefig(args.out / "samples.png", dpi=100)
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
-print(f"The figure and metrics.json are in {args.out}")
+write_metrics(args.out, metrics)

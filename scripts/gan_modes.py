@@ -1,27 +1,21 @@
 """How often each GAN loss drops modes of a ring of 8 Gaussians, over 32 seeds; then the best recipe on 32 new seeds."""
 
-import argparse
-import json
 import math
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
+from _experiment import make_parser, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import gan
-from fnunsup.objectives.adversarial import LOSSES
 from fnunsup.plot import COLORS
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="two seeds and a few steps, not compiled")
-parser.add_argument("--out", type=Path, default=Path("out/gan_modes"), help="folder for the figures and metrics.json")
-args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
+args = make_parser(__doc__, quick="two seeds and a few steps, not compiled").parse_args()
 seeds, steps = (2, 2) if args.quick else (32, 2500)
 
 RADIUS, STD = 2, 0.02
+LOSSES = ["non_saturating", "minimax", "hinge", "wasserstein"]
 RECIPES = {  # the loss, and the weights of R1 and of the gradient penalty
     "minimax": ("minimax", 0, 0),
     "non_saturating": ("non_saturating", 0, 0),
@@ -80,7 +74,7 @@ means = {name: rows.mean().to_dict() for name, (rows, _) in results.items()} | b
 print(pd.DataFrame.from_dict(means, orient="index").astype(float).round(3).to_string(na_rep=""))
 print(f"The row 'best' is {best} on {seeds} new seeds.")
 metrics = {f"{name}_{measure}": float(value) for name, row in means.items() for measure, value in row.items()}
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
+write_metrics(args.out, metrics)
 
 titles = {recipe: recipe for recipe in RECIPES} | {"best": f"{best}, new seeds"}
 figure, axes = plt.subplots(2, 4, figsize=(13, 7), layout="constrained", sharex=True, sharey=True)
@@ -97,10 +91,10 @@ figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained"
 for place, (rows, _) in enumerate(results.values()):
     for ax, measure in (left, "modes"), (right, "quality"):
         ax.scatter(rows[measure], place + torch.linspace(-0.3, 0.3, seeds), s=10, color=COLORS[0])
+        ax.axhline(place + 0.5, color="0.85", linewidth=0.8)
 left.set(yticks=range(len(titles)), yticklabels=list(titles.values()), xlabel="modes covered", xlim=(-0.3, 8.3))
-left.invert_yaxis()
+left.set_ylim(len(titles) - 0.5, -0.5)
 right.axvline(0.8, color=COLORS[3], linestyle="--")
 right.set(xlabel="share of samples within 3σ of a mode (dashed: the 0.8 needed)", xlim=(-0.02, 1.02))
 figure.suptitle("One dot for each seed")
 figure.savefig(args.out / "coverage.png", dpi=110)
-print(f"Figures and metrics.json are in {args.out}")

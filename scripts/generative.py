@@ -1,25 +1,19 @@
 """A conditional VAE, GAN and latent diffusion on Fashion-MNIST, against a Gaussian per class and real images."""
 
-import argparse
-import json
 import time
 from functools import partial
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
+from _experiment import make_parser, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import autoencoder, classifier, diffusion, gan, gmm, latent_diffusion, vae
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="a few rows and steps")
+parser = make_parser(__doc__, quick="a few rows and steps", fashion_mnist=True)
 parser.add_argument("--validate", action="store_true", help="judge on spare training images, to choose settings")
-parser.add_argument("--data", type=Path, help="folder of the Fashion-MNIST files")
-parser.add_argument("--out", type=Path, default=Path("out/generative"), help="folder for the figures and metrics.json")
 args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
 
 everything, test = (fu.data.Dataset(x.flatten(1), y) for x, y in fu.data.fashion_mnist(args.data))
 n = 200 if args.quick else 5000 if args.validate else 10_000  # rows in each set that is compared
@@ -135,14 +129,14 @@ print(table.map(lambda value: f"{value:.4g}" if isinstance(value, float) else va
 metrics = {f"{name}_{measure}": value for name, row in rows.items() for measure, value in row.items()}
 metrics["features"] = scores.features
 metrics["classifier_accuracy"] = (classifier.predict(judge, judge_params, real.x) == real.y).double().mean().item()
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
+write_metrics(args.out, metrics)
 
 titles = {"gaussian": "Gaussian", "vae": "VAE", "gan": "GAN", "diffusion": "Latent diffusion", "real": "Real"}
-figure, axes = plt.subplots(1, 5, figsize=(15, 5.4), layout="constrained")
+figure, axes = plt.subplots(1, 5, figsize=(16, 5.4), layout="constrained", gridspec_kw={"wspace": 0.08})
 for ax, (name, (x, y)) in zip(axes, drawn.items(), strict=True):
     first = torch.cat([x[y == label][:6] for label in range(10)])
     fu.plot.images(first.view(-1, 28, 28), columns=6, ax=ax).set_title(titles[name])
-figure.suptitle("The first six samples of each class")
+figure.suptitle("The first six samples of each class, a class in each row")
 figure.savefig(args.out / "samples.png", dpi=130)
 
 figure, axes = plt.subplots(3, 2, figsize=(13, 10), layout="constrained", gridspec_kw={"hspace": 0.08})
@@ -152,4 +146,3 @@ for ax, (name, (x, _)) in zip(axes.flat, drawn.items(), strict=False):
 axes[-1, -1].set_axis_off()
 figure.suptitle(f"Of {len(pictures[1])} samples, those most like copies of a training image")
 figure.savefig(args.out / "nearest.png", dpi=110)
-print(f"Figures and metrics.json are in {args.out}")

@@ -1,32 +1,27 @@
 """Biclusters of the leukaemia data of Golub et al. (1999), as reordered heat maps beside the known classes."""
 
-import argparse
-import json
-import os
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from sklearn.metrics import adjusted_rand_score, roc_auc_score
+from _experiment import DATA, make_parser, print_metrics, write_metrics
+from sklearn.metrics import roc_auc_score
 
 import fnunsup as fu
 from fnunsup.models import fabia, spectral_biclustering
-from fnunsup.plot.heat_maps import biclusters, heat_map
+from fnunsup.plot import biclusters, heat_map
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = make_parser(__doc__, quick="only the 300 genes that vary most")
 parser.add_argument(
     "--data",
     type=Path,
-    default=os.environ.get("FNUNSUP_DATA"),
+    default=DATA,
     help="a CSV of genes by samples named like ALL_1, or a folder with tables/golub.csv (default: $FNUNSUP_DATA)",
 )
-parser.add_argument("--quick", action="store_true", help="only the 300 genes that vary most")
-parser.add_argument("--out", type=Path, default=Path("out/golub"), help="folder for the figure and metrics.json")
 args = parser.parse_args()
-path = args.data / "tables" / "golub.csv" if args.data and args.data.is_dir() else args.data
-if path is None or not path.is_file():
-    parser.error(f"no data at {path or '$FNUNSUP_DATA'}; pass the matrix `golub` of Bioconductor's multtest as --data")
-args.out.mkdir(parents=True, exist_ok=True)
+path = args.data / "tables" / "golub.csv" if args.data.is_dir() else args.data
+if not path.is_file():
+    parser.error(f"no data at {path}; pass the matrix `golub` of Bioconductor's multtest as --data")
 
 table = pd.read_csv(path, index_col=0)
 classes = table.columns.str.split("_").str[0]  # only for judging: neither method sees them
@@ -43,7 +38,7 @@ crossed = pd.crosstab(classes, checkerboard.column_labels.numpy(), rownames=["cl
 print(crossed)
 metrics = {
     "genes": len(x),
-    "spectral/ari": adjusted_rand_score(classes, checkerboard.column_labels),
+    "spectral/ari": float(fu.metrics.adjusted_rand(classes, checkerboard.column_labels)),
     "spectral/purity": crossed.max().sum() / len(classes),
 }
 
@@ -62,6 +57,5 @@ for i, ax in enumerate(axes[1:]):
         heat_map(centered, row_order=genes, column_order=scores[:, i].argsort(), ax=ax, **options)
     ax.set(xlabel="samples, by score", ylabel="its genes, by loading")
 figure.savefig(args.out / "heat_map.png", dpi=100)
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
-print(*(f"{name}: {value:.4g}" for name, value in metrics.items()), sep="\n")
-print(f"The figure and metrics.json are in {args.out}")
+print_metrics(metrics)
+write_metrics(args.out, metrics)

@@ -1,19 +1,14 @@
-"""Watch a sweep as it trains: run this, then `tensorboard --logdir out/tensorboard`. It needs tensorboard."""
+"""Watch a sweep as it trains: install tensorboard, run this, then `tensorboard --logdir out/log_to_tensorboard`."""
 
-import argparse
 import functools
-import json
-from pathlib import Path
 
+from _experiment import make_parser, write_metrics
 from torch.utils.tensorboard import SummaryWriter
 
 import fnunsup as fu
 from fnunsup.models import vae
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="a few steps")
-parser.add_argument("--out", type=Path, default=Path("out/tensorboard"), help="folder for the logs and metrics.json")
-args = parser.parse_args()
+args = make_parser(__doc__, quick="a few steps").parse_args()
 
 
 def name(config):
@@ -40,4 +35,4 @@ length = {"steps": 20, "every": 10} if args.quick else {"steps": 2000}
 runs = fu.sweep(
     experiment, x[:1500], held_out=x[1500:], seeds=2, grid={"beta": [1, 4]}, batch_size=64, callback=log, **length
 )
-(args.out / "metrics.json").write_text(json.dumps({name(run.config): run.final("val/elbo") for run in runs}, indent=2))
+write_metrics(args.out, {name(run.config): run.final("val/elbo") for run in runs})

@@ -1,21 +1,13 @@
 """Fill in the hidden 75% of Fashion-MNIST's 4 × 4 patches with masked autoencoders trained at three mask rates."""
 
-import argparse
-import json
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import torch
+from _experiment import make_parser, print_metrics, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import mae
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", type=Path, help="a folder with Fashion-MNIST's IDX files (default: found or downloaded)")
-parser.add_argument("--quick", action="store_true", help="a few images and steps")
-parser.add_argument("--out", type=Path, default=Path("out/masked_images"), help="folder for figures and metrics.json")
-args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
+args = make_parser(__doc__, quick="a few images and steps", fashion_mnist=True).parse_args()
 RATE, RATES = 0.75, [0.5, 0.75, 0.9]
 steps, rows = (10, 100) if args.quick else (1000, 500)
 
@@ -51,8 +43,8 @@ guesses["masked"] = guesses[f"rate={RATE}/masked"]
 guesses["linear"] = linear_guesses(test, hidden)
 guesses["mean_image"] = train.mean(0).expand_as(test)
 metrics = {f"{name}_mse": fu.objectives.masked_mse(x, test, hidden).mean().item() for name, x in guesses.items()}
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
-print(json.dumps(metrics, indent=2))
+print_metrics(metrics)
+write_metrics(args.out, metrics)
 
 shown = {
     "Test images": test,
@@ -70,4 +62,3 @@ ax = fu.plot.curves(runs, "val/loss")
 ax.set(ylabel="mean squared error of hidden pixels", title=f"Validation images, {RATE:.0%} hidden")
 ax.get_legend().set_title("share hidden in training")
 ax.figure.savefig(args.out / "rates.png", dpi=110)
-print(f"Figures and metrics.json are in {args.out}")

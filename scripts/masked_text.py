@@ -1,37 +1,32 @@
 """Fill in hidden characters of a text with a masked-token model, against counts of the two neighbouring characters."""
 
-import argparse
-import json
-import os
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+from _experiment import DATA, make_parser, print_metrics, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import masked_tokens
 from fnunsup.plot import COLORS
 
-folder = os.environ.get("FNUNSUP_DATA")
-parser = argparse.ArgumentParser(description=__doc__)
+parser = make_parser(__doc__, quick="a small model and a few steps")
 parser.add_argument(
     "--data",
     type=Path,
-    default=folder and Path(folder, "text/shakespeare.txt"),
-    required=not folder,
+    default=DATA / "text/shakespeare.txt",
     help="a UTF-8 text file (default: $FNUNSUP_DATA/text/shakespeare.txt)",
 )
-parser.add_argument("--quick", action="store_true", help="a small model and a few steps")
-parser.add_argument("--out", type=Path, default=Path("out/masked_text"), help="folder for the figure and metrics.json")
 args = parser.parse_args()
 LENGTH, RATE, BATCH = 100, 0.15, 16
 width, steps = (32, 40) if args.quick else (96, 1500)
 
+if not args.data.is_file():
+    parser.error(f"no text at {args.data}; pass a file as --data")
 text = args.data.read_text(encoding="utf-8")
 if len(text) < 100 * LENGTH:
     parser.error(f"--data has {len(text)} characters, and at least {100 * LENGTH} are needed")
-args.out.mkdir(parents=True, exist_ok=True)
 symbols, tokens = np.unique(list(text), return_inverse=True)
 size = len(symbols)
 train, validation, test = torch.from_numpy(tokens).tensor_split([len(text) * 85 // 100, len(text) * 90 // 100])
@@ -74,16 +69,13 @@ guesses = {
     "commonest": test.masked_fill(hidden, train.mode().values),
 }
 metrics = {f"{name}_accuracy": (guess == test)[hidden].double().mean().item() for name, guess in guesses.items()}
-metrics["masked_cross_entropy"] = (
-    fu.objectives.masked_cross_entropy(masked_tokens.logits(model, run.params, test, hidden), test, hidden)
-    .mean()
-    .item()
-)
+logits = masked_tokens.logits(model, run.params, test, hidden)
+metrics["masked_cross_entropy"] = fu.objectives.masked_cross_entropy(logits, test, hidden).mean().item()
 metrics["hidden_characters"] = int(hidden.sum())
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
-print(json.dumps(metrics, indent=2))
+print_metrics(metrics)
 for name, row in {"text": test, "given": test.masked_fill(hidden, size), **guesses}.items():
     print(f"{name:>10}: {''.join(np.append(symbols, '_')[row[1].numpy()])!r}")
+write_metrics(args.out, metrics)
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
 left.plot(*run.curve("val/accuracy"), marker="o", color=COLORS[0])
@@ -97,4 +89,3 @@ right.bar_label(bars, fmt="%.3f")
 right.margins(y=0.1)
 right.set(ylabel="accuracy on hidden characters", title=f"Test text, {RATE:.0%} hidden")
 figure.savefig(args.out / "accuracy.png", dpi=110)
-print(f"The figure and metrics.json are in {args.out}")

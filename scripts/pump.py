@@ -7,14 +7,13 @@ A file without the label column is taken to be free of faults.
 
 import argparse
 import itertools
-import json
-import os
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
+from _experiment import DATA, make_parser, write_metrics
 from _pump import choosing, detectors
 from _pump.detectors import MAIN
 from _pump.logs import Setting, read_folder
@@ -22,10 +21,10 @@ from _pump.logs import Setting, read_folder
 import fnunsup as fu
 from fnunsup import anomaly
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+parser = make_parser(__doc__, quick="at most two seeds, one setting, a few steps and two timelines")
+parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
 option = parser.add_argument
-option("--data", type=Path, default=Path(os.environ.get("FNUNSUP_DATA", "data"), "skab"), help="folder of CSV or TSV")
-option("--out", type=Path, default=Path("out/pump"), help="folder for the results")
+option("--data", type=Path, default=DATA / "skab", help="folder of CSV or TSV files")
 option("--time", default="datetime", help="the column of timestamps")
 option("--time-format", help="a strptime format, or s, ms or excel for numbers")
 option("--dayfirst", action=argparse.BooleanOptionalAction, help="whether 01/02/2024 is in February")
@@ -36,19 +35,19 @@ option("--ignore", nargs="*", default=[], help="columns that are not sensors, be
 option("--train-rows", type=int, default=400, help="rows at the start of each file to fit on")
 option("--target", nargs=2, type=float, default=[0.78, 0.135], metavar=("F1", "RATE"), help="F1 and false-alarm rate")
 option("--seeds", type=int, default=5, help="autoencoders for each file and setting")
-option("--quick", action="store_true", help="at most two seeds, one setting, a few steps and two timelines")
 args = parser.parse_args()
 settings = [Setting(*values) for values in itertools.product([1, 4], [20, 10, 40], [False, True])]
 settings, seeds, steps = (settings[:1], min(args.seeds, 2), 10) if args.quick else (settings, args.seeds, 200)
 
+parts = {}  # each sensor's part of the scores, by (method, seed), then setting, then file
 try:
-    logs, parts = read_folder(args), {}
+    logs = read_folder(args)
     scored = detectors.autoencoders(logs, settings, seeds, steps), detectors.baselines(logs, settings, min(steps, 30))
     for method, seed, setting, file, own in itertools.chain(*scored):
         parts.setdefault((method, seed), {}).setdefault(setting, {})[file] = own
 except ValueError as error:
     parser.exit(1, f"{error}\n")
-decisions = {name: choosing.decide(logs, name[0], own, args.target) for name, own in parts.items()}
+decisions = {(method, seed): choosing.decide(logs, method, own, args.target) for (method, seed), own in parts.items()}
 alarms = {
     name: {file: anomaly.alarms(d.scores.values, d.threshold, missing="quiet") for file, d in own.items()}
     for name, own in decisions.items()
@@ -56,11 +55,12 @@ alarms = {
 alarms["T², leaderboard", 0] = {file: detectors.leaderboard_t_squared(log) for file, log in logs.items()}
 alarms["always alarm", 0] = {file: torch.ones(len(log.time), dtype=torch.bool) for file, log in logs.items()}
 
-group = choosing.groups_of(logs)
+group = choosing.groups_of(logs)  # of the labelled files only
 rows = pd.concat(pd.DataFrame({"file": f, "time": logs[f].time, "label": logs[f].labels}) for f in group)
 
 
 def measured(own, by=None):
+    """The measures of one method's alarms, which `own` has by file."""
     on = torch.cat([own[file] for file in group])
     events = anomaly.eventwise(on, rows.label, rows.time, machine=rows.file, by=by)
     table = anomaly.pointwise(on, rows.label, by=by).join(events[["recall", "delay", "false_per_day"]])
@@ -89,10 +89,9 @@ if drifts := {file: drift for file, drift in drifts.items() if drift}:
     print(f"\nDrift in the fault-free files after their first {args.train_rows} scores, for seed 0:")
     print(pd.DataFrame(drifts.values(), list(drifts)).round(3).to_string())
 
-args.out.mkdir(parents=True, exist_ok=True)
 metrics = {f"{method}/{name}": value for (method, name), value in means.stack().dropna().items()}
 metrics |= {"unscored_rows": unscored} | {f"stale/{file}": int(drift.stale) for file, drift in drifts.items()}
-(args.out / "metrics.json").write_text(json.dumps(metrics, indent=2))
+write_metrics(args.out, metrics)
 predictions = pd.concat(
     pd.DataFrame({"file": file, "row": args.train_rows + np.arange(len(on)), "seed": seed, "alarm": on.int().numpy()})
     for seed in range(seeds)
@@ -107,14 +106,15 @@ pd.DataFrame(
 ).to_csv(args.out / "choices.csv", index=False)
 
 for file in list(logs)[: 2 if args.quick else None]:
-    log, (_, (values, shares), threshold) = logs[file], decisions[MAIN, 0][file]
+    log, decision = logs[file], decisions[MAIN, 0][file]
+    (values, shares), threshold = decision.scores, decision.threshold
     figure, ax = plt.subplots(figsize=(11, 3.4), layout="constrained")
     fu.plot.timeline(values, threshold, time=log.time, labels=log.labels, shares=shares, sensors=log.sensors, ax=ax)
     ax.set_title(f"{file}: the autoencoder of seed 0", parse_math=False)
     if values.nan_to_num().max() > 10 * threshold > 0:
         ax.set_yscale("symlog", linthresh=threshold)
         ax.set_ylim(bottom=0)
-    (path := (args.out / "timelines" / file).with_suffix(".png")).parent.mkdir(parents=True, exist_ok=True)
+    path = (args.out / "timelines" / file).with_suffix(".png")
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
     plt.close(figure)
-print(f"Predictions, choices, timelines and metrics.json are in {args.out}")

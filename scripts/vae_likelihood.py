@@ -1,23 +1,16 @@
 """The test log-likelihood of an MLP VAE on dynamically binarised Fashion-MNIST, by importance sampling."""
 
-import argparse
-import json
-from pathlib import Path
-
 import matplotlib.pyplot as plt
+from _experiment import make_parser, print_metrics, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import vae
 from fnunsup.plot import COLORS
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="a few steps, and 100 test images")
+parser = make_parser(__doc__, quick="a few steps, and 100 test images", fashion_mnist=True)
 parser.add_argument("--steps", type=int, default=7500, help="training steps, of 200 images each")
 parser.add_argument("--samples", type=int, default=200, help="importance samples for each test image")
-parser.add_argument("--data", type=Path, help="a folder with Fashion-MNIST's IDX files (default: found or downloaded)")
-parser.add_argument("--out", type=Path, default=Path("out/vae_likelihood"), help="folder for figures and metrics.json")
 args = parser.parse_args()
-args.out.mkdir(parents=True, exist_ok=True)
 steps, samples, test_rows = (40, 20, 100) if args.quick else (args.steps, args.samples, None)
 
 train_key, validation_key, test_key, weight_key, picture_key = fu.random.split(fu.random.key(0), 5)
@@ -50,8 +43,9 @@ metrics = {
     "test_kl": usage.kl.sum(),
     "active_units": usage.active,
 }
-(args.out / "metrics.json").write_text(json.dumps({name: float(x) for name, x in metrics.items()}, indent=2))
-print("\n".join(f"{name:34} {float(x):8.2f}" for name, x in metrics.items()))
+metrics = {name: float(x) for name, x in metrics.items()}
+print_metrics(metrics)
+write_metrics(args.out, metrics)
 
 order = usage.kl.argsort(descending=True)
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
@@ -68,8 +62,7 @@ pictures = {
     "From one test image to another": vae.interpolate(model, run.params, test[:7], test[7:14], steps=7),
     "The 7 most used dimensions, from −3 to 3": vae.traverse(model, run.params, test[1:2], dimensions=order[:7]),
 }
-figure, axes = plt.subplots(1, 3, figsize=(13, 4.7), layout="constrained")
+figure, axes = plt.subplots(1, 3, figsize=(13.6, 4.7), layout="constrained", gridspec_kw={"wspace": 0.08})
 for ax, (title, images) in zip(axes, pictures.items(), strict=True):
     fu.plot.images(images.reshape(-1, 28, 28), columns=7, ax=ax).set_title(title)
 figure.savefig(args.out / "samples.png", dpi=110)
-print(f"Figures and metrics.json are in {args.out}")
