@@ -1,11 +1,12 @@
 PYTHON ?= python3
-BIN := .venv/bin
-
 DEVICE ?= cpu
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
 .PHONY: demo test test-slow lint docs bench
 
-demo: .venv/installed
+demo: .venv/library
 	$(BIN)/python scripts/beta_vae.py --out out/demo
 
 # Two workers of one thread each: the tests are too small to use more.
@@ -24,10 +25,15 @@ docs: .venv/installed
 	$(BIN)/mkdocs build --strict
 
 bench: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(INSTALL) ".[bench]" --quiet
 	for name in sweep startup ranks per_example classical larger_than_memory; do $(BIN)/python scripts/bench/$$name.py || exit; done
 
-.venv/installed: pyproject.toml constraints.txt
+# The demo needs none of the development tools. pip shows its progress here, as torch can be several GB.
+.venv/library: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) ".[plot]"
+	touch $@
+
+.venv/installed: .venv/library
+	$(INSTALL) ".[dev]" --quiet
 	touch $@
