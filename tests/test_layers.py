@@ -29,4 +29,6 @@ def test_a_part_imports_only_from_its_own_layer_and_those_before(part):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("fnunsup"):
                 imported |= {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names}
+            elif isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[1] for alias in node.names if alias.name.startswith("fnunsup.")}
     assert {name for name in imported if LEVEL[name] > LEVEL[part]} == set()
