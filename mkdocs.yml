@@ -9,8 +9,11 @@ exclude_docs: |
 not_in_nav: /reference/ # a package's page links to its modules
 
 theme:
-  name: mkdocs
+  name: readthedocs # its side bar lists every page
   highlightjs: false # it would be fetched from the network
+  navigation_depth: 2
+
+extra_css: [docs/site.css]
 
 validation:
   anchors: warn

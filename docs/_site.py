@@ -59,13 +59,14 @@ def reference(module):
 
 
 def on_config(config):
-    """The navigation follows docs/index.md: a menu for each heading, with the pages linked under it."""
-    manual = ["docs/index.md"]
+    """The navigation follows docs/index.md: a section for each heading, with the links under it."""
+    manual = []
     for section in (ROOT / "docs/index.md").read_text().split("\n## ")[1:]:
-        if pages := re.findall(r"\]\(([\w-]+\.md)\)", section):
-            manual.append({section.splitlines()[0]: [f"docs/{page}" for page in pages]})
+        if pages := re.findall(r"\[([^]]+)\]\(([\w-]+\.md)\)", section):
+            manual.append({section.splitlines()[0]: [{name.replace("`", ""): f"docs/{page}"} for name, page in pages]})
     api = [{m.__name__: f"reference/{m.__name__}.md"} for m in modules() if m.__name__.count(".") < 2]
-    config.nav = [{"Home": "README.md"}, {"Manual": manual}, {"Reference": api}, "CONTRIBUTING.md", "CHANGELOG.md"]
+    project = ["CONTRIBUTING.md", "CHANGELOG.md"]
+    config.nav = [{"Home": "README.md"}, {"Index": "docs/index.md"}, *manual, {"Reference": api}, {"Project": project}]
 
 
 def on_files(files, config):
