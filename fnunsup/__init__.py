@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from fnunsup import data, nn, objectives, optim, random, stats, tree
 from fnunsup.train.api import fit, sweep
-from fnunsup.train.compilation import PerformanceWarning
 from fnunsup.train.composition import alternate, map_params, repeat
 from fnunsup.train.descent import descend, mean_gradient
 from fnunsup.train.expectation import em
+from fnunsup.train.hints import PerformanceWarning
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.ranks import RankError, rank
 from fnunsup.train.run import Run

@@ -18,6 +18,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar
@@ -30,7 +31,8 @@ def _signed(word: int) -> int:
     return (word + 2**63) % 2**64 - 2**63
 
 
-_GAMMA, _MIX_1, _MIX_2 = map(_signed, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+# A round multiplies by the first number, then XORs with a shift by the second.
+ROUNDS = (_signed(0x9E3779B97F4A7C15), 30), (_signed(0xBF58476D1CE4E5B9), 27), (_signed(0x94D049BB133111EB), 31)
 # Digits of pi, which send each use of one key to a distant part of the sequence.
 _SEED, _SPLIT, _FOLD = 0x243F6A8885A308D3, 0x13198A2E03707344, 0x452821E638D01377
 
@@ -43,7 +45,7 @@ def key(seed: int | Tensor, *, device: torch.device | str | None = None) -> Key:
 def seed_of(key: Key) -> int:
     """The seed whose key this is. Every key has one, since each stage of the generator can be undone."""
     word = int(checked(key)) % 2**64
-    for places, factor in (31, _MIX_2), (27, _MIX_1), (30, _GAMMA):
+    for factor, places in reversed(ROUNDS):
         word = (word ^ word >> places ^ word >> 2 * places) * pow(factor, -1, 2**64) % 2**64
     return _signed(word ^ _SEED)
 
@@ -120,10 +122,21 @@ def _stream(key: Key, count: int) -> Tensor:
 
 
 def _splitmix(counter: Tensor) -> Tensor:
-    z = counter * _GAMMA
-    z = _shift(z, 30).bitwise_xor_(z).mul_(_MIX_1)
-    z = _shift(z, 27).bitwise_xor_(z).mul_(_MIX_2)
-    return z ^ _shift(z, 31)
+    """In a trace it is one operator, for which `train.compilation` gives Inductor the code."""
+    return _mixed(counter) if get_proxy_mode() is None else torch.ops.fnunsup_random.splitmix(counter)
+
+
+def _mixed(z: Tensor) -> Tensor:
+    for factor, places in ROUNDS:
+        z = z * factor
+        z = z.bitwise_xor_(_shift(z, places))
+    return z
+
+
+_library = torch.library.Library("fnunsup_random", "DEF")
+_library.define("splitmix(Tensor counter) -> Tensor", tags=[torch.Tag.pointwise])
+_library.impl("splitmix", _mixed, "CompositeExplicitAutograd")
+torch.library.register_vmap("fnunsup_random::splitmix", lambda _, axes, z: (_splitmix(z), axes[0]), lib=_library)
 
 
 def _shift(words: Tensor, places: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fnunsup as fu
 from fnunsup.data import augment
 from fnunsup.testing import check_objective
-from fnunsup.train.compilation import trace
+from fnunsup.train.tracing import trace
 from tests.helpers import assert_close, assert_equal, normal
 
 KEY = fu.random.key(0)

@@ -21,7 +21,7 @@ from fnunsup.objectives import (
     nt_xent,
 )
 from fnunsup.testing import check_objective
-from fnunsup.train.compilation import trace
+from fnunsup.train.tracing import trace
 from tests.helpers import assert_close, normal
 
 X, Y, CENTERS = normal(0, 6, 4), normal(1, 6, 4), normal(2, 3, 4)

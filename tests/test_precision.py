@@ -2,7 +2,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup.models import vae
-from fnunsup.train.compilation import trace
+from fnunsup.train.tracing import trace
 from tests.helpers import normal
 
 KEY = fu.random.key(0)

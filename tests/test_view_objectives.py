@@ -11,7 +11,7 @@ from torch.func import grad, hessian, jacrev, vmap
 
 from fnunsup.objectives import barlow_twins, byol, contrastive, info_nce, nt_xent, vicreg, vicreg_terms
 from fnunsup.testing import check_objective
-from fnunsup.train.compilation import trace
+from fnunsup.train.tracing import trace
 from tests.helpers import ROOT, assert_close, assert_equal, normal
 from tests.memory import largest_tensor
 

@@ -7,7 +7,7 @@ from fnunsup import tree
 from fnunsup.random import Key
 from fnunsup.testing._trial import ROUNDING, SEEDS, Trial, outcome
 from fnunsup.testing._verdicts import must_run, require_close
-from fnunsup.train import compilation, configs
+from fnunsup.train import configs, tracing
 from fnunsup.train.protocol import State, averaged
 from fnunsup.train.step import unroll
 from fnunsup.tree import Tree
@@ -43,7 +43,7 @@ def traced(trial: Trial) -> None:
     remedy = "Look for a tensor's value read into Python, by `float`, `.item()`, `.tolist()` or NumPy."
     with torch.no_grad():
         with must_run(f"The step cannot be traced, as `compile=True` needs. {remedy}"):
-            graph, constants, rebuild = compilation.trace(step, *here)
+            graph, constants, rebuild = tracing.trace(step, *here)
         got = rebuild(graph(*constants, *tree.leaves(there)))
         problem = f"The traced step, which `compile=True` runs, differs from the eager one. {remedy}"
         require_close(got, step(*there), problem, **ROUNDING)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train import agreement, compilation, cpu, sharing, signals
+from fnunsup.train import agreement, compilation, cpu, hints, sharing, signals
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.configs import Config
 from fnunsup.train.inputs import Device, Inputs, Sources, own_device
@@ -37,7 +37,7 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
             identities += [identity.of_cohort(chunk, own, inputs, options) for own in plans[-1]]
         team.beat()
     if options.compile and tree.leaves(inputs[0].data)[0].is_cpu and not compilation.has_compiler():
-        compilation.say_once("`compile=True` needs a C++ compiler, such as g++, and found none; running eagerly")
+        hints.say_once("`compile=True` needs a C++ compiler, such as g++, and found none; running eagerly")
         options = dataclasses.replace(options, compile=False)
     call = identity.of_call(chunks, fingerprints, identities, options)
     agreement.check_same_call(team, call, options)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train import compilation, cpu
+from fnunsup.train import compilation, cpu, hints, tracing
 from fnunsup.train.family import Seats
 from fnunsup.train.meter import Meter
 from fnunsup.train.protocol import Info, State
@@ -103,15 +103,15 @@ def replayed(
 
     arguments = *own, counter, data, index
     try:
-        program = (compilation.compiled if compile else compilation.traced)(_in_place(guarded), *arguments)
+        program = (compilation.compiled if compile else tracing.traced)(_in_place(guarded), *arguments)
         take_step = functools.partial(program.flat, *tree.leaves(arguments))
         replay = capture(take_step)
-    except compilation.Untraceable:
+    except tracing.Untraceable:
         if compile:
             raise
         replay = None
     if replay is None:
-        compilation.say_once("this step waits for the host, so it cannot be replayed as a CUDA graph")
+        hints.say_once("this step waits for the host, so it cannot be replayed as a CUDA graph")
         if not compile:
             return eager(step, data)  # its shapes may depend on its values, which the trace has frozen
         replay = take_step

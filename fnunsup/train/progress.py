@@ -3,9 +3,9 @@
 import sys
 from time import monotonic
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
-from fnunsup.train import compilation
+from fnunsup.train import compilation, hints
 from fnunsup.train.options import Options
 
 _WORTH_COMPILING = 120.0  # seconds of eager training: a few times what a cold compilation takes
@@ -40,7 +40,7 @@ class Progress:
             if expected > _WORTH_COMPILING:
                 self._may_hint = False
                 if compilation.has_compiler():
-                    compilation.say_once("this is a long eager run; `compile=True` would probably make it faster")
+                    hints.say_once("this is a long eager run; `compile=True` would probably make it faster")
 
     def close(self) -> None:
         self._bar.close()

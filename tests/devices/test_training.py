@@ -8,7 +8,7 @@ import torch
 import fnunsup as fu
 from fnunsup import tree
 from fnunsup.models import vae
-from fnunsup.train import compilation, configs
+from fnunsup.train import configs, hints, tracing
 from tests.laws.test_laws import CASES
 
 X = fu.random.uniform(fu.random.key(0), (48, 6))
@@ -78,7 +78,7 @@ def test_every_algorithm_trains_and_evaluates_there(case, second_device):
 @each_case
 def test_every_algorithm_matches_the_cpu_and_is_replayed(case, gpu, monkeypatch):
     said = []
-    monkeypatch.setattr(compilation, "say_once", said.append)
+    monkeypatch.setattr(hints, "say_once", said.append)
     options = {"grid": case.grid, "batch_size": case.batch_size, "seeds": 2, "steps": 3, "progress": False}
     here, there = (fu.sweep(case.make, case.data, device=device, **options) for device in ("cpu", gpu))
     torch.testing.assert_close(*([run.history for run in runs] for runs in (there, here)), **CLOSE)
@@ -93,7 +93,7 @@ def test_no_step_needs_values_or_the_host(case, monkeypatch):
     state = case.make(**{name: values[0] for name, values in case.grid.items()}).init(key, data)
     grid = {name: configs.grid_tensor(name, values)[0] for name, values in case.grid.items()}
     arguments = tree.map(lambda x: x.to("meta"), (grid, key, state, tree.take(data, slice(case.batch_size))))
-    graph = compilation.trace(lambda grid, *others: case.make(**grid).step(*others), *arguments).graph.graph
+    graph = tracing.trace(lambda grid, *others: case.make(**grid).step(*others), *arguments).graph.graph
     copies = [node.args[0] for node in graph.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default)]
     made = [node for node in (*copies, *graph.output_node().args[0]) if getattr(node, "op", None) == "call_function"]
     assert [node.format_node() for node in made if not node.meta["val"].is_meta] == []

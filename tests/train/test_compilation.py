@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.train import compilation, cpu, progress
+from fnunsup.train import compilation, cpu, hints, progress, tracing
 from tests.helpers import ROOT, assert_close, mean_finder, normal
 
 X = normal(0, 40, 2)
@@ -79,7 +79,7 @@ def test_a_shape_that_tracing_would_freeze_is_refused():
 
 def test_one_tensor_in_two_places_stays_two_inputs():
     x = torch.ones(2)
-    graph, constants, _ = compilation.trace(lambda a, b: a - 3 * b, x, x)
+    graph, constants, _ = tracing.trace(lambda a, b: a - 3 * b, x, x)
     assert graph(*constants, x, 2 * x)[0].tolist() == [-5, -5]
 
 
@@ -125,16 +125,16 @@ print([run.record["compile"] for run in runs], len({run.final("loss") for run in
     assert done.stderr.count("needs a C++ compiler") == 1
 
 
-@pytest.mark.parametrize(("seconds_per_step", "compile", "hints"), [(0.01, False, 0), (60, False, 1), (60, True, 0)])
-def test_a_long_eager_run_says_once_that_compiling_would_pay(seconds_per_step, compile, hints, monkeypatch, graphs):
+@pytest.mark.parametrize(("seconds_per_step", "compile", "count"), [(0.01, False, 0), (60, False, 1), (60, True, 0)])
+def test_a_long_eager_run_says_once_that_compiling_would_pay(seconds_per_step, compile, count, monkeypatch, graphs):
     ticks = iter(range(10**6))
     monkeypatch.setattr(progress, "monotonic", lambda: seconds_per_step * next(ticks))
-    compilation.say_once.cache_clear()
+    hints.say_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         sweep(compile=compile)
         sweep(compile=compile)
-    assert sum("`compile=True`" in str(warning.message) for warning in caught) == hints
+    assert sum("`compile=True`" in str(warning.message) for warning in caught) == count
 
 
 def test_a_narrow_product_is_turned_round(graphs):

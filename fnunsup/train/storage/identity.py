@@ -10,7 +10,7 @@ from typing import Any
 
 from fnunsup import tree
 from fnunsup.data.arrays import fingerprint
-from fnunsup.train import compilation
+from fnunsup.train import tracing
 from fnunsup.train.configs import Config, is_plain
 from fnunsup.train.inputs import Inputs
 from fnunsup.train.labels import label
@@ -76,7 +76,7 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _program(name: str, fn: Callable[..., Tree], *args: Tree) -> dict[str, Any]:
-    graph, constants, _ = compilation.trace(fn, *args)
+    graph, constants, _ = tracing.trace(fn, *args)
     return {
         f"the {name} (its loss, a rate or the model)": re.sub(r", index=\d+\)", ")", graph.code),  # on any GPU
         f"the tensors that the {name} closes over": _digest(map(fingerprint, constants)),
