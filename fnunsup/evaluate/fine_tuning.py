@@ -47,6 +47,7 @@ def fine_tune(
     *,
     encoder: nn.Net,
     params: Tree = None,
+    divide_by: float = 1,
     validation: Pair | None = None,
     class_weights: ClassWeights = None,
     optimizer: optim.Optimizer | None = None,
@@ -61,6 +62,7 @@ def fine_tune(
 
     Args:
         params: The encoder's pretrained params. Without them it trains from scratch.
+        divide_by: That of its pretraining, such as 255 for uint8 images.
         validation: The rows on which the best of ten readings is chosen, by accuracy with the class weights. By
             default they are a stratified fifth of `train`, with a row of each class that has two. They are
             then not trained on.
@@ -78,11 +80,11 @@ def fine_tune(
         data, held_out = ((rows.x[part], rows.codes[part]) for part in (~fifth, fifth))
 
     params = encoder.init(random.fold_in(init_key, 0)) if params is None else params
-    code = encoder.apply(params, rows.x[:2])
+    code = encoder.apply(params, rows.x[:2] if divide_by == 1 else rows.x[:2] / divide_by)
     head = nn.sequential(
         lambda code: code.reshape(len(code), -1), nn.linear(code[0].numel(), len(classes), dtype=code.dtype)
     )
-    model = classifier.Model(encoder, head, len(classes))
+    model = classifier.Model(encoder, head, len(classes), divide_by)
     weights = _labelled.weights_of(class_weights, data[1], classes)
     algorithm = classifier.algorithm(
         model,

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import safe_sqrt
+from fnunsup._operators import per_run
 from fnunsup.models._axes import fix_signs
-from fnunsup.models._per_run import per_run
 
 _DENSE_ROWS = 500
 _NULL = 1e-12  # of the largest eigenvalue

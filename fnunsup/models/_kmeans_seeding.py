@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import random
-from fnunsup.objectives._run_ops import over_runs
+from fnunsup._operators import over_runs
 from fnunsup.random import Key
 
 _ELEMENTS = 1 << 21  # of the samples that are held at once, in float64

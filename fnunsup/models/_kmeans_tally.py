@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fnunsup._numerics import sum_by
+from fnunsup._operators import over_runs
 from fnunsup.objectives import _nearest, nearest_center
-from fnunsup.objectives._run_ops import over_runs
 from fnunsup.train import cpu
 
 

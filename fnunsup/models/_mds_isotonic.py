@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fnunsup._numerics import sum_by
-from fnunsup.models._per_run import per_run
+from fnunsup._operators import per_run
 
 
 def levels(table: Tensor) -> Tensor:

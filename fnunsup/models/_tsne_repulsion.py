@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fnunsup._numerics import sum_by
-from fnunsup.models._per_run import per_run
+from fnunsup._operators import per_run
 
 BATCHED_ROWS = 500  # up to here all pairs are plain tensor operations, which batch and differentiate
 _SPACING = 0.5  # at most; w has width 1

@@ -5,8 +5,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup._numerics import widen
+from fnunsup._operators import over_runs
 from fnunsup.objectives import _arguments, _nearest
-from fnunsup.objectives._run_ops import over_runs
 
 
 def kmeans_j(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows features"]) -> Tensor:

@@ -115,6 +115,14 @@ def test_fine_tuning_with_class_weights_finds_the_rare_class():
     assert_equal(weighted.params, other.params)
 
 
+def test_fine_tuning_scales_its_inputs_as_pretraining_did():
+    plain, scaled = (
+        fine_tune(KEY, (X * factor, Y), (X * factor, Y), encoder=ENCODER, steps=3, divide_by=factor)
+        for factor in (1, 256)
+    )
+    assert_equal((scaled.params, scaled.probabilities(256 * X)), (plain.params, plain.probabilities(X)))
+
+
 def test_fine_tuning_keeps_the_reading_that_the_validation_rows_prefer():
     x, y = blobs(60, 2, 2, spread=10)
     params = ENCODER.init(fu.random.key(3))

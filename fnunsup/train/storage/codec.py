@@ -71,8 +71,9 @@ def decode(node: Any, tensors: dict[str, Tensor]) -> Any:
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> type[tuple[Any, ...]]:
     """The class itself if its module is already imported, or else one with the same name and fields."""
-    if module.startswith("fnunsup.models."):
-        importlib.import_module("fnunsup.models")  # a fixed name: a file never chooses what is imported
+    for part in "fnunsup.models", "fnunsup.anomaly", "fnunsup.evaluate":  # a file never chooses what is imported
+        if module.startswith(f"{part}."):
+            importlib.import_module(part)
     known = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(known, type) and issubclass(known, tuple) and getattr(known, "_fields", None) == fields:
         return known
