@@ -14,6 +14,11 @@ import numpy as np
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
+MISSING = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "\\n", "-", "–", "—", "?"]
+WORDS = {
+    **dict.fromkeys(MISSING, np.nan),
+    **{"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0, "inf": np.inf, "+inf": np.inf, "-inf": -np.inf},
+}
 _HEAD = 200  # lines in which to look for the separator and the header
 _VALUE = re.compile(r"[-+−$€£¥]*[.,]?\d[\d\s.,:/'+\-eETZ]*[%$€£¥]?")  # a number, a date or a time
 
@@ -101,15 +106,16 @@ def _split(content: str, separator: str) -> tuple["DataFrame", "Series"]:
 
     if len(separator) != 1:
         raise ValueError(f"`separator` must be one character, not {separator!r}")
-    reader = csv.reader(io.StringIO(content + "\n\n"), delimiter=separator, skipinitialspace=True)
+    lines = io.StringIO(content + "\n\n").readlines()  # so that a quote left open on the last line spans lines too
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, line = {}, 1
     try:
         for row in reader:
+            if reader.line_num > line:  # a stray quote would swallow the lines up to the next one
+                next(csv.reader(lines[line - 1 : reader.line_num], reader.dialect, strict=True))
             rows[line], line = [cell.strip() for cell in row], reader.line_num + 1
     except csv.Error:
         raise ValueError(f"line {line} opens a quote that is never closed") from None
-    if row:  # the empty line that was added has ended up in a cell
-        raise ValueError(f"line {max(rows)} opens a quote that is never closed")
     widths = pandas.Series([*map(len, rows.values())], index=list(rows))
     columns = itertools.zip_longest(*rows.values(), fillvalue="")
     return pandas.DataFrame(dict(enumerate(columns)), widths.index, dtype=object), widths
@@ -124,6 +130,8 @@ def _header_line(head: "DataFrame", needed: Sequence[str]) -> int:
                 return line
     usual = filled.iloc[len(head) // 2 :].mode().max()
     values = head.map(lambda cell: bool(_VALUE.fullmatch(cell))).sum(axis=1)
+    # "NA,yes" is a row of data, though one such word can be a name, as Na is among other elements.
+    values = values.mask(head.map(lambda cell: cell.lower() in WORDS).all(axis=1), filled)
     full = head.index[filled + (head[0] == "") >= usual]
     for line, following in itertools.zip_longest(full, full[1:]):
         if values[line] == 0:

@@ -13,8 +13,8 @@ _UNITS = {unit: {"unit": unit} for unit in ("s", "ms", "us", "ns")} | {"excel": 
 _YEAR_LAST = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d{2})(?!\d),?(.*)$"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"(?:0?[1-9]|[12]\d|3[01])(?:st|nd|rd|th|\.)?"
-_IN_WORDS = rf"(?:[a-z]+,? )?(?:{_DAY}[ /-]?{_MONTH}|{_MONTH} {_DAY}(?!\d)),?[ /-]?(?:\d{{4}}|\d\d)"
-_DATE = rf"\d{{4}}[./-](?:0?[1-9]|1[0-2])[./-]\d\d?|\d{{8}}(?=T)|{_IN_WORDS}"
+_DAY_AND_MONTH = rf"(?:[a-z]+,? )?(?:{_DAY}[ /-]?{_MONTH}|{_MONTH} {_DAY}(?!\d)),?[ /-]?"
+_DATE = rf"\d{{4}}[./-](?:0?[1-9]|1[0-2])[./-]\d\d?|\d{{8}}(?=T)|{_DAY_AND_MONTH}\d{{4}}"
 _HALF_DAY = r"(?:\s?[ap]\.?m\.?)?"
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?|(?<=T)\d{4}(?:\d\d(?:\.\d+)?)?"
 _ZONE = r" ?(?:z|utc|gmt|[-+]\d\d?(?::?\d\d)?)"
@@ -56,6 +56,8 @@ def _converted(values: "Series", **options: str) -> "Series":
 def _any_spelling(column: "Series", dayfirst: bool | None) -> "Series":
     # pandas would read UTC+2 as POSIX does, as two hours behind UTC.
     text = _year_first(column, dayfirst).str.replace(r"(?i)(?:utc|gmt) ?(?=[-+]\d)", "", regex=True)
+    # It would also take the century of 5-Jan-75 from today's date.
+    text = text.str.replace(rf"(?i)^({_DAY_AND_MONTH})(\d\d)(?!\d)", lambda m: m[1] + _whole_year(m[2]), regex=True)
     parts = text.str.extract(_PLAIN)
     text, zoned = text.where(parts[0].notna(), ""), parts[1].notna()[parts[0].notna()]
     if zoned.nunique() > 1:
@@ -87,5 +89,10 @@ def _year_first(column: "Series", dayfirst: bool | None) -> "Series":
             )
         dayfirst = days_lead.any()
     day, month = (parts[0], parts[1]) if dayfirst else (parts[1], parts[0])
-    year = year.map(lambda digits: digits if len(digits) == 4 else ("20" if digits < "69" else "19") + digits)
+    year = year.map(_whole_year)
     return (year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + parts[3]).reindex(column.index).fillna(column)
+
+
+def _whole_year(digits: str) -> str:
+    """Two digits are a year from 1969 to 2068, as in `strptime`."""
+    return digits if len(digits) == 4 else ("20" if digits < "69" else "19") + digits

@@ -5,16 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fnunsup.data._cells import where
+from fnunsup.data._cells import MISSING, WORDS, where
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
-_MISSING = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "\\n", "-", "–", "—", "?"]
-_WORDS = {
-    **dict.fromkeys(_MISSING, np.nan),
-    **{"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0, "inf": np.inf, "+inf": np.inf, "-inf": -np.inf},
-}
 _SPACES = " '’\u00a0\u202f"  # which group thousands, as does the mark that is not the decimal one
 _OTHER = {".": ",", ",": "."}
 _PATTERNS = {
@@ -54,14 +49,18 @@ def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> dict[str, n
 
 def _shared_sign(column: "Series") -> str:
     """The per cent or currency sign that all values have, if there is one. Among others, a lone 5% is no number."""
-    written = (cell for cell in column if cell.lower() not in _MISSING)
+    written = (cell for cell in column if cell.lower() not in MISSING)
     first = next(written, "")
     sign = next((sign for sign in "%$€£¥" if sign in first), "")
     return sign if sign and all(sign in cell for cell in written) else ""
 
 
 def _without(column: "Series", sign: str) -> "Series":
-    return column.str.replace(rf"^([-+−]?)[{sign}]\s*|\s*[{sign}]$", r"\1", n=1, regex=True) if sign else column
+    """Only a number loses its sign. A bare € is a unit, and $- is a spreadsheet's zero: neither is a missing value."""
+    if not sign:
+        return column
+    bare = column.str.replace(rf"^([-+−]?)[{sign}]\s*|\s*[{sign}]$", r"\1", n=1, regex=True)
+    return bare.where(column.str.contains(r"\d"), column)
 
 
 def _other_may_be_meant(texts: np.ndarray, mark: str, usual: str) -> bool:
@@ -85,7 +84,7 @@ def _check_same_values(cells: "DataFrame", values: np.ndarray, other: _Reading) 
 
 def _number(cell: str, mark: str) -> float | None:
     cell = cell.lower()
-    return float(cell.translate(_TO_PLAIN[mark])) if _PATTERNS[mark].fullmatch(cell) else _WORDS.get(cell)
+    return float(cell.translate(_TO_PLAIN[mark])) if _PATTERNS[mark].fullmatch(cell) else WORDS.get(cell)
 
 
 def _read(cells: "DataFrame", mark: str) -> _Reading:

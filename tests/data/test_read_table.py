@@ -77,6 +77,12 @@ def test_the_header_is_found_without_being_named(read, title):
         ("a,b\n1,70\n2,65%\n", "line 3, column 'b': '65%' is not a number"),
         ("a,b\n1,$5\n2,€5\n", "line 2, column 'b': '.5' is not a number"),
         ("5%,$2\n6%,$3\n", "found no header"),
+        ("a,b\n1,€\n2,€\n", "line 2, column 'b': '€' is not a number"),
+        ("a,b\n%,$\n5%,$3\n", r"line 2, column 'a': '%' is not a number.*skip=\[2\]"),
+        ("a,b\n1,$5.00\n2,$-\n", "line 3, column 'b': '.-' is not a number"),
+        ("1,NA\nNA,?\n3,4\n", "found no header"),
+        ("yes,no\n3,4\n", "found no header"),
+        ('a,b\n1,"x\n2,"y\n3,z\n', "line 2 opens a quote"),
         ("a,b\n-,-\n1,2\n", r"line 2 has only dashes.*skip=\[2\]"),
         pytest.param('a,b\n1,2\n3,"4\n' + "5,6\n" * 40_000, "line 3 opens a quote", id="a long open quote"),
         ("a,b\nm/s,bar\n1,2\n", r"line 2, column 'a': 'm/s'.*skip=\[2\]"),
@@ -196,6 +202,19 @@ def test_options_settle_numbers_and_layout(read):
 )
 def test_percentages_become_shares_and_money_loses_its_sign(read, content):
     np.testing.assert_array_equal(read(content), [[0.655, 49068.24], [np.nan, -5], [1, -0.5]])
+
+
+def test_a_first_row_of_words_is_not_taken_for_the_header(read):
+    table = read("Na,NO2\n\nNA,yes\n1,no\n")
+    assert list(table) == ["Na", "NO2"]
+    np.testing.assert_array_equal(table, [[np.nan, 1], [1, 0]])
+
+
+@pytest.mark.parametrize("spelling", ["%d-%b-%y", "%b %d, %y %H:%M", "%m/%d/%y"])
+def test_a_year_of_two_digits_does_not_depend_on_today(read, spelling):
+    days = pd.to_datetime(["1969-01-15", "1975-03-05", "2005-01-05", "2068-12-31"])
+    content = "t;v\n" + "".join(f"{day:{spelling}};1\n" for day in days)
+    assert list(read(content, time="t", separator=";")["t"]) == list(days)
 
 
 def test_every_digit_survives(read):
