@@ -1,6 +1,7 @@
 """Measures of data, clusterings and components, as functions of arrays.
 
 NaN or infinite input is an error. Under `vmap` or `grad`, as in a sweep, a measure gives NaN for that run alone.
+The exceptions give indices or counts: `nearest_neighbors` raises, and `mode_coverage` does so for its `centers`.
 """
 
 from fnunsup.metrics.agreement import adjusted_rand, matched_accuracy, normalized_mutual_info

@@ -14,20 +14,27 @@ Result = TypeVar("Result")
 
 
 def nan_for_failed_runs(measure: Callable[P, Result]) -> Callable[P, Result]:
-    """Under `vmap` or `grad`, an array that is not finite gives NaN for its run. Elsewhere it stays an error."""
+    """Under `vmap`, `grad` or a trace, an array that is not finite gives NaN for its run. Elsewhere it is an error."""
 
     @functools.wraps(measure)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> Result:
-        spoilt = {id(x): x for x in (*args, *kwargs.values()) if _has_failed_run(x)}
-        if not spoilt:
+        suspects: list[Any] = [x for x in (*args, *kwargs.values()) if _may_have_failed(x)]
+        if not suspects:
             return measure(*args, **kwargs)
-        sound = torch.stack([x.isfinite().all() for x in spoilt.values()]).all()  # type: ignore[attr-defined]
-        args, kwargs = tree.map(lambda x: x.nan_to_num(0, 0, 0) if id(x) in spoilt else x, (args, kwargs))
+        sound = torch.stack([x.isfinite().all() for x in suspects]).all()
+        args, kwargs = tree.map(lambda x: _own_or_stand_in(x) if _may_have_failed(x) else x, (args, kwargs))
         return tree.map(lambda value: torch.where(sound, value, torch.nan), measure(*args, **kwargs))
 
     return guarded
 
 
-def _has_failed_run(x: Any) -> bool:
-    transformed = isinstance(x, Tensor) and x.ndim > 0 and _checks.readable() and _checks.plain(x) is not x
-    return transformed and _checks.anywhere(~x.isfinite())
+def _may_have_failed(x: Any) -> bool:
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim == 0:
+        return False
+    return not _checks.readable() or (_checks.plain(x) is not x and _checks.anywhere(~x.isfinite()))
+
+
+def _own_or_stand_in(x: Tensor) -> Tensor:
+    """The stand-in's rows differ, since a kernel refuses a set without spread."""
+    stand_in = torch.linspace(1, 2, x.numel(), device=x.device).to(x.dtype).view(x.shape)
+    return torch.where(x.isfinite().all(), x, stand_in)

@@ -33,6 +33,7 @@ def copying_score(train: Any, held_out: Any, samples: Any, neighbors: int = 5) -
     return excess_votes(votes, len(train))
 
 
+@nan_for_failed_runs
 def membership_auc(train: Any, held_out: Any) -> Float[Tensor, ""]:
     """The chance that a training row has a lower value than a held-out row, with ties as half: 0.5 if none leaks.
 
