@@ -117,7 +117,7 @@ def start_target(online: Params, key: Key) -> dict[str, Any]:
 def with_target(online: Algorithm, init: Init, decay: Rate) -> Algorithm:
     """Each step of `online`, and then one of the moving average that `start_target` put in the params' buffers."""
     if not callable(decay):
-        _checks.within("decay", decay, 0, 1, open_high=False)
+        _checks.share("decay", decay)
 
     def follow(params: Tree, key: Key, batch: Tree) -> Tree:
         target, steps = params.buffers["target"], params.buffers["steps"]

@@ -55,7 +55,7 @@ def ddim(
     eta: Scalar = 0.0,
 ) -> Tensor:
     """DDIM (Song et al., 2021), by default in 100 steps. It adds no noise at `eta` = 0, and is DDPM at 1."""
-    _checks.within("eta", eta, 0, 1, open_high=False)  # more would add more noise than the next time has
+    _checks.share("eta", eta)  # more would add more noise than the next time has
     return _walk(denoise, schedule, key, start, target, chosen_times(schedule, steps, 100), clip, eta=eta)
 
 

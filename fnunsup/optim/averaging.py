@@ -19,7 +19,7 @@ def moving_average(average: Tree, params: Tree, decay: Scalar) -> Tree:
     >>> moving_average(start_average(torch.zeros(1)), torch.ones(1), 0.75)
     tensor([0.2500])
     """
-    _checks.within("decay", decay, 0, 1, open_high=False)
+    _checks.share("decay", decay)
 
     def leaf(old: Tensor, new: Tensor) -> Tensor:
         _checks.same_shape(average=old, params=new)
