@@ -16,8 +16,9 @@ from torch.fx import GraphModule, Node
 
 from fnunsup import random, tree
 from fnunsup.train import cpu
-from fnunsup.train.tracing import Flat, Untraceable, trace
+from fnunsup.train.tracing import Flat, Untraceable, source, trace
 from fnunsup.tree import Tree
+from fnunsup.version import __version__
 
 
 def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False) -> Flat:
@@ -30,7 +31,7 @@ def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False) -> Fl
         )
     inputs = [*constants, *tree.leaves(args)]
     layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
-    identity = graph.code, layouts, torch.get_num_threads(), threaded
+    identity = source(graph), layouts, torch.get_default_dtype(), torch.get_num_threads(), threaded
     if identity not in _programs:
         _programs[identity] = _compile(graph, inputs, threaded)
     return Flat(functools.partial(_programs[identity], *constants), rebuild)
@@ -55,14 +56,17 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool) -> Ca
         node.meta.clear()  # each has a fake tensor of a mode of its own, which Inductor cannot mix
     # Only a program that is all C++ lets go of the GIL. It takes longer to build, cannot call our own
     # operators, and turns a LinAlgError into another.
-    special = any(name in graph.code for name in ("ops.fnunsup.", "linalg", "cholesky"))
+    special = any(name in source(graph) for name in ("ops.fnunsup.", "linalg", "cholesky"))
     # Shapes are in the cache's key, so the program need not check them at every step.
     options: dict[str, Any] = {"size_asserts": False, "cpp_wrapper": threaded and not special}
     # As an option, the number of threads is in the key of Inductor's cache on disk.
     options |= {"cpp.threads": torch.get_num_threads(), "triton.autotune_at_compile_time": False}
-    program = _inductor.standalone_compile(
-        graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
-    )
+    # That key lacks our operators' code, the width of the CPU's vectors and, in torch 2.11, the default dtype.
+    others = __version__, random.ROUNDS, torch.backends.cpu.get_cpu_capability(), torch.get_default_dtype()
+    with torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}{others}"):
+        program = _inductor.standalone_compile(
+            graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
+        )
     return lambda *args: program(*args)[:results]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import deterministic
@@ -34,27 +34,45 @@ def exact_kernels() -> Iterator[None]:
 def capture(fn: Callable[[], T]) -> Callable[[], T] | None:
     """A function that runs the kernels of `fn` again as a CUDA graph, on the same memory, and gives the same tensors.
 
-    None if `fn` waits for the host, as most of `torch.linalg` does.
+    None if `fn` waits for the host, as most of `torch.linalg` does, or raises: a call without a graph will show that.
     """
-    side, before = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        fn()  # libraries set themselves up and tune their kernels in the first call
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")  # a wait during the capture itself would spoil the stream
+    # MAGMA, which some batched factorisations would use, goes through the host without torch's knowing.
+    with torch.cuda.stream(side), _switched(torch.backends.cuda.preferred_linalg_library, "cusolver"):
         try:
-            fn()
+            fn()  # libraries set themselves up and tune their kernels in the first call
+            with _switched(torch.cuda.set_sync_debug_mode, "error", torch.cuda.get_sync_debug_mode):
+                fn()  # a wait is better found here, since a capture that fails leaks memory
         except RuntimeError:
             return None
         finally:
-            torch.cuda.set_sync_debug_mode(before)
             side.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
-        results = fn()
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # Other threads, such as a data loader's, may go on using the GPU.
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                results = fn()
+        except RuntimeError:
+            # Until some capture has come to its end, torch's own generator would refuse to draw.
+            with warnings.catch_warnings(action="ignore"), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
+                pass
+            return None
 
     def replay() -> T:
         graph.replay()
         return results
 
     return replay
+
+
+@contextlib.contextmanager
+def _switched(switch: Callable[..., Any], value: str, read: Callable[[], Any] | None = None) -> Iterator[None]:
+    """`switch(value)` for a while. Without `read`, `switch()` gives the present value."""
+    before = (read or switch)()
+    with warnings.catch_warnings(action="ignore"):  # that the switch is experimental
+        switch(value)
+    try:
+        yield
+    finally:
+        switch(before)

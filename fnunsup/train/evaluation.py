@@ -22,17 +22,21 @@ def evaluate(measure: Evaluate, params: Tree, key: Key, data: Tree, *, size: int
     that is a measure of the whole set and is taken on all rows at once.
     """
     rows = tree.rows(data)
+
+    def measured(key: Key, data: Tree) -> Info:
+        return {name: x.to(key.device) for name, x in as_info(measure(params, key, data)).items()}
+
     if rows <= size:
-        return averaged(tree.map(Tensor.double, as_info(measure(params, key, data))))
+        return averaged(tree.map(Tensor.double, measured(key, data)))
     # Two row counts tell a value per row from one that merely has the length of a batch.
-    larger = as_info(measure(params, key, tree.take(data, slice(size + 1))))
+    larger = measured(key, tree.take(data, slice(size + 1)))
     whole_set = {name for name, value in larger.items() if value.shape[:1] != (size + 1,)}
     order_key, count = random.key(0, device=key.device), torch.full((), rows, device=key.device)
 
     def total(start: Tensor) -> Info:
         # The last batch reaches back to be full, and the rows that it repeats are not counted again.
         places = start.clamp(max=rows - size) + torch.arange(size, device=key.device)
-        info = as_info(measure(params, random.fold_in(key, start), tree.take(data, shuffled(order_key, places, count))))
+        info = measured(random.fold_in(key, start), tree.take(data, shuffled(order_key, places, count)))
         whole_set.update(name for name, value in info.items() if value.shape[:1] != (size,))
         return {name: torch.where(places >= start, x.double(), 0).sum() for name, x in per_row(info, size).items()}
 
@@ -43,7 +47,7 @@ def evaluate(measure: Evaluate, params: Tree, key: Key, data: Tree, *, size: int
         totals = tree.stack([total(start) for start in starts])
     means = {name: value.sum() / rows for name, value in totals.items()}
     if whole_set:
-        info = averaged(measure(params, key, data))
+        info = averaged(measured(key, data))
         means.update({name: info[name].double() for name in whole_set})
     return means
 

@@ -46,7 +46,9 @@ class Family:
         def one(seat: Seats, *params: Tree) -> State:
             return _only_tensors(State(*self.algorithm(seat.grid).init(seat.keys.init, data, *params or [None])))
 
-        return self._over_runs(one, seats, *([] if params is None else [params]))
+        states = self._over_runs(one, seats, *([] if params is None else [params]))
+        # A leaf that stayed on the host, such as a counter, would stand still in a CUDA graph.
+        return tree.map(lambda x: x.to(seats.keys.init.device), states)
 
     def step(
         self,

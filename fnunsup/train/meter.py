@@ -34,4 +34,5 @@ class Meter(TorchDispatchMode):
 
 def _storages(values: Tree) -> dict[int, torch.UntypedStorage]:
     tensors = [x for x in tree.leaves(values) if isinstance(x, Tensor) and x.layout == torch.strided]
-    return {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}
+    storages = [x.untyped_storage() for x in tensors]
+    return {own.data_ptr(): own for own in storages if own.device.type != "meta"}  # a tracer's stand-ins take no room

@@ -106,7 +106,7 @@ def replayed(
         program = (compilation.compiled if compile else tracing.traced)(_in_place(guarded), *arguments)
         take_step = functools.partial(program.flat, *tree.leaves(arguments))
         replay = capture(take_step)
-    except tracing.Untraceable:
+    except (tracing.Untraceable, RuntimeError):  # the tracer's own error, for a value that torch's C++ reads
         if compile:
             raise
         replay = None

@@ -59,6 +59,11 @@ def as_info(info: Mapping[str, Tensor | float]) -> Info:
     return {name: widen(torch.as_tensor(value)) for name, value in info.items()}
 
 
+def on_device(info: Info, device: torch.device) -> Info:
+    """A metric that was a Python number is on the host. Adding it to zero spares the copy, which would wait."""
+    return {name: x if x.device == device else x + x.new_zeros((), device=device) for name, x in info.items()}
+
+
 def averaged(info: Info) -> Info:
     return {name: value.mean() if value.ndim else value for name, value in as_info(info).items()}
 

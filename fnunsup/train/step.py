@@ -9,7 +9,7 @@ from fnunsup import _checks, _shards, random, tree
 from fnunsup.data import as_tensors
 from fnunsup.random import Key
 from fnunsup.train.batches import batch_indices
-from fnunsup.train.protocol import Algorithm, Info, State, averaged
+from fnunsup.train.protocol import Algorithm, Info, State, averaged, on_device
 from fnunsup.tree import Tree
 
 
@@ -60,7 +60,7 @@ def take_step(
         batch |= {path: leaves[path][(index + start).to(leaves[path].device)] for path, start in window.starts.items()}
     batch = replaced({path: x.to(step.device) for path, x in batch.items()})
     new_state, info = algorithm.step(random.fold_in(keys.steps, step), state, batch)
-    info = {name: x.to(step.device) for name, x in averaged(info).items()}  # a metric may be a Python number
+    info = on_device(averaged(info), step.device)
     return State(*new_state), _shards.summed(_shards.weighted(info))
 
 

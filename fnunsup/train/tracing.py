@@ -14,6 +14,9 @@ from torch.overrides import TorchFunctionMode
 from fnunsup import tree
 from fnunsup.tree import Tree
 
+# It has no result, so torch 2.11 would drop it as dead code, and a failed factorisation would pass for a good one.
+torch.fx.has_side_effect(torch.ops.aten._linalg_check_errors.default)
+
 
 class Untraceable(ValueError):
     """A step reads the value of a tensor."""
@@ -68,6 +71,12 @@ def trace(fn: Callable[..., Tree], *args: Tree, rewrites: Mapping[Any, Callable[
             constants.append(constant.detach())
     graph.recompile()
     return Trace(graph, constants, rebuilders[0])
+
+
+def source(graph: GraphModule) -> str:
+    """Its code, with that of the graphs inside it, such as the branches of `torch.cond`, and their tensors."""
+    inner = [part for part in graph.children() if isinstance(part, GraphModule)]
+    return graph.code + "".join(f"{source(part)}{[x.tolist() for x in part.buffers()]}" for part in inner)
 
 
 class Flat(NamedTuple):

@@ -8,8 +8,9 @@ import torch
 import fnunsup as fu
 from fnunsup import tree
 from fnunsup.models import vae
-from fnunsup.train import configs, hints, tracing
+from fnunsup.train import configs, cuda, hints, tracing
 from tests.laws.test_laws import CASES
+from tests.train.job import finish
 
 X = fu.random.uniform(fu.random.key(0), (48, 6))
 OPTIONS = {"seeds": 2, "steps": 6, "every": 2, "batch_size": 16, "held_out": X[:20], "progress": False}
@@ -101,5 +102,29 @@ def test_no_step_needs_values_or_the_host(case, monkeypatch):
 
 def test_params_and_constant_metrics_follow_the_data(second_device):
     algorithm = fu.descend(lambda w, key, x: ((x @ w).square(), {"constant": 1.0}), None, fu.optim.sgd(0.1))
-    runs = fu.sweep(lambda: algorithm, X.to(second_device), params=torch.ones(6), seeds=2, steps=2, progress=False)
-    assert devices([run.state for run in runs]) == {second_device}
+    runs = fu.sweep(lambda: algorithm, X, params=torch.ones(6), device=second_device, **OPTIONS)
+    assert devices(outcomes(runs)) == {second_device}
+
+
+def test_a_state_that_starts_on_the_host_follows_the_data(second_device):
+    def step(key, state, x):
+        return fu.State(state.params + x.mean(0), state.carry + 1), {}
+
+    algorithm = fu.Algorithm(lambda key, x, params: fu.State(torch.zeros(6), torch.tensor(0)), step)
+    run = fu.fit(fu.random.key(0), algorithm, X, steps=5, device=second_device, progress=False)
+    assert (devices(run.state), run.state.carry.item()) == ({second_device}, 5)
+
+
+def fail_to_capture():
+    def fn():
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+
+    assert cuda.capture(fn) is None
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    x = torch.rand(3, device="cuda")
+    assert cuda.capture(lambda: 2 * x)().equal(2 * x)
+
+
+def test_a_failed_capture_leaves_the_gpu_usable(gpu):
+    finish(1, fail_to_capture)

@@ -57,6 +57,38 @@ def test_another_constant_batch_size_or_dtype_is_another_program(graphs):
     assert len(graphs) == 4
 
 
+@pytest.mark.slow
+def test_another_branch_is_another_program(graphs):
+    def scaled(factor):
+        return lambda x: torch.cond(x.sum() > 0, lambda x: x * factor, torch.neg, (x,))
+
+    x = torch.ones(1)
+    assert [compilation.compiled(scaled(factor), x).flat(x)[0].item() for factor in (2, 3)] == [2, 3]
+
+
+@pytest.mark.slow
+def test_another_default_dtype_is_another_program():
+    def thirds(x):
+        return x / 3 + x.double()
+
+    x = torch.arange(100)
+    try:
+        for dtype in torch.float32, torch.float64:
+            torch.set_default_dtype(dtype)
+            assert (compilation.compiled(thirds, x).flat(x)[0] - thirds(x)).abs().max() < 1e-12
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.slow
+def test_a_failed_factorisation_ends_its_run_in_a_compiled_sweep():
+    def make(drop):
+        return fu.map_params(lambda params, key, x: torch.linalg.cholesky(params) - drop)
+
+    runs = sweep(make, params=torch.eye(1), grid={"drop": [0.0, 2.0]}, seeds=1, compile=True)
+    assert [(run.status, run.record["steps_taken"]) for run in runs] == [("finished", 4), ("diverged", 1)]
+
+
 def test_a_step_may_reorder_a_dict(graphs):
     average = fu.map_params(
         lambda p, key, x: {"target": 0.9 * p["target"] + 0.1 * p["online"], "online": p["online"] + 1}
@@ -155,6 +187,15 @@ print(counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_c
     assert_compiled_equals_eager()
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout == "1 0\n", done.stderr
+
+
+@pytest.mark.slow
+def test_code_for_wider_vectors_is_not_reused():
+    program = "from tests.train.test_compilation import *; assert_compiled_equals_eager(data=normal(0, 40, 32))"
+    assert_compiled_equals_eager(data=normal(0, 40, 32))
+    environment = {**os.environ, "ATEN_CPU_CAPABILITY": "default"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("shape", [(3, 64, 784), (1, 300, 300), (40, 17, 33)])

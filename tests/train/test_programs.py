@@ -1,12 +1,14 @@
 """Many steps at once give what single steps do: in groups on threads, and through the buffers of a CUDA graph."""
 
+import functools
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.train import cohort, compilation, cpu, programs
+from fnunsup.train import cohort, compilation, cpu, cuda, hints, programs
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
 X = normal(0, 40, 2)
@@ -61,6 +63,31 @@ def test_a_replayed_step(expected, monkeypatch):
     statuses, values = eventful(compile=True)
     assert statuses == expected[0]
     assert_close(values, expected[1])
+
+
+@pytest.fixture
+def said(monkeypatch):
+    """`compile=True` takes the way of an eager step on a GPU, with a CUDA that does nothing. Gives the hints."""
+    messages, replayed = [], functools.partial(programs.replayed, compile=False, capture=cuda.capture)
+    monkeypatch.setattr(cuda, "torch", mock.MagicMock())
+    monkeypatch.setattr(programs, "compiled", replayed)
+    monkeypatch.setattr(hints, "say_once", messages.append)
+    return messages
+
+
+def test_a_factorisation_that_fails_while_a_graph_is_prepared_ends_only_its_run(said):
+    def make(drop):
+        return fu.map_params(lambda params, key, x: torch.linalg.cholesky(params) - drop)
+
+    runs = fu.sweep(make, X, params=torch.eye(1), grid={"drop": [0.0, 2.0]}, seeds=1, steps=4, compile=True)
+    assert [(run.status, run.record["steps_taken"]) for run in runs] == [("finished", 4), ("diverged", 1)]
+
+
+def test_a_step_that_cannot_be_traced_runs_without_a_graph(said):
+    algorithm = fu.map_params(lambda params, key, x: params + x[fu.random.randint(key, (), 0, 40)])
+    runs = [fu.fit(fu.random.key(0), algorithm, X, params=X[0], steps=4, compile=flag) for flag in (True, False)]
+    assert_equal(runs[0].params, runs[1].params)
+    assert len(said) == 1
 
 
 def test_all_finite_is_exact():

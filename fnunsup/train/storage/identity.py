@@ -77,8 +77,9 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _program(name: str, fn: Callable[..., Tree], *args: Tree) -> dict[str, Any]:
     graph, constants, _ = tracing.trace(fn, *args)
+    code = re.sub(r", index=\d+\)", ")", tracing.source(graph))  # the same on any GPU
     return {
-        f"the {name} (its loss, a rate or the model)": re.sub(r", index=\d+\)", ")", graph.code),  # on any GPU
+        f"the {name} (its loss, a rate or the model)": code,
         f"the tensors that the {name} closes over": _digest(map(fingerprint, constants)),
     }
 
