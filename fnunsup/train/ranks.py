@@ -74,12 +74,10 @@ class _Job(Team):
         self._timeout = timeout
         with self._explained():
             if not _initialised():
-                backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-                dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+                _initialise(timedelta(seconds=timeout))
             self._group = _group(dist.group.WORLD, timeout, "gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun keeps its store when it restarts a job
-        self._store = dist.PrefixStore(f"fnunsup/{attempt}/{next(_calls)}", self._group.get_group_store())
+        self._store = dist.PrefixStore(f"fnunsup/{next(_calls)}", self._group.get_group_store())
         self._exchanges = itertools.count()
         self._beaten = -math.inf
         # Silence counts from this rank's first beat, since all take about as long to read their data.
@@ -148,6 +146,34 @@ class _Job(Team):
 
 def _initialised() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def _initialise(timeout: timedelta) -> None:
+    """torchrun keeps its store when it restarts a job, with the addresses of the dead ranks in it."""
+    store, own, size = next(dist.rendezvous("env://", timeout=timeout))
+    attempt = _attempt(dist.PrefixStore("fnunsup", store), own, size, timeout.total_seconds())
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    fresh = dist.PrefixStore(f"attempt/{attempt}", store)
+    dist.init_process_group(backend, store=fresh, rank=own, world_size=size, timeout=timeout)
+
+
+def _attempt(store: Any, own: int, size: int, timeout: float) -> int:
+    """A number that all ranks share and no earlier start had: the ticket of rank 0, which it tells the others.
+
+    torchrun's count of restarts would not do, as it differs between machines.
+    """
+    ticket, deadline = store.add("tickets", 1), time.monotonic() + timeout
+    if own:
+        attempt = int(store.get(f"answer/{ticket}"))
+        store.add(f"answered/{attempt}", 1)
+        return attempt
+    while store.add(f"answered/{ticket}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError("not all ranks have started")
+        for other in range(ticket - size + 1, store.add("tickets", 0) + 1):
+            store.set(f"answer/{other}", str(ticket))
+        time.sleep(0.02)
+    return ticket
 
 
 @functools.cache

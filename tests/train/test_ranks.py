@@ -220,6 +220,19 @@ def test_a_lost_rank_ends_the_job_and_a_restart_loses_one_interval(distribute, s
     assert_same_runs(long_job(tmp_path, None), long_job(None, None))
 
 
+def start_again():
+    """As after a restart by torchrun: new addresses, the old store, and either rank the later one."""
+    for late in None, 0, 1:
+        time.sleep(0.5 * (fu.rank() == late))
+        assert len(fu.sweep(mean_finder, X.float(), seeds=2, steps=1, timeout=30, progress=False)) == 2
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_a_job_starts_again_on_the_same_store():
+    finish(2, start_again)
+
+
 def test_options_are_checked():
     with pytest.raises(ValueError, match="`distribute` must be one of"):
         ablation(distribute="data")
