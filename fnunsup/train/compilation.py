@@ -63,7 +63,8 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool) -> Ca
     options |= {"cpp.threads": torch.get_num_threads(), "triton.autotune_at_compile_time": False}
     # That key lacks our operators' code, the width of the CPU's vectors and, in torch 2.11, the default dtype.
     others = __version__, random.ROUNDS, torch.backends.cpu.get_cpu_capability(), torch.get_default_dtype()
-    with torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}{others}"):
+    config: Any = torch.compiler.config
+    with config.patch(cache_key_tag=f"{config.cache_key_tag}{others}"):
         program = _inductor.standalone_compile(
             graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
         )
