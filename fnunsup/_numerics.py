@@ -58,6 +58,13 @@ def sum_by(labels: Tensor, values: Tensor, count: int) -> Tensor:
     return zeros.index_put((labels,), values, accumulate=True)
 
 
+def lower_median(x: Tensor, axis: int) -> Tensor:
+    """With `axis` kept. On a GPU, torch's would warn that its indices do not repeat."""
+    if x.is_cpu:
+        return x.median(axis, keepdim=True).values
+    return x.sort(axis).values.narrow(axis, (x.shape[axis] - 1) // 2, 1)
+
+
 def row_blocks(x: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
     """Consecutive rows of `x` as views of bounded size, for passes that must not copy all of it."""
     size = max(1, elements // max(1, x[0].numel()))

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import float_dtype, row_blocks, safe_sqrt
+from fnunsup._numerics import float_dtype, lower_median, row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
@@ -59,7 +59,7 @@ def squared_tile(x: Tensor, y: Tensor) -> Float[Tensor, "x_rows y_rows"]:
 def _expanded(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Squared distances as one product, and the squared norms of `x` that their errors are relative to."""
     # A median ignores outliers, and keeps whole numbers whole, so their distances are exact.
-    origin = y[:: max(1, len(y) // 7)].detach().double().median(0).values
+    origin = lower_median(y[:: max(1, len(y) // 7)].detach().double(), 0)
     x, y = x.double() - origin, y.double() - origin
     x_norms, y_norms = x.square().sum(1, keepdim=True), y.square().sum(1, keepdim=True)
     left = torch.cat([-2 * x, x_norms, torch.ones_like(x_norms)], 1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import random
+from fnunsup._numerics import lower_median
 from fnunsup._operators import over_runs
 from fnunsup.random import Key
 
@@ -42,7 +43,7 @@ def _choose_all(x: Tensor, centers: Tensor, keys: Tensor, draws: Tensor) -> list
 def _greedy(sample: Tensor, centers: Tensor, draws: Tensor) -> Tensor:
     """The places in `sample`, [runs, rows, features], of the new centres. It is centred in place."""
     runs, rows, _ = sample.shape
-    origin = sample[:, :: -(-rows // 32)].median(1, keepdim=True).values
+    origin = lower_median(sample[:, :: -(-rows // 32)], 1)
     norms = torch.linalg.vector_norm(sample.sub_(origin), dim=2).square_()[:, None]
     each = torch.arange(runs, device=sample.device)
 

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _describe, random, tree
-from fnunsup._numerics import float_dtype, row_blocks
+from fnunsup._numerics import float_dtype, lower_median, row_blocks
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_moments
 from fnunsup.models import _fabia_spike_slab as spike_slab
@@ -142,7 +142,7 @@ def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: 
 
 def _start(key: Key, x: Tensor, k: int) -> tuple[Params, Tensor]:
     # Medians and absolute deviations describe the background, which the biclusters would inflate.
-    median = x.median(0).values
+    median = lower_median(x, 0)[0]
     deviation = (x - median).abs().mean(0)
     unit = torch.where(deviation > 0, deviation, 1)
     x = (x - median) / unit

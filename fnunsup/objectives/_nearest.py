@@ -14,6 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fnunsup._numerics import lower_median
+
 # Elements of a block of rows, of its (run, row) pairs, and of the scores that should stay in the cache.
 _BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 3 << 19
 # How many times smaller than ‖x‖² a squared distance may be and still have enough digits.
@@ -65,8 +67,8 @@ def differences(block: Block, centers: Tensor) -> Iterator[tuple[tuple[Tensor, .
 
 def _frame(x: Tensor, centers: Tensor, dtype: torch.dtype) -> Frame:
     sample = x[:, :: -(-x.shape[1] // 32)].to(dtype)
-    origin = sample.median(1, keepdim=True).values  # no outlier can drag it away
-    spreads = (sample.double() - origin).square_().sum(2, keepdim=True).median(1, keepdim=True).values
+    origin = lower_median(sample, 1)  # no outlier can drag it away
+    spreads = lower_median((sample.double() - origin).square_().sum(2, keepdim=True), 1)
     # Rows that are about as near to zero need no shift, which saves a copy of each.
     origin = origin * (origin.double().square().sum(2, keepdim=True) > 2 * spreads)
     shifted = centers - origin[:, None]

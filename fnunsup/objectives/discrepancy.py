@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _shards
-from fnunsup._numerics import Scalar, float_dtype
+from fnunsup._numerics import Scalar, float_dtype, lower_median
 from fnunsup.objectives import _arguments
 
 Bandwidth: TypeAlias = Scalar | Sequence[Scalar]
@@ -68,6 +68,6 @@ def radial_kernel(kernel: str, bandwidth: Bandwidth) -> Callable[[Tensor], Tenso
 
 def _squares(a: Tensor, b: Tensor) -> Tensor:
     """Squared distances as a product about a central point, so that an offset does not cancel their digits."""
-    origin = b.detach().median(0).values
+    origin = lower_median(b.detach(), 0)
     a, b = a - origin, b - origin
     return (a.square().sum(1, keepdim=True) + b.square().sum(1) - 2 * a @ b.T).clamp(min=0)
