@@ -21,9 +21,9 @@ import numpy as np
 from trainers import RATE, Case
 
 CASES = {
-    "small": Case("vae", 8, 32, 2, 64, 256, 400),
-    "medium": Case("vae", 64, 128, 8, 64, 32, 400),
-    "large": Case("vae", 784, 256, 16, 128, 8, 70),
+    "small": Case("vae", 8, 32, 2, 64, 256, 1000),
+    "medium": Case("vae", 64, 128, 8, 64, 32, 1000),
+    "large": Case("vae", 784, 256, 16, 128, 8, 200),
     "gan": Case("gan", 64, 128, 8, 64, 32, 200),
     "diffusion": Case("diffusion", 64, 128, 8, 64, 32, 200),
     "simclr": Case("simclr", 784, 32, 16, 64, 8, 50),
