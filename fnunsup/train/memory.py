@@ -95,5 +95,7 @@ def _need(chunk: Chunk, runs: int, sources: Sources, options: Options) -> Need:
     # A run that may stop early touches only part of the room for its history.
     history = 0 if options.stop else options.steps * sum(x[0].nbytes for x in started.metrics[0].values())
     copies = 6 if options.checkpoint else 2  # of the state: in the ledger, and on its way to the disk
+    device = started.seats.keys.init.device
+    copies += 3 * (device.type == "cuda")  # a graph's own state, its guarded result, and the copy that it hands back
     working = meter.peak + 2 * sources.own_bytes(inputs) + runs * (copies * state + history)
-    return Need(working, (2 if options.keep_best else 1) * state + history, started.seats.keys.init.device)
+    return Need(working, (2 if options.keep_best else 1) * state + history, device)
