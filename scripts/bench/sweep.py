@@ -84,10 +84,11 @@ def module_loop(case, x, device, *, fused=None, products=contextlib.nullcontext)
 
 
 def tuned_loop(case, x, device):
-    """Fused Adam, and the matrix kernels that `sweep` selects on this machine."""
+    """Fused Adam, and the matrix kernels that `sweep` selects if the products repay their overhead."""
     from fnunsup.train.cpu import fast_products
 
-    return module_loop(case, x, device, fused=True, products=fast_products)
+    large = case.batch * case.features * case.hidden > 1 << 21
+    return module_loop(case, x, device, fused=True, products=fast_products if large else contextlib.nullcontext)
 
 
 def jax_scan(case, x, device):
