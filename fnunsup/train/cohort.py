@@ -17,7 +17,7 @@ from fnunsup.train.options import Options
 from fnunsup.train.programs import Program, Stack, all_finite
 from fnunsup.train.protocol import Info, State
 
-_LONGEST, _SECONDS = 1000, 0.5  # of a stretch of steps
+_LONGEST, _SECONDS = 1000, 1.0  # of a stretch of steps
 _INDICES, _CUDA_INDICES = 1 << 19, 1 << 23  # of batch rows, worked out at once
 
 
@@ -63,7 +63,7 @@ class Cohort:
 
     def advance(self) -> Tensor | None:
         """One or more steps of every live run, up to a reading or a save. It gives the runs that were read."""
-        options, started = self.options, monotonic()
+        options = self.options
         marks = [options.interval, *([options.save_interval] if options.checkpoint else [])]
         steps = min(self._stride, options.steps - self.steps, *(mark - self.steps % mark for mark in marks))
         batches = self._batches(steps)
@@ -72,9 +72,8 @@ class Cohort:
         try:
             with cuda.exact_kernels() if self.live.is_cuda else cpu.fast_products(), _shards.using(self._shard):
                 self._program = self._program or self._choose_program(batches[0])
-                states, history, finite = self._program(
-                    Stack(self.seats, self.states, self.windows), self.steps, batches
-                )
+                stack, started = Stack(self.seats, self.states, self.windows), monotonic()
+                states, history, finite = self._program(stack, self.steps, batches)
         except torch.linalg.LinAlgError:
             # One singular matrix makes a factorisation raise for the whole batch.
             if steps == 1:
@@ -86,7 +85,8 @@ class Cohort:
         if not (sound := bool(finite.all())) and steps > 1:
             return None
         steps = len(finite)
-        self.ledger.add_steps(self.steps, self.live, {name: x[:, self.seat_of_live] for name, x in history.items()})
+        history = {name: x.index_select(1, self.seat_of_live) for name, x in history.items()}
+        self.ledger.add_steps(self.steps, self.live, history)
         if self.ledger.keeps_before_step:
             self.ledger.keep_best(self.steps + 1, self.live, self.states.params, self.seat_of_live)
         if sound:

@@ -21,8 +21,11 @@ from fnunsup.tree import Tree
 from fnunsup.version import __version__
 
 
-def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False) -> Flat:
-    """`fn` as machine code, for arguments like `args`. If `threaded`, several threads will call it at once."""
+def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False, one_run: bool = False) -> Flat:
+    """`fn` as machine code, for arguments like `args`.
+
+    If `threaded`, several threads will call it at once. `one_run` tunes it for a first axis of length one.
+    """
     graph, constants, rebuild = trace(fn, *args, rewrites={torch.ops.aten.bmm.default: cpu.narrow_product})
     if node := next(filter(_has_variable_shape, graph.graph.nodes), None):
         raise Untraceable(
@@ -33,7 +36,7 @@ def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False) -> Fl
     layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
     identity = source(graph), layouts, torch.get_default_dtype(), torch.get_num_threads(), threaded
     if identity not in _programs:
-        _programs[identity] = _compile(graph, inputs, threaded)
+        _programs[identity] = _compile(graph, inputs, threaded, one_run)
     return Flat(functools.partial(_programs[identity], *constants), rebuild)
 
 
@@ -46,7 +49,7 @@ def _has_variable_shape(node: Node) -> bool:
     return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()) and "output_size" not in node.kwargs
 
 
-def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool) -> Callable[..., Any]:
+def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool, one_run: bool) -> Callable[..., Any]:
     # The back end of torch.compile. Its front end would trace the graph again and add guards to every call.
     from torch import _inductor
 
@@ -61,6 +64,10 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool) -> Ca
     options: dict[str, Any] = {"size_asserts": False, "cpp_wrapper": threaded and not special}
     # As an option, the number of threads is in the key of Inductor's cache on disk.
     options |= {"cpp.threads": torch.get_num_threads(), "triton.autotune_at_compile_time": False}
+    if one_run:
+        # Work out a value with several users once: an optimizer's moments are then written in place, in one pass.
+        # With several runs its loops differ in shape, and this would split them.
+        options["realize_reads_threshold"] = 1
     # That key lacks our operators' code, the width of the CPU's vectors and, in torch 2.11, the default dtype.
     others = __version__, random.ROUNDS, torch.backends.cpu.get_cpu_capability(), torch.get_default_dtype()
     config: Any = torch.compiler.config

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fnunsup import random
 
-_GROUP_BYTES = 4 << 20  # that a step of one group allocates
+_GROUP_BYTES = 8 << 20  # that a step of one group allocates
 
 
 @contextlib.contextmanager

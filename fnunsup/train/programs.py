@@ -55,8 +55,6 @@ def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
     with Meter() as meter:
         step(*tree.take(stack, slice(1)), _counter(stack, 0), data, index[:1])
     threads, size = cpu.layout(runs, meter.peak)
-    # The last group reaches back to be full, so that one program serves all.
-    starts = [min(start, runs - size) for start in range(0, runs, size)]
     spread = cpu.workers(threads)
 
     def arguments(stack: Stack, start: int, first: int) -> tuple[Any, ...]:
@@ -64,28 +62,26 @@ def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
 
     with cpu.single_thread(threads > 1):
         program = compilation.compiled(
-            _in_place(step), *arguments(stack, 0, 0), index[:size].clone(), threaded=threads > 1
+            _in_place(step), *arguments(stack, 0, 0), index[:size].clone(), threaded=threads > 1, one_run=size == 1
         )
 
-    def run_group(stack: Stack, first: int, batches: Tensor, start: int) -> Stretch:
-        own = arguments(stack, start, first)
+    def run_group(stack: Stack, first: int, batches: Tensor, stepped: State, seat: int) -> tuple[Info, Tensor]:
+        start = min(seat, runs - size)  # the last group reaches back to be full, so that one program serves all
+        own, kept = arguments(stack, start, first), slice(seat - start, None)
         states, leaves, results = own[1], tree.leaves(own), []
         for index in batches[:, start : start + size]:
             *metrics, sums = program.flat(*leaves, index)
             results.append([*metrics, _checked(sums, (states, metrics))])
             if not results[-1][-1].all():
                 break
-        return Stretch(states, *program.rebuild([torch.stack(column) for column in zip(*results, strict=True)]))
+        tree.map(lambda whole, part: whole[seat : start + size].copy_(part[kept]), stepped, states)
+        return program.rebuild([torch.stack(column)[:, kept] for column in zip(*results, strict=True)])
 
     def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
-        parts = list(spread(functools.partial(run_group, stack, first, batches), starts))
-        taken, again = min(len(part.finite) for part in parts), len(starts) * size - runs
-
-        def joined(axis: int, *xs: Tensor) -> Tensor:
-            return torch.cat([*xs[:-1], xs[-1].narrow(axis, again, size - again)], axis)
-
-        history, finite = tree.map(lambda *xs: joined(1, *xs), *(tree.take(part[1:], slice(taken)) for part in parts))
-        return Stretch(tree.map(lambda *xs: joined(0, *xs), *(part.states for part in parts)), history, finite)
+        stepped = tree.map(lambda x: x.new_empty(x.shape), stack.states)
+        parts = list(spread(functools.partial(run_group, stack, first, batches, stepped), range(0, runs, size)))
+        taken = min(len(finite) for _, finite in parts)
+        return Stretch(stepped, *tree.map(lambda *xs: torch.cat([x[:taken] for x in xs], 1), *parts))
 
     return run
 

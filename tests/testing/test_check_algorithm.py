@@ -187,7 +187,7 @@ def test_a_step_that_reads_a_value_into_python():
 
 @pytest.mark.filterwarnings("ignore::fnunsup.PerformanceWarning")
 def test_a_compiler_that_is_wrong_or_missing(monkeypatch):
-    def miscompiled(graph, inputs, threaded):
+    def miscompiled(graph, *_):
         def program(*inputs):  # it writes the new state over the old
             before, results = [x.clone() for x in inputs], graph(*inputs)
             for x, old in zip(inputs, before, strict=True):

@@ -30,7 +30,7 @@ def graphs(monkeypatch):
     """Every graph that is handed to the compiler. They are run as they are, which is quick."""
     handed = []
     monkeypatch.setattr(compilation, "_programs", {})
-    monkeypatch.setattr(compilation, "_compile", lambda graph, inputs, threaded: handed.append(graph) or graph)
+    monkeypatch.setattr(compilation, "_compile", lambda graph, *_: handed.append(graph) or graph)
     return handed
 
 

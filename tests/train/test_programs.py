@@ -18,7 +18,7 @@ X = normal(0, 40, 2)
 def uncompiled(monkeypatch):
     """The traced graphs run as they are, which is quick."""
     monkeypatch.setattr(compilation, "_programs", {})
-    monkeypatch.setattr(compilation, "_compile", lambda graph, inputs, threaded: graph)
+    monkeypatch.setattr(compilation, "_compile", lambda graph, *_: graph)
 
 
 def eventful(**options):
