@@ -18,7 +18,7 @@ from fnunsup.train.programs import Program, Stack, all_finite
 from fnunsup.train.protocol import Info, State
 
 _LONGEST, _SECONDS = 1000, 1.0  # of a stretch of steps
-_INDICES, _CUDA_INDICES = 1 << 19, 1 << 23  # of batch rows, worked out at once
+_INDICES, _CUDA_INDICES = 1 << 21, 1 << 23  # of batch rows, worked out at once
 
 
 class Cohort:
