@@ -1,6 +1,7 @@
 """Time contenders fairly: each in a process of its own, taking turns, so that a slow spell hits all alike."""
 
 import contextlib
+import gc
 import gzip
 import json
 import multiprocessing
@@ -63,6 +64,7 @@ def _set_up(make: Callable[[], Callable]) -> None:
 
 
 def _timed(*arguments: Any) -> Timing:
+    gc.collect()  # or one call in a few pays for the garbage of all
     start = time.perf_counter()
     result = _contender(*arguments)
     seconds = time.perf_counter() - start

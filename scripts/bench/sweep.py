@@ -169,7 +169,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, help="by default all but gpu, or on a GPU that one")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--turns", type=int, default=3, help="timings of each contender")
+    parser.add_argument("--turns", type=int, default=7, help="timings of each contender")
     parser.add_argument("--cache", help="a folder to keep compiled steps in, in place of an empty one")
     parser.add_argument("--quick", action="store_true", help="a tiny case, to see that the script works")
     parser.add_argument("--out", type=Path, default=Path("out/bench-sweep"), help="folder for metrics.json")
