@@ -18,7 +18,8 @@ from fnunsup.train.programs import Program, Stack, all_finite
 from fnunsup.train.protocol import Info, State
 
 _LONGEST, _SECONDS = 1000, 1.0  # of a stretch of steps
-_INDICES, _CUDA_INDICES = 1 << 21, 1 << 23  # of batch rows, worked out at once
+_INDICES, _CUDA_INDICES = 1 << 19, 1 << 23  # of batch rows, worked out at once
+_PIECES = 4  # of that size in a stretch
 
 
 class Cohort:
@@ -157,15 +158,15 @@ class Cohort:
         seats, part = len(self._owners), self._shard.rows if self._shard else range(self.size)
         if self.options.batch_size is None:
             return self.live.new_empty(steps, seats, 0)
-        if self._ahead is None or self.steps - self._ahead[0] >= len(self._ahead[1]):
-            room = (_CUDA_INDICES if self.live.is_cuda else _INDICES) // (seats * len(part))
-            count = min(self.options.steps - self.steps, _LONGEST, max(1, room))
-            upcoming = range(self.steps, self.steps + count)
-            self._ahead = (
-                self.steps,
-                batches_ahead(self.seats.keys.batches, self.windows.rows, upcoming, self.size, part),
-            )
-        return self._ahead[1][self.steps - self._ahead[0] :][:steps]
+        # Piece by piece, since working them out takes ten times their room.
+        most = max(1, (_CUDA_INDICES if self.live.is_cuda else _INDICES) // (seats * len(part)))
+        steps = min(steps, _PIECES * most)
+        pieces = [self._ahead[1][self.steps - self._ahead[0] :]] if self._ahead else []
+        while (known := self.steps + sum(map(len, pieces))) < self.steps + steps:
+            upcoming = range(known, min(known + most, known + _LONGEST, self.options.steps))
+            pieces.append(batches_ahead(self.seats.keys.batches, self.windows.rows, upcoming, self.size, part))
+        self._ahead = self.steps, torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return self._ahead[1][:steps]
 
     def _choose_program(self, index: Tensor) -> Program:
         stack = Stack(self.seats, self.states, self.windows)

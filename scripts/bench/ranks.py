@@ -60,7 +60,7 @@ def main() -> None:
                 return max(threads.map(lambda name: call(name, job), ["rank 0", "rank 1"]))
 
             on_both("join")
-            _, *turns = [(call("alone", "sweep").seconds, on_both("sweep").seconds) for _ in range(3)]
+            _, *turns = [(call("alone", "sweep").seconds, on_both("sweep").seconds) for _ in range(8)]
             sent = on_both("bytes").result
     one, two = map(statistics.median, zip(*turns, strict=True))
     print(f"one rank {one:.1f} s, two ranks {two:.1f} s: {one / two:.2f}×")

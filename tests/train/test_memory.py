@@ -51,6 +51,10 @@ def test_memory_grows_with_neither_runs_times_data_nor_steps(monkeypatch):
     assert used(100, 30) < used(100, 2) + 3 * 30 * 64 * 4  # the history, in the ledger and in the runs
 
 
+def test_batches_worked_out_ahead_take_under_50_mb():
+    assert peak(mean_finder, torch.zeros(1_000_000, 2), seeds=64, batch_size=1024, steps=40) < 50e6
+
+
 @pytest.mark.parametrize(
     "make", [lambda: kmeans.algorithm(3, rate=0.5), lambda: gmm.algorithm(3), lambda: wide_vae(8, 64, divide_by=255)]
 )

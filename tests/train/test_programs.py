@@ -48,6 +48,19 @@ def test_groups_on_threads(layout, expected, monkeypatch):
     assert_equal(eventful(compile=True)[1], values)
 
 
+@pytest.mark.parametrize("steps_in_a_piece", [1, 2, 7])
+@pytest.mark.parametrize("data", [X, lambda config: X[config["seed"] :]], ids=["whole epochs", "step by step"])
+def test_batches_in_pieces_are_the_same_batches(data, steps_in_a_piece, monkeypatch):
+    def history(**options):
+        runs = fu.sweep(mean_finder, data, seeds=3, steps=60, batch_size=8, progress=False, **options)
+        return [run.history for run in runs]
+
+    at_once = history()
+    monkeypatch.setattr(cohort, "_INDICES", steps_in_a_piece * 3 * 8)
+    assert_close(history(compile=True), at_once)
+    assert_equal(history(), at_once)
+
+
 def test_a_replayed_step(expected, monkeypatch):
     def capture(fn):
         results = fn()
