@@ -62,12 +62,12 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor], threaded: bool, one_r
     special = any(name in source(graph) for name in ("ops.fnunsup.", "linalg", "cholesky"))
     # Shapes are in the cache's key, so the program need not check them at every step.
     options: dict[str, Any] = {"size_asserts": False, "cpp_wrapper": threaded and not special}
-    # As an option, the number of threads is in the key of Inductor's cache on disk.
-    options |= {"cpp.threads": torch.get_num_threads(), "triton.autotune_at_compile_time": False}
     if one_run:
         # Work out a value with several users once: an optimizer's moments are then written in place, in one pass.
         # With several runs its loops differ in shape, and this would split them.
         options["realize_reads_threshold"] = 1
+    # As an option, the number of threads is in the key of Inductor's cache on disk.
+    options |= {"cpp.threads": torch.get_num_threads(), "triton.autotune_at_compile_time": False}
     # That key lacks our operators' code, the width of the CPU's vectors and, in torch 2.11, the default dtype.
     others = __version__, random.ROUNDS, torch.backends.cpu.get_cpu_capability(), torch.get_default_dtype()
     config: Any = torch.compiler.config
