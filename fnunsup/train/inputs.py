@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from fnunsup import tree
+from fnunsup import _columns, tree
+from fnunsup._columns import Names
 from fnunsup.data import as_tensors
 from fnunsup.data.arrays import fingerprint, to_tensor
 from fnunsup.train.configs import Config
@@ -17,6 +18,8 @@ from fnunsup.tree import Tree
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | None
 
+_FEATURES = ""
+
 
 class Inputs(NamedTuple):
     """Those of one run. Runs with equal arrays hold the very same tensors."""
@@ -25,6 +28,7 @@ class Inputs(NamedTuple):
     held_out: Tree
     params: Tree
     fingerprints: dict[str, str]  # of the data and the held-out data, by path
+    columns: Names | None  # of the features, if they have names
 
 
 class Sources:
@@ -32,23 +36,33 @@ class Sources:
 
     def __init__(self, data: Any, held_out: Any, params: Any, *, hashed: bool = True, device: Device = None) -> None:
         self._given, self._device = {"data": data, "held_out": held_out, "params": params}, own_device(device)
-        store = _Store(self._device, hashed)
-        self._fixed = {name: store.add(name, x) for name, x in self._given.items() if not callable(x)}
+        self._shared = _Store(self._device, hashed)
+        self._fixed: dict[Hashable, _Stored] = {}  # by argument, and the order that its columns were put in
 
     def load(self, configs: Sequence[Config]) -> list[Inputs]:
         """The inputs of some runs. Per-run arrays are freed when the result is dropped."""
         store, loaded = _Store(self._device), []
         for config in configs:
-            try:
-                own = {name: store.add(name, fn(dict(config))) for name, fn in self._given.items() if callable(fn)}
-            except Exception as error:
-                error.add_note(f"This is about the run with config {config}.")
-                raise
-            data, held_out, params = map((self._fixed | own).__getitem__, self._given)
+            params = self._one("params", config, store, {})
+            data = self._one("data", config, store, params.columns)
+            held_out = self._one("held_out", config, store, params.columns | data.columns)
             if held_out.value is not None:
-                _check_alike(data, held_out)
-            loaded.append(Inputs(data.value, held_out.value, params.value, data.fingerprints | held_out.fingerprints))
+                store.check_alike(data, held_out)
+            prints, columns = data.fingerprints | held_out.fingerprints, (params.columns | data.columns).get(_FEATURES)
+            loaded.append(Inputs(data.value, held_out.value, params.value, prints, columns))
         return loaded
+
+    def _one(self, name: str, config: Config, store: "_Store", columns: dict[str, Names]) -> "_Stored":
+        """The argument `name` of one run, with its tables in the order of `columns`."""
+        if not callable(given := self._given[name]):
+            if (order := (name, *columns.items())) not in self._fixed:
+                self._fixed[order] = self._shared.add(name, given, columns)
+            return self._fixed[order]
+        try:
+            return store.add(name, given(dict(config)), columns)
+        except Exception as error:
+            error.add_note(f"This is about the run with config {config}.")
+            raise
 
     def reload(self, configs: Sequence[Config], fingerprints: Sequence[dict[str, str]]) -> list[Inputs]:
         """The inputs of runs that were checked and started on data with these fingerprints."""
@@ -62,14 +76,14 @@ class Sources:
 
     def own_bytes(self, inputs: Sequence[Inputs]) -> int:
         """The size of the distinct arrays that were made for these runs."""
-        made = [getattr(own, name) for own in inputs for name in self._given if name not in self._fixed]
+        made = [getattr(own, name) for own in inputs for name, given in self._given.items() if callable(given)]
         return sum({id(x): x.nbytes for x in tree.leaves(made) if x is not None}.values())
 
 
 class _Stored(NamedTuple):
     value: Tree
     fingerprints: dict[str, str]
-    columns: dict[str, list[Any]]  # of the leaves that were DataFrames
+    columns: dict[str, Names]  # of the leaves that were DataFrames, by `_roles`
 
 
 class _Store:
@@ -80,20 +94,35 @@ class _Store:
         self._originals: list[Tensor] = []  # kept, so that no other array takes their place in memory
         self._by_print: dict[str, Tensor] = {}
         self._print_at: dict[Hashable, str] = {}  # spares a pass over an array that is handed in again
-        self._checked: set[tuple[str, ...]] = set()
+        self._checked: set[Hashable] = set()
 
-    def add(self, name: str, value: Tree) -> _Stored:
+    def add(self, name: str, value: Tree, order: dict[str, Names]) -> _Stored:
         if value is None and name != "data":
             return _Stored(None, {}, {})
         labels = [f"{name}/{path}".rstrip("/") for path in tree.paths(value)]
-        columns = {path: list(x.columns) for path, x in tree.paths(value).items() if hasattr(x, "columns")}
-        leaves, rebuild = tree.flatten(value)
+        if name == "params":  # they train without their names, and get them back in the `Run`
+            names, (leaves, rebuild) = {_FEATURES: _columns.names_of(value)}, tree.flatten(_columns.named(value, None))
+        else:
+            (leaves, rebuild), roles, source = (
+                tree.flatten(value),
+                _roles(value),
+                "params" if name == "data" else "data",
+            )
+            tables = zip(leaves, roles, labels, strict=True)
+            leaves = [_columns.aligned(x, order.get(role), label, source) for x, role, label in tables]
+            names = dict(zip(roles, map(_columns.names_of, leaves), strict=True))
+        columns = {role: own for role, own in names.items() if own}
         prints = [self._print(to_tensor(x, label).detach()) for label, x in zip(labels, leaves, strict=True)]
         value = rebuild([self._by_print[digest] for digest in prints])
         if (name, *prints) not in self._checked:
             _check_params(value) if name == "params" else as_tensors(value, name)
             self._checked.add((name, *prints))
         return _Stored(value, dict(zip(labels, prints, strict=True)) if self._hashed else {}, columns)
+
+    def check_alike(self, data: _Stored, held_out: _Stored) -> None:
+        if (pair := (identity(data.value), identity(held_out.value))) not in self._checked:
+            _check_alike(data, held_out)
+            self._checked.add(pair)
 
     def _print(self, x: Tensor) -> str:
         place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
@@ -139,18 +168,18 @@ def own_device(device: Device) -> Device:
     return device
 
 
+def _roles(data: Tree) -> list[str]:
+    """The path of each leaf, but `_FEATURES` for the one that a model takes as its rows: "x", or else the first."""
+    paths = list(tree.paths(data))
+    return [_FEATURES if path == ("x" if "x" in paths else paths[0]) else path for path in paths]
+
+
 def _check_params(params: Tree) -> None:
     if wrong := [path for path, x in tree.paths(params).items() if not x.isfinite().all()]:
         raise ValueError(f"`params` has NaN or infinite values at {wrong}; start from finite ones")
 
 
 def _check_alike(data: _Stored, held_out: _Stored) -> None:
-    for path in data.columns.keys() & held_out.columns.keys():
-        if data.columns[path] != held_out.columns[path]:
-            raise ValueError(
-                f"`held_out` has the columns {held_out.columns[path]}, but `data` has {data.columns[path]}; "
-                "pass held_out[data.columns]"
-            )
     train, held = ({path: tuple(x.shape[1:]) for path, x in tree.paths(d.value).items()} for d in (data, held_out))
     if any(train[path] != held[path] for path in train.keys() & held.keys()):
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import tree
+from fnunsup import _columns, tree
 from fnunsup.train.configs import Config
 from fnunsup.train.options import Options
 from fnunsup.train.protocol import Info, State
@@ -127,6 +127,9 @@ def as_runs(series: Series, standing: Standing, configs: Sequence[Config], recor
         evals = {name: x[: readings[run], run].clone() for name, x in series.evals.items()}
         record = copy.deepcopy(records[run]) | {"steps_taken": steps[run]}
         best_params = best_params if record["keep_best"] and has_best[run] else None
+        if columns := record.get("columns"):
+            params, best_params = (_columns.named(own, columns) for own in (state.params, best_params))
+            state = State(params, state.carry)
         return Run(state, best_params, history, evals, STATUSES[status[run]], configs[run], record)
 
     return [one(run) for run in range(len(configs))]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train import agreement, compilation, cpu, hints, sharing, signals
+from fnunsup.train import agreement, compilation, cpu, hints, sharing, signals, turns
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.configs import Config
 from fnunsup.train.inputs import Device, Inputs, Sources, own_device
@@ -31,10 +31,11 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
     plans, fingerprints, identities = [], [], []
     for chunk in chunks:
         inputs = sources.load(chunk.configs)
-        plans.append(plan(chunk, inputs, options))
+        with turns.exclusive():
+            plans.append(plan(chunk, inputs, options))
+            if options.checkpoint is not None:
+                identities += [identity.of_cohort(chunk, own, inputs, options) for own in plans[-1]]
         fingerprints += [own.fingerprints for own in inputs]
-        if options.checkpoint is not None:
-            identities += [identity.of_cohort(chunk, own, inputs, options) for own in plans[-1]]
         team.beat()
     if options.compile and tree.leaves(inputs[0].data)[0].is_cpu and not compilation.has_compiler():
         hints.say_once("`compile=True` needs a C++ compiler, such as g++, and found none; running eagerly")
@@ -113,7 +114,8 @@ def _run(cohort: Cohort, configs: list[Config], progress: Progress, slot: checkp
         slot, configs = None, []
     with signals.Deferred() if slot else contextlib.nullcontext() as held:
         while not cohort.done:
-            before, read = cohort.steps, cohort.advance()
+            with turns.exclusive():
+                before, read = cohort.steps, cohort.advance()
             progress.add((cohort.steps - before) * len(configs))
             if together and (cohort.steps == 1 or cohort.steps % options.save_interval == 0 or cohort.done):
                 agreement.check_same_state(team, cohort.states)
@@ -126,7 +128,8 @@ def _run(cohort: Cohort, configs: list[Config], progress: Progress, slot: checkp
             team.beat()
         # A longer call goes on from before the closing reading, which it would not have taken.
         resume = tree.map(torch.clone, cohort.standing()) if slot else None
-        read = cohort.close()
+        with turns.exclusive():
+            read = cohort.close()
         if slot:
             slot.save(cohort, resume)
         _report(cohort, configs, read)

@@ -37,6 +37,7 @@ def records(chunk: Chunk, plan: Plan, inputs: list[Inputs], options: Options, ra
             "algorithm": chunk.family.algorithm({name: x[i] for name, x in plan.seats.grid.items()}).description,
             "data_shapes": _shapes({"data": inputs[member].data, "held_out": inputs[member].held_out}),
             "fingerprints": inputs[member].fingerprints,
+            "columns": list(inputs[member].columns or ()) or None,
             **shared,
         }
         for i, member in enumerate(plan.members)

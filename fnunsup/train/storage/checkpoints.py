@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from fnunsup import tree
@@ -14,7 +13,7 @@ from fnunsup.train.cohort import Cohort
 from fnunsup.train.ledger import Series, Standing, as_runs
 from fnunsup.train.run import Run
 from fnunsup.train.runs import Runs
-from fnunsup.train.storage import files, identity
+from fnunsup.train.storage import files, identity, lock
 
 _CALL = "call.safetensors"
 # The history is sealed into files of this many rows, so that a save does not slow down as it grows.
@@ -25,11 +24,7 @@ _SEGMENT = 1000
 def opened(folder: Path, call: dict[str, Any]) -> Iterator[None]:
     """Hold the folder for this call, or refuse it if another call uses it or has used it."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(folder / "lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise RuntimeError(f"`checkpoint` {folder} is in use by another run; wait, or use another folder") from None
-    with held:
+    with lock.held(folder):
         if (folder / _CALL).exists():
             if differences := identity.differences(files.read(folder / _CALL)[1], call):
                 listed = "".join(f"\n- {difference}" for difference in differences)

@@ -1,0 +1,139 @@
+"""Column names, which travel with fitted params and put later tables in the fitted order.
+
+The names belong to the class of the params: a subclass of the declared named tuple, with the same fields.
+So they pass through `vmap`, `grad`, `tree.map` and `_replace`, and are no leaf. Arrays have no names, and are
+taken by position.
+"""
+
+import functools
+import inspect
+import reprlib
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import Any, TypeAlias, TypeVar, cast
+
+Names: TypeAlias = tuple[str | int, ...]
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def names_of(value: Any) -> Names | None:
+    """The columns of a DataFrame, or those that params were fitted on."""
+    if isinstance(type(value), _Named):
+        return type(value).fitted_columns  # type: ignore[attr-defined]
+    return _plain(value.columns) if _is_frame(value) else None
+
+
+def named(params: T, names: Iterable[Any] | None) -> T:
+    """`params` with these names, or with none. Only a named tuple can carry them."""
+    if not (isinstance(params, tuple) and hasattr(params, "_fields")):
+        return params
+    kind = declared(params) if names is None else _subclass(declared(params), _plain(names))
+    return params if kind is type(params) else cast(T, tuple.__new__(kind, params))
+
+
+def declared(params: Any) -> Any:
+    """The class of `params` as its module declares it."""
+    return type(params).__base__ if isinstance(type(params), _Named) else type(params)
+
+
+def aligned(x: Any, names: Names | None, argument: str = "x", source: str = "params") -> Any:
+    """`x` with its columns in the order of `names`, which are those of the argument `source`."""
+    if names is None or not _is_frame(x) or (own := _plain(x.columns)) == names:
+        return x
+    place = {name: i for i, name in enumerate(own)}
+    if place.keys() == set(names) and len(place) == len(own) == len(names):
+        return x.iloc[:, [place[name] for name in names]]
+    if any(columns == tuple(range(len(columns))) for columns in (own, names)):
+        return x  # pandas numbers the columns of an array that had no names
+    faults = {
+        "lacks": [name for name in names if name not in place],
+        "also has": sorted(place.keys() - set(names), key=place.__getitem__),
+    }
+    listed = " and ".join(f"{verb} {reprlib.repr(columns)}" for verb, columns in faults.items() if columns)
+    raise ValueError(
+        f"`{argument}` must have the columns of `{source}`, but {listed or 'repeats a name, in another order'}; "
+        f"select or rename its columns, or pass {argument}.to_numpy() to match them by position"
+    )
+
+
+def matched(*arguments: str) -> Callable[[F], F]:
+    """Decorate a function of params or tables. The first of `arguments` that has names orders the later ones."""
+
+    def decorate(fn: F) -> F:
+        places = _places(fn, arguments)
+
+        @functools.wraps(fn)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given, names, source = dict(enumerate(args)) | kwargs, None, ""
+            for argument, place in places.items():
+                if (at := place if place in given else argument) not in given:
+                    continue
+                if names is None:
+                    names, source = names_of(given[at]), argument
+                else:
+                    given[at] = aligned(given[at], names, argument, source)
+            return fn(*(given[i] for i in range(len(args))), **{name: given[name] for name in kwargs})
+
+        return cast(F, call)
+
+    return decorate
+
+
+def fitted_on(argument: str) -> Callable[[F], F]:
+    """Decorate a function that gives params. They get the names of `argument`, or else of params that it was given."""
+
+    def decorate(fn: F) -> F:
+        (place,) = _places(fn, [argument]).values()
+
+        @functools.wraps(fn)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = dict(enumerate(args)) | kwargs
+            sources = [given.get(place, given.get(argument)), *(x for x in given.values() if not _is_frame(x))]
+            names, params = next(filter(None, map(names_of, sources)), None), fn(*args, **kwargs)
+            return named(params, names) if names else params
+
+        return cast(F, call)
+
+    return decorate
+
+
+class _Named(type):
+    """Trees have one structure if their classes are equal. So params with names and without can be mapped together."""
+
+    fitted_columns: Names
+
+    def __eq__(cls, other: object) -> bool:
+        if isinstance(other, _Named):
+            return (cls.__base__, cls.fitted_columns) == (other.__base__, other.fitted_columns)
+        return other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+@functools.lru_cache(maxsize=256)
+def _subclass(kind: Any, names: Names) -> Any:
+    def reduce(params: Any) -> tuple[Any, ...]:  # for pickle and copy, which cannot find this class by its name
+        return named, (named(params, None), names)
+
+    same = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return _Named(kind.__name__, (kind,), {**same, "__slots__": (), "__reduce__": reduce, "fitted_columns": names})
+
+
+def _places(fn: Callable[..., Any], arguments: Iterable[str]) -> dict[str, int | None]:
+    """The position of each argument, or None if it is given only by keyword."""
+    parameters = inspect.signature(fn).parameters
+    positional = [name for name, own in parameters.items() if own.kind is own.POSITIONAL_OR_KEYWORD]
+    return {name: positional.index(name) if parameters[name].name in positional else None for name in arguments}
+
+
+def _is_frame(x: Any) -> bool:
+    return hasattr(x, "iloc") and x.ndim == 2
+
+
+def _plain(columns: Iterable[Any]) -> Names:
+    """As whole numbers and text, which a file can hold."""
+    return tuple(
+        str(name) if isinstance(name, str) or not isinstance(name, Integral) else int(name) for name in columns
+    )
