@@ -1,11 +1,15 @@
 """Small numerical pieces that several layers share."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from fnunsup import _checks, tree
+from fnunsup.tree import Tree
 
 # A hyperparameter: a number, or the tensor that `sweep` passes for a `grid` value.
 Scalar: TypeAlias = float | Tensor
@@ -74,6 +78,28 @@ def row_blocks(x: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
 def running_sum(terms: Iterable[Tensor]) -> Tensor:
     """Small results that are all kept between the temporaries of blocks would fragment the heap."""
     return functools.reduce(torch.add, terms)
+
+
+def concatenated(blocks: Iterable[Tree], length: int, axis: int = 0) -> Tree:
+    """`torch.cat` of tensors, or trees of them, that add up to `length`, without keeping them. Pass a generator.
+
+    Each kept block would pin the freed temporaries that made it, so that memory only grows.
+    """
+    blocks = iter(blocks)
+    first = next(blocks)
+    leaves, rebuild = tree.flatten(first)
+    # A graph keeps every block anyway, and would copy the whole result for each write into it.
+    if not _checks.readable() or any(leaf.requires_grad for leaf in leaves):
+        return tree.map(lambda *parts: torch.cat(parts, axis), first, *blocks)
+    if leaves[0].shape[axis] == length:
+        return rebuild([leaf.contiguous() for leaf in leaves])
+    wholes, start = [leaf.new_empty(*leaf.shape[:axis], length, *leaf.shape[axis + 1 :]) for leaf in leaves], 0
+    for parts in itertools.chain([leaves], map(tree.leaves, blocks)):
+        for whole, part in zip(wholes, parts, strict=True):
+            whole.narrow(axis, start, part.shape[axis]).copy_(part)
+        start += parts[0].shape[axis]
+    assert start == length
+    return rebuild(wholes)
 
 
 def centered_blocks(x: Tensor, mean: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:

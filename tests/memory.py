@@ -1,5 +1,8 @@
-"""Peak memory of a call, without a second process."""
+"""Peak memory of a call."""
 
+import re
+import subprocess
+import sys
 import tracemalloc
 
 import torch
@@ -28,3 +31,11 @@ def largest_tensor(fn):
 
     with Watch():
         return fn(), max(sizes)
+
+
+def process_peak(code):
+    """The most resident bytes of a fresh process that imports `fu` and runs `code`, on Linux."""
+    # Not getrusage, whose peak includes that of the parent before the fork.
+    program = f"import fnunsup as fu\n{code}\nprint(open('/proc/self/status').read())"
+    status = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
-from fnunsup._numerics import row_blocks, widen
+from fnunsup._numerics import concatenated, row_blocks, widen
 from fnunsup.tree import Tree
 
 
@@ -113,7 +113,8 @@ def _check_finite(x: Tensor, name: str) -> None:
     values = _checks.plain(x)
     if all(bound.isfinite() for block in row_blocks(values) for bound in block.aminmax()):
         return
-    row = torch.cat([~block.isfinite().reshape(len(block), -1).all(1) for block in row_blocks(values)]).nonzero()[0]
+    wrong = (~block.isfinite().reshape(len(block), -1).all(1) for block in row_blocks(values))
+    row = concatenated(wrong, len(values)).nonzero()[0]
     where = f", first in row {row.item()}" if values.shape == x.shape else ""
     raise ValueError(f"`{name}` has NaN or infinite values{where}; drop those rows or fill them in")
 

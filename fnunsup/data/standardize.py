@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup._numerics import float_dtype, row_blocks
+from fnunsup._numerics import centered_blocks, concatenated, float_dtype, row_blocks
 from fnunsup.data.arrays import as_matrix
 from fnunsup.data.rows import column_moments
 from fnunsup.tree import summarized
@@ -35,11 +35,11 @@ def transform(params: Params, x: Any) -> Tensor:
     """`x` in standard units. Float64 stays float64."""
     x = as_matrix(x, features=len(params.mean))
     dtype = float_dtype(x)
-    return torch.cat([((block.double() - params.mean) / params.scale).to(dtype) for block in row_blocks(x)])
+    return concatenated(((block / params.scale).to(dtype) for block in centered_blocks(x, params.mean)), len(x))
 
 
 def inverse(params: Params, z: Any) -> Tensor:
     """Standardised rows, such as centres or samples, back in the units of the data."""
     z = as_matrix(z, "z", features=len(params.mean))
     dtype = float_dtype(z)
-    return torch.cat([(block.double() * params.scale + params.mean).to(dtype) for block in row_blocks(z)])
+    return concatenated(((block.double() * params.scale + params.mean).to(dtype) for block in row_blocks(z)), len(z))

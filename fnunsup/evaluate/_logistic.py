@@ -78,17 +78,17 @@ def _objective(problem: Problem, coefficients: Tensor, penalty: float) -> tuple[
     weight, bias = coefficients[:, :-1], coefficients[:, -1]
     narrow, gradient = weight.to(problem.x.dtype).contiguous(), torch.zeros_like(coefficients)
     size = max(256, _BLOCK // sum(weight.shape))
-    value, spreads = penalty / 2 * weight.square().sum(), []
-    for x, codes, weights in zip(*(part.split(size) for part in problem[:3]), strict=True):
+    value, spreads = penalty / 2 * weight.square().sum(), torch.empty_like(problem.weights)
+    for x, codes, weights, spread in zip(*(part.split(size) for part in (*problem[:3], spreads)), strict=True):
         log_p = ((narrow @ x.T).double() + bias[:, None]).log_softmax(0)
         value -= log_p.gather(0, codes[None])[0] @ weights
         p = log_p.clamp_(min=-50).exp_()  # denormal numbers would slow the product
-        spreads.append(1 - p.square().sum(0))
+        spread.copy_(1 - p.square().sum(0))
         errors = p.mul_(weights).scatter_add_(0, codes[None], -weights[None])
         gradient[:, :-1] += errors.to(x.dtype) @ x
         gradient[:, -1] += errors.sum(1)
     gradient[:, :-1] += penalty * weight
-    return float(value), gradient, torch.cat(spreads)
+    return float(value), gradient, spreads
 
 
 def _preconditioner(

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup._numerics import concatenated
 from fnunsup.data.rows import unit_rows
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
@@ -128,5 +129,5 @@ def _votes(params: Params, codes: Tensor) -> Tensor:
 
 def _winners(params: Params, codes: Tensor) -> Tensor:
     blocks = codes.split(max(1, (1 << 20) // len(params.weights)))
-    firsts = [_votes(params, block).gather(1, block).argmax(1, keepdim=True) for block in blocks]
-    return codes.gather(1, torch.cat(firsts))[:, 0]
+    firsts = (_votes(params, block).gather(1, block).argmax(1, keepdim=True) for block in blocks)
+    return codes.gather(1, concatenated(firsts, len(codes)))[:, 0]

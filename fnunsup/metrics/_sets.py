@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fnunsup._numerics import concatenated
 from fnunsup.data import as_matrix
 from fnunsup.metrics.distances import pairwise_distances
 
@@ -28,7 +28,7 @@ def checked(least: int, **sets: Any) -> list[Tensor]:
 
 def squared_rows(x: Tensor, *others: Tensor) -> Iterator[Tensor]:
     """For consecutive blocks of `x`, the squared distances in float64 to all rows of `others`, side by side."""
-    tiles = [tile for y in others for tile in y.split(TILE)]
-    for rows in x.split(min(TILE, max(1, _BLOCK // sum(map(len, others))))):
+    tiles, width = [tile for y in others for tile in y.split(TILE)], sum(map(len, others))
+    for rows in x.split(min(TILE, max(1, _BLOCK // width))):
         rows = rows.double()
-        yield torch.cat([pairwise_distances(rows, tile, squared=True) for tile in tiles], 1)
+        yield concatenated((pairwise_distances(rows, tile, squared=True) for tile in tiles), width, 1)

@@ -4,14 +4,16 @@ Alignment and uniformity (Wang and Isola, 2020) take each row as a direction; ro
 own. All three measures work in float64 on blocks of rows, and under `vmap`.
 """
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import row_blocks, safe_sqrt
+from fnunsup._numerics import concatenated, row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_means
 from fnunsup.metrics import _sets
@@ -28,7 +30,7 @@ def alignment(z1: Any, z2: Any, *, alpha: float = 2.0) -> Tensor:
     _checks.same_shape(z1=z1, z2=z2)
     _checks.within("alpha", alpha, 0, open_low=True)
     pairs = zip(row_blocks(z1), row_blocks(z2), strict=True)
-    return torch.cat([(_directions(a) - _directions(b)).norm(dim=1) for a, b in pairs]).pow(alpha).mean()
+    return concatenated(((_directions(a) - _directions(b)).norm(dim=1) for a, b in pairs), len(z1)).pow(alpha).mean()
 
 
 @nan_for_failed_runs
@@ -44,13 +46,15 @@ def uniformity(z: Any, *, t: float = 2.0) -> Tensor:
     _checks.within("t", t, 0, open_low=True)
     if len(z) < 2:
         raise ValueError("`z` has one row, but uniformity is a mean over pairs; pass two or more")
-    tiles, sums = z.split(_sets.TILE), []
-    for i, tile in enumerate(tiles):
-        rows = _directions(tile)
-        own = (2 * t * rows @ rows.T).masked_fill(torch.eye(len(rows), dtype=torch.bool, device=z.device), -math.inf)
-        sums.append(own.logsumexp((0, 1)))
-        sums += [(2 * t * rows @ _directions(other).T).logsumexp((0, 1)) + math.log(2) for other in tiles[:i]]
-    return (torch.stack(sums).logsumexp(0) - math.log(len(z) * (len(z) - 1)) - 2 * t).clamp(max=0)
+    tiles = z.split(_sets.TILE)
+
+    def log_sums() -> Iterator[Tensor]:
+        for i, rows in enumerate(map(_directions, tiles)):
+            itself = torch.eye(len(rows), dtype=torch.bool, device=z.device)
+            yield (2 * t * rows @ rows.T).masked_fill(itself, -math.inf).logsumexp((0, 1))
+            yield from ((2 * t * rows @ _directions(other).T).logsumexp((0, 1)) + math.log(2) for other in tiles[:i])
+
+    return (functools.reduce(torch.logaddexp, log_sums()) - math.log(len(z) * (len(z) - 1)) - 2 * t).clamp(max=0)
 
 
 @nan_for_failed_runs

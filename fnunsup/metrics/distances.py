@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import float_dtype, lower_median, row_blocks, safe_sqrt
+from fnunsup._numerics import concatenated, float_dtype, lower_median, row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
@@ -41,13 +41,14 @@ def pairwise_distances(
             "pass blocks of rows as `x`, or raise `max_pairs` if they fit in memory"
         )
     dtype = torch.promote_types(float_dtype(x), float_dtype(y))
-    blocks = []
-    for rows in x.split(max(256, (1 << 20) // len(y))):
+
+    def distances(rows: Tensor) -> Tensor:
         rough, norms = _expanded(rows, y)
         exact = _Repair.apply(rough.detach(), norms.detach(), rows.detach(), y.detach())
         squares = exact + (rough - rough.detach())  # the value of the one and the derivatives of the other
-        blocks.append((squares if squared else safe_sqrt(squares)).to(dtype))
-    return torch.cat(blocks)
+        return (squares if squared else safe_sqrt(squares)).to(dtype)
+
+    return concatenated(map(distances, x.split(max(256, (1 << 20) // len(y)))), len(x))
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ have no gradient. Each works under `vmap`, and takes the rows in blocks.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import row_blocks
+from fnunsup._numerics import centered_blocks, concatenated, running_sum
 from fnunsup.data.rows import column_moments, mean_about
 from fnunsup.metrics import _sets
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
@@ -89,16 +89,19 @@ def sliced_wasserstein(key: Key, x: Any, y: Any, *, projections: int = 256, p: f
     # Both quantile functions are flat between these levels, which are in units of 1 / (n·m).
     levels = torch.cat([torch.arange(n + 1, device=x.device) * m, torch.arange(m, device=x.device) * n]).sort().values
     starts, log_widths = levels[:-1], (levels.diff().double() / (n * m)).log()
-    logs = []
-    for keys in random.split(key, projections).split(max(1, (1 << 21) // (n + m + x.shape[1]))):
+
+    def log_costs(keys: Key) -> Tensor:
         directions = torch.func.vmap(lambda key: random.normal(key, x.shape[1], dtype=torch.float64))(keys)
         directions = directions / directions.norm(dim=1, keepdim=True)
         a, b = (
-            torch.cat([directions @ (block.double() - origin).T for block in row_blocks(rows)], 1).sort().values
+            concatenated((directions @ block.T for block in centered_blocks(rows, origin)), len(rows), 1).sort().values
             for rows in (x, y)
         )
-        logs.append((p * (a[:, starts // m] - b[:, starts // n]).abs().log() + log_widths).logsumexp(1))
-    return ((torch.cat(logs).logsumexp(0) - math.log(projections)) / p).exp()  # in logs, as a power can overflow
+        return (p * (a[:, starts // m] - b[:, starts // n]).abs().log() + log_widths).logsumexp(1)
+
+    blocks = random.split(key, projections).split(max(1, (1 << 21) // (n + m + x.shape[1])))
+    logs = concatenated(map(log_costs, blocks), projections)
+    return ((logs.logsumexp(0) - math.log(projections)) / p).exp()  # in logs, as a power can overflow
 
 
 def _gaussian(x: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,17 +114,17 @@ def _gaussian(x: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _squared_mmd(kernel: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, unbiased: bool) -> Tensor:
-    def among(rows: Tensor) -> Tensor:
-        tiles, sums = rows.split(_sets.TILE), []
+    def sums_among(rows: Tensor) -> Iterator[Tensor]:
+        tiles = rows.split(_sets.TILE)
         for i, tile in enumerate(tiles):
             a = tile.double()
             own = kernel(a, a)
-            sums.append(own.sum() - unbiased * own.diagonal().sum())
-            sums += [2 * kernel(a, b.double()).sum() for b in tiles[:i]]
-        return torch.stack(sums).sum() / (len(rows) * (len(rows) - unbiased))
+            yield own.sum() - unbiased * own.diagonal().sum()
+            yield from (2 * kernel(a, b.double()).sum() for b in tiles[:i])
 
-    across = [kernel(a.double(), b.double()).sum() for a in x.split(_sets.TILE) for b in y.split(_sets.TILE)]
-    return among(x) + among(y) - 2 * torch.stack(across).sum() / (len(x) * len(y))
+    among_x, among_y = (running_sum(sums_among(rows)) / (len(rows) * (len(rows) - unbiased)) for rows in (x, y))
+    across = running_sum(kernel(a.double(), b.double()).sum() for a in x.split(_sets.TILE) for b in y.split(_sets.TILE))
+    return among_x + among_y - 2 * across / (len(x) * len(y))
 
 
 def _median_distance(x: Tensor) -> Tensor:

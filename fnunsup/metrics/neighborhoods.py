@@ -5,12 +5,14 @@ square. Distances that agree to eight digits are tied, and of tied rows the earl
 """
 
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._numerics import concatenated
 from fnunsup.data import as_matrix
 from fnunsup.metrics import _sets
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
@@ -31,11 +33,12 @@ def nearest_neighbors(x: Any, neighbors: int, *, queries: Any = None) -> tuple[T
     most = len(x) - (queries is None)
     if _checks.count("neighbors", neighbors) > most:
         raise ValueError(f"`neighbors` is {neighbors}, but {len(x)} rows allow at most {most}; lower it")
-    indices, distances = [], []
-    for squares, keys in _blocks(x, queries):
-        indices.append(keys.topk(neighbors, largest=False).indices)
-        distances.append(squares.gather(1, indices[-1]))
-    return torch.cat(indices), torch.cat(distances)
+
+    def nearest(squares: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        indices = keys.topk(neighbors, largest=False).indices
+        return indices, squares.gather(1, indices)
+
+    return concatenated(starmap(nearest, ranked_blocks(x, queries)), len(x if queries is None else queries))
 
 
 @nan_for_failed_runs
@@ -69,17 +72,20 @@ def _checked(x: Any, embedding: Any, neighbors: int) -> tuple[Tensor, Tensor]:
 
 def _rank_scores(ranked: Tensor, chosen: Tensor, k: int) -> Tensor:
     """For each row, the score of the ranks in `ranked` of its neighbours in `chosen`."""
-    excess = []
-    for (_, keys), (_, others) in zip(_blocks(ranked), _blocks(chosen), strict=True):
+
+    def excess(keys: Tensor, others: Tensor) -> Tensor:
         limits = keys.gather(1, others.topk(k, largest=False).indices).sort().values
         # A row counts towards the rank of every neighbour from its own place among them onwards.
         places = torch.searchsorted(limits, keys + torch.zeros_like(limits[:, :1]))  # batched as `limits` is
         counts = places.new_zeros(len(keys), k + 1).scatter_add(1, places, places.new_ones(()).expand_as(places))
-        excess.append((counts.cumsum(1)[:, :k] - k).clamp(min=0).sum(1))
-    return 1 - torch.cat(excess).double() * 2 / (k * (2 * len(ranked) - 3 * k - 1))
+        return (counts.cumsum(1)[:, :k] - k).clamp(min=0).sum(1)
+
+    pairs = zip(ranked_blocks(ranked), ranked_blocks(chosen), strict=True)
+    totals = concatenated((excess(keys, others) for (_, keys), (_, others) in pairs), len(ranked))
+    return 1 - totals.double() * 2 / (k * (2 * len(ranked) - 3 * k - 1))
 
 
-def _blocks(x: Tensor, queries: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+def ranked_blocks(x: Tensor, queries: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
     """Squared distances from blocks of rows to all of `x`, and distinct integers in the same order."""
     if len(x) > 1 << _ROW_BITS:
         raise ValueError(f"`x` has {len(x):,} rows, above the limit of {1 << _ROW_BITS:,}; pass a sample")

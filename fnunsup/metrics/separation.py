@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup._numerics import float_dtype, sum_by
+from fnunsup._numerics import concatenated, float_dtype, sum_by
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 from fnunsup.metrics.distances import squared_tile
@@ -28,15 +28,16 @@ def silhouette(x: Any, labels: Any) -> Float[Tensor, " rows"]:
     tensor([0.8000, 0.7500, 0.0000])
     """
     x, codes, sizes = _clusters(x, labels, at_least=2)
-    scores = []
-    for rows, own in zip(x.split(_TILE), codes.split(_TILE), strict=True):
+
+    def scores(rows: Tensor, own: Tensor) -> Tensor:
         sums = sizes.new_zeros(len(sizes), len(rows))
         for others, theirs in zip(x.split(2 * _TILE), codes.split(2 * _TILE), strict=True):
             _add_by(sums, theirs, squared_tile(others, rows).sqrt_())
         a = sums.gather(0, own[None])[0] / (sizes[own] - 1)
         b = sums.div_(sizes[:, None]).scatter_(0, own[None], math.inf).amin(0)
-        scores.append(torch.where((sizes[own] > 1) & (a != b), (b - a) / torch.maximum(a, b), 0))
-    return torch.cat(scores).to(float_dtype(x))
+        return torch.where((sizes[own] > 1) & (a != b), (b - a) / torch.maximum(a, b), 0)
+
+    return concatenated(map(scores, x.split(_TILE), codes.split(_TILE)), len(x)).to(float_dtype(x))
 
 
 def davies_bouldin(x: Any, labels: Any) -> float:
@@ -47,12 +48,14 @@ def davies_bouldin(x: Any, labels: Any) -> float:
     x, codes, sizes = _clusters(x, labels, at_least=2)
     centroids, squares = _scatter(x, codes, sizes)
     radii = sum_by(codes, squares.sqrt(), len(sizes)) / sizes
-    worst = []
-    for block in torch.arange(len(sizes), device=x.device).split(_TILE // 4):
+
+    def worst(block: Tensor) -> Tensor:
         gaps = squared_tile(centroids[block], centroids).sqrt_()
         ratios = torch.where(gaps > 0, (radii[block, None] + radii) / gaps, math.inf)
-        worst.append(ratios.scatter_(1, block[:, None], 0).amax(1))
-    return float(torch.cat(worst).mean())
+        return ratios.scatter_(1, block[:, None], 0).amax(1)
+
+    blocks = torch.arange(len(sizes), device=x.device).split(_TILE // 4)
+    return float(concatenated(map(worst, blocks), len(sizes)).mean())
 
 
 def calinski_harabasz(x: Any, labels: Any) -> float:
@@ -99,5 +102,5 @@ def _scatter(x: Tensor, codes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     for block, own in blocks:
         _add_by(shifts, own, block.double() - members[own])
     shifts /= sizes[:, None]
-    squares = torch.cat([(block.double() - members[own] - shifts[own]).square().sum(1) for block, own in blocks])
-    return members - x[0].double() + shifts, squares
+    squares = ((block.double() - members[own] - shifts[own]).square().sum(1) for block, own in blocks)
+    return members - x[0].double() + shifts, concatenated(squares, len(x))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._numerics import concatenated
 from fnunsup.metrics import _sets
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
@@ -39,17 +40,18 @@ def precision_recall(real: Any, samples: Any, neighbors: int = 5) -> Support:
             f"`neighbors` is {neighbors}, but must be below the {len(real)} real rows and the {len(samples)} samples"
         )
     (radii, held), (sample_radii, _) = _balls(real, neighbors), _balls(samples, neighbors)
-    precise, recalled, counts, start = torch.zeros_like(sample_radii, dtype=torch.bool), [], [], 0
-    for squares in _sets.squared_rows(real, samples):
+    precise, start = torch.zeros_like(sample_radii, dtype=torch.bool), 0
+
+    def recalled_and_count(squares: Tensor) -> tuple[Tensor, Tensor]:
+        nonlocal precise, start
         inside = squares <= radii[start : start + len(squares), None]
-        precise = precise | inside.any(0)
-        recalled.append((squares <= sample_radii).any(1))
-        counts.append(inside.sum(1))
-        start += len(squares)
-    count = torch.cat(counts).double()
+        precise, start = precise | inside.any(0), start + len(squares)
+        return (squares <= sample_radii).any(1), inside.sum(1).double()
+
+    recalled, count = concatenated(map(recalled_and_count, _sets.squared_rows(real, samples)), len(real))
     return Support(
         precision=precise.double().mean(),
-        recall=torch.cat(recalled).double().mean(),
+        recall=recalled.double().mean(),
         density=(count / held).sum() / len(samples),
         coverage=(count > 0).double().mean(),
     )
@@ -57,8 +59,9 @@ def precision_recall(real: Any, samples: Any, neighbors: int = 5) -> Support:
 
 def _balls(x: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
     """The squared radius of each row's ball, and the number of other rows in it."""
-    radii, held = [], []
-    for squares in _sets.squared_rows(x, x):
-        radii.append(squares.topk(neighbors + 1, largest=False).values[:, -1] * _sets.TIED)  # the row is its own first
-        held.append((squares <= radii[-1][:, None]).sum(1) - 1)
-    return torch.cat(radii), torch.cat(held)
+
+    def balls(squares: Tensor) -> tuple[Tensor, Tensor]:
+        radii = squares.topk(neighbors + 1, largest=False).values[:, -1] * _sets.TIED  # the row is its own first
+        return radii, (squares <= radii[:, None]).sum(1) - 1
+
+    return concatenated(map(balls, _sets.squared_rows(x, x)), len(x))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup._numerics import centered_blocks, float_dtype
+from fnunsup._numerics import centered_blocks, concatenated, float_dtype
 from fnunsup.data import as_matrix
 
 _TIE = 1e-4  # the accuracy of float32 results, so that rounding does not decide a sign
@@ -14,7 +14,7 @@ _TIE = 1e-4  # the accuracy of float32 results, so that rounding does not decide
 def project(x: Any, mean: Tensor, components: Tensor) -> Tensor:
     """(x − mean)·componentsᵀ, computed in float64 and given in the dtype of `x`."""
     x, weights = as_matrix(x, features=len(mean)), components.double().T
-    return torch.cat([(block @ weights).to(float_dtype(x)) for block in centered_blocks(x, mean)])
+    return concatenated(((block @ weights).to(float_dtype(x)) for block in centered_blocks(x, mean)), len(x))
 
 
 def restore(z: Any, mean: Tensor | float, basis: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, objectives
-from fnunsup._numerics import Scalar, safe_sqrt, sum_by
+from fnunsup._numerics import Scalar, concatenated, safe_sqrt, sum_by
 from fnunsup.models import pca
 from fnunsup.train.protocol import Info
 
@@ -45,15 +45,20 @@ def tally(prototypes: Tensor, blocks: Sequence[Tensor], radius: Scalar) -> tuple
     """The number of rows that each unit wins, the sum of their differences from it, and the metrics."""
     units = prototypes.flatten(0, 1)
     means, spreads = neighborhoods(prototypes, radius)
-    hits, pulls, errors, distortions = torch.zeros_like(units[:, 0]), torch.zeros_like(units), [], []
-    for block in map(Tensor.double, blocks):
+    hits, pulls = torch.zeros_like(units[:, 0]), torch.zeros_like(units)
+
+    def tallied(block: Tensor) -> Info:
+        nonlocal hits, pulls
         winners = objectives.nearest_center(units, block)
         differences = block - units[winners]
         hits = hits + sum_by(winners, torch.ones_like(differences[:, 0]), len(units))
         pulls = pulls + sum_by(winners, differences, len(units))
-        errors.append(safe_sqrt(differences.square().sum(1)))
-        distortions.append((block - means[winners]).square().sum(1) + spreads[winners])
-    info = {"quantization_error": torch.cat(errors), "distortion": torch.cat(distortions)}
+        return {
+            "quantization_error": safe_sqrt(differences.square().sum(1)),
+            "distortion": (block - means[winners]).square().sum(1) + spreads[winners],
+        }
+
+    info = concatenated((tallied(block.double()) for block in blocks), sum(map(len, blocks)))
     return hits.reshape(*prototypes.shape[:2], 1), pulls.reshape(prototypes.shape), info
 
 

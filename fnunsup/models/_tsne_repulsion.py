@@ -12,6 +12,7 @@ import math
 import torch
 from torch import Tensor
 
+from fnunsup import _checks
 from fnunsup._numerics import sum_by
 from fnunsup._operators import per_run
 
@@ -34,11 +35,14 @@ def by_pairs(y: Tensor) -> list[Tensor]:
     y = y - y.mean(0)
     norms, ones = y.square().sum(1, keepdim=True), torch.ones_like(y[:, :1])
     left, right = torch.cat([-2 * y, norms + 1, ones], 1), torch.cat([y, ones, norms], 1)
-    totals, moments = [], []
-    for rows in left.split(max(16, (1 << 17) // len(y))):
-        w = (rows @ right.T).reciprocal()
+    totals, moments, size = [], [], max(16, (1 << 17) // len(y))
+    # Many blocks share one buffer, as the results that are kept would pin a freed one for each.
+    buffer = y.new_empty(size, len(y)) if len(y) > BATCHED_ROWS and _checks.untransformed(y) else None
+    for rows in left.split(size):
+        out = None if buffer is None else buffer[: len(rows)]
+        w = torch.reciprocal(torch.matmul(rows, right.T, out=out), out=out)
         totals.append(w.sum())
-        moments.append(w.square() @ right[:, :-1])
+        moments.append(torch.square(w, out=out) @ right[:, :-1])
     sums = torch.cat(moments)
     return [torch.stack(totals).sum() - len(y), sums[:, -1:] * y - sums[:, :-1]]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import widen
+from fnunsup._numerics import concatenated, widen
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import unit_rows
 from fnunsup.metrics.distances import squared_tile
@@ -66,7 +66,7 @@ def k_distances(x: Any, min_samples: int = 5, *, metric: str = "euclidean") -> T
         found = search.query(distinct, [min_samples], workers=torch.get_num_threads())[0]
         distances = torch.as_tensor(found[inverse.ravel(), 0], device=x.device)
     else:
-        distances = torch.cat([_kth_square(rows, x, min_samples) for rows in x.split(512)]).sqrt()
+        distances = concatenated((_kth_square(rows, x, min_samples) for rows in x.split(512)), len(x)).sqrt()
     return distances.square() / 2 if metric == "cosine" else distances
 
 

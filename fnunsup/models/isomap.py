@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import float_dtype, row_blocks, running_sum
+from fnunsup._numerics import concatenated, float_dtype, row_blocks, running_sum
 from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.models import _gram
@@ -33,11 +33,11 @@ def transform(params: Params, x: Any) -> Tensor:
     indices, squares = nearest_neighbors(params.points, int(params.neighbors), queries=x)
     mean_squares = running_sum(block.square().sum(0) for block in row_blocks(params.geodesics)) / rows
     size = max(1, (1 << 21) // (rows * indices.shape[1]))
-    placed = [
+    placed = (
         _gram.placed(params.embedding, mean_squares, (params.geodesics[near] + gaps[..., None]).amin(1))
         for near, gaps in zip(indices.split(size), squares.sqrt().split(size), strict=True)
-    ]
-    return torch.cat(placed).to(float_dtype(x))
+    )
+    return concatenated(placed, len(x)).to(float_dtype(x))
 
 
 def fit(x: Any, k: int = 2, *, neighbors: int = 10, max_rows: int = MAX_ROWS) -> Params:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import Scalar, epsilon, float_dtype
+from fnunsup._numerics import Scalar, concatenated, epsilon, float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.models import _gram, _pca_summary
 from fnunsup.models import _kernel_pca_kernels as kernels
@@ -38,7 +38,9 @@ def transform(params: Params, x: Any) -> Tensor:
     """Each row's coordinates along the components."""
     x = as_matrix(x, features=params.points.shape[1])
     blocks = _blocks(params.kernel, x, params.points)
-    return torch.cat([block.double() @ params.weights - params.offsets for block in blocks]).to(float_dtype(x))
+    return concatenated((block.double() @ params.weights - params.offsets for block in blocks), len(x)).to(
+        float_dtype(x)
+    )
 
 
 def fit(

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import float_dtype
+from fnunsup._numerics import concatenated, float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.models._axes import fix_signs
@@ -63,15 +63,17 @@ def fit(x: Any, k: int = 2, *, neighbors: int = 10, ridge: float = 1e-3, max_row
 
 
 def _weights(x: Tensor, points: Tensor, indices: Tensor, ridge: Tensor) -> Tensor:
-    neighbors, blocks = indices.shape[1], []
+    neighbors = indices.shape[1]
     size = max(1, (1 << 20) // (neighbors * max(neighbors, x.shape[1])))
-    for rows, near in zip(x.split(size), indices.split(size), strict=True):
+
+    def solved(rows: Tensor, near: Tensor) -> Tensor:
         gaps = points[near].double() - rows[:, None].double()
         spread = gaps.square().sum((1, 2), keepdim=True)
         gram = gaps @ gaps.mT / torch.where(spread > 0, spread, 1) + ridge * torch.eye(neighbors, device=x.device)
         weights = torch.linalg.solve(gram, torch.ones_like(gram[..., :1]))[..., 0]
-        blocks.append(weights / weights.sum(1, keepdim=True))
-    return torch.cat(blocks)
+        return weights / weights.sum(1, keepdim=True)
+
+    return concatenated(map(solved, x.split(size), indices.split(size)), len(x))
 
 
 def _smoothest(weights: "csr_array", k: int) -> np.ndarray:

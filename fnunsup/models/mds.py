@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _describe, random
-from fnunsup._numerics import float_dtype, row_blocks, safe_sqrt, widen
+from fnunsup._numerics import concatenated, float_dtype, row_blocks, safe_sqrt, widen
 from fnunsup.data import as_matrix
 from fnunsup.models import _gram
 from fnunsup.models import _mds_isotonic as isotonic
@@ -158,7 +158,8 @@ def _table(distances: Any, max_rows: int) -> Tensor:
     _checks.row_limit("distances", len(table), max_rows)
     table = widen(table)
     slack, size = _SLACK * table.max(), len(next(row_blocks(table)))
-    skew = torch.stack([(a - b).abs().max() for a, b in zip(table.split(size), table.T.split(size), strict=True)])
+    pairs = zip(table.split(size), table.T.split(size), strict=True)
+    skew = concatenated(((a - b).abs().amax(1) for a, b in pairs), len(table))
     for wrong, problem in (
         (table.min() < 0, "has negative entries; pass distances, not similarities"),
         (table.diagonal().max() > slack, "is not 0 on its diagonal; pass distances, with rows in the columns' order"),

@@ -8,7 +8,7 @@ With c(x) the unit nearest to x, and h(c, j) = exp(−(grid distance from c to j
 The metrics are "quantization_error" and "distortion", per row. Params are always float64.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, _describe, objectives, optim, random
-from fnunsup._numerics import Scalar, safe_sqrt
+from fnunsup._numerics import Scalar, concatenated, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.models import _som_grid as grid
 from fnunsup.models._restarts import best_restart
@@ -38,7 +38,7 @@ class Params(NamedTuple):
 def assign(params: Params, x: Any) -> Int[Tensor, " rows"]:
     """Each row's nearest unit, numbered line by line."""
     units = params.prototypes.flatten(0, 1)
-    return torch.cat([objectives.nearest_center(units, block) for block in _blocks(params, x)])
+    return _by_blocks(params, x, lambda block: objectives.nearest_center(units, block))
 
 
 def transform(params: Params, x: Any) -> Int[Tensor, "rows 2"]:
@@ -49,25 +49,31 @@ def transform(params: Params, x: Any) -> Int[Tensor, "rows 2"]:
 def quantization_error(params: Params, x: Any) -> Tensor:
     """Each row's distance to its nearest prototype."""
     units = params.prototypes.flatten(0, 1).double()
-    return torch.cat([safe_sqrt(objectives.kmeans_j(units, block)) for block in _blocks(params, x)])
+    return _by_blocks(params, x, lambda block: safe_sqrt(objectives.kmeans_j(units, block)))
 
 
 def topographic_error(params: Params, x: Any) -> Tensor:
     """1 for each row whose two nearest units share neither an edge nor a corner, and 0 for the others."""
-    units, errors = params.prototypes.flatten(0, 1).double(), []
-    for block in _blocks(params, x):
+    units = params.prototypes.flatten(0, 1).double()
+
+    def errors(block: Tensor) -> Tensor:
         nearest = torch.cdist(block - units[0], units - units[0]).topk(2, largest=False).indices
         first, second = grid.position(nearest, params.prototypes.shape[1]).unbind(1)
-        errors.append((first - second).abs().amax(1) > 1)
-    return torch.cat(errors).double()
+        return (first - second).abs().amax(1) > 1
+
+    return _by_blocks(params, x, errors).double()
 
 
 def distortion(params: Params, x: Any, radius: Scalar = RADIUS) -> Tensor:
     """Each row's squared distance to the prototypes, averaged with the weights h(c(x), j). A twist raises it."""
     _checks.within("radius", radius, 0, open_low=True)
     means, spreads = grid.neighborhoods(params.prototypes.double(), radius)
-    pairs = zip(_blocks(params, x), assign(params, x).split(_block_rows(params)), strict=True)
-    return torch.cat([(block - means[unit]).square().sum(1) + spreads[unit] for block, unit in pairs])
+
+    def distortions(block: Tensor) -> Tensor:
+        unit = objectives.nearest_center(params.prototypes.flatten(0, 1), block)
+        return (block - means[unit]).square().sum(1) + spreads[unit]
+
+    return _by_blocks(params, x, distortions)
 
 
 def u_matrix(params: Params) -> Float[Tensor, "height width"]:
@@ -189,6 +195,6 @@ def _block_rows(params: Params) -> int:
     return max(1, (1 << 20) // max(height * width, features))
 
 
-def _blocks(params: Params, x: Any) -> Iterator[Tensor]:
+def _by_blocks(params: Params, x: Any, fn: Callable[[Tensor], Tensor]) -> Tensor:
     x = as_matrix(x, features=params.prototypes.shape[2])
-    return (block.double() for block in x.split(_block_rows(params)))
+    return concatenated((fn(block.double()) for block in x.split(_block_rows(params))), len(x))
