@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup.models import gmm, kmeans
+from fnunsup.models._restarts import sweep_that_fits
 from fnunsup.random import Key
-from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.stopping import Plateau, plateau
 from fnunsup.tree import Tree
@@ -47,16 +47,15 @@ def cluster_each(clusterer: Clusterer, keys: Sequence[Key], load: Callable[[int]
     restarts = _checks.count("restarts", clusterer.restarts)
     owners = {seed: i for i, key in enumerate(keys) for seed in random.split(key, restarts).tolist()}
     load = functools.lru_cache(1)(load)
-    runs = sweep(
-        lambda: clusterer.algorithm,
+    runs = sweep_that_fits(
+        clusterer.algorithm,
         lambda config: load(owners[config["seed"]]),
-        seeds=list(owners),
+        list(owners),
+        "`resamples`",
         # Whole sets of restarts, which share their data.
         chunk=restarts * max(1, _ELEMENTS // (restarts * load(0).numel())),
         steps=clusterer.steps,
         stop=clusterer.stop,
-        progress=False,
-        distribute=None,
     )
     labels: list[Tensor | None] = []
     for i in range(len(keys)):

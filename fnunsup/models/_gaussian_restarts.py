@@ -1,9 +1,8 @@
 """The restarts of mixtures and hidden Markov models, in which a collapsed Gaussian must not win."""
 
-import warnings
 from collections.abc import Callable, Sequence
 
-from fnunsup.models._restarts import all_restarts, warn_unless_converged
+from fnunsup.models._restarts import all_restarts, warn_caller, warn_unless_converged
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.runs import Run
@@ -54,7 +53,7 @@ def likeliest(
 
 
 def warn_of_faults(run: Run, *, collapsed: bool, remedy: str = "") -> None:
-    warn_unless_converged(run, stacklevel=3)
+    warn_unless_converged(run)
     if collapsed:
         message = "in every restart a Gaussian has no spread in some direction, so `ridge` sets its likelihood"
-        warnings.warn(f"{message}; {remedy}", CollapseWarning, stacklevel=3)
+        warn_caller(f"{message}; {remedy}", CollapseWarning)

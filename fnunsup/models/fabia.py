@@ -132,7 +132,7 @@ def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: 
     stop = plateau("bound", "max", tol=tol * x.shape[1])
     # The bound needs the carry, so restarts are compared by their history, not by their params.
     best = all_restarts(key, algorithm(k), x, restarts=restarts, steps=steps, stop=stop).best("bound", "max")
-    warn_unless_converged(best, stacklevel=2)
+    warn_unless_converged(best)
     params = best.params
     order, signs = params.evidence.argsort(descending=True, stable=True), torch.where(params.prior.center < 0, -1, 1)
     by_factor = params.loadings * signs, params.uncertainty, params.prior.times(signs), params.evidence

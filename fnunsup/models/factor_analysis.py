@@ -170,7 +170,7 @@ def bootstrap(
     )
     if failed := sum(run.status == "diverged" for run in runs):
         raise ValueError(f"{failed} resamples have no fit; drop the columns of `x` that have very few values")
-    warn_unless_converged(*runs, stacklevel=2)
+    warn_unless_converged(*runs)
     fits = Params(*map(torch.stack, zip(*(run.params for run in runs), strict=True)))
     scales = _variances(params).sqrt()[:, None]
     return fits._replace(loadings=fits.loadings @ procrustes_rotation(fits.loadings / scales, params.loadings / scales))

@@ -133,7 +133,7 @@ def reliability(
     frame, z = _whitened(x, k)
     unmixing, seeds = algorithm(z.shape[1], method=method, white=True), _checks.count("seeds", seeds, 2)
     runs = all_restarts(key, unmixing, z, restarts=seeds, steps=steps, stop=settled(tol))
-    warn_unless_converged(*runs, stacklevel=2)
+    warn_unless_converged(*runs)
     best = runs.best(lambda run: _independence(run.params, z, method), "max")
     params = _canonical(_sphering.composed(best.params, frame))
     # In white coordinates, the cosine of two components is the correlation of their sources.

@@ -161,7 +161,7 @@ def fit(
         found = train(random.fold_in(key, 0), split_merge(k), params=best.params, stop=_SEARCH_STOP).params
         if not torch.equal(found.centers, best.params.centers):
             best = train(key, lloyd, params=found, stop=stop)
-    warn_unless_converged(best, stacklevel=2)
+    warn_unless_converged(best)
     return best.params
 
 
