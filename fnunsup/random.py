@@ -33,13 +33,16 @@ def _signed(word: int) -> int:
 
 # A round multiplies by the first number, then XORs with a shift by the second.
 ROUNDS = (_signed(0x9E3779B97F4A7C15), 30), (_signed(0xBF58476D1CE4E5B9), 27), (_signed(0x94D049BB133111EB), 31)
+# With the mask that makes the shift logical. As Python numbers they would become tensors at every use.
+_OPERANDS = [torch.tensor([factor, n, (1 << (64 - n)) - 1], device="cpu").unbind() for factor, n in ROUNDS]
 # Digits of pi, which send each use of one key to a distant part of the sequence.
 _SEED, _SPLIT, _FOLD = 0x243F6A8885A308D3, 0x13198A2E03707344, 0x452821E638D01377
+_SEEDS = range(-(2**32), 2**32)  # the numbers that people choose, and one key in two billion
 
 
 def key(seed: int | Tensor, *, device: torch.device | str | None = None) -> Key:
     """The key of an integer seed. Draws are made on the key's device."""
-    return _splitmix(torch.as_tensor(_word("seed", seed), device=device) ^ _SEED)
+    return _marked(_splitmix(torch.as_tensor(_word("seed", seed), device=device) ^ _SEED))
 
 
 def seed_of(key: Key) -> int:
@@ -52,12 +55,12 @@ def seed_of(key: Key) -> int:
 
 def split(key: Key, n: int = 2) -> Key:
     """`n` independent keys, stacked. The first ones do not depend on `n`."""
-    return _stream(checked(key) ^ _SPLIT, _checks.count("n", n, minimum=0))
+    return _marked(_stream(checked(key) ^ _SPLIT, _checks.count("n", n, minimum=0)))
 
 
 def fold_in(key: Key, i: int | Tensor) -> Key:
     """An independent key for the integer `i`, or one for each element of an integer tensor."""
-    return _splitmix(checked(key) ^ _FOLD ^ _word("i", i))
+    return _marked(_splitmix(checked(key) ^ _FOLD ^ _word("i", i)))
 
 
 def bits(key: Key, shape: Shape = ()) -> Tensor:
@@ -127,9 +130,9 @@ def _splitmix(counter: Tensor) -> Tensor:
 
 
 def _mixed(z: Tensor) -> Tensor:
-    for factor, places in ROUNDS:
+    for factor, places, mask in _OPERANDS:
         z = z * factor
-        z = z.bitwise_xor_(_shift(z, places))
+        z = z.bitwise_xor_((z >> places).bitwise_and_(mask))
     return z
 
 
@@ -158,4 +161,26 @@ def checked(key: Key) -> Key:
         raise TypeError(f"`key` must come from fu.random.key(seed), split or fold_in, not be {key!r}")
     if key.ndim:
         raise ValueError(f"`key` is a stack of keys, shape {tuple(key.shape)}; take one, or vmap over them")
+    if _checks.readable() and not hasattr(_checks.plain(key).untyped_storage(), "holds_keys"):
+        _refuse_seeds(_checks.plain(key))
+        _marked(key)
     return key
+
+
+def _refuse_seeds(words: Tensor) -> None:
+    """Keys that differ only in their low bits give the same numbers in another order."""
+    values = [] if words.is_meta else words.flatten().tolist()
+    seeds = [value for value in values if value in _SEEDS]
+    # Among the keys of many runs one may be small by chance, and alone it does no harm.
+    if seeds and len(seeds) >= min(2, len(values)):
+        raise ValueError(
+            f"`key` is the plain number {seeds[0]}, and such numbers give the same draws in another order; "
+            f"make a key of it with fu.random.key({seeds[0]}), or with fu.random.fold_in(key, {seeds[0]})"
+        )
+
+
+def _marked(keys: Key) -> Key:
+    """`checked` does not read marked keys or views of them, so it neither waits for a GPU nor refuses one by chance."""
+    if _checks.readable():
+        _checks.plain(keys).untyped_storage().holds_keys = True  # type: ignore[attr-defined]
+    return keys

@@ -14,6 +14,10 @@ def test_the_average_does_not_stall_in_half_precision(dtype):
     assert average.dtype == start.dtype == torch.promote_types(dtype, torch.float32)
 
 
+def test_complex_leaves_are_averaged():
+    assert moving_average(start_average(torch.tensor([4j])), torch.tensor([4 + 0j]), 0.75) == 1 + 3j
+
+
 def test_integers_are_copied_and_the_decay_can_be_swept():
     old = {"weight": torch.zeros(2), "count": torch.tensor(1)}
     new = {"weight": torch.tensor([4.0, 8.0]), "count": torch.tensor(7)}

@@ -3,12 +3,15 @@ import math
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
-from torch.func import vmap
+from torch.func import grad, vmap
 
+import fnunsup as fu
 from fnunsup import random, tree
 from fnunsup.train import compilation
-from tests.helpers import assert_equal
+from tests.helpers import assert_equal, mean_finder
 
 KEY = random.key(0)
 SIGNIFICANCE = 1e-4
@@ -23,8 +26,16 @@ def splitmix64(state, n):
         yield z ^ z >> 31
 
 
+def key_with_bits(word):
+    """A real key that happens to be small."""
+    word %= 2**64
+    for factor, places in reversed(random.ROUNDS):
+        word = (word ^ word >> places ^ word >> 2 * places) * pow(factor, -1, 2**64) % 2**64
+    return random.key(word ^ random._SEED)
+
+
 def test_bits_are_splitmix64():
-    words = [word % 2**64 for word in random.bits(torch.tensor(0), 1001).tolist()[1:]]
+    words = [word % 2**64 for word in random.bits(key_with_bits(0), 1001).tolist()[1:]]
     assert words[0] == 0xE220A8397B1DCDAF  # the generator's known first output from state 0
     assert words == list(splitmix64(0, 1000))
 
@@ -32,6 +43,62 @@ def test_bits_are_splitmix64():
 @pytest.mark.parametrize("seed", [0, 1, -1, 12345, 2**63 - 1, -(2**63)])
 def test_a_key_gives_back_its_seed(seed):
     assert random.seed_of(random.key(seed)) == seed
+
+
+TAKERS = {
+    "normal": lambda key: random.normal(key, 64),
+    "split": random.split,
+    "fold_in": lambda key: random.fold_in(key, 1),
+    "permutation": lambda key: random.permutation(key, 5),
+    "init": fu.nn.mlp([2, 2]).init,
+    "from_module": fu.nn.from_module(lambda: torch.nn.Linear(2, 2)).init,
+    "unroll": lambda key: fu.unroll(key, mean_finder(), torch.ones(4, 2), steps=1),
+    "under grad": lambda key: grad(lambda x: x * random.normal(key))(torch.ones(())),
+}
+
+
+@pytest.mark.parametrize("name", TAKERS)
+def test_a_number_is_not_taken_for_a_key(name):
+    for number in 0, 1, 42, 20240101, -1, 2**32 - 1:
+        with pytest.raises(ValueError, match=rf"fu.random.key\({number}\)"):
+            TAKERS[name](torch.tensor(number))
+    with pytest.raises(ValueError, match="plain number"):
+        vmap(TAKERS[name])(torch.arange(3))
+
+
+def test_a_number_is_refused_in_fit_and_in_a_loss():
+    with pytest.raises(ValueError, match="plain number 42"):
+        fu.fit(torch.tensor(42), mean_finder(), torch.ones(4, 2), steps=1)
+    counted = fu.Algorithm(
+        lambda key, x, params: fu.State(torch.zeros(()), torch.tensor(0)),
+        lambda key, state, x: (fu.State(random.normal(state.carry), state.carry + 1), {}),
+    )
+    with pytest.raises(ValueError, match="plain number 0"):
+        fu.sweep(lambda: counted, torch.ones(4, 2), seeds=2, steps=1)
+
+
+def test_a_real_key_that_is_small_by_chance_is_not_refused():
+    index = random.seed_of(key_with_bits(7)) ^ random._SEED ^ random._FOLD ^ int(KEY)
+    small = random.fold_in(KEY, torch.tensor([0, index]))[1]
+    assert small == 7
+    assert_equal(vmap(random.normal)(torch.stack([KEY, small]))[1], random.normal(small))
+
+
+def test_a_step_reads_no_key(monkeypatch):
+    def reads(steps):
+        calls = []
+        monkeypatch.setattr(random, "_refuse_seeds", calls.append)
+        fu.sweep(lambda: mean_finder(noise=1), torch.ones(8, 2), seeds=2, steps=steps, batch_size=4, progress=False)
+        return len(calls)
+
+    assert reads(40) == reads(10)
+
+
+@given(st.integers(-(2**63), 2**63 - 2), st.integers(0, 2**40))
+def test_related_keys_share_no_numbers(seed, i):
+    key = random.key(seed)
+    keys = [key, random.key(seed + 1), *random.split(key), random.fold_in(key, i), random.fold_in(key, i + 1)]
+    assert len(torch.cat([random.bits(own, 256) for own in keys]).unique()) == 6 * 256
 
 
 def chain(n):

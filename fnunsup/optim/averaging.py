@@ -23,7 +23,7 @@ def moving_average(average: Tree, params: Tree, decay: Scalar) -> Tree:
 
     def leaf(old: Tensor, new: Tensor) -> Tensor:
         _checks.same_shape(average=old, params=new)
-        if not new.is_floating_point():
+        if not (new.is_floating_point() or new.is_complex()):
             return new
         old = widen(old)
         return torch.lerp(old, new.to(old.dtype), cast(1 - decay, old))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, tree
 from fnunsup._numerics import Scalar, cast, widen
-from fnunsup.optim.optimizer import Optimizer
+from fnunsup.optim.optimizer import Optimizer, as_real, compensated
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.tree import Tree
 
@@ -98,16 +98,21 @@ def _elementwise(name: str, rule: Callable[..., Any], moments: Sequence[str], lr
 
     def init(params: Tree) -> Tree:
         count = torch.zeros((), dtype=torch.int64, device=tree.leaves(params)[0].device)
-        return {"count": count, **{m: tree.map(lambda p: torch.zeros_like(widen(p)), params) for m in moments}}
+        return {"count": count, **{m: tree.map(lambda p: torch.zeros_like(as_real(widen(p))), params) for m in moments}}
 
     def update(grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         leaf = rule(value_at(lr, state["count"]), state["count"])
         results: list[tuple[Tensor, ...]] = []
-        tree.map(lambda p, g, *own: results.append(leaf(widen(g), p, *own)), params, grads, *map(state.get, moments))
+
+        def step(p: Tensor, g: Tensor, *own: Tensor) -> None:
+            change, *new = leaf(as_real(widen(g)), as_real(p), *own)
+            results.append((torch.view_as_complex(change) if p.is_complex() else change, *new))
+
+        tree.map(step, params, grads, *map(state.get, moments))
         updates, *new_moments = map(tree.flatten(params)[1], zip(*results, strict=True))
         return updates, {"count": state["count"] + 1, **dict(zip(moments, new_moments, strict=True))}
 
-    return Optimizer(init, update, _describe.call(name, lr=lr, **settings))
+    return compensated(Optimizer(init, update, _describe.call(name, lr=lr, **settings)))
 
 
 def _average(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:

@@ -1,4 +1,4 @@
-"""Schedules: functions from the number of steps already taken to a value."""
+"""Schedules: functions from the number of steps already taken to a value. A phase of no steps is skipped."""
 
 import math
 from collections.abc import Callable
@@ -20,6 +20,7 @@ class Schedule:
 
     fn: Callable[[Tensor], Tensor]
     description: str
+    start: Scalar | None = None  # what a warm-up rises to, where an empty phase may hide it from count 0
 
     def __call__(self, count: int | Tensor) -> Tensor:
         return self.fn(torch.as_tensor(count))
@@ -39,6 +40,7 @@ def linear(start: Scalar, end: Scalar, steps: Scalar) -> Schedule:
     return Schedule(
         lambda count: start + (end - start) * _progress(count, steps),
         _describe.call("linear", start=start, end=end, steps=steps),
+        start if _may_be_empty(steps) else None,
     )
 
 
@@ -48,15 +50,23 @@ def cosine(peak: Scalar, steps: Scalar, *, end: Scalar = 0.0) -> Schedule:
     return Schedule(
         lambda count: end + (peak - end) * 0.5 * (1 + (math.pi * _progress(count, steps)).cos()),
         _describe.call("cosine", peak=peak, steps=steps, end=end),
+        peak if _may_be_empty(steps) else None,
     )
 
 
 def warmup(rate: Rate, steps: Scalar) -> Schedule:
-    """Rise linearly from 0 for `steps`, then follow `rate` from its own count 0."""
+    """Rise linearly from 0 to the start of `rate` for `steps`, then follow `rate` from its own count 0."""
     _checks.within("steps", steps, 0)
+    start = rate.start if isinstance(rate, Schedule) else None
+
+    def full_rate(count: Tensor) -> Scalar:
+        value = value_at(rate, (count - steps).clamp(min=0))
+        return value if start is None else torch.where(count < steps, start, value)
+
     return Schedule(
-        lambda count: _progress(count, steps) * value_at(rate, (count - steps).clamp(min=0)),
+        lambda count: _progress(count, steps) * full_rate(count),
         _describe.call("warmup", rate=rate, steps=steps),
+        None if start is None else start * (steps == 0),
     )
 
 
@@ -64,6 +74,10 @@ def warmup_cosine(peak: Scalar, warmup_steps: Scalar, steps: Scalar, *, end: Sca
     """Rise to `peak` at `warmup_steps`, then fall along a cosine to `end` at `steps`."""
     _checks.within("steps - warmup_steps", steps - warmup_steps, 0)
     return warmup(cosine(peak, steps - warmup_steps, end=end), warmup_steps)
+
+
+def _may_be_empty(steps: Scalar) -> bool:
+    return isinstance(steps, Tensor) or steps == 0
 
 
 def _progress(count: Tensor, steps: Scalar) -> Tensor:
