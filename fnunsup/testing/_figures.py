@@ -20,7 +20,7 @@ def monotone(trial: Trial) -> None:
     for argument, metric, sign in ("rises", trial.rises, 1), ("falls", trial.falls, -1):
         if metric is None:
             continue
-        for run, values in zip(trial.runs, _curves(trial.runs, argument, metric), strict=True):
+        for run, values in zip(trial.runs, _finite_curves(trial.runs, argument, metric), strict=True):
             gains = sign * values.diff()
             if gains.min() < -1e-6 * values.abs().max():
                 step = int(gains.argmin())
@@ -59,14 +59,14 @@ def units(trial: Trial) -> None:
     if metric := trial.offset_free:
         require_close(
             {metric: _curves(train(shifted), "offset_free", metric, trial.steps)},
-            {metric: _curves(wanted, "offset_free", metric, trial.steps)},
+            {metric: _finite_curves(wanted, "offset_free", metric, trial.steps)},
             f"Adding {offset:g} to float32 data changes {metric!r} from its float64 value, by run and step. "
             "Centre the data before taking squares or products, and keep statistics in float64.",
             rtol=_FOUR_DIGITS,
         )
     if metric := trial.unit_free:
         got = _curves(train(_map_floats(lambda x: (x * _UNIT).float(), exact)), "unit_free", metric, trial.steps)
-        if not _differ_by_units(got, expected := _curves(wanted, "unit_free", metric, trial.steps)):
+        if not _differ_by_units(got, expected := _finite_curves(wanted, "unit_free", metric, trial.steps)):
             raise AssertionError(
                 f"Multiplying the data by {_UNIT:.3g} changes the course of {metric!r}, by more than a power of that "
                 "factor or an added constant. Make each ridge, epsilon and tolerance relative to the data.\n"
@@ -87,6 +87,18 @@ def _curves(runs: Runs, argument: str, metric: str, steps: int | None = None) ->
     _checks.choice(argument, metric, runs[0].history)
     curves = runs.map(lambda run: run.history[metric].double())
     return torch.stack([torch.cat([x, x.new_full(((steps or len(x)) - len(x),), math.nan)]) for x in curves])
+
+
+def _finite_curves(runs: Runs, argument: str, metric: str, steps: int | None = None) -> Tensor:
+    """A NaN in a metric other than the loss ends no run, and would pass every comparison."""
+    curves = _curves(runs, argument, metric, steps)
+    if not curves.isfinite().all():
+        run, step = (~curves.isfinite()).nonzero()[0].tolist()
+        raise AssertionError(
+            f"{metric!r} is {curves[run, step]} in step {step + 1} of the run with {runs[run].config}, so "
+            f"`{argument}` cannot hold. Look for 0 / 0 or the logarithm of 0."
+        )
+    return curves
 
 
 def _map_floats(fn: Callable[[Tensor], Tensor], data: Tree) -> Tree:

@@ -6,16 +6,17 @@ the draws themselves are watched, at `random.bits` and, for permutations, `rando
 
 import contextlib
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
-from unittest import mock
 
 from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup.train import turns
 
 # These call a loss or an E-step again under its key on purpose, as for a gradient taken in chunks.
 _REPLAYERS = ("fnunsup.train.", "fnunsup.per_example", "torch._functorch.")
@@ -29,17 +30,24 @@ class _Draw(NamedTuple):
 
 @contextlib.contextmanager
 def keys_used_once(what: str) -> Iterator[None]:
-    draws = []
+    draws, own_thread = [], threading.get_ident()
 
     def watched(source: Callable[..., Tensor], key: random.Key, *args: Any, **kwargs: Any) -> Tensor:
-        words, stack = source(key, *args, **kwargs), _stack()
+        words = source(key, *args, **kwargs)
+        if threading.get_ident() != own_thread:
+            return words
+        stack = _stack()
         if words.numel() and not any(frame.f_code is random.split.__code__ for frame in stack):
             caller = next(frame for frame in stack if _module(frame) not in (__name__, random.__name__))
             place = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno} in {caller.f_code.co_name}"
             draws.append(_Draw(_checks.plain(key), stack, place))
         return words
 
-    with mock.patch.multiple(random, bits=partial(watched, random.bits), _stream=partial(watched, random._stream)):
+    with (
+        turns.exclusive(),
+        turns.setting(random, "bits", partial(watched, random.bits)),
+        turns.setting(random, "_stream", partial(watched, random._stream)),
+    ):
         yield
     latest: dict[int, _Draw] = {}
     for draw in draws:

@@ -7,7 +7,7 @@ from fnunsup import tree
 from fnunsup.random import Key
 from fnunsup.testing._trial import ROUNDING, SEEDS, Trial, outcome
 from fnunsup.testing._verdicts import must_run, require_close
-from fnunsup.train import configs, tracing
+from fnunsup.train import compilation, configs, tracing
 from fnunsup.train.protocol import State, averaged
 from fnunsup.train.step import unroll
 from fnunsup.tree import Tree
@@ -56,6 +56,6 @@ def compiled(trial: Trial) -> None:
     with must_run("The step does not compile."):
         runs = trial.sweep(compile=True)
     if not all(run.record["compile"] for run in runs):
-        raise AssertionError("The sweep ran eagerly, so nothing was checked. Install a C++ compiler, such as g++.")
+        raise AssertionError(f"The sweep ran eagerly, so nothing was checked. Install {compilation.missing_tool()}.")
     require_close(runs.map(outcome), eager, "The compiled step differs from the eager one.", **ROUNDING)
     require_close(trial.sweep(compile=True).map(outcome), runs.map(outcome), "The compiled sweep does not repeat.")

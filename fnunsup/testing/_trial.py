@@ -72,7 +72,7 @@ class Trial:
         for run in runs:
             if run.status != "finished":
                 raise AssertionError(
-                    f"The run with {run.config} became NaN or infinite, in its state or a metric, after "
+                    f"The run with {run.config} became NaN or infinite, in its state or its loss, after "
                     f"{run.record['steps_taken']} sound steps. If its step size is merely too large, lower it."
                 )
         return runs

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
+from fnunsup.train import turns
 from fnunsup.tree import Tree
 
 T = TypeVar("T")
@@ -28,7 +29,8 @@ def run_checks(checks: Mapping[str, Callable[[T], None]], subject: T, skip: Name
     for name, check in checks.items():
         try:
             if name not in skipped:
-                check(subject)
+                with turns.exclusive():  # the checks watch settings of the whole process, and change some
+                    check(subject)
         except AssertionError as error:
             error.args = (f"[{name}] {error}",)
             raise

@@ -114,8 +114,7 @@ def _evaluate(trial: Trial) -> None:
 
 def _seeds(trial: Trial) -> None:
     runs = trial.runs
-    with globals_untouched("A sweep of the algorithm"):
-        again = trial.sweep(steps=_SOUND_STEPS, held_out=None)
+    again = globals_untouched("A sweep of the algorithm", lambda: trial.sweep(steps=_SOUND_STEPS, held_out=None))
     require_close(
         again.map(lambda run: run.history),
         runs.map(lambda run: tree.take(run.history, slice(_SOUND_STEPS))),
@@ -165,7 +164,7 @@ def _failure(trial: Trial) -> None:
         if doomed and run.status != "diverged":
             raise AssertionError(
                 "A run with NaN params goes on as if it were sound, so tables would count it. "
-                "Look for `nan_to_num` or a `where` that hides the NaN from both the state and the metrics."
+                "Look for `nan_to_num` or a `where` that hides the NaN from both the state and the loss."
             )
         require_close(
             run.history,

@@ -7,7 +7,11 @@ so the cache is keyed by the graph itself.
 
 import functools
 import operator
+import os
+import sys
+import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +19,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fnunsup import random, tree
-from fnunsup.train import cpu
+from fnunsup.train import cpu, turns
 from fnunsup.train.tracing import Flat, Untraceable, source, trace
 from fnunsup.tree import Tree
 from fnunsup.version import __version__
@@ -35,8 +39,9 @@ def compiled(fn: Callable[..., Tree], *args: Tree, threaded: bool = False, one_r
     inputs = [*constants, *tree.leaves(args)]
     layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
     identity = source(graph), layouts, torch.get_default_dtype(), torch.get_num_threads(), threaded
-    if identity not in _programs:
-        _programs[identity] = _compile(graph, inputs, threaded, one_run)
+    with turns.compiling():
+        if identity not in _programs:
+            _programs[identity] = _compile(graph, inputs, threaded, one_run)
     return Flat(functools.partial(_programs[identity], *constants), rebuild)
 
 
@@ -118,12 +123,32 @@ def _keep_small_values(graph: GraphModule) -> int:
     return len(results)
 
 
-@functools.cache
 def has_compiler() -> bool:
-    from torch._inductor.cpp_builder import get_cpp_compiler
+    return missing_tool() is None
 
-    try:
-        get_cpp_compiler()
-    except (RuntimeError, OSError):
-        return False
-    return True
+
+@functools.cache
+def missing_tool() -> str | None:
+    """What compiling for a CPU needs and this machine lacks, in words that follow "needs"."""
+    with turns.compiling(), warnings.catch_warnings(action="ignore"):  # Inductor warns of the headers, and goes on
+        from torch._inductor import cpp_builder
+
+        try:
+            cpp_builder.get_cpp_compiler()
+        except (RuntimeError, OSError):
+            return "a C++ compiler, such as g++"
+        folders = cpp_builder._get_python_related_args()[0]
+    for variable in "CPATH", "CPLUS_INCLUDE_PATH":
+        folders += os.environ.get(variable, "").split(os.pathsep)
+    if not any(Path(folder, "Python.h").exists() for folder in folders if folder):
+        return "Python's headers (Python.h, from a package such as python3-dev)"
+    return None
+
+
+def _forget_compiler_threads() -> None:
+    """Inductor would hand a child's kernels to its parent's threads."""
+    if module := sys.modules.get("torch._inductor.async_compile"):
+        module.AsyncCompile.pool.cache_clear()
+
+
+turns.at_fork(after_in_child=_forget_compiler_threads)

@@ -8,26 +8,28 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import deterministic
 
+from fnunsup.train import turns
+
 T = TypeVar("T")
 
 
 @contextlib.contextmanager
 def exact_kernels() -> Iterator[None]:
     """By default cuDNN rounds a convolution's inputs to 10 bits, and many kernels add up in whatever order."""
-    strict, lenient = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
-    with contextlib.ExitStack() as stack:
+    cudnn: Any = torch.backends.cudnn
+    with turns.exclusive(), contextlib.ExitStack() as stack:
+        strict = torch.are_deterministic_algorithms_enabled()
+        lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, strict, warn_only=lenient)
         torch.use_deterministic_algorithms(True, warn_only=lenient or not strict)
-        for settings, name, value in (
-            (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
-            (torch.backends.cudnn, "benchmark", False),
-            (deterministic, "fill_uninitialized_memory", False),
-        ):
-            stack.callback(setattr, settings, name, getattr(settings, name))
-            setattr(settings, name, value)
+        stack.enter_context(turns.setting(cudnn, "benchmark", False))
+        stack.enter_context(turns.setting(deterministic, "fill_uninitialized_memory", False))
+        # `allow_tf32` overwrites these two, and `cudnn.flags` raises unless all three agree.
+        for operation in cudnn.conv, cudnn.rnn:
+            stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        with contextlib.suppress(RuntimeError):  # the user's own settings disagree
+            stack.enter_context(turns.setting(cudnn, "allow_tf32", False))
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
 
 

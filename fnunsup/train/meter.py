@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fnunsup import tree
+from fnunsup.train import turns
 from fnunsup.tree import Tree
 
 
@@ -17,6 +18,16 @@ class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.peak = self._now = 0
+
+    def __enter__(self) -> "Meter":
+        # Torch saves and restores a flag of the whole process around every mode.
+        self._turn = turns.exclusive()
+        self._turn.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._turn.__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -1,6 +1,5 @@
 """The options of `fit` and `sweep`, checked."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
@@ -13,6 +12,14 @@ from fnunsup import _checks
 from fnunsup.train.stopping import Plateau, sign
 
 Callback: TypeAlias = Callable[[dict[str, Any], int, dict[str, float]], object]
+
+
+def check_device(name: str, device: torch.device | str) -> None:
+    if str(device).partition(":")[0] == "mps":
+        raise ValueError(
+            f"`{name}` asks for training on 'mps', but Apple's GPUs have no float64, which every step uses; "
+            "pass device='cpu'"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +53,13 @@ class Options:
             raise TypeError(f"`stop` must come from fu.plateau, not be {self.stop!r}")
         if not isinstance(self.checkpoint, str | PathLike | None):
             raise TypeError(f"`checkpoint` must be the path of a folder, not {self.checkpoint!r}")
+        if self.checkpoint is not None:  # a callback may change the working directory
+            object.__setattr__(self, "checkpoint", Path(self.checkpoint).expanduser().resolve())
         if self.callback is not None and not callable(self.callback):
             raise TypeError(f"`callback` must be a function of (config, step, metrics), not {self.callback!r}")
         _checks.within("timeout", self.timeout, 0, 1e9, open_low=True)
+        if self.device is not None:
+            check_device("device", self.device)
         if self.distribute is not None:
             _checks.choice("distribute", self.distribute, ("runs", "batches"))
         if self.shares_batches and self.compile:
@@ -65,9 +76,9 @@ class Options:
             "compile": bool(self.compile),
         }
 
-    @functools.cached_property  # a callback may change the working directory
+    @property
     def folder(self) -> Path | None:
-        return None if self.checkpoint is None else Path(self.checkpoint).expanduser().resolve()
+        return None if self.checkpoint is None else Path(self.checkpoint)
 
     @property
     def shares_batches(self) -> bool:

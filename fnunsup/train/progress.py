@@ -5,7 +5,7 @@ from time import monotonic
 
 from tqdm import tqdm
 
-from fnunsup.train import compilation, hints
+from fnunsup.train import compilation, hints, turns
 from fnunsup.train.options import Options
 
 _WORTH_COMPILING = 120.0  # seconds of eager training: a few times what a cold compilation takes
@@ -23,7 +23,8 @@ class Progress:
         label = f"{runs} runs" if runs > 1 else None
         pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every refresh
         hidden = not (shown and options.progress)
-        self._bar = tqdm(total=options.steps, desc=label, unit="step", mininterval=pause, disable=hidden)
+        with turns.exclusive():  # or a fork could copy tqdm's lock while it is held
+            self._bar = tqdm(total=options.steps, desc=label, unit="step", mininterval=pause, disable=hidden)
         self._may_project = options.stop is None
 
     def skip(self, run_steps: int) -> None:
@@ -33,7 +34,8 @@ class Progress:
 
     def add(self, run_steps: int) -> None:
         self._done += run_steps
-        self._bar.update(self._done // self._runs - self._bar.n)
+        with turns.exclusive():
+            self._bar.update(self._done // self._runs - self._bar.n)
         if self._may_hint and (elapsed := monotonic() - self._start) > _WATCH:
             share = (self._done - self._skipped) / max(1, self._runs * self._steps - self._skipped)
             expected = elapsed / share if self._may_project and share else elapsed
@@ -43,4 +45,5 @@ class Progress:
                     hints.say_once("this is a long eager run; `compile=True` would probably make it faster")
 
     def close(self) -> None:
-        self._bar.close()
+        with turns.exclusive():
+            self._bar.close()

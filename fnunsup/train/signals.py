@@ -4,6 +4,10 @@ import signal
 import threading
 from typing import Any
 
+from fnunsup.train import turns
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
+
 
 class Deferred:
     """Inside this context the first signal waits for `deliver`, or for the end. A second is not put off."""
@@ -11,7 +15,7 @@ class Deferred:
     def __enter__(self) -> "Deferred":
         self.waiting: int | None = None
         # Only the main thread can set handlers, and one that was not set from Python cannot be put back.
-        numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
         self._usual = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
         for number in self._usual:
             signal.signal(number, self._note)
@@ -35,3 +39,13 @@ class Deferred:
     def _restore(self) -> None:
         for number, handler in self._usual.items():
             signal.signal(number, handler)
+
+
+def _stop_deferring() -> None:
+    """A child has no loop that would deliver a signal, so it would outlive its pool's `terminate`."""
+    for number in _SIGNALS:
+        while isinstance(deferred := getattr(signal.getsignal(number), "__self__", None), Deferred):
+            deferred._restore()
+
+
+turns.at_fork(after_in_child=_stop_deferring)

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from fnunsup import tree
+from fnunsup.train import turns
 from fnunsup.tree import Tree
 
 # It has no result, so torch 2.11 would drop it as dead code, and a failed factorisation would pass for a good one.
@@ -53,8 +54,9 @@ def trace(fn: Callable[..., Tree], *args: Tree, rewrites: Mapping[Any, Callable[
         rebuilders.append(rebuild)
         return [x.contiguous() for x in results]  # they are fed back in, so their strides must not drift
 
-    # A new object for each leaf: the tracer would take one tensor that is passed twice for one input.
-    graph = make_fx(flat_fn, rewrites)(*[x.detach() for x in leaves])
+    with turns.exclusive():
+        # A new object for each leaf: the tracer would take one tensor that is passed twice for one input.
+        graph = make_fx(flat_fn, rewrites)(*[x.detach() for x in leaves])
     graph.graph.eliminate_dead_code()
     first = next(iter(graph.graph.nodes))
     constants: list[Tensor] = []

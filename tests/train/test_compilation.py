@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import warnings
 
 import numpy as np
@@ -155,6 +156,39 @@ print([run.record["compile"] for run in runs], len({run.final("loss") for run in
     done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.stdout == "[False, False, False] 1\n", done.stderr
     assert done.stderr.count("needs a C++ compiler") == 1
+
+
+@pytest.fixture
+def no_headers(tmp_path, monkeypatch):
+    real = sysconfig.get_path
+    monkeypatch.setattr(
+        sysconfig, "get_path", lambda name, **options: str(tmp_path) if name == "include" else real(name, **options)
+    )
+    for variable in "CPATH", "CPLUS_INCLUDE_PATH":
+        monkeypatch.delenv(variable, raising=False)
+    compilation.missing_tool.cache_clear()
+    hints.say_once.cache_clear()
+    yield
+    compilation.missing_tool.cache_clear()
+
+
+def test_without_pythons_headers_it_names_them_and_runs_eagerly(no_headers):
+    with pytest.warns(hints.PerformanceWarning, match="running eagerly"):
+        assert not sweep(compile=True)[0].record["compile"]
+    assert "Python.h" in compilation.missing_tool()
+
+
+def test_headers_on_the_compilers_own_path_will_do(no_headers, tmp_path, monkeypatch):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/Python.h").touch()
+    monkeypatch.setenv("CPATH", str(tmp_path / "own"))
+    assert compilation.has_compiler()
+
+
+@pytest.mark.parametrize("device", ["mps", "mps:0", torch.device("mps")])
+def test_apples_gpu_is_refused_by_name(device):
+    with pytest.raises(ValueError, match=r"`device`.*'mps'.*no float64.*device='cpu'"):
+        sweep(device=device)
 
 
 @pytest.mark.parametrize(("seconds_per_step", "compile", "count"), [(0.01, False, 0), (60, False, 1), (60, True, 0)])

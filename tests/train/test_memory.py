@@ -9,7 +9,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup.models import gmm, kmeans, vae
-from fnunsup.train import cpu, memory
+from fnunsup.train import cgroups, cpu, memory
 from fnunsup.train.meter import Meter
 from tests.helpers import assert_close, mean_finder, normal, run_script
 
@@ -99,6 +99,98 @@ def test_free_memory_respects_the_processes_own_limit():
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, limits)
     assert free == pytest.approx(1e8, rel=0.1)
+
+
+MB = 10**6
+
+
+def v2(limit, used, cache=0):
+    stat = f"file {used}\nactive_file {cache // 4}\ninactive_file {cache // 2}\nslab_reclaimable {cache // 4}"
+    return {"memory.max": limit, "memory.current": used, "memory.stat": stat}
+
+
+def v1(limit, used, cache=0):
+    stat = f"cache {used}\ninactive_file 1\ntotal_active_file {cache // 2}\ntotal_inactive_file {cache // 2}"
+    return {"memory.limit_in_bytes": limit, "memory.usage_in_bytes": used, "memory.stat": stat}
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Lays out /proc/self/cgroup and the folders under /sys/fs/cgroup."""
+
+    def lay_out(membership, groups):
+        files = {f"sys/fs/cgroup/{group}/{name}": text for group, own in groups.items() for name, text in own.items()}
+        for name, text in {**files, "proc/self/cgroup": membership}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    for name in "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE", "MASTER_ADDR":
+        monkeypatch.delenv(name, raising=False)
+    return lay_out
+
+
+@pytest.mark.parametrize(
+    ("membership", "groups", "free"),
+    [
+        ("0::/", {"": v2(90 * MB, 50 * MB, 20 * MB)}, 60),
+        ("0::/job:7/step/task", {"job:7": v2(90 * MB, 70 * MB), "job:7/step/task": v2("max", MB)}, 20),
+        ("0::/job/step", {"job": v2(90 * MB, 10 * MB), "job/step": v2(40 * MB, 10 * MB), "other": v2(MB, 0)}, 30),
+        ("0::/job", {"job": v2(10 * MB, 11 * MB)}, 0),
+        (
+            "5:cpu,cpuacct:/other\n4:memory:/slurm/job/step\n0::/",
+            {
+                "memory/slurm/job": v1(90 * MB, 80 * MB, 40 * MB),
+                "memory/slurm/job/step": v1(2**63 - 4096, MB),
+                "memory/other": v1(MB, 0),
+            },
+            50,
+        ),
+        ("4:memory:/docker/unseen", {"memory": v1(90 * MB, 20 * MB)}, 70),
+    ],
+    ids=["container", "job", "tighter step", "over its limit", "job under v1", "container under v1"],
+)
+def test_free_memory_is_what_the_tightest_group_has_left(membership, groups, free, machine):
+    machine(membership, groups)
+    assert memory.free_bytes(torch.device("cpu")) == free * MB
+
+
+def test_without_groups_the_machine_is_the_limit(machine):
+    assert memory.free_bytes(torch.device("cpu")) == pytest.approx(psutil.virtual_memory().available, rel=0.5)
+
+
+@pytest.mark.parametrize(
+    ("variables", "ranks", "free"),
+    [
+        ({"LOCAL_WORLD_SIZE": "8", "SLURM_NTASKS_PER_NODE": "1"}, 64, 10),
+        ({"SLURM_NTASKS_PER_NODE": "4"}, 64, 20),
+        ({"MASTER_ADDR": "localhost"}, 2, 40),
+        ({"LOCAL_WORLD_SIZE": "8"}, 1, 80),  # the call is this rank's alone
+        ({}, 64, 80),
+    ],
+)
+def test_the_ranks_of_a_machine_share_its_memory(variables, ranks, free, machine, monkeypatch):
+    machine("0::/job", {"job": v2(90 * MB, 10 * MB)})
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert memory.free_bytes(torch.device("cpu"), ranks) == free * MB
+
+
+def test_a_sweep_is_refused_under_the_limit_of_its_job(machine):
+    machine("0::/job/step", {"job": v2(30 * MB, 10 * MB)})
+    with pytest.raises(MemoryError, match="and 20 MB are free; pass chunk="):
+        fu.sweep(wide_vae, X, seeds=24, steps=2, batch_size=512)
+
+
+@pytest.mark.parametrize("options", [{"seeds": 1}, {"seeds": 3}, {"seeds": 3, "distribute": "batches"}])
+def test_a_history_that_cannot_fit_is_refused_with_a_remedy(options):
+    with pytest.raises(MemoryError, match="lower `steps`, or pass `stop`"):
+        fu.sweep(mean_finder, X, steps=10**13, **options)
+
+
+def test_the_history_of_one_run_is_counted_in_the_ledger_and_in_the_run():
+    with pytest.raises(MemoryError, match="1,000,000 steps needs about 8 MB, and 7 MB are free"):
+        fu.sweep(mean_finder, X, seeds=1, steps=10**6, memory=7 * MB)
 
 
 @pytest.mark.slow
