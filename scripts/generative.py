@@ -116,7 +116,7 @@ for name in [*families, "real"]:
         judge_key, train.x, real.x, samples.x[: n // 2], losses=losses, features=coarse_pixels
     )
     rows[name] = {
-        "utility": fu.evaluate.utility(judge_key, real, samples).accuracy,
+        "utility": fu.evaluate.utility(judge_key, real, samples, standardize=False).accuracy,
         **{measure: value for measure, value in scores._asdict().items() if isinstance(value, float)},
         **{measure: getattr(leaks, measure) for measure in [*leaks.p_values, "verdict"]},
         **costs,

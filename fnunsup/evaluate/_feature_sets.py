@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from fnunsup import _columns
 from fnunsup.data.arrays import as_array
 from fnunsup.evaluate.extraction import features as in_chunks
 
@@ -26,7 +27,9 @@ def described(features: Features, name: str | None) -> str:
 
 def matrices(features: Features, **sets: Any) -> list[Tensor]:
     """Each set as [rows, features], once it is clear that they hold the same kind of row."""
-    tensors = {name: as_array(x, name).detach() for name, x in sets.items()}
+    source = next((name for name, x in sets.items() if _columns.names_of(x)), "")
+    columns = _columns.names_of(sets.get(source))
+    tensors = {name: as_array(_columns.aligned(x, columns, name, source), name).detach() for name, x in sets.items()}
     if len({x.shape[1:] for x in tensors.values()}) > 1:
         shapes = ", ".join(f"`{name}` is {tuple(x.shape)}" for name, x in tensors.items())
         raise ValueError(f"the sets must have rows of one shape, but {shapes}; reshape them")

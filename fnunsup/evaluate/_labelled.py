@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnunsup import _columns
 from fnunsup.data.arrays import as_array
 from fnunsup.data.columns import encode
 
@@ -19,25 +20,28 @@ class Labelled(NamedTuple):
     x: Tensor
     codes: Tensor  # indices into the training set's classes, or −1 for another label
     labels: np.ndarray
+    columns: _columns.Names | None = None
 
 
-def unpacked(pair: Pair, name: str) -> tuple[Tensor, Any]:
+def unpacked(pair: Pair, name: str) -> Pair:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"`{name}` must be the pair (features, labels), not a {type(pair).__name__}")
-    return as_array(pair[0], name).detach(), pair[1]
+    return pair[0], pair[1]
 
 
 def training(pair: Pair) -> tuple[Labelled, np.ndarray]:
     """The checked training set, and its classes in order."""
-    x, labels = unpacked(pair, "train")
+    table, labels = unpacked(pair, "train")
+    x = as_array(table, "train").detach()
     classes, codes = encode(labels, "train", len(x))
     if len(classes) < 2:
         raise ValueError(f"`train` has only the label {classes.tolist()[0]!r}; a probe needs two classes or more")
-    return Labelled(x, torch.as_tensor(codes, device=x.device), classes[codes]), classes
+    return Labelled(x, torch.as_tensor(codes, device=x.device), classes[codes], _columns.names_of(table)), classes
 
 
 def held_out(pair: Pair, name: str, train: Labelled, classes: np.ndarray) -> Labelled:
-    x, labels = unpacked(pair, name)
+    table, labels = unpacked(pair, name)
+    x = as_array(_columns.aligned(table, train.columns, name, "train"), name).detach()
     if x.shape[1:] != train.x.shape[1:]:
         raise ValueError(f"`{name}` has rows of shape {tuple(x.shape[1:])}, but `train` has {tuple(train.x.shape[1:])}")
     names, codes = encode(labels, name, len(x))

@@ -99,10 +99,14 @@ def _preconditioner(
     rows, weights = _telling_rows(problem.weights, spread)
     x = problem.x[rows]
     p = ((x @ coefficients[:, :-1].T.to(x.dtype)).double() + coefficients[:, -1]).softmax(1).clamp(min=1e-12)
+    variances = (weights[:, None] * p * (1 - p)).clamp(min=1e-20).to(x.dtype).T
+    if classes > _UNKNOWNS:  # too many even for the biases to have a dense part
+        each = torch.stack([variances @ x.square().mean(1) + penalty, variances.sum(1) + 1e-10], 1).double()
+        diagonal = torch.cat([each[:, :1].expand(-1, x.shape[1]), each[:, 1:]], 1)
+        return lambda gradient: _centered(_centered(gradient) / diagonal)
     z = torch.cat([x @ axes.to(x.dtype), torch.ones_like(x[:, :1])], 1)
     shares = (weights.sqrt()[:, None] * p).to(x.dtype)[:, :, None] * z[:, None]
     hessian = -(shares.flatten(1).T @ shares.flatten(1)).double()
-    variances = (weights[:, None] * p * (1 - p)).clamp(min=1e-20).to(x.dtype).T
     own = hessian.view(classes, z.shape[1], classes, z.shape[1]).diagonal(dim1=0, dim2=2)
     own.copy_(torch.stack([z.T @ (variance[:, None] * z) for variance in variances], -1))
     ridge = torch.cat([axes.new_full(axes.shape[1:], penalty), axes.new_full((1,), 1e-10)])
@@ -112,16 +116,19 @@ def _preconditioner(
     elsewhere = (variances @ left).double()[:, None] + penalty
 
     def precondition(gradient: Tensor) -> Tensor:
-        # Adding one vector to every class changes no probability, so the solution sums to zero over classes.
-        gradient = gradient - gradient.mean(0)
+        gradient = _centered(gradient)
         along = gradient[:, :-1] @ axes
         half = torch.linalg.solve_triangular(factor, torch.cat([along, gradient[:, -1:]], 1).view(-1, 1), upper=False)
         solved = torch.linalg.solve_triangular(factor.T, half, upper=True).view(classes, -1)
         weight = gradient[:, :-1] / elsewhere + (solved[:, :-1] - along / elsewhere) @ axes.T
-        result = torch.cat([weight, solved[:, -1:]], 1)
-        return result - result.mean(0)
+        return _centered(torch.cat([weight, solved[:, -1:]], 1))
 
     return precondition
+
+
+def _centered(coefficients: Tensor) -> Tensor:
+    """Adding one vector to every class changes no probability, so the solution sums to zero over classes."""
+    return coefficients - coefficients.mean(0)
 
 
 def _telling_rows(weights: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
+from fnunsup.data.arrays import as_array
 from fnunsup.data.columns import by_name, encode
 from fnunsup.evaluate import _labelled
 from fnunsup.evaluate._labelled import Pair
@@ -47,6 +48,7 @@ def robustness(
     if not isinstance(corruptions, Mapping) or not all(map(callable, corruptions.values())) or "clean" in corruptions:
         raise TypeError("`corruptions` must be a dict from names, other than 'clean', to functions fn(key, x)")
     x, labels = _labelled.unpacked(test, "test")
+    x = as_array(x, "test").detach()
     encode(labels, "test", len(x))
     key = random.checked(key).to(x.device)
 
@@ -111,6 +113,8 @@ def sensitive_probe(
     probe = probe or partial(linear_probe, class_weights="balanced")
     probe_key, *shuffle_keys = random.split(key, 1 + _checks.count("permutations", permutations))
     (x, known), (test_x, hidden) = _labelled.unpacked(train, "train"), _labelled.unpacked(test, "test")
+    test_x = as_array(_columns.aligned(test_x, _columns.names_of(x), "test", "train"), "test").detach()
+    x = as_array(x, "train").detach()
     known, hidden = by_name(known, "attribute"), by_name(hidden, "attribute")
     if known.keys() != hidden.keys():
         raise ValueError(f"`train` has the attributes {list(known)}, but `test` has {list(hidden)}; give both the same")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, random, stats
+from fnunsup import _checks, _columns, random, stats
 from fnunsup.data.columns import encode
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import Pair
@@ -59,6 +59,8 @@ def label_curve(
 
     check_level(level)
     rows, classes = _labelled.training(train)
+    test_x, test_labels = _labelled.unpacked(test, "test")
+    test = _columns.aligned(test_x, rows.columns, "test", "train"), test_labels
     if not isinstance(counts, Iterable) or not (counts := list(counts)):
         raise TypeError("`counts` must be a list of numbers of labels, such as [100, 1000]")
     for count in counts:

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, nn, optim, random
+from fnunsup import _checks, _columns, nn, optim, random
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.models import classifier
@@ -31,10 +31,13 @@ class FineTuned(NamedTuple):
 
     def probabilities(self, x: Any) -> Float[Tensor, "rows classes"]:
         """Of each of `classes`, for new inputs."""
-        return classifier.probabilities(self.model, self.params, x)
+        return classifier.probabilities(self.model, self.params, self._aligned(x))
 
     def predict(self, x: Any) -> Any:
-        return _labelled.decoded(classifier.predict(self.model, self.params, x), self.classes)
+        return _labelled.decoded(classifier.predict(self.model, self.params, self._aligned(x)), self.classes)
+
+    def _aligned(self, x: Any) -> Any:
+        return _columns.aligned(x, _columns.names_of(self.params), source="train")
 
     def __repr__(self) -> str:
         return f"FineTuned({_labelled.score_text(self)})"
@@ -64,20 +67,22 @@ def fine_tune(
         params: The encoder's pretrained params. Without them it trains from scratch.
         divide_by: That of its pretraining, such as 255 for uint8 images.
         validation: The rows on which the best of ten readings is chosen, by accuracy with the class weights. By
-            default they are a stratified fifth of `train`, with a row of each class that has two. They are
-            then not trained on.
+            default they are a stratified fifth of `train`, which is then not trained on. If consecutive rows are
+            related, they are the last of each class, and a second run takes the chosen number of steps on all rows.
         class_weights: "balanced", or a weight for each label.
         optimizer: By default Adam at 1e-3. The options that follow are those of `classifier.algorithm` and `fit`.
     """
     every = max(1, _checks.count("steps", steps) // 10)
+    _checks.count("batch_size", batch_size)
     rows, classes = _labelled.training(train)
     fold_key, init_key, fit_key = random.split(key, 3).to(rows.x.device)
     tested = _labelled.held_out(test, "test", rows, classes)
-    data, held_out = (rows.x, rows.codes), None
+    data, held_out, related = (rows.x, rows.codes), None, False
     if validation is not None:
         held_out = _labelled.validating(validation, rows, classes)[:2]
-    elif (fifth := _folds.fifth(fold_key, rows.codes)).any():
-        data, held_out = ((rows.x[part], rows.codes[part]) for part in (~fifth, fifth))
+    elif (fold := _folds.fifth(fold_key, order := _folds.order_of(_labelled.flat(rows.x), rows.codes))).held.any():
+        data, held_out = ((rows.x[side], rows.codes[side]) for side in fold)
+        related = order.reach > 0
 
     params = encoder.init(random.fold_in(init_key, 0)) if params is None else params
     code = encoder.apply(params, rows.x[:2] if divide_by == 1 else rows.x[:2] / divide_by)
@@ -101,21 +106,28 @@ def fine_tune(
         score = weights[data[1]] * info["accuracy"] - 1e-6 * info["loss"]
         return {"loss": info["loss"], "accuracy": info["accuracy"], "score": score}
 
-    run = fit(
-        fit_key,
-        algorithm._replace(evaluate=evaluate),
-        data,
-        params=classifier.init(model, init_key, params),
-        steps=steps,
-        batch_size=min(_checks.count("batch_size", batch_size), len(data[0])),
-        held_out=held_out,
-        every=every,
-        keep_best=("val/score", "max") if held_out else None,
-        progress=progress,
-    )
-    if run.status == "diverged":
-        raise FloatingPointError("fine-tuning diverged, so it has no score; give `optimizer` a lower learning rate")
-    best = run.best_params if held_out else run.params
+    def trained(data: tuple[Tensor, Tensor], held_out: Any, steps: int) -> Run:
+        run = fit(
+            fit_key,
+            algorithm._replace(evaluate=evaluate),
+            data,
+            params=classifier.init(model, init_key, params),
+            steps=steps,
+            batch_size=min(batch_size, len(data[0])),
+            held_out=held_out,
+            every=every,
+            keep_best=("val/score", "max") if held_out else None,
+            progress=progress,
+        )
+        if run.status == "diverged":
+            raise FloatingPointError("fine-tuning diverged, so it has no score; give `optimizer` a lower learning rate")
+        return run
+
+    run = trained(data, held_out, steps)
+    if related:
+        read_at, scores = run.curve("val/score")
+        run, held_out = trained((rows.x, rows.codes), None, int(read_at[int(scores.argmax())])), None
+    best = _columns.named(run.best_params if held_out else run.params, rows.columns)
     with torch.no_grad():
         predictions = _labelled.decoded(classifier.predict(model, best, tested.x), classes)
     return FineTuned(*_labelled.scores(tested.labels, predictions), predictions, best, classes, model, run)

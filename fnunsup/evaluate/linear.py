@@ -6,18 +6,19 @@ That is scikit-learn's multinomial `LogisticRegression` at C = 1 / (penalty · r
 
 import math
 import warnings
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
-from fnunsup._numerics import row_blocks
+from fnunsup import _checks, _columns, random
+from fnunsup._numerics import concatenated, row_blocks
 from fnunsup.data.rows import column_moments
 from fnunsup.evaluate import _folds, _labelled, _logistic
-from fnunsup.evaluate._labelled import ClassWeights, Pair
+from fnunsup.evaluate._labelled import ClassWeights, Labelled, Pair
 from fnunsup.evaluate._logistic import Problem
 from fnunsup.models import ConvergenceWarning
 from fnunsup.random import Key
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
 
 PENALTIES = [10 ** (i / 2) for i in range(-14, 7)]
 _TUNING_TOL = 1e-4
+_FAINT = 0.01  # of the features' mean variance
+_TIED = 1.01  # validation losses within this factor are equally good
+
+Splits: TypeAlias = list[Sequence[Problem]]  # the rows to fit and those to score
 
 
 @summarized
@@ -38,6 +43,16 @@ class Params(NamedTuple):
     scale: Float[Tensor, " features"]
     weight: Float[Tensor, "features classes"]
     bias: Float[Tensor, " classes"]
+
+
+class _Tuning(NamedTuple):
+    penalty: float
+    start: Tensor  # coefficients near its solution
+    losses: dict[float, float]  # by penalty
+
+    @property
+    def loss(self) -> float:
+        return self.losses[self.penalty]
 
 
 class LinearProbe(NamedTuple):
@@ -53,10 +68,10 @@ class LinearProbe(NamedTuple):
 
     def probabilities(self, x: Any) -> Float[Tensor, "rows classes"]:
         """Of each of `classes`, for new features."""
-        return _logits(self.params, x).softmax(1)
+        return _of_logits(self.params, x, lambda logits: logits.softmax(1))
 
     def predict(self, x: Any) -> Any:
-        return _labelled.decoded(_logits(self.params, x).argmax(1), self.classes)
+        return _predicted(self.params, x, self.classes)
 
     def __repr__(self) -> str:
         return f"LinearProbe({_labelled.score_text(self)}, penalty={self.penalty:.3g})"
@@ -71,18 +86,20 @@ def linear_probe(
     validation: Pair | None = None,
     penalty: float | None = None,
     class_weights: ClassWeights = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     tol: float = 1e-9,
     steps: int = 1000,
 ) -> LinearProbe:
     """Fit on `train` and score on `test`, each a pair (features, labels). Rows of any shape are flattened.
 
     Args:
-        validation: The rows on which to choose the penalty. By default they are stratified folds of `train`,
-            and the probe is then fitted on all of `train`. Give your own if rows are related, as windows are.
+        validation: The rows on which to choose the penalty. By default they are folds of `train`, each a run of
+            consecutive rows of every class, and the probe is then fitted on all of `train`.
         penalty: Fixes the penalty. By default it moves by factors of √10 while the validation log loss falls.
         class_weights: "balanced", or a weight for each label. They weigh the validation loss too.
-        standardize: Scale each feature to variance 1. If False, one scale gives them mean variance 1.
+        standardize: True scales each feature to variance 1, and False gives all one scale. By default it is True,
+            but where the penalty is chosen, features with under 1% of the mean variance are scaled as if they had
+            1%, unless the validation loss is lower with them magnified.
         tol: The fit ends when the decrease still expected is this share of the objective. It warns after `steps`.
     """
     import pandas
@@ -95,43 +112,49 @@ def linear_probe(
     rows, classes = _labelled.training(train)
     tested = _labelled.held_out(test, "test", rows, classes)
     weights = _labelled.weights_of(class_weights, rows.codes, classes)
-    mean, scale = _units(_labelled.flat(rows.x), standardize)
-    x = _standard(rows.x, mean, scale)
-    axes = _logistic.leading_axes(x, len(classes))
-
-    def problem(x: Tensor, codes: Tensor) -> Problem:
-        return Problem(x, codes, weights[codes] / weights[codes].sum(), axes)
-
-    whole, start = problem(x, rows.codes), weights.new_zeros(len(classes), x.shape[1] + 1)
+    mean, variances = column_moments(_labelled.flat(rows.x))
+    scale = _scale(variances if standardize or standardize is None else variances.mean().expand_as(variances))
+    start = weights.new_zeros(len(classes), len(mean) + 1)
     losses: dict[float, float] = {}
     if penalty is None:
-        if validation is None:
-            splits = [
-                (problem(x[~fold], rows.codes[~fold]), problem(x[fold], rows.codes[fold]))
-                for fold in _folds.folds(key, rows.codes)
-            ]
-        else:
-            given = _labelled.validating(validation, rows, classes)
-            splits = [(whole, problem(_standard(given.x, mean, scale).to(x.dtype), given.codes))]
-        penalty, start, losses = _tuned(splits, 0.5 * x.shape[1] / len(x), start, steps)
+        given = None if validation is None else _labelled.validating(validation, rows, classes)
+        folds = [] if given else _folds.folds(key, _folds.order_of(_standard(rows.x, mean, scale), rows.codes))
+
+        def splits(scale: Tensor) -> Splits:
+            x, codes, _, axes = whole = _problem(rows, mean, scale, weights)
+            if given:
+                return [(whole, _weighted(_standard(given.x, mean, scale).to(x.dtype), given.codes, weights, axes))]
+            return [[_weighted(x[side], codes[side], weights, axes) for side in fold] for fold in folds]
+
+        best = _tuned(splits(scale), 0.5 * len(mean) / len(rows.x), start, steps)
+        if standardize is None and best.losses and (faint := faint_features(variances)).any():
+            floored, tied = _scale(torch.where(faint, _FAINT * variances.mean(), variances)), _TIED * best.loss
+            if (other := _tuned(splits(floored), best.penalty, start, steps, give_up=tied)).loss <= tied:
+                scale, best = floored, other
+        penalty, start, losses = best
+    whole = _problem(rows, mean, scale, weights)
     coefficients, converged = _logistic.solve(whole, float(penalty), start, tol=tol, steps=steps)
     if not converged:
         warnings.warn(f"not converged after {steps} steps; raise `steps`, `penalty` or `tol`", ConvergenceWarning, 3)
 
     params = Params(mean, scale, coefficients[:, :-1].T.contiguous(), coefficients[:, -1].clone())
-    predictions = _labelled.decoded(_logits(params, tested.x).argmax(1), classes)
+    params = _columns.named(params, rows.columns)
+    predictions = _predicted(params, tested.x, classes)
     tuning = pandas.DataFrame(sorted(losses.items()), columns=["penalty", "log_loss"])
     scores = _labelled.scores(tested.labels, predictions)
     return LinearProbe(*scores, predictions, params, classes, float(penalty), tuning)
 
 
-def _tuned(
-    splits: list[tuple[Problem, Problem]], guess: float, zeros: Tensor, steps: int
-) -> tuple[float, Tensor, dict[float, float]]:
-    """Walk downhill from `guess`: the best penalty, coefficients near its solution, and the losses on the way."""
+def faint_features(variances: Tensor) -> Tensor:
+    """Those that are nearly constant or in small units, which their values alone cannot tell apart."""
+    return (variances > 0) & (variances < _FAINT * variances.mean())
+
+
+def _tuned(splits: Splits, guess: float, zeros: Tensor, steps: int, give_up: float = math.inf) -> _Tuning:
+    """Walk downhill from `guess`, unless the loss there is above `give_up`."""
     best = min(range(len(PENALTIES)), key=lambda i: abs(math.log(PENALTIES[i] / guess)))
     if not splits:  # one row for each class
-        return PENALTIES[best], zeros, {}
+        return _Tuning(PENALTIES[best], zeros, {})
     losses, sizes = {}, [len(held.x) for _, held in splits]
 
     def tried(i: int, starts: list[Tensor]) -> list[Tensor]:
@@ -145,18 +168,25 @@ def _tuned(
 
     fits = tried(best, [zeros] * len(splits))
     for way in -1, 1:  # weak penalties are slow from a cold start, so `guess` errs on the strong side
-        while 0 <= best + way < len(PENALTIES) and best + way not in losses:
+        while 0 <= best + way < len(PENALTIES) and best + way not in losses and losses[best] <= give_up:
             others = tried(best + way, fits)
             if losses[best + way] >= losses[best]:
                 break
             best, fits = best + way, others
-    return PENALTIES[best], torch.stack(fits).mean(0), {PENALTIES[i]: loss for i, loss in losses.items()}
+    return _Tuning(PENALTIES[best], torch.stack(fits).mean(0), {PENALTIES[i]: loss for i, loss in losses.items()})
 
 
-def _units(x: Tensor, each: bool) -> tuple[Tensor, Tensor]:
-    mean, variances = column_moments(x)
-    variances = variances if each else variances.mean().expand_as(variances)
-    return mean, torch.where(variances > 0, variances, 1).sqrt()
+def _problem(rows: Labelled, mean: Tensor, scale: Tensor, weights: Tensor) -> Problem:
+    x = _standard(rows.x, mean, scale)
+    return _weighted(x, rows.codes, weights, _logistic.leading_axes(x, len(weights)))
+
+
+def _weighted(x: Tensor, codes: Tensor, weights: Tensor, axes: Tensor) -> Problem:
+    return Problem(x, codes, weights[codes] / weights[codes].sum(), axes)
+
+
+def _scale(variances: Tensor) -> Tensor:
+    return torch.where(variances > 0, variances, 1).sqrt()
 
 
 def _standard(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
@@ -168,6 +198,13 @@ def _standard(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
     return result
 
 
-def _logits(params: Params, x: Any) -> Tensor:
-    blocks = row_blocks(_labelled.flat(x, len(params.mean)))
-    return torch.cat([(block.double() - params.mean) / params.scale @ params.weight + params.bias for block in blocks])
+def _of_logits(params: Params, x: Any, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """`fn` of the logits, a block of rows at a time."""
+    x = _labelled.flat(_columns.aligned(x, _columns.names_of(params), source="train"), len(params.mean))
+    blocks = x.split(max(1, (1 << 20) // max(params.weight.shape)))
+    logits = ((block.double() - params.mean) / params.scale @ params.weight + params.bias for block in blocks)
+    return concatenated(map(fn, logits), len(x))
+
+
+def _predicted(params: Params, x: Any, classes: np.ndarray) -> Any:
+    return _labelled.decoded(_of_logits(params, x, lambda logits: logits.argmax(1)), classes)

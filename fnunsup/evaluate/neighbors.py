@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup._numerics import concatenated
 from fnunsup.data.rows import unit_rows
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
-from fnunsup.metrics.neighborhoods import nearest_neighbors
+from fnunsup.metrics.neighborhoods import nearest_neighbors, ranked_blocks
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 
@@ -71,7 +71,7 @@ def knn_probe(
 
     Args:
         validation: The rows on which to choose `k`. By default they are up to 2,000 rows of `train`, each
-            classified by all the others. Give your own if rows are related, as windows are.
+            classified by all the others but the related rows next to it.
         k: The number of neighbours, or those to choose from. Of equally good ones the smallest is taken.
         metric: "euclidean" or "cosine".
         class_weights: "balanced", or a weight for each label. They weigh the votes and the validation rows.
@@ -85,6 +85,7 @@ def knn_probe(
     x = _labelled.flat(rows.x)
     weights = _labelled.weights_of(class_weights, rows.codes, classes)
     params = Params(unit_rows(x, "train") if metric == "cosine" else x, rows.codes, weights)
+    params = _columns.named(params, rows.columns)
     asked = sorted({_checks.count("k", each) for each in (k if isinstance(k, Sequence) else [k])})
     most = len(x) - (len(asked) > 1 and validation is None)
     if not (candidates := [each for each in asked if each <= most]):
@@ -97,7 +98,7 @@ def knn_probe(
         else:
             given = _labelled.validating(validation, rows, classes)
             truth, nearest = given.codes, _nearest_codes(params, given.x, candidates[-1], metric, "validation")
-        for each in candidates:
+        for each in (each for each in candidates if each <= nearest.shape[1]):
             right = _winners(params, nearest[:, :each]) == truth
             accuracies[each] = float((weights[truth] * right).sum() / weights[truth].sum())
     best = max(candidates, key=lambda each: accuracies.get(each, 0))
@@ -108,18 +109,26 @@ def knn_probe(
 
 
 def _nearest_codes(params: Params, x: Any, k: int, metric: str, name: str) -> Tensor:
-    x = _labelled.flat(x, params.x.shape[1])
+    x = _labelled.flat(_columns.aligned(x, _columns.names_of(params), name, "train"), params.x.shape[1])
     return params.codes[nearest_neighbors(params.x, k, queries=unit_rows(x, name) if metric == "cosine" else x)[0]]
 
 
 def _left_out(key: Key, params: Params, k: int) -> tuple[Tensor, Tensor]:
-    """The classes of a stratified sample of the training rows, and of the nearest other rows to each."""
-    order = _folds.by_class(key, params.codes)
-    rows = order[:: -(-len(order) // _folds.VALIDATION_ROWS)]
-    nearest = nearest_neighbors(params.x, k + 1, queries=params.x[rows])[0]
-    # Among copies, a row need not be its own nearest.
-    others = nearest.gather(1, (nearest == rows[:, None]).byte().argsort(dim=1, stable=True)[:, :k])
-    return params.codes[rows], params.codes[others]
+    """The classes of a stratified sample of the training rows, and of the `k` nearest rows unrelated to each.
+
+    There are fewer if some row has fewer.
+    """
+    (x, codes, _), start = params, 0
+    order, sample = _folds.order_of(x, codes), _folds.by_class(key, codes)[:: -(-len(x) // _folds.VALIDATION_ROWS)]
+
+    def nearest(keys: Tensor) -> tuple[Tensor, Tensor]:
+        nonlocal start
+        related, start = _folds.around(order, sample[start : start + len(keys)]), start + len(keys)
+        keys.masked_fill_(related, torch.iinfo(keys.dtype).max)
+        return keys.topk(k, largest=False).indices, len(x) - related.sum(1)
+
+    indices, unrelated = concatenated((nearest(keys) for _, keys in ranked_blocks(x, x[sample])), len(sample))
+    return codes[sample], codes[indices[:, : int(unrelated.min())]]
 
 
 def _votes(params: Params, codes: Tensor) -> Tensor:

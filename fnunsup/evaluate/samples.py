@@ -1,13 +1,17 @@
 """How good a generative model's samples are: as a distribution, and as training data."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
-from fnunsup import metrics, random
+from fnunsup import _columns, metrics, random
+from fnunsup.data.rows import column_moments
 from fnunsup.evaluate import _labelled
 from fnunsup.evaluate._feature_sets import Features, described, matrices
 from fnunsup.evaluate._labelled import Pair
-from fnunsup.evaluate.linear import LinearProbe, linear_probe
+from fnunsup.evaluate.linear import LinearProbe, faint_features, linear_probe
 from fnunsup.random import Key
+
+_NEEDED = 0.1  # the fall in validation loss, in nats, that is worth magnifying faint features
 
 
 class SampleScores(NamedTuple):
@@ -52,14 +56,24 @@ def judge_samples(
 
 
 def utility(
-    key: Key, real: Pair, samples: Pair, *, features: Features = None, standardize: bool = False, **options: Any
+    key: Key, real: Pair, samples: Pair, *, features: Features = None, standardize: bool | None = None, **options: Any
 ) -> LinearProbe:
     """Train logistic regression on `samples` alone, and test it on `real`. Each is a pair (rows, labels).
 
     The penalty is chosen on folds of the samples, and a class that they lack counts as wrong. `options` are those
-    of `linear_probe`. All features share one scale unless you `standardize`, as columns in different units need: a
-    pixel that barely varies in the samples would be magnified, and then swamp the logits of real images.
+    of `linear_probe`. By default all features share one scale, since a pixel that barely varies in the samples would
+    be magnified and then swamp the logits of real images. They get a scale each only if the folds show that the
+    labels need it, as with columns in different units.
     """
     (x, labels), (y, sample_labels) = _labelled.unpacked(real, "real"), _labelled.unpacked(samples, "samples")
+    columns = None if features else _columns.names_of(x) or _columns.names_of(y)
+    if options.get("validation") is not None:
+        rows, truth = _labelled.unpacked(options["validation"], "validation")
+        options["validation"] = _columns.aligned(rows, columns, "validation", "real"), truth
     x, y = matrices(features, real=x, samples=y)
-    return linear_probe(key, (y, sample_labels), (x, labels), standardize=standardize, **options)
+    fitted = partial(linear_probe, key, (y, sample_labels), (x, labels), **options)
+    probe = fitted(standardize=bool(standardize))
+    if standardize is None and len(probe.tuning) and faint_features(column_moments(y)[1]).any():
+        each = fitted(standardize=True)
+        probe = each if each.tuning.log_loss.min() < probe.tuning.log_loss.min() - _NEEDED else probe
+    return probe._replace(params=_columns.named(probe.params, columns))

@@ -63,6 +63,12 @@ def test_real_rows_have_no_say_in_the_fit():
     assert torch.equal(first.params.weight, second.params.weight)
 
 
+def test_utility_reads_a_column_in_small_units():
+    y = torch.arange(400) % 2
+    x = normal(0, 400, 2) * torch.tensor([1e4, 1e-3]) + y[:, None] * torch.tensor([0, 5e-3])
+    assert utility(KEY, (x[:200], y[:200]), (x[200:], y[200:])).accuracy > 0.97
+
+
 def test_a_class_that_is_never_sampled_counts_as_wrong():
     x, y = blobs(90, spread=30.0)
     assert utility(KEY, (x, y), (x[y < 2], y[y < 2])).accuracy == pytest.approx(2 / 3)

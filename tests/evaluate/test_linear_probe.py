@@ -96,10 +96,34 @@ def test_the_test_set_changes_nothing_fitted():
 
 def test_folds_are_disjoint_stratified_and_leave_every_class():
     codes = torch.tensor([0] * 50 + [1] * 10 + [2] * 2 + [3])
-    folds = _folds.folds(KEY, codes)
-    assert torch.stack(folds).sum(0).tolist() == [1] * 62 + [0]
-    assert all(codes[fold].bincount()[:2].tolist() == [10, 2] and codes[~fold].bincount().all() for fold in folds)
-    assert len(_folds.folds(KEY, torch.arange(10_000) % 2)) == 1
+    folds = _folds.folds(KEY, _folds.order_of(X[:63], codes)._replace(reach=0))
+    assert sum(held.long() for _, held in folds).tolist() == [1] * 62 + [0]
+    for kept, held in folds:
+        assert codes[held].bincount()[:2].tolist() == [10, 2] and codes[kept].bincount().all()
+        assert torch.equal(kept, ~held)
+    assert len(_folds.folds(KEY, _folds.order_of(normal(0, 10_000, 1), torch.arange(10_000) % 2))) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nearly_constant_features_are_magnified_only_if_they_tell_the_labels(seed):
+    x, y = blobs(1200, 5, seed=seed, spread=1.0)
+    noise = normal(seed + 10, 1200, 150)
+
+    def accuracy(z, **options):
+        return linear_probe(KEY, (z[:150], y[:150]), (z[150:], y[150:]), **options).accuracy
+
+    faint_noise, faint_signal = torch.cat([x, 1e-4 * noise], 1), torch.cat([1e-4 * x, noise[:, :3]], 1)
+    assert accuracy(faint_noise) > accuracy(x) - 0.02 > accuracy(faint_noise, standardize=True)
+    assert accuracy(faint_signal) == accuracy(faint_signal, standardize=True) > accuracy(x) - 0.05
+
+
+def test_many_classes_need_no_square_matrix(monkeypatch):
+    monkeypatch.setattr(_logistic, "_UNKNOWNS", 16)
+    x, y = blobs(400, 2, 40)
+    with monkeypatch.context() as patch:
+        patch.delattr(torch.linalg, "cholesky")
+        probe = linear_probe(KEY, (x, y), (x, y), penalty=1e-2)
+    np.testing.assert_allclose(probe.probabilities(x), peer((x, y), x, 1e-2), atol=3e-4)
 
 
 @pytest.mark.parametrize("standardize", [True, False])

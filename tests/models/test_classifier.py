@@ -135,7 +135,7 @@ def test_fine_tuning_keeps_the_reading_that_the_validation_rows_prefer():
 
 def test_fine_tuning_validates_on_every_class_that_can_spare_a_row():
     y = torch.tensor([0] * 11 + [1] * 3 + [2])  # rows 0, 5 and 10 are a fifth, without class 1
-    assert y[_folds.fifth(KEY, y)].tolist() == [0, 0, 0, 1]
+    assert y[_folds.fifth(KEY, _folds.order_of(X[:15], y)).held].tolist() == [0, 0, 0, 1]
     shapes = fine_tune(KEY, (X[:15], y), (X[:15], y), encoder=ENCODER, steps=1).run.record["data_shapes"]
     assert (shapes["data/1"], shapes["held_out/1"]) == ([11], [4])
     assert not fine_tune(KEY, (X[:3], y[[0, 11, 14]]), (X[:15], y), encoder=ENCODER, steps=1).run.evals
