@@ -20,7 +20,7 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup.models import _gaussians, factor_analysis, gmm, ica, kmeans, pca
 from fnunsup.random import Key
 from fnunsup.tree import Tree
@@ -43,7 +43,11 @@ class Adapter(BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         x = self._checked(X, ensure_min_samples=self.least_rows, ensure_min_features=self.least_features)
-        self.params_ = self._fit(x, **self.get_params(deep=False))
+        names, options = _columns.names_of(X), self.get_params(deep=False)
+        options = {name: _columns.aligned(value, names, name, "X") for name, value in options.items()}
+        if names and isinstance(init := options.get("init"), tuple) and _columns.names_of(init) not in (None, names):
+            raise ValueError("`init` was fitted on other columns than those of `X`, or in another order; reorder `X`")
+        self.params_ = _columns.named(self._fit(x, **options), names)
         for name, value in self.attributes(self.params_, x).items():
             setattr(self, name, value.numpy() if isinstance(value, Tensor) else value)
         return self
@@ -54,13 +58,19 @@ class Adapter(BaseEstimator):
 
     def call(self, fn: Callable[..., Tensor], X: Any, **options: Any) -> np.ndarray:
         """`fn(params_, X, **options)`, for rows with the columns that were fitted."""
-        check_is_fitted(self, "params_")
-        return fn(self.params_, self._checked(X, reset=False), **options).numpy()
+        x = self._new_rows(X)
+        return fn(self.params_, x, **options).numpy()
 
     def _fit(self, x: np.ndarray, **options: Any) -> Tree:
         size = "n_clusters" if "n_clusters" in options else "n_components"
         key, k = _key(options.pop("random_state")), options.pop(size)
         return self.module.fit(key, x, k if k is None else _checks.count(size, k), **options)
+
+    def _new_rows(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "params_")
+        if not hasattr(self, "feature_names_in_"):  # scikit-learn checks only names that are all text
+            X = _columns.aligned(X, _columns.names_of(self.params_), "X", "params_")
+        return self._checked(X, reset=False)
 
     def _checked(self, X: Any, **options: Any) -> np.ndarray:
         finite = "allow-nan" if self.allow_nan else True
@@ -125,8 +135,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ad
 
     def transform(self, X: Any) -> np.ndarray:
         """Each row's distance from each centre."""
-        check_is_fitted(self, "params_")
-        x = self._checked(X, reset=False)
+        x = self._new_rows(X)
         return cdist(x, self.cluster_centers_).astype(x.dtype, copy=False)
 
     def score(self, X: Any, y: Any = None) -> float:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, tree
+from fnunsup import _checks, _columns, tree
+from fnunsup._columns import Names
 from fnunsup._numerics import concatenated, row_blocks, widen
 from fnunsup.tree import Tree
 
@@ -50,6 +51,23 @@ def as_matrix(x: Any, name: str = "x", *, features: int | None = None) -> Tensor
     if features is not None and matrix.shape[1] != features:
         raise ValueError(f"`{name}` has {matrix.shape[1]} features, but the model has {features}")
     return matrix
+
+
+def column_order(own: Names | None, wanted: Names | None, argument: str, source: str) -> Any:
+    """The index that puts values for the columns `own`, those of `argument`, in the order of `source`'s."""
+    if own is None or wanted is None or own == wanted:
+        return slice(None)
+    import pandas
+
+    numbers = pandas.DataFrame([range(len(own))], columns=own)
+    return _columns.aligned(numbers, wanted, argument, source).iloc[0].tolist()
+
+
+def rows_as_columns(table: Any) -> Any:
+    """A square DataFrame whose rows and columns have the same labels, with its columns in the order of its rows."""
+    if (columns := _columns.names_of(table)) and len(set(columns)) == len(table) and set(table) == set(table.index):
+        return table[table.index]
+    return table
 
 
 def to_tensor(x: Any, name: str) -> Tensor:

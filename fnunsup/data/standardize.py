@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from fnunsup import _columns
 from fnunsup._numerics import centered_blocks, concatenated, float_dtype, row_blocks
 from fnunsup.data.arrays import as_matrix
 from fnunsup.data.rows import column_moments
@@ -25,12 +26,14 @@ class Params(NamedTuple):
     scale: Float[Tensor, " features"]
 
 
+@_columns.fitted_on("x")
 def fit(x: Any) -> Params:
     """Each column's mean and standard deviation (over n), in float64. A constant column gets scale 1."""
     mean, variances = column_moments(as_matrix(x))
     return Params(mean, torch.where(variances > 0, variances, 1).sqrt())
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
     """`x` in standard units. Float64 stays float64."""
     x = as_matrix(x, features=len(params.mean))
@@ -38,6 +41,7 @@ def transform(params: Params, x: Any) -> Tensor:
     return concatenated(((block / params.scale).to(dtype) for block in centered_blocks(x, params.mean)), len(x))
 
 
+@_columns.matched("params", "z")
 def inverse(params: Params, z: Any) -> Tensor:
     """Standardised rows, such as centres or samples, back in the units of the data."""
     z = as_matrix(z, "z", features=len(params.mean))

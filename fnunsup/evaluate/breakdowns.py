@@ -48,7 +48,8 @@ def robustness(
     if not isinstance(corruptions, Mapping) or not all(map(callable, corruptions.values())) or "clean" in corruptions:
         raise TypeError("`corruptions` must be a dict from names, other than 'clean', to functions fn(key, x)")
     x, labels = _labelled.unpacked(test, "test")
-    x = as_array(x, "test").detach()
+    fitted = getattr(getattr(predict, "__self__", None), "params", None)  # a probe's, though it gets tensors here
+    x = as_array(_columns.aligned(x, _columns.names_of(fitted), "test", "train"), "test").detach()
     encode(labels, "test", len(x))
     key = random.checked(key).to(x.device)
 

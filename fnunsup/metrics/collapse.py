@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import concatenated, row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_means
@@ -20,6 +20,7 @@ from fnunsup.metrics import _sets
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
 
+@_columns.matched("z1", "z2")
 @nan_for_failed_runs
 def alignment(z1: Any, z2: Any, *, alpha: float = 2.0) -> Tensor:
     """The mean of ‖u₁ − u₂‖^α over the directions of two views of each row: 0 if they agree.

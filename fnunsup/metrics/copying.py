@@ -10,12 +10,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup.data.arrays import as_vector
 from fnunsup.metrics import _sets
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
 
+@_columns.matched("train", "held_out", "samples")
 @nan_for_failed_runs
 def copying_score(train: Any, held_out: Any, samples: Any, neighbors: int = 5) -> Float[Tensor, ""]:
     """0 on average if the samples are new, and about f if a share f of them are exact copies of training rows.

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import concatenated, float_dtype, lower_median, row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
@@ -20,6 +20,7 @@ MAX_PAIRS = 20_000**2
 _CANCELLED = 2.0**-20  # a squared distance above this share of the squared norm keeps nine digits
 
 
+@_columns.matched("x", "y")
 @nan_for_failed_runs
 def pairwise_distances(
     x: Any, y: Any = None, *, squared: bool = False, max_pairs: int = MAX_PAIRS

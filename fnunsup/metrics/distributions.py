@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup._numerics import centered_blocks, concatenated, running_sum
 from fnunsup.data.rows import column_moments, mean_about
 from fnunsup.metrics import _sets
@@ -22,6 +22,7 @@ from fnunsup.objectives.discrepancy import Bandwidth, radial_kernel
 from fnunsup.random import Key
 
 
+@_columns.matched("x", "y")
 @nan_for_failed_runs
 def frechet_distance(x: Any, y: Any) -> Float[Tensor, ""]:
     """‖μx − μy‖² + tr(Σx + Σy − 2·(Σx·Σy)^½), with covariances over n − 1 (Dowson and Landau, 1982).
@@ -41,6 +42,7 @@ def frechet_distance(x: Any, y: Any) -> Float[Tensor, ""]:
     return (x_mean - y_mean).square().sum() + (a - left @ right @ b).square().sum()
 
 
+@_columns.matched("x", "y")
 @nan_for_failed_runs
 def kernel_distance(x: Any, y: Any, *, standardize: bool = True) -> Float[Tensor, ""]:
     """The unbiased squared MMD with the kernel (a·b / features + 1)³ (Bińkowski et al., 2018), over all pairs.
@@ -62,6 +64,7 @@ def kernel_distance(x: Any, y: Any, *, standardize: bool = True) -> Float[Tensor
     return _squared_mmd(cubic, x, y, unbiased=True)
 
 
+@_columns.matched("x", "y")
 @nan_for_failed_runs
 def mmd(
     x: Any, y: Any, bandwidth: Bandwidth | None = None, *, kernel: str = "gaussian", unbiased: bool = True
@@ -76,6 +79,7 @@ def mmd(
     return _squared_mmd(lambda a, b: similarity(pairwise_distances(a, b, squared=True)), x, y, unbiased)
 
 
+@_columns.matched("x", "y")
 @nan_for_failed_runs
 def sliced_wasserstein(key: Key, x: Any, y: Any, *, projections: int = 256, p: float = 2) -> Float[Tensor, ""]:
     """The p-th root of the mean of Wₚᵖ over random directions (Rabin et al., 2011), in the units of the data.

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup.data.arrays import as_matrix, to_numpy, to_tensor
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
@@ -92,6 +92,8 @@ def amari_index(unmixing: Any, mixing: Any) -> Float[Tensor, ""]:
     >>> amari_index(torch.tensor([[0.0, -2.0], [3.0, 0.0]]), torch.eye(2)).item()
     0.0
     """
+    if _columns.names_of(mixing):
+        unmixing = _columns.aligned(unmixing, _columns.names_of(mixing.T), "unmixing", "mixing.T")
     unmixing, mixing = as_matrix(unmixing, "unmixing").double(), as_matrix(mixing, "mixing").double()
     if unmixing.shape != mixing.T.shape:
         raise ValueError(

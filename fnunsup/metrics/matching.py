@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
@@ -50,6 +50,7 @@ def align_labels(labels: Any, reference: Any) -> Tensor:
     return torch.as_tensor(renamed[own.codes], device=labels.device if isinstance(labels, Tensor) else None)
 
 
+@_columns.matched("reference", "components")
 def align_components(components: Any, reference: Any, *, by: str) -> Matching:
     """For each row of `reference`, its own row of `components`, such that the pairs are closest in all.
 

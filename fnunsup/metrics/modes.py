@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import Scalar, row_blocks
 from fnunsup.data.arrays import as_matrix, to_tensor
 
@@ -17,6 +17,7 @@ class ModeCoverage(NamedTuple):
     full: Tensor  # whether every mode is covered, and the quality is at least `min_quality`
 
 
+@_columns.matched("centers", "samples")
 def mode_coverage(
     samples: Any, centers: Any, std: Scalar, *, sigmas: Scalar = 3, min_share: float = 0.02, min_quality: float = 0.8
 ) -> ModeCoverage:

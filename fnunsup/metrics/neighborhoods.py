@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import concatenated
 from fnunsup.data import as_matrix
 from fnunsup.metrics import _sets
@@ -20,6 +20,7 @@ from fnunsup.metrics._failed_runs import nan_for_failed_runs
 _ROW_BITS = 24
 
 
+@_columns.matched("x", "queries")
 def nearest_neighbors(x: Any, neighbors: int, *, queries: Any = None) -> tuple[Tensor, Tensor]:
     """The indices of each row's nearest other rows, nearest first, and their squared distances in float64.
 

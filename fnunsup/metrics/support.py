@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import concatenated
 from fnunsup.metrics import _sets
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
@@ -22,6 +22,7 @@ class Support(NamedTuple):
     coverage: Tensor  # the share of real balls that hold some sample
 
 
+@_columns.matched("real", "samples")
 @nan_for_failed_runs
 def precision_recall(real: Any, samples: Any, neighbors: int = 5) -> Support:
     """Precision and recall (Kynkäänniemi et al., 2019), and density and coverage (Naeem et al., 2020), in one pass.

@@ -8,9 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import epsilon, row_blocks
 from fnunsup.data import as_matrix
+from fnunsup.data.arrays import column_order
 from fnunsup.data.rows import column_moments
 from fnunsup.train import cpu
 
@@ -44,11 +45,13 @@ def summarize(chunks: Iterable[Any], start: Summary | None = None) -> Summary:
     rows, mean, parts, coarsest = 0, None, [], 0.0
     if start is not None:
         rows, mean, parts, coarsest = int(start.rows), start.mean, [start.root], float(start.epsilon)
-    held = sum(map(len, parts))
+    held, names, source = sum(map(len, parts)), _columns.names_of(start), "start"
     for i, chunk in enumerate(chunks):
         if getattr(chunk, "shape", ())[:1] == (0,):
             continue
-        chunk = as_matrix(chunk, f"chunks[{i}]")
+        if names is None:
+            names, source = _columns.names_of(chunk), f"chunks[{i}]"
+        chunk = as_matrix(_columns.aligned(chunk, names, f"chunks[{i}]", source), f"chunks[{i}]")
         if mean is None:
             mean = chunk[0].double()
         if chunk.shape[1] != len(mean):
@@ -66,14 +69,20 @@ def summarize(chunks: Iterable[Any], start: Summary | None = None) -> Summary:
         raise ValueError("`chunks` has no rows; a generator can be read only once")
     root = _shortened(parts) if held > len(mean) else torch.cat(parts)
     counts = torch.tensor([rows, coarsest], dtype=torch.float64, device=mean.device)
-    return Summary(counts[0].long(), mean, root, counts[1])
+    return _columns.named(Summary(counts[0].long(), mean, root, counts[1]), names)
+
+
+def aligned(summary: Summary, names: _columns.Names | None) -> Summary:
+    """With its columns in the order of `names`."""
+    order = column_order(_columns.names_of(summary), names, "x", "params")
+    return Summary(summary.rows, summary.mean[order], summary.root[:, order], summary.epsilon)
 
 
 def columns(x: Tensor | Summary) -> Columns:
     if isinstance(x, Summary):
-        return _columns(x.mean, x.root.square().sum(0) / (x.rows - 1), x.epsilon)
+        return _with_rounding(x.mean, x.root.square().sum(0) / (x.rows - 1), x.epsilon)
     mean, variances = column_moments(x)
-    return _columns(mean, variances * len(x) / (len(x) - 1), epsilon(x))
+    return _with_rounding(mean, variances * len(x) / (len(x) - 1), epsilon(x))
 
 
 def without_noise(variances: Tensor, components: Tensor, own: Columns) -> Tensor:
@@ -97,10 +106,10 @@ def covariance(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns]:
                 upper[i : i + _STRIP, i:] += moved[:, i : min(i + _STRIP, features)].T @ moved[:, i:]
     shift, upper = upper[:, -1] / rows, upper[:, :-1].triu()
     matrix = (upper + upper.triu(1).T - rows * shift.outer(shift)) / (rows - 1)
-    return matrix, _columns(origin + shift, matrix.diagonal(), epsilon(x))
+    return matrix, _with_rounding(origin + shift, matrix.diagonal(), epsilon(x))
 
 
-def _columns(mean: Tensor, variances: Tensor, epsilon: float | Tensor) -> Columns:
+def _with_rounding(mean: Tensor, variances: Tensor, epsilon: float | Tensor) -> Columns:
     return Columns(mean, variances, (2 * epsilon) ** 2 * (mean.square() + variances))
 
 

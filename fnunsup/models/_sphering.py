@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import centered_blocks, epsilon, running_sum
 from fnunsup.models import pca
 from fnunsup.models._axes import project, restore
@@ -21,6 +21,7 @@ class Params(NamedTuple):
     mixing: Float[Tensor, "features k"]  # x ≈ mean + mixing @ coordinates
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
     """Each row's coordinates along the components."""
     return project(x, params.mean, params.components)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.data import as_matrix
+from fnunsup.data.arrays import rows_as_columns
 from fnunsup.data.rows import unit_rows
 from fnunsup.tree import summarized
 
@@ -64,7 +65,7 @@ def hierarchy(x: Any, *, linkage: str = "ward", metric: str = "euclidean", max_r
     _checks.choice("metric", metric, ("euclidean", "manhattan", "cosine", "precomputed"))
     if linkage == "ward" and metric != "euclidean":
         raise ValueError(f"Ward's `linkage` needs Euclidean rows, but `metric` is {metric!r}; use linkage='average'")
-    x = as_matrix(x).detach()
+    x = as_matrix(rows_as_columns(x) if metric == "precomputed" else x).detach()
     _checks.row_limit("x", len(x), max_rows, "cluster a sample or k-means centres, use DBSCAN")
     distances = _condensed(x, metric)
     merges = torch.as_tensor(merge(distances, linkage) if len(x) > 1 else np.empty((0, 4)), device=x.device)
@@ -85,8 +86,7 @@ def fit(
     >>> fit(torch.tensor([[4.0], [4.0], [9.0]]), 2, linkage="single")
     tensor([0, 0, 1])
     """
-    x = as_matrix(x)
-    _check_cut(k, height, len(x))
+    _check_cut(k, height, len(as_matrix(x)))
     return cut(hierarchy(x, linkage=linkage, metric=metric, max_rows=max_rows), k, height=height)
 
 

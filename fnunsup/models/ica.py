@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random
+from fnunsup import _checks, _columns, _describe, random
 from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.metrics.independence import negentropy
@@ -91,6 +91,7 @@ def settled(tol: float = 1e-5) -> Plateau:
     return plateau("travel", "max", tol=tol)
 
 
+@_columns.fitted_on("x")
 def fit(
     key: Key,
     x: Any,
@@ -140,7 +141,7 @@ def reliability(
     reference = params.components @ frame.mixing
     others = [run.params.components for run in runs if run is not best]
     correlations = torch.stack([1 - align_components(own, reference, by="direction").distances for own in others])
-    return Reliability(params, correlations, correlations.mean(0))
+    return Reliability(_columns.named(params, _columns.names_of(x)), correlations, correlations.mean(0))
 
 
 def _whitened(x: Any, k: int | None) -> tuple[Params, Tensor]:
@@ -169,7 +170,7 @@ def _refitted(params: Params, x: Tensor, k: int, white: bool, decorrelate: bool)
         mean, cross = _white_frame(x, k).mean, components.T
     else:
         mean, rows = x.double().mean(0), _sphering.centered(x)
-        cross = rows.T @ rows @ components.T / len(x)
+        cross = rows.T @ (rows @ components.T) / len(x)
     second = components @ cross
     values, vectors = torch.linalg.eigh(second if decorrelate else torch.diag_embed(second.diagonal()))
     matrix = vectors / values.sqrt() @ vectors.T

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import concatenated, float_dtype, row_blocks, running_sum
 from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
@@ -27,6 +27,7 @@ class Params(NamedTuple):
     neighbors: Int[Tensor, ""]
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
     """The coordinates of new rows, which join the graph at their nearest neighbours."""
     x, rows = as_matrix(x, features=params.points.shape[1]), len(params.points)
@@ -40,6 +41,7 @@ def transform(params: Params, x: Any) -> Tensor:
     return concatenated(placed, len(x)).to(float_dtype(x))
 
 
+@_columns.fitted_on("x")
 def fit(x: Any, k: int = 2, *, neighbors: int = 10, max_rows: int = MAX_ROWS) -> Params:
     """Two rows are joined if either is among the other's `neighbors`. A graph in pieces is refused."""
     from scipy.sparse.csgraph import dijkstra

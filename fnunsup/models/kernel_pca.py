@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup._numerics import Scalar, concatenated, epsilon, float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.models import _gram, _pca_summary
@@ -34,6 +34,7 @@ class Params(NamedTuple):
     variances: Float[Tensor, " k"]
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
     """Each row's coordinates along the components."""
     x = as_matrix(x, features=params.points.shape[1])
@@ -43,6 +44,7 @@ def transform(params: Params, x: Any) -> Tensor:
     )
 
 
+@_columns.fitted_on("x")
 def fit(
     x: Any,
     k: int,
@@ -71,6 +73,7 @@ def fit(
     return Params(function, points, weights, means @ weights, values / (len(x) - 1))
 
 
+@_columns.fitted_on("x")
 def fit_nystrom(
     key: Key,
     x: Any,

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup._numerics import concatenated, float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
@@ -36,6 +36,7 @@ class Params(NamedTuple):
     ridge: Float[Tensor, ""]
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
     """The coordinates of new rows, by the weights that rebuild them. A row that was fitted keeps its own."""
     x = as_matrix(x, features=params.points.shape[1])
@@ -45,6 +46,7 @@ def transform(params: Params, x: Any) -> Tensor:
     return y.to(float_dtype(x))
 
 
+@_columns.fitted_on("x")
 def fit(x: Any, k: int = 2, *, neighbors: int = 10, ridge: float = 1e-3, max_rows: int = MAX_ROWS) -> Params:
     """`ridge` is relative to the spread of each row's neighbours. A graph in pieces is refused."""
     x = as_matrix(x).detach()

@@ -11,9 +11,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random
+from fnunsup import _checks, _columns, _describe, random
 from fnunsup._numerics import concatenated, float_dtype, row_blocks, safe_sqrt, widen
 from fnunsup.data import as_matrix
+from fnunsup.data.arrays import column_order, rows_as_columns
 from fnunsup.models import _gram
 from fnunsup.models import _mds_isotonic as isotonic
 from fnunsup.models._embedding import oriented, points_of, start_from
@@ -51,7 +52,8 @@ def eigenvalues(distances: Any, *, max_rows: int = MAX_ROWS) -> Float[Tensor, " 
 def transform(coordinates: Any, distances: Any, new: Any) -> Float[Tensor, "new k"]:
     """Add points to `coordinates = classical(distances, k)`. Each row of `new` has one's distances to the old."""
     y = points_of(coordinates, "coordinates")
-    table, new = _table(distances, len(distances)), as_matrix(new, "new")
+    table = _table(distances, len(distances))
+    new = as_matrix(_columns.aligned(new, _labels(distances), "new", "distances"), "new")
     if not len(y) == len(table) == new.shape[1] or _checks.anywhere(new < 0):
         raise ValueError(f"`distances` and `new` need a column of distances ≥ 0 for each of the {len(y)} `coordinates`")
     mean_squares, y = _symmetric(table).square().mean(0), y.double()
@@ -70,6 +72,8 @@ def stress(params: Any, distances: Any, *, metric: bool = True) -> Tensor:
     """The stress of `Params` or of bare coordinates, in float64: 0 for a perfect fit."""
     table, y = _symmetric(_table(distances, len(distances))), points_of(params, "params")
     y = start_from(y, len(table), y.shape[1], "params")
+    if isinstance(params, Params):
+        y = y[column_order(_columns.names_of(params), _labels(distances), "params", "distances")]
     return _stress_and_move(y, table, () if metric else isotonic.levels(table))[0]
 
 
@@ -120,7 +124,7 @@ def fit(
         params=lambda config: Params(start) if config["seed"] == first else None,
         chunk=max(1, (1 << 22) // table.numel()),
     )
-    return Params(oriented(best.embedding).to(table.dtype))
+    return _columns.named(Params(oriented(best.embedding).to(table.dtype)), _labels(distances))
 
 
 def _stress_and_move(y: Tensor, table: Tensor, levels: Any) -> tuple[Tensor, Tensor]:
@@ -147,10 +151,15 @@ def _symmetric(table: Tensor) -> Tensor:
     return table
 
 
+def _labels(distances: Any) -> _columns.Names | None:
+    """Of the points, in the order of the rows."""
+    return _columns.names_of(rows_as_columns(distances))
+
+
 def _table(distances: Any, max_rows: int) -> Tensor:
     if getattr(distances, "ndim", None) == 1:
         raise ValueError("`distances` must be square; expand a result of pdist with scipy.spatial.distance.squareform")
-    table = as_matrix(distances, "distances")
+    table = as_matrix(rows_as_columns(distances), "distances")
     if table.shape[0] != table.shape[1]:
         raise ValueError(
             f"`distances` must be square, not {tuple(table.shape)}; for rows x, pass fu.metrics.pairwise_distances(x)"

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random
+from fnunsup import _checks, _columns, _describe, random
 from fnunsup._numerics import float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.models._axes import restore
@@ -47,6 +47,7 @@ class _Carry(NamedTuple):
     loss: Tensor
 
 
+@_columns.matched("params", "x")
 def transform(params: Params | KLParams, x: Any, *, steps: int = 1000) -> Tensor:
     """The best codes of new rows, for fixed components. Under `vmap` or `grad` it takes all `steps`."""
     x = _non_negative(x, "x", params.components.shape[1])
@@ -67,6 +68,7 @@ def inverse_transform(params: Params | KLParams, z: Any) -> Tensor:
     return restore(z, 0, params.components)
 
 
+@_columns.matched("params", "x")
 def cost(params: Params | KLParams, x: Any) -> Tensor:
     """The loss, summed over the rows `x` that the codes belong to."""
     x = _non_negative(x, "x", params.components.shape[1])
@@ -84,6 +86,7 @@ def algorithm(k: int, *, loss: str = "frobenius") -> Algorithm:
     return _algorithm(_checks.count("k", k), loss, learn=True)
 
 
+@_columns.fitted_on("x")
 def fit(
     key: Key, x: Any, k: int, *, loss: str = "frobenius", restarts: int = 4, steps: int = 2000, tol: float = 1e-6
 ) -> Params | KLParams:

@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random, tree
+from fnunsup import _checks, _columns, _describe, random, tree
 from fnunsup._numerics import centered_blocks, float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.models import _pca_summary
@@ -35,6 +35,7 @@ class Params(NamedTuple):
     variances: Float[Tensor, " k"]
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any, *, whiten: bool = False) -> Tensor:
     """Each row's coordinates. With `whiten` they have variance 1, or are 0 along a component with no variance."""
     components, variances = params.components.double(), params.variances[:, None]
@@ -50,11 +51,14 @@ def inverse_transform(params: Params, z: Any, *, whiten: bool = False) -> Tensor
     return restore(z, params.mean, basis)
 
 
+@_columns.matched("params", "x")
 def explained(params: Params, x: Any) -> Tensor:
     """Each component's share of the total variance of `x`, which may be held-out rows or a `Summary`."""
     if getattr(params, "_fields", None) != Params._fields:
         raise TypeError("`params` must come from PCA: only orthonormal components divide the variance into shares")
     x, (rows, _) = _checked(x, features=len(params.mean))
+    if isinstance(x, Summary):
+        x = _pca_summary.aligned(x, _columns.names_of(params))
     own = columns(x)
     blocks = [x.root] if isinstance(x, Summary) else centered_blocks(x, own.mean)
     squares = sum((block @ params.components.double().T).square().sum(0) for block in blocks)
@@ -99,6 +103,7 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
     return Algorithm(init, step, evaluate, _describe.call("pca", k, rate=rate))
 
 
+@_columns.fitted_on("x")
 def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
     """Exact PCA of rows, or of `summarize(chunks)`: `k` components, or the fewest with a `share` of the variance.
 
@@ -121,6 +126,7 @@ def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
     return _first(params, k or _enough(params.variances, share))
 
 
+@_columns.fitted_on("x")
 def fit_randomized(key: Key, x: Any, k: int, *, extra: int | None = None, passes: int = 8) -> Params:
     """Approximate PCA by subspace iteration (Halko, Martinsson and Tropp, 2011), with no features² matrix.
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random
+from fnunsup import _checks, _columns, _describe, random
 from fnunsup.data import as_matrix
 from fnunsup.metrics.independence import negentropy
 from fnunsup.models import _sphering
@@ -80,7 +80,7 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
         trials = orthonormal(frame + angles[:, None, None] * gradient / size)
         better = torch.func.vmap(value_of)(trials) > value
         first = better.byte().argmax()[None]
-        new = torch.where(better.any(), trials.index_select(0, first)[0], frame + 0 * gradient)
+        new = torch.where(better.any(), trials.index_select(0, first)[0], frame + 0 * (gradient + value))  # NaN passes
         angle = torch.where(better.any(), 4 * angles.index_select(0, first)[0], angles[-1] / 8)
         carry = carry | {"moved": new - frame, "gradient": gradient, "angle": angle}
         return State(_in_basis(new, basis), carry), {"index": value}
@@ -92,6 +92,7 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
     return Algorithm(init, step, evaluate, description)
 
 
+@_columns.fitted_on("x")
 def fit(
     key: Key,
     x: Any,

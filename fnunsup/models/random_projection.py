@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_means
 from fnunsup.models._axes import project, restore
@@ -24,6 +24,7 @@ class Params(NamedTuple):
     components: Float[Tensor, "k features"]
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
     """Each row's coordinates."""
     return project(x, params.mean, params.components)
@@ -46,6 +47,7 @@ def components_needed(rows: int, distortion: float) -> int:
     return math.ceil(4 * math.log(_checks.count("rows", rows, 2)) / (distortion**2 / 2 - distortion**3 / 3))
 
 
+@_columns.fitted_on("x")
 def fit(key: Key, x: Any, k: int, *, kind: str = "gaussian") -> Params:
     """A projection to `k` dimensions. Only the mean is taken from `x`, so that an offset costs no digits.
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fnunsup import _checks, _describe, objectives, optim, random
+from fnunsup import _checks, _columns, _describe, objectives, optim, random
 from fnunsup._numerics import Scalar, concatenated, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.models import _som_grid as grid
@@ -86,6 +86,7 @@ def u_matrix(params: Params) -> Float[Tensor, "height width"]:
     return around(*gaps) / around(*map(torch.ones_like, gaps))
 
 
+@_columns.fitted_on("x")
 def pca_start(x: Any, shape: Sequence[int]) -> Params:
     """A flat grid through the mean, out to one standard deviation along the first two principal axes.
 
@@ -148,6 +149,7 @@ def algorithm(
     return Algorithm(start, step, evaluate, description)
 
 
+@_columns.fitted_on("x")
 def fit(
     key: Key,
     x: Any,
@@ -195,6 +197,7 @@ def _block_rows(params: Params) -> int:
     return max(1, (1 << 20) // max(height * width, features))
 
 
+@_columns.matched("params", "x")
 def _by_blocks(params: Params, x: Any, fn: Callable[[Tensor], Tensor]) -> Tensor:
     x = as_matrix(x, features=params.prototypes.shape[2])
     return concatenated((fn(block.double()) for block in x.split(_block_rows(params))), len(x))

@@ -17,7 +17,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup._numerics import epsilon
 from fnunsup.data import as_matrix
 from fnunsup.models import kmeans
@@ -40,6 +40,7 @@ class Biclusters(NamedTuple):
     columns: Bool[Tensor, "biclusters columns"]
 
 
+@_columns.fitted_on("params")
 def biclusters(params: Params, *, diagonal: bool = False) -> Biclusters:
     """Every block of the checkerboard, line by line, or only those on its diagonal."""
     rows, columns = (labels == torch.arange(int(labels.max()) + 1).to(labels)[:, None] for labels in params)
@@ -48,6 +49,7 @@ def biclusters(params: Params, *, diagonal: bool = False) -> Biclusters:
     return Biclusters(rows.repeat_interleave(len(columns), 0), columns.repeat(len(rows), 1))
 
 
+@_columns.fitted_on("x")
 def fit(key: Key, x: Any, k: int | Sequence[int], *, normalize: str = "auto", restarts: int = 10) -> Params:
     """Labels for `k` clusters of rows and of columns; `k` may be a pair (rows, columns).
 

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fnunsup.data.arrays import as_matrix, to_numpy
+from fnunsup import _columns
+from fnunsup.data.arrays import as_matrix, column_order, to_numpy
 from fnunsup.models import spectral_biclustering
 from fnunsup.models.spectral_biclustering import Biclusters
 from fnunsup.plot import _classes, _style
@@ -51,15 +52,17 @@ def biclusters(x: Any, found: spectral_biclustering.Params | Biclusters, **optio
     """A `heat_map`, with its `options`, in an order that makes outlined blocks of what was `found`."""
     from matplotlib.patches import Rectangle
 
+    order = column_order(_columns.names_of(found), _columns.names_of(x), "found", "x")
     x = as_matrix(x)
     if isinstance(found, spectral_biclustering.Params):
         found = spectral_biclustering.biclusters(found)
     rows, columns = map(to_numpy, found)
     if (shape := (rows.shape[1], columns.shape[1])) != x.shape:
         raise ValueError(f"`found` is about a matrix of shape {shape}, but `x` is {tuple(x.shape)}")
-    row_order, column_order = _order(rows), _order(columns)
-    ax = heat_map(x, row_order=row_order, column_order=column_order, **options)
-    for own_rows, own_columns in zip(rows[:, row_order], columns[:, column_order], strict=True):
+    columns = columns[:, order]
+    down, across = _order(rows), _order(columns)
+    ax = heat_map(x, row_order=down, column_order=across, **options)
+    for own_rows, own_columns in zip(rows[:, down], columns[:, across], strict=True):
         for top, bottom in _runs(own_rows):
             for left, right in _runs(own_columns):
                 ax.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, linewidth=0.8))

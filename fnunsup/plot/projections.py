@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fnunsup import _checks
-from fnunsup.data.arrays import to_numpy
+from fnunsup import _checks, _columns
+from fnunsup.data.arrays import column_order, to_numpy
 from fnunsup.models import pca
 from fnunsup.plot import _classes, _style
 
@@ -39,7 +39,7 @@ def biplot(
     """Rows as points in the plane of a `pair` of components, and features as arrows.
 
     An arrow is the projection of a step along its feature, the same step for all. Only the longest `arrows`
-    are drawn. `labels` colour the rows, and `names` default to the columns of a DataFrame.
+    are drawn. `labels` colour the rows, and `names` are those of the columns of `x`: by default a DataFrame's own.
     """
     k, features = params.components.shape
     if len(pair) != 2 or pair[0] == pair[1] or max(_checks.count("pair", i, minimum=0) for i in pair) >= k:
@@ -49,9 +49,10 @@ def biplot(
         to_numpy(values)[..., list(pair)]
         for values in (pca.transform(params, x), pca.explained(params, x), params.components.T)
     )
-    names = list(getattr(x, "columns", range(features)) if names is None else names)
+    names = list(getattr(x, "columns", _columns.names_of(params) or range(features)) if names is None else names)
     if len(names) != features:
         raise ValueError(f"`names` has {len(names)} entries, but there are {features} features")
+    tips = tips[column_order(_columns.names_of(params), _columns.names_of(x), "params", "x")]
 
     ax = _classes.scatter(ax, points, labels, size=14, alpha=0.6)
     lengths = np.hypot(*tips.T)
