@@ -20,9 +20,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fnunsup._shards import Shard
+from fnunsup.train.storage import files
 
 T = TypeVar("T")
 
+_PART_BYTES = 2**26
 _calls = itertools.count()
 _training: ContextVar[bool] = ContextVar("training", default=False)
 
@@ -45,7 +47,7 @@ class Team:
         """Show that this rank is alive, and raise if another is not."""
 
     def exchange(self, value: T) -> list[T]:
-        """The `value` of every rank, once all have got this far."""
+        """The `value` of every rank, once all have got this far. It travels as `save` writes it, never as a pickle."""
         return [value]
 
     def shard(self, rows: int) -> Shard | None:
@@ -98,14 +100,20 @@ class _Job(Team):
 
     def exchange(self, value: T) -> list[T]:
         arrivals, pause = f"arrived/{next(self._exchanges)}", 0.001
-        values: list[Any] = [None] * self.size
+        own = torch.frombuffer(bytearray(files.to_bytes("message", value)), dtype=torch.uint8)
+        sizes = torch.tensor([len(own) * (rank == self.rank) for rank in range(self.size)], device="cpu")
         with self._explained():
             self._store.add(arrivals, 1)
             while self._store.add(arrivals, 0) < self.size:
                 self.beat()
                 time.sleep(pause := min(2 * pause, 0.1))
-            dist.all_gather_object(values, value, self._group)
-        return values
+        sent = (
+            own if rank == self.rank else own.new_empty(size) for rank, size in enumerate(self._sum(sizes).tolist())
+        )
+        return [
+            files.from_bytes(self._broadcast(data, rank), f"the message from rank {rank}")[1]
+            for rank, data in enumerate(sent)
+        ]
 
     def shard(self, rows: int) -> Shard:
         if rows < self.size:
@@ -122,6 +130,13 @@ class _Job(Team):
         with self._explained():
             dist.all_reduce(total, group=_group(dist.group.WORLD, self._timeout, "nccl") if x.is_cuda else self._group)
         return total
+
+    def _broadcast(self, data: Tensor, source: int) -> bytes:
+        """In parts, so that `timeout` does not limit the size."""
+        with self._explained():
+            for part in data.split(_PART_BYTES):
+                dist.broadcast(part, source, self._group)
+        return data.numpy().tobytes()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

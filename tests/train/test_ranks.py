@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch
 import fnunsup as fu
 from fnunsup.data import augment
 from fnunsup.models import gmm, kmeans, simclr, vae
+from fnunsup.train import ranks
 from fnunsup.train.run import Run
 from tests.helpers import assert_close, assert_equal, blobs, mean_finder, normal
 from tests.train.job import calling, finish, job
@@ -117,8 +120,34 @@ def refusals():
     return messages
 
 
+def message(rank):
+    """Rank 1's is sent in several parts."""
+    return {rank: [range(rank, 3), (None, "é")], "state": fu.State(normal(rank, 1 + 5000 * rank), ())}
+
+
+def exchanged():
+    with mock.patch.object(ranks, "_PART_BYTES", 4096), ranks.joined(True, 60) as team:
+        return team.exchange(message(fu.rank()))
+
+
+def forbid_pickles():
+    """All of torch's collectives of objects go through these two."""
+    c10d = torch.distributed.distributed_c10d
+    for name in "_pickler", "_unpickler":
+        mock.patch.object(c10d, name, side_effect=AssertionError("a pickle")).start()
+
+    def audit(event, arguments):
+        assert event != "pickle.find_class", arguments
+
+    sys.addaudithook(audit)
+
+
 def two_ranks(folder):
     own, seeds = Path(folder) / str(fu.rank()), []
+    forbid_pickles()
+    fu.save(own / "exchanged", exchanged())
+    with pytest.raises(AssertionError, match="a pickle"):
+        torch.distributed.all_gather_object([None, None], 1)
 
     def note(config, step, metrics):
         seeds.append(config["seed"])
@@ -158,6 +187,12 @@ def test_a_job_of_two_ranks(done, subtests):
         assert facts(done, "seeds") == [[0, 1], [2, 3]]
         for rank in "01":
             assert_same_runs(fu.load(done / rank / "ablation"), alone)
+
+    with subtests.test("values of any size travel without pickles"):
+        for rank in "01":
+            for received, sent in zip(fu.load(done / rank / "exchanged"), map(message, range(2)), strict=True):
+                assert_equal(received.pop("state"), sent.pop("state"))
+                assert received == sent
 
     with subtests.test("a checkpoint resumes with another number of ranks"):
         assert_same_runs(fu.load(done / "from one"), alone)

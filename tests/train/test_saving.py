@@ -170,9 +170,9 @@ def test_foreign_and_newer_files_are_refused(path, monkeypatch):
     with pytest.raises(ValueError, match="not saved by fnunsup"):
         fu.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(files, "FORMAT_VERSION", 2)
+        patch.setattr(files, "FORMAT_VERSION", 3)
         fu.save(path, X)
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         fu.load(path)
 
 

@@ -1,16 +1,20 @@
 """`save` and `load`."""
 
 import dataclasses
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fnunsup.train.labels import storable
+from fnunsup.train.configs import Config
+from fnunsup.train.labels import Labels
 from fnunsup.train.run import Run
 from fnunsup.train.runs import Runs
-from fnunsup.train.storage import checkpoints, files
+from fnunsup.train.storage import checkpoints, codec, files
+from fnunsup.train.storage.garbage import uncollected
 
 
+@uncollected()
 def save(path: str | PathLike[str], value: Any) -> None:
     """Write params, a `Run` or `Runs` to one file, atomically.
 
@@ -24,26 +28,49 @@ def save(path: str | PathLike[str], value: Any) -> None:
         files.write(path, "tree", value)
         return
     runs = [value] if isinstance(value, Run) else value
+    fields = [field.name for field in dataclasses.fields(Run)]
     stored = [
-        {field.name: getattr(run, field.name) for field in dataclasses.fields(run)} | {"config": config}
+        {name: getattr(run, name) for name in fields} | {"config": config}
         for run, config in zip(runs, storable([run.config for run in runs]), strict=True)
     ]
     files.write(path, *(("run", stored[0]) if isinstance(value, Run) else ("runs", stored)))
 
 
+@uncollected()
 def load(path: str | PathLike[str]) -> Any:
     """What `save` wrote, on the CPU; or the `Runs` in a checkpoint folder, as far as they have come.
 
-    Nothing in the file is executed.
+    Nothing in the file is executed. One that cannot be read raises a `ValueError` with its name.
     """
     path = Path(path).expanduser()
-    if path.is_dir():
-        return checkpoints.load(path)
-    kind, value = files.read(path)
-    if kind == "run":
-        return Run(**value)
-    if kind == "runs":
-        return Runs(Run(**run) for run in value)
-    if kind == "tree":
-        return value
-    raise ValueError(f"{path} is one part of a checkpoint; load its folder")
+    with files.blaming(path):
+        if path.is_dir():
+            return _load_folder(path)
+        match files.read(path):
+            case "tree", value:
+                return value
+            case "run", dict(run):
+                return Run(**run)
+            case "runs", list(runs):
+                return Runs(Run(**run) for run in runs)
+            case "call" | "cohort" | "rows", _:
+                raise files.UnreadableError(f"{path} is one part of a checkpoint; load its folder")
+        raise ValueError("it holds neither params nor runs")
+
+
+def storable(configs: Sequence[Config]) -> list[Config]:
+    """The configs with each value that a file cannot hold, such as a function, replaced by its label."""
+    values = {id(x): x for config in configs for x in config.values() if not isinstance(x, int | float | str)}
+    objects = {key for key, x in values.items() if not codec.can_encode(x)}
+    names = {name for config in configs for name, x in config.items() if id(x) in objects}
+    labels = Labels({name: x for name, x in config.items() if name in names} for config in configs)
+    return [{name: labels.of(name, x) if id(x) in objects else x for name, x in config.items()} for config in configs]
+
+
+def _load_folder(folder: Path) -> Runs:
+    try:
+        return checkpoints.load(folder)
+    except OSError as error:
+        if not (error.filename and isinstance(error, FileNotFoundError | IsADirectoryError)):
+            raise
+        raise ValueError(f"it lacks the file {Path(error.filename).name}") from None
