@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fnunsup import random, tree
+from fnunsup import _dropped, random, tree
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -31,7 +31,7 @@ def forward(net: Net, params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor,
     """The output and new params of any net, with state or without."""
     if net.update is None or key is None:
         return net.apply(params, x, key), params
-    return net.update(params, x, key)
+    return _reported(net.update)(params, x, key)
 
 
 def activation(fn: Callable[[Tensor], Tensor]) -> Net:
@@ -81,10 +81,24 @@ def residual(*layers: Layer, shortcut: Layer | None = None) -> Net:
 def from_update(init: Callable[[Key], Tree], update: Callable[..., tuple[Tensor, Tree]], stateful: bool) -> Net:
     """The net whose `update` also serves for inference, when its key is None."""
 
+    update = _reported(update) if stateful else update
+
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
         return update(params, x, key)[0]
 
     return Net(init, apply, update if stateful else None)
+
+
+def _reported(update: Callable[..., tuple[Tensor, Tree]]) -> Callable[..., tuple[Tensor, Tree]]:
+    """So that the trial step can tell if the new state is dropped."""
+
+    def reporting(params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
+        y, new_params = update(params, x, key)
+        if key is not None and (watch := _dropped.current()):
+            watch.note_pass(params, new_params)
+        return y, new_params
+
+    return reporting
 
 
 def zeroed(net: Net) -> Net:

@@ -29,7 +29,7 @@ def check_same_call(team: Team, call: dict[str, Any], options: Options) -> None:
 
 def check_same_step(team: Team, family: Family, plan: Plan, inputs: Sequence[Inputs], options: Options) -> None:
     """The step that was tried on one rank must give the same metrics when the ranks share its rows."""
-    if team.size == 1:
+    if team.size == 1 or plan.errors:
         return
     trial = plan.trial(inputs)
     size = options.trial_size(tree.rows(trial.data))

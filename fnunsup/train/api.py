@@ -14,7 +14,7 @@ from fnunsup.random import Key
 from fnunsup.train import configs, ranks
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Sources
-from fnunsup.train.loop import train
+from fnunsup.train.loop import Salvage, train
 from fnunsup.train.memory import check_fits
 from fnunsup.train.options import Callback, Options
 from fnunsup.train.planning import Chunk
@@ -47,7 +47,7 @@ def fit(
     distribute: str | None = None,
     timeout: float = 600,
 ) -> Run:
-    """Train one model.
+    """Train one model. An exception that leaves it, Ctrl-C too, has the run so far in its `.runs`.
 
     Args:
         data: A tensor, NumPy array or numeric DataFrame, or a pytree of them with one row count.
@@ -65,30 +65,30 @@ def fit(
         distribute: In a job of several processes, "batches" gives each rank a slice of every batch.
         timeout: The seconds after which a silent rank ends the job.
     """
-    options = Options(
-        steps=steps,
-        batch_size=batch_size,
-        every=every,
-        keep_best=keep_best,
-        stop=stop,
-        checkpoint=checkpoint,
-        save_every=save_every,
-        callback=callback,
-        compile=compile,
-        progress=progress,
-        device=device,
-        distribute=distribute,
-        timeout=timeout,
-    )
-    seats = Seats(tree.stack([run_keys(key)]), {})
-    chunk = Chunk(Family(lambda: algorithm, batched=False), [{"seed": random.seed_of(key)}], seats)
-    with ranks.joined(distribute is not None, timeout) as team:
-        (run,) = train([chunk], Sources(data, held_out, params, device=options.data_device), options, team)
-    if run.status == "diverged":
-        taken = run.record["steps_taken"]
-        message = f"the run diverged after {taken} steps: its state or one of {run.metrics} was not finite"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return run
+    with Salvage() as salvage:
+        options = Options(
+            steps=steps,
+            batch_size=batch_size,
+            every=every,
+            keep_best=keep_best,
+            stop=stop,
+            checkpoint=checkpoint,
+            save_every=save_every,
+            callback=callback,
+            compile=compile,
+            progress=progress,
+            device=device,
+            distribute=distribute,
+            timeout=timeout,
+        )
+        seats = Seats(tree.stack([run_keys(key)]), {})
+        chunk = Chunk(Family(lambda: algorithm, batched=False), [{"seed": random.seed_of(key)}], seats)
+        with ranks.joined(distribute is not None, timeout) as team:
+            (run,) = train([chunk], Sources(data, held_out, params, device=options.data_device), options, team, salvage)
+        if run.failure:
+            message = f"the run diverged after {run.failure.step} steps: {run.failure.cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return run
 
 
 def sweep(
@@ -108,7 +108,8 @@ def sweep(
 ) -> Runs:
     """Train `make(**setting)` for every setting and seed, as batched programs.
 
-    Seed `s` gets the initial state, batches and noise of `fit(random.key(s), ...)`.
+    Seed `s` gets the initial state, batches and noise of `fit(random.key(s), ...)`. An exception that
+    leaves the sweep, Ctrl-C too, has the runs so far in its `.runs`.
 
     Args:
         data: As for `fit`, or a function of a run's config: a dict of its setting and "seed". So are
@@ -123,30 +124,34 @@ def sweep(
         distribute: In a job of several processes, what the ranks share: "runs", "batches", or with None nothing.
         fit_options: The other options of `fit`.
     """
-    known = [field.name for field in dataclasses.fields(Options)]
-    if "steps" not in fit_options or fit_options.keys() - known:
-        raise TypeError(f"`sweep` needs `steps`, and takes these options of `fit`: {known}; it got {list(fit_options)}")
-    options = Options(distribute=distribute, **fit_options)
-    grid_axes, static_axes = configs.axes("grid", grid), configs.axes("static", static)
-    configs.check_names(make, grid_axes, static_axes)
-    batched = configs.product({**grid_axes, "seed": configs.seed_list(seeds)})
-    seats = Seats(
-        torch.func.vmap(run_keys)(torch.stack([random.key(config["seed"]) for config in batched])),
-        {name: configs.grid_tensor(name, [config[name] for config in batched]) for name in grid_axes},
-    )
-    size = len(batched) if chunk is None else _checks.count("chunk", chunk)
-    families = [(setting, Family(functools.partial(make, **setting))) for setting in configs.product(static_axes)]
-    chunks = [
-        Chunk(
-            family,
-            [{**setting, **config} for config in batched[start : start + size]],
-            tree.take(seats, slice(start, start + size)),
+    with Salvage() as salvage:
+        known = [field.name for field in dataclasses.fields(Options)]
+        if "steps" not in fit_options or fit_options.keys() - known:
+            raise TypeError(
+                f"`sweep` needs `steps`, and takes these options of `fit`: {known}; it got {list(fit_options)}"
+            )
+        options = Options(distribute=distribute, **fit_options)
+        grid_axes, static_axes = configs.axes("grid", grid), configs.axes("static", static)
+        configs.check_names(make, grid_axes, static_axes)
+        configs.check_used(make, grid_axes | static_axes, options, any(map(callable, (data, held_out, params))))
+        batched = configs.product({**grid_axes, "seed": configs.seed_list(seeds)})
+        seats = Seats(
+            torch.func.vmap(run_keys)(torch.stack([random.key(config["seed"]) for config in batched])),
+            {name: configs.grid_tensor(name, [config[name] for config in batched]) for name in grid_axes},
         )
-        for setting, family in families
-        for start in range(0, len(batched), size)
-    ]
-    hashed = fingerprint or options.checkpoint is not None
-    with ranks.joined(distribute is not None, options.timeout) as team:
-        sources = Sources(data, held_out, params, hashed=hashed, device=options.data_device)
-        check_fits(chunks, sources, options, memory, team.size)
-        return Runs(train(chunks, sources, options, team))
+        size = len(batched) if chunk is None else _checks.count("chunk", chunk)
+        families = [(setting, Family(functools.partial(make, **setting))) for setting in configs.product(static_axes)]
+        chunks = [
+            Chunk(
+                family,
+                [{**setting, **config} for config in batched[start : start + size]],
+                tree.take(seats, slice(start, start + size)),
+            )
+            for setting, family in families
+            for start in range(0, len(batched), size)
+        ]
+        hashed = fingerprint or options.checkpoint is not None
+        with ranks.joined(distribute is not None, options.timeout) as team:
+            sources = Sources(data, held_out, params, hashed=hashed, device=options.data_device)
+            check_fits(chunks, sources, options, memory, team.size)
+            return Runs(train(chunks, sources, options, team, salvage))

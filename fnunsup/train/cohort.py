@@ -1,14 +1,15 @@
 """Runs that train as one batched program, each of which can end on its own."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
 import torch
 from torch import Tensor
 
 from fnunsup import _shards, tree
-from fnunsup.train import cpu, cuda, programs
+from fnunsup.train import cpu, cuda, failures, programs
 from fnunsup.train.batches import batches_ahead
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
@@ -39,7 +40,9 @@ class Cohort:
         options: Options,
         metrics: tuple[Info, Info],
         shard: _shards.Shard | None = None,
+        control: Callable[[], object] | None = None,
     ) -> None:
+        """`control` takes a step that is known to work. If it still does, an error is due to a run's own values."""
         self.family, self.options = family, options
         self.ledger = Ledger(options, *metrics, states)
         self.steps = 0
@@ -50,13 +53,15 @@ class Cohort:
         self._all_runs = seats, windows
         self.seats, self.windows, self.states = seats, windows, states
         self.live = self.seat_of_live = self._owners = torch.arange(len(inputs), device=windows.rows.device)
+        self._seated = self.live  # the run that is in each seat: its owner, or one that stands in
         self._step = functools.partial(family.step, size=self.size, shuffle=options.batch_size is not None)
-        self._shard = shard
+        self._shard, self._control = shard, control
         self._program: Program | None = None
         # A compiled or captured program has one shape, and takes many steps at once.
-        self._fixed = bool(options.compile) or (self.live.is_cuda and not shard)
+        self.traced = bool(options.compile) or (self.live.is_cuda and not shard)
         self._stride = 1
         self._ahead: tuple[int, Tensor] | None = None  # a step, and the batches from there on
+        self._settle()
 
     @property
     def done(self) -> bool:
@@ -71,17 +76,14 @@ class Cohort:
         steps = len(batches)
         stride, self._stride = self._stride, 1  # after a failure, short stretches close in on it
         try:
-            with cuda.exact_kernels() if self.live.is_cuda else cpu.fast_products(), _shards.using(self._shard):
+            with self._stepping():
                 self._program = self._program or self._choose_program(batches[0])
                 stack, started = Stack(self.seats, self.states, self.windows), monotonic()
                 states, history, finite = self._program(stack, self.steps, batches)
-        except torch.linalg.LinAlgError:
-            # One singular matrix makes a factorisation raise for the whole batch.
+        except failures.ERRORS as error:
+            # One run's values, such as a singular matrix, make an operation raise for the whole batch.
             if steps == 1:
-                failed = torch.tensor([self._raises_alone(seat, batches) for seat in self.seat_of_live.tolist()])
-                if not failed.any():
-                    raise
-                self._end(failed.to(self.live.device), "diverged")
+                self._fail_alone(error, "the step", lambda seats: self._step_again(self.family, seats, batches))
             return None
         if not (sound := bool(finite.all())) and steps > 1:
             return None
@@ -93,8 +95,11 @@ class Cohort:
         if sound:
             self.states, self._stride = states, self._next_stride(stride, steps, monotonic() - started)
         else:
-            self._end(~finite[0, self.seat_of_live], "diverged", then=states)
+            failed = ~finite[0, self.seat_of_live]
+            info, seats = {name: x[0, failed] for name, x in history.items()}, self.seat_of_live[failed]
+            self.fail(self._diagnose(seats, batches, info, states), then=states)
         self.steps += steps
+        self._settle()
         return self._read() if len(self.live) and self.steps % options.interval == 0 else None
 
     def close(self) -> Tensor | None:
@@ -103,8 +108,21 @@ class Cohort:
         self._end(torch.ones_like(self.live, dtype=torch.bool), "finished")
         return read
 
+    def fail(self, causes: dict[int, str], then: State | None = None) -> None:
+        """End as diverged the runs in the seats that `causes` has."""
+        seated = dict(zip(self.seat_of_live.tolist(), self.live.tolist(), strict=True))
+        self.ledger.failures |= {seated[seat]: failures.Failure(self.steps, cause) for seat, cause in causes.items()}
+        self._end(self.live.new_tensor([seat in causes for seat in seated], dtype=torch.bool), "diverged", then)
+
+    def run_as_python(self) -> None:
+        """From here on, neither compile nor replay the step."""
+        self.traced, self._program, self._stride = False, None, 1
+
     def standing(self) -> Standing:
-        self.ledger.set(self.live, "unfinished", self.steps, self.states, self.seat_of_live)
+        """With the live runs as they were after their last whole step, wherever an exception has cut in since."""
+        steps, runs, states, seats = self._settled
+        going = self.ledger.runs_that_are("unfinished")[runs]
+        self.ledger.set(runs[going], "unfinished", steps, states, seats[going])
         return self.ledger.standing
 
     def restore(self, series: Series, standing: Standing) -> None:
@@ -112,11 +130,23 @@ class Cohort:
         self.steps = int(standing.steps.max())
         self.live = self.ledger.runs_that_are("unfinished").nonzero()[:, 0]
         self._seat(self.ledger.standing.states, self.live)
+        self._settle()
+
+    def _settle(self) -> None:
+        self._settled = self.steps, self.live, self.states, self.seat_of_live
 
     def _read(self) -> Tensor:
-        evals = self._evaluate()
-        if evals and not (finite := all_finite(evals)).all():
-            self._end(~finite, "diverged")
+        evals = None
+        while evals is None:
+            try:
+                evals = tree.take(self._evaluate(range(len(self._owners))), self.seat_of_live)
+            except failures.ERRORS as error:
+                self._fail_alone(error, "`evaluate`", self._evaluate)
+                if not len(self.live):
+                    return self.live
+        if (losses := failures.losses(evals)) and not (finite := all_finite(losses)).all():
+            causes = failures.causes({}, tree.take(losses, ~finite), ())
+            self.fail(dict(zip(self.seat_of_live[~finite].tolist(), causes, strict=True)))
             evals = tree.take(evals, finite)
         read = self.live
         converged = self.ledger.add_reading(self.steps, read, evals, self.states.params, self.seat_of_live)
@@ -124,15 +154,15 @@ class Cohort:
             self._end(converged, "converged")
         return read
 
-    def _evaluate(self) -> Info:
-        """Held-out metrics of the live runs, in one call for each distinct held-out set."""
+    def _evaluate(self, chosen: Sequence[int]) -> Info:
+        """Held-out metrics by seat, for the `chosen` ones, in one call for each distinct held-out set."""
         evals = {name: x.new_empty(len(self._owners)) for name, x in self.ledger.series.evals.items()}
-        held_out = [self.held_out[run] for run in self._owners.tolist()] if evals else []
-        for group in grouped(range(len(held_out)), lambda seat: identity(held_out[seat])):
+        held_out = [self.held_out[run] for run in self._seated.tolist()] if evals else []
+        for group in grouped(chosen if evals else (), lambda seat: identity(held_out[seat])):
             seats, params = tree.take((self.seats, self.states.params), torch.tensor(group))
             for name, values in self.family.evaluate(seats, params, held_out[group[0]], size=self.size).items():
                 evals[name][group] = values
-        return tree.take(evals, self.seat_of_live)
+        return evals
 
     def _end(self, which: Tensor, status: str, then: State | None = None) -> None:
         """End the live runs marked in `which` at their present state. The others go on from `then`, if given."""
@@ -145,12 +175,13 @@ class Cohort:
         if not len(self.live):
             self.seat_of_live = positions
             return
-        self._owners = (~self.ledger.runs_that_are("converged") | self._fixed).nonzero()[:, 0]
+        self._owners = (~self.ledger.runs_that_are("converged") | self.traced).nonzero()[:, 0]
         self.seat_of_live = torch.searchsorted(self._owners, self.live)
         source = torch.zeros_like(self._owners)
         source[self.seat_of_live] = torch.arange(len(self.live), device=source.device)
         self.states = tree.map(lambda x: x[positions[source]].contiguous(), states)
-        self.seats, self.windows = tree.take(self._all_runs, self.live[source])
+        self._seated = self.live[source]
+        self.seats, self.windows = tree.take(self._all_runs, self._seated)
         self._ahead = None
 
     def _batches(self, steps: int) -> Tensor:
@@ -170,7 +201,7 @@ class Cohort:
 
     def _choose_program(self, index: Tensor) -> Program:
         stack = Stack(self.seats, self.states, self.windows)
-        if not self._fixed:
+        if not self.traced:
             return programs.eager(self._step, self.data)
         if not self.live.is_cuda:
             return programs.compiled(self._step, stack, self.data, index)
@@ -181,16 +212,36 @@ class Cohort:
 
     def _next_stride(self, stride: int, steps: int, seconds: float) -> int:
         """On a CPU, few enough steps that the bar moves and Ctrl-C is heard. Their number changes no result."""
-        if not self._fixed:
+        if not self.traced:
             return 1
         most = _LONGEST if self.live.is_cuda else min(_LONGEST, 1 + int(_SECONDS * steps / (seconds + 1e-9)))
         return min(most, 4 * stride)
 
-    def _raises_alone(self, seat: int, batches: Tensor) -> bool:
-        alone = tree.take(Stack(self.seats, self.states, self.windows), slice(seat, seat + 1))
-        try:
-            with _shards.using(self._shard):
-                programs.eager(self._step, self.data)(alone, self.steps, batches[:, seat : seat + 1])
-        except torch.linalg.LinAlgError:
-            return True
-        return False
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        with cuda.exact_kernels() if self.live.is_cuda else cpu.fast_products(), _shards.using(self._shard):
+            yield
+
+    def _step_again(self, family: Family, seats: Sequence[int], batches: Tensor) -> Info:
+        """The metrics of the next step of some seats, taken eagerly and then forgotten."""
+        chosen = self.live.new_tensor(seats)
+        stack = tree.take(Stack(self.seats, self.states, self.windows), chosen)
+        step = functools.partial(family.step, **self._step.keywords)
+        with self._stepping():
+            return tree.take(programs.eager(step, self.data)(stack, self.steps, batches[:, chosen]).history, 0)
+
+    def _diagnose(self, seats: Tensor, batches: Tensor, info: Info, states: State) -> dict[int, str]:
+        """Why the step that gave `info` and `states` failed in `seats`. Training does not keep the gradients."""
+        stages: Info = {}
+        with contextlib.suppress(*failures.ERRORS):  # a check that the compiled step leaves out
+            stages = self._step_again(self.family.wrapped(failures.diagnosing), seats.tolist(), batches)
+        return dict(zip(seats.tolist(), failures.causes(stages, info, tree.take(states, seats)), strict=True))
+
+    def _fail_alone(self, error: Exception, where: str, attempt: Callable[[Sequence[int]], object]) -> None:
+        """End the runs for which `attempt(seats)` raises because of their own values, or else raise `error`."""
+        control = self._control
+        if not failures.is_numerical(error) and (not control or failures.culprits(lambda _: control(), [0])):
+            raise error
+        if not (errors := failures.culprits(attempt, self.seat_of_live.tolist())):
+            raise error
+        self.fail({seat: failures.raised(where, own) for seat, own in errors.items()})

@@ -7,6 +7,7 @@ import torch
 
 from fnunsup import _checks, _describe, _shards, random, tree
 from fnunsup.random import Key
+from fnunsup.train import failures
 from fnunsup.train.evaluation import in_parts
 from fnunsup.train.protocol import Algorithm, Info, Init, State, averaged, starting_params
 from fnunsup.tree import Tree
@@ -30,7 +31,8 @@ def alternate(init: Init | None, **parts: Algorithm) -> Algorithm:
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         params, carry, info = state.params, {}, {}
         for (name, part), own_key in zip(parts.items(), random.split(key, len(parts)), strict=True):
-            (params, carry[name]), own_info = part.step(own_key, State(params, state.carry[name]), batch)
+            with failures.part(name):
+                (params, carry[name]), own_info = part.step(own_key, State(params, state.carry[name]), batch)
             info.update(_prefixed(name, own_info))
         return State(params, carry), info
 
@@ -79,7 +81,9 @@ def map_params(fn: Callable[[Tree, Key, Tree], Tree]) -> Algorithm:
         return State(starting_params(None, key, data, params), ())
 
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
-        return State(fn(state.params, key, batch), ()), {}
+        params = fn(state.params, key, batch)
+        failures.note("the new value of {}", params)
+        return State(params, ()), {}
 
     return Algorithm(start, step, description=_describe.call("map_params", fn))
 

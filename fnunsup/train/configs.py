@@ -1,9 +1,12 @@
 """From `seeds`, `grid` and `static` to the config of each run."""
 
+import dis
 import inspect
 import itertools
+import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,8 +14,11 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
+from fnunsup.data.arrays import to_numpy
 
 Config: TypeAlias = dict[str, Any]
+
+_LENGTH = re.compile(r"(^|_)(steps?|epochs?|iters?|iterations?|batch)(_size)?$")
 
 
 def seed_list(seeds: int | Iterable[int]) -> list[int]:
@@ -33,18 +39,40 @@ def product(axes: Mapping[str, Sequence[Any]]) -> list[Config]:
 
 
 def grid_tensor(name: str, values: Sequence[Any]) -> Tensor:
-    """The values that a name in `grid` takes, stacked."""
+    """The values that a name in `grid` takes, stacked. None of them depends on what the others are."""
+    arrays = any(isinstance(value, Tensor | np.ndarray) for value in values)
     try:
-        if any(isinstance(value, Tensor | np.ndarray) for value in values):
-            return torch.stack([torch.as_tensor(value) for value in values])
-        tensor = torch.tensor(values)
-        # Whole numbers become floats, as they do in Python's arithmetic: on integer tensors, 10**-3 is 0.
-        exact = tensor.dtype == torch.int64 and tensor.abs().max() <= 2**24
-        return tensor.to(torch.get_default_dtype()) if exact else tensor
-    except (TypeError, ValueError, RuntimeError) as error:
+        if arrays:
+            tensors = [torch.as_tensor(value) for value in values]
+            stacked = torch.stack(tensors)
+        elif all(isinstance(x, bool) for x in tree.leaves(list(values))):
+            return torch.tensor(values)
+        else:
+            # Whole numbers become floats, as they do in Python's arithmetic: on integer tensors, 10**-3 is 0.
+            stacked = torch.tensor(values, dtype=torch.float64).to(torch.get_default_dtype())
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ValueError(
             f"`grid[{name!r}]` must hold numbers, or arrays of one shape; move it to `static`, which takes any values"
         ) from error
+    if not arrays:
+        _check_rounding(name, values, stacked)
+    elif len(dtypes := {str(x.dtype) for x in tensors}) > 1:
+        raise ValueError(f"the arrays in `grid[{name!r}]` have the dtypes {sorted(dtypes)}; convert them to one")
+    return stacked
+
+
+def _check_rounding(name: str, values: Sequence[Any], rounded: Tensor) -> None:
+    """Refuse numbers that rounding turns into each other, or into something else than their label says."""
+    advice = "put it in `static`, which keeps every digit, or sweep over another number, such as its logarithm"
+    first: dict[tuple[float, ...], Any] = {}
+    for value, row in zip(values, rounded.reshape(len(values), -1).tolist(), strict=True):
+        if not same(other := first.setdefault(tuple(row), value), value):
+            raise ValueError(f"`grid[{name!r}]` has {other} and {value}, which are equal in {rounded.dtype}; {advice}")
+        for exact, held in zip(tree.leaves(value), row, strict=True) if other is value else ():
+            # 1 − x matters for a decay, and every digit for a whole number that is not a round one.
+            lost = abs(held - exact) > 0.1 * min(abs(exact), abs(1 - exact))
+            if lost or (isinstance(exact, Integral) and exact not in (held, float(f"{held:.6e}"))):
+                raise ValueError(f"`grid[{name!r}]` has {exact}, which would be {held} in {rounded.dtype}; {advice}")
 
 
 def check_names(make: Callable[..., Any], grid: Iterable[str], static: Iterable[str]) -> None:
@@ -68,15 +96,49 @@ def check_names(make: Callable[..., Any], grid: Iterable[str], static: Iterable[
         ) from None
 
 
+def check_used(make: Callable[..., Any], axes: Mapping[str, Sequence[Any]], options: Any, read_elsewhere: bool) -> None:
+    """Refuse an axis that would label runs with an option that they were not trained with."""
+    for name, values in axes.items():
+        unread = not read_elsewhere and _ignores(make, name)
+        given = getattr(options, name, None)
+        if name in ("steps", "batch_size") or (unread and (hasattr(options, name) or _LENGTH.search(name))):
+            if not all(same(value, given) for value in values):
+                raise ValueError(
+                    f"{name!r} in `grid` or `static` only reaches `make`, so it would label the runs without setting "
+                    f"how they train: all get steps={options.steps}, batch_size={options.batch_size} and the other "
+                    "options of this call. Make one sweep for each value, or rename it if it means something else"
+                )
+        elif unread and len(values) > 1:
+            warnings.warn(f"`make` never reads {name!r}, so the runs of its values differ only in label", stacklevel=3)
+
+
+def _ignores(make: Callable[..., Any], name: str) -> bool:
+    """Whether `make` is a plain function whose code never mentions the argument that receives `name`."""
+    if not inspect.isfunction(make) or {"locals", "vars"} & set(make.__code__.co_names):
+        return False
+    arguments = inspect.getfullargspec(make)
+    receiver = name if name in arguments.args + arguments.kwonlyargs else arguments.varkw
+    used = [step.argval for step in dis.get_instructions(make) if step.opcode in dis.haslocal + dis.hasfree]
+    return receiver not in tree.leaves(used)
+
+
 def same(a: Any, b: Any) -> bool:
-    """Whether two config values are equal, be they numbers, arrays, lists or functions."""
+    """Whether two config values are equal, be they numbers, arrays, lists, dicts or functions. NaN equals NaN."""
     if a is b:
         return True
     if isinstance(a, Tensor | np.ndarray) or isinstance(b, Tensor | np.ndarray):
-        return np.array_equal(a, b)
+        if not all(isinstance(x, Tensor | np.ndarray) for x in (a, b)):
+            return same(*(x.tolist() if isinstance(x, Tensor | np.ndarray) else x for x in (a, b)))
+        a, b = to_numpy(a), to_numpy(b)
+        return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(same, a, b))
-    return bool(a == b)
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
+    try:
+        return bool(a == b) or (isinstance(a, Real) and a != a and b != b)
+    except (ValueError, RuntimeError):  # objects that hold arrays, and so have no one truth value
+        return False
 
 
 def is_plain(value: Any) -> bool:
@@ -91,7 +153,7 @@ def _values(label: str, values: Iterable[Any]) -> list[Any]:
     if not listed:
         raise ValueError(f"{label} is empty; give it at least one value")
     if all(isinstance(x, int | float) for x in listed):
-        repeats = len(set(listed)) < len(listed)
+        repeats = len({x if x == x else None for x in listed}) < len(listed)
     else:
         repeats = any(itertools.starmap(same, itertools.combinations(listed, 2)))
     if repeats:

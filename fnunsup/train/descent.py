@@ -1,14 +1,16 @@
 """Gradient descent on any loss."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from fnunsup import _describe, _shards, tree
+from fnunsup import _describe, _dropped, _shards, tree
 from fnunsup.optim import Optimizer, apply_updates
 from fnunsup.random import Key
+from fnunsup.train import failures
 from fnunsup.train.protocol import Algorithm, Evaluate, Info, Init, State, as_info, averaged, per_row, starting_params
 from fnunsup.tree import Tree
 
@@ -61,16 +63,25 @@ def descend(
         dtype = torch.promote_types(next(iter(trained.values())).dtype, torch.float32)
         scheduled = {name: _rounded(schedule(carry["count"]), dtype) for name, schedule in (schedules or {}).items()}
 
+        if watch := _dropped.current():
+            watch.note_params(leaves, trained)
+
         def trained_loss(leaves: Tree, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
             with _shards.in_loss():
-                losses, info, new = checked_result(loss(replaced(leaves), key, batch, **scheduled))
+                losses, info, new = _whole_result(lambda p: loss(p, key, batch, **scheduled), replaced(leaves), trained)
             if losses.ndim == 0 or gradient is not mean_gradient:
                 _shards.refuse("a loss of the whole batch, or a `gradient` other than the mean,")
             return losses, info, {path: x for path, x in tree.paths(new).items() if path not in trained}
 
         grads, (losses, info, untrained) = gradient(trained_loss, trained, key, batch)
         updates, moments = optimizer.update(grads, carry["optimizer"], trained)
-        params = replaced({**untrained, **apply_updates(trained, updates)})
+        new = {**untrained, **apply_updates(trained, updates)}
+        if watch:
+            watch.note_stored(leaves, untrained)
+        failures.note("the loss", losses)
+        failures.note("the gradient of {}", grads)
+        failures.note("the new value of {}", new)
+        params = replaced(new)
         return State(params, {"count": carry["count"] + 1, "optimizer": moments}), _with_loss(losses, info, averaged)
 
     def evaluate_loss(params: Tree, key: Key, data: Tree) -> Info:
@@ -85,15 +96,21 @@ def trained_leaves(leaves: dict[str, Tensor], wrt: str | Sequence[str] | None = 
     """Of the leaves of params by path, those that take gradients."""
     if wrong := [path for path, x in leaves.items() if not isinstance(x, Tensor)]:
         raise TypeError(f"params must hold only tensors, but those at {wrong} are not; close over other values")
-    leaves = {path: x for path, x in leaves.items() if x.is_floating_point() and "buffers" not in path.split("/")}
+    inexact = {path: x for path, x in leaves.items() if x.is_floating_point() or x.is_complex()}
+    leaves = {path: x for path, x in inexact.items() if "buffers" not in path.split("/")}
     if not leaves:
         raise ValueError("params have nothing to train: no floating-point leaf outside 'buffers'")
-    if wrt is None:
-        return leaves
-    prefixes = tuple(f"{prefix.strip('/')}/" for prefix in ([wrt] if isinstance(wrt, str) else wrt))
-    if not prefixes or not all(any(f"{path}/".startswith(prefix) for path in leaves) for prefix in prefixes):
-        raise ValueError(f"each of `wrt`={wrt!r} must be the start of a path in params; they are {list(leaves)}")
-    return {path: x for path, x in leaves.items() if f"{path}/".startswith(prefixes)}
+    if wrt is not None:
+        prefixes = tuple(f"{prefix.strip('/')}/" for prefix in ([wrt] if isinstance(wrt, str) else wrt))
+        if not prefixes or not all(any(f"{path}/".startswith(prefix) for path in leaves) for prefix in prefixes):
+            raise ValueError(f"each of `wrt`={wrt!r} must be the start of a path in params; they are {list(leaves)}")
+        leaves = {path: x for path, x in leaves.items() if f"{path}/".startswith(prefixes)}
+    if wrong := [path for path, x in leaves.items() if x.is_complex()]:
+        raise TypeError(
+            f"the params at {wrong} are complex, and only real ones can be trained; hold each as "
+            "torch.view_as_real(weight), and take torch.view_as_complex of it in the loss"
+        )
+    return leaves
 
 
 def checked_result(result: Any) -> tuple[Tensor, Info, Tree]:
@@ -106,6 +123,32 @@ def checked_result(result: Any) -> tuple[Tensor, Info, Tree]:
             "sum over the features, and look for accidental broadcasting"
         )
     return result[0], as_info(result[1]), result[2] if len(result) == 3 else {}
+
+
+def _whole_result(loss: Callable[[Tree], Any], params: Tree, trained: Collection[str]) -> tuple[Tensor, Info, Tree]:
+    """`checked_result` of `loss(params)`. The trial step refuses a new value that `descend` would not store."""
+    if not _dropped.current():
+        return checked_result(loss(params))
+    given, replaced = tree.edit(params)
+    result = checked_result(loss(params))
+    new, assigned = tree.paths(result[2]), tree.paths(params)
+    untrained = [path for path in given if path not in trained and path not in new]
+    if wrong := [path for path in untrained if _dropped.differs(given[path], assigned.get(path, given[path]))]:
+        raise ValueError(f"`loss` assigns to {wrong} in its params, which has no effect; return (losses, info, params)")
+    remade = [path for path in trained if path in new and not _dropped.same_tensor(given[path], new[path])]
+    wrong = [path for path in remade if _dropped.differs(given[path], new[path])]
+    if remade and not wrong:
+        # An average that starts at its target has not moved yet. On other params it differs from a mere copy.
+        shifted = {path: given[path] + (i + 1) / 16 for i, path in enumerate(trained)}
+        with contextlib.suppress(*failures.ERRORS):
+            new = tree.paths(checked_result(loss(replaced(shifted)))[2])
+            wrong = [path for path in remade if _dropped.differs(shifted[path], new[path])]
+    if wrong:
+        raise ValueError(
+            f"`loss` returns new values for {wrong[:4]}, but the optimizer trains those leaves, so the values would be "
+            "dropped; put them under a 'buffers' key or leave them out of `wrt`, or change them with fu.map_params"
+        )
+    return result
 
 
 def _rounded(value: Any, dtype: torch.dtype) -> Any:

@@ -25,6 +25,16 @@ class Seats(NamedTuple):
     grid: dict[str, Tensor]
 
 
+class Trial(NamedTuple):
+    """The arguments of `Family.step` for the first step of one run, alone."""
+
+    seat: Seats
+    state: State
+    window: Window
+    step: Tensor
+    data: Tree
+
+
 @dataclass(frozen=True)
 class Family:
     """`make(**grid)` gives a run's algorithm. Arguments and results have a first axis of runs, except data."""
@@ -41,6 +51,13 @@ class Family:
         if not isinstance(algorithm, Algorithm):
             raise TypeError(f"expected an Algorithm, such as fu.descend(...), not {type(algorithm).__name__}")
         return algorithm
+
+    def wrapped(self, wrap: Callable[[Algorithm], Algorithm]) -> "Family":
+        return Family(lambda **grid: wrap(self.algorithm(grid)), self.batched)
+
+    def code(self, seats: Seats) -> Any:
+        """What runs in each step: with a grid that is `make`, and else only the algorithm that it gave."""
+        return self.make if seats.grid else self.algorithm({})
 
     def init(self, seats: Seats, data: Tree, params: Tree) -> State:
         def one(seat: Seats, *params: Tree) -> State:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,9 +40,14 @@ class Sources:
         self._shared = _Store(self._device, hashed)
         self._fixed: dict[Hashable, _Stored] = {}  # by argument, and the order that its columns were put in
 
+    @property
+    def per_run(self) -> list[str]:
+        """The arguments that are functions."""
+        return [name for name, given in self._given.items() if callable(given)]
+
     def load(self, configs: Sequence[Config]) -> list[Inputs]:
         """The inputs of some runs. Per-run arrays are freed when the result is dropped."""
-        store, loaded = _Store(self._device), []
+        store, loaded = _Store(self._device, copies=True), []
         for config in configs:
             params = self._one("params", config, store, {})
             data = self._one("data", config, store, params.columns)
@@ -76,7 +82,7 @@ class Sources:
 
     def own_bytes(self, inputs: Sequence[Inputs]) -> int:
         """The size of the distinct arrays that were made for these runs."""
-        made = [getattr(own, name) for own in inputs for name, given in self._given.items() if callable(given)]
+        made = [getattr(own, name) for own in inputs for name in self.per_run]
         return sum({id(x): x.nbytes for x in tree.leaves(made) if x is not None}.values())
 
 
@@ -87,10 +93,10 @@ class _Stored(NamedTuple):
 
 
 class _Store:
-    """Checks arrays, and maps equal ones to one tensor."""
+    """Checks arrays, and maps equal ones to one tensor. It `copies` those of a function, which may reuse a buffer."""
 
-    def __init__(self, device: Device, hashed: bool = True) -> None:
-        self._device, self._hashed = device, hashed
+    def __init__(self, device: Device, hashed: bool = True, *, copies: bool = False) -> None:
+        self._device, self._hashed, self._copies = device, hashed, copies
         self._originals: list[Tensor] = []  # kept, so that no other array takes their place in memory
         self._by_print: dict[str, Tensor] = {}
         self._print_at: dict[Hashable, str] = {}  # spares a pass over an array that is handed in again
@@ -112,7 +118,7 @@ class _Store:
             leaves = [_columns.aligned(x, order.get(role), label, source) for x, role, label in tables]
             names = dict(zip(roles, map(_columns.names_of, leaves), strict=True))
         columns = {role: own for role, own in names.items() if own}
-        prints = [self._print(to_tensor(x, label).detach()) for label, x in zip(labels, leaves, strict=True)]
+        prints = [self._print(x, label) for label, x in zip(labels, leaves, strict=True)]
         value = rebuild([self._by_print[digest] for digest in prints])
         if (name, *prints) not in self._checked:
             _check_params(value) if name == "params" else as_tensors(value, name)
@@ -124,12 +130,16 @@ class _Store:
             _check_alike(data, held_out)
             self._checked.add(pair)
 
-    def _print(self, x: Tensor) -> str:
-        place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
-        digest = self._print_at.get(place) or (fingerprint(x) if self._hashed else str(place))
+    def _print(self, array: Any, label: str) -> str:
+        x = to_tensor(array, label).detach()
+        copy = self._copies and not (isinstance(array, np.memmap) and not array.flags.writeable)
+        place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device, copy)
+        digest = self._print_at.get(place)
+        if digest is None or (copy and not torch.equal(x.to(self._device), self._by_print[digest])):
+            digest = self._print_at[place] = fingerprint(x) if self._hashed else str(place)
+            self._originals += [] if copy else [x]
         if digest not in self._by_print:
-            self._by_print[digest], self._print_at[place] = x.to(self._device), digest
-            self._originals.append(x)
+            self._by_print[digest] = x.to(self._device, copy=copy)
         return digest
 
 

@@ -1,6 +1,7 @@
 """Config values of any kind as labels for tables and legends."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -37,7 +38,7 @@ class Labels:
     def of(self, name: str, value: Any) -> Any:
         """A number as it is, and anything else as text."""
         if isinstance(value, int | float):
-            return value
+            return value if value == value else math.nan  # one object for every NaN, so that they group
         return next((text for other, text in self._known.get(name, []) if same(value, other)), None) or label(value)
 
     def cells(self, config: Config) -> dict[str, Any]:

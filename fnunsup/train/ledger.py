@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fnunsup import _columns, tree
 from fnunsup.train.configs import Config
+from fnunsup.train.failures import Failure
 from fnunsup.train.options import Options
 from fnunsup.train.protocol import Info, State
 from fnunsup.train.run import Run
@@ -41,10 +42,8 @@ class Ledger:
 
     def __init__(self, options: Options, metrics: Info, held_out_metrics: Info, states: State) -> None:
         count, self.options = tree.rows(states), options
-        self.series = Series(
-            {name: x.new_empty(options.steps, count) for name, x in metrics.items()},
-            {name: x.new_empty(self._readings(options.steps), count) for name, x in held_out_metrics.items()},
-        )
+        self.series = tree.map(lambda x: x.new_empty(0, count), Series(metrics, held_out_metrics))
+        self.failures: dict[int, Failure] = {}
         # A reading of one step's training metric describes the params from before that step.
         self.keeps_before_step = options.keep_best and options.keep_best[0] in metrics and options.interval == 1
         zeros = torch.zeros(count, dtype=torch.int64, device=tree.leaves(states)[0].device)
@@ -57,17 +56,14 @@ class Ledger:
 
     def add_steps(self, first: int, runs: Tensor, history: Info) -> None:
         """Note steps that lie between the same two readings."""
-        for name, column in self.series.history.items():
-            if first % self.options.interval == 0:  # the cells of runs that have ended are saved too
-                column[first : first + self.options.interval] = torch.nan
-            column[first : first + len(history[name]), runs] = history[name]
+        for name, rows in history.items():
+            self._room(self.series.history, name, first + len(rows))[first : first + len(rows), runs] = rows
 
     def add_reading(self, steps: int, runs: Tensor, evals: Info, params: Tree, seats: Tensor) -> Tensor:
         """Note the reading after `steps` steps, and say which runs have converged. They are at `seats` in `params`."""
         options, standing = self.options, self.standing
-        for name, column in self.series.evals.items():
-            column[self._readings(steps) - 1] = torch.nan
-            column[self._readings(steps) - 1, runs] = evals[name]
+        for name, values in evals.items():
+            self._room(self.series.evals, name, self._readings(steps))[self._readings(steps) - 1, runs] = values
         standing.readings[runs] += 1
         if options.keep_best and not self.keeps_before_step:
             self.keep_best(steps, runs, params, seats)
@@ -84,18 +80,27 @@ class Ledger:
         cost = sign(mode) * self.reading(metric, steps)[runs]
         better = cost.isfinite() & (cost < self.standing.best_cost[runs])
         self.standing.best_cost[runs[better]] = cost[better]
-        _put(self.standing.best_params, runs[better], params, seats[better])
+        # A new tree, so that an interruption cannot leave the leaves of two readings side by side.
+        if len(seats := seats[better]):
+            kept = tree.map(lambda old, x: old.index_copy(0, runs[better], x[seats]), self.standing.best_params, params)
+            self.standing = self.standing._replace(best_params=kept)
 
     def reading(self, metric: str, steps: int) -> Tensor:
         """Of every run, after `steps` steps."""
         if metric in self.series.evals:
             return self.series.evals[metric][self._readings(steps) - 1]
-        return self.series.history[metric][max(0, steps - self.options.interval) : steps].double().mean(0)
+        return self.series.history[metric][max(0, steps - self.options.interval) : steps].double().nanmean(0)
 
     def set(self, runs: Tensor, status: str, steps: int, states: State, seats: Tensor) -> None:
         """Note where `runs` stand. They are at `seats` in `states`."""
-        self.standing.status[runs], self.standing.steps[runs] = STATUSES.index(status), steps
-        _put(self.standing.states, runs, states, seats)
+        tree.map(lambda into, x: into.index_copy_(0, runs, x[seats]), self.standing.states, states)
+        self.standing.steps[runs] = steps
+        self.standing.status[runs] = STATUSES.index(status)  # last: after an interruption, an ended run is whole
+
+    def with_failures(self, records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        failed = self.runs_that_are("diverged").tolist()
+        known = {run: failure._asdict() for run, failure in self.failures.items() if failed[run]}
+        return [record | {"failure": known.get(run)} for run, record in enumerate(records)]
 
     def so_far(self) -> Series:
         steps, readings = int(self.standing.steps.max()), int(self.standing.readings.max())
@@ -103,14 +108,21 @@ class Ledger:
 
     def restore(self, series: Series, standing: Standing) -> None:
         """Leaves are matched by path, so a class that has moved since the save does not matter."""
-        saved, steps = tree.paths(standing), int(standing.steps.max())
+        saved = tree.paths(standing)
         for path, own in tree.paths(self.standing).items():
             own.copy_(saved[path])
         for columns, saved_columns in zip(self.series, series, strict=True):
             for name, rows in saved_columns.items():
-                columns[name][: len(rows)] = rows
-        for column in self.series.history.values():
-            column[steps : steps + self.options.interval] = torch.nan
+                self._room(columns, name, len(rows))[: len(rows)] = rows
+
+    def _room(self, columns: Info, name: str, rows: int) -> Tensor:
+        """The column, with at least that many rows. It grows as needed, since `stop` may end the runs early."""
+        if (old := columns[name]).shape[0] < rows:
+            most = self.options.steps if columns is self.series.history else self._readings(self.options.steps)
+            new = old.new_full((max(rows, min(most, 2 * len(old) + 256)), old.shape[1]), torch.nan)
+            new[: len(old)] = old
+            columns[name] = new
+        return columns[name]
 
     def _readings(self, steps: int) -> int:
         return -(-steps // self.options.interval)
@@ -133,7 +145,3 @@ def as_runs(series: Series, standing: Standing, configs: Sequence[Config], recor
         return Run(state, best_params, history, evals, STATUSES[status[run]], configs[run], record)
 
     return [one(run) for run in range(len(configs))]
-
-
-def _put(target: Tree, rows: Tensor, source: Tree, seats: Tensor) -> None:
-    tree.map(lambda into, x: into.index_copy_(0, rows, x[seats]), target, source)

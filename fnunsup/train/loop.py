@@ -3,40 +3,71 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train import agreement, compilation, cpu, hints, sharing, signals, turns
+from fnunsup.train import agreement, compilation, cpu, failures, hints, python_state, sharing, signals, turns
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.configs import Config
+from fnunsup.train.family import Family
 from fnunsup.train.inputs import Device, Inputs, Sources, own_device
 from fnunsup.train.labels import storable
 from fnunsup.train.ledger import Ledger
 from fnunsup.train.options import Options
-from fnunsup.train.planning import Chunk, Plan, plan
+from fnunsup.train.planning import Chunk, Plan, check_pure, plan
 from fnunsup.train.progress import Progress
 from fnunsup.train.ranks import Team
 from fnunsup.train.record import records
 from fnunsup.train.run import Run
+from fnunsup.train.runs import Runs
 from fnunsup.train.storage import checkpoints, identity
 
 
+class Salvage:
+    """An exception that leaves this context gets `.runs`: those that `so_far` gives."""
+
+    def __init__(self) -> None:
+        self.so_far: Callable[[], list[Run]] = list
+
+    def __enter__(self) -> "Salvage":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is None:
+            return
+        runs = vars(error)["runs"] = Runs(self.so_far())
+        if runs:
+            ended = sum(run.status != "unfinished" for run in runs)
+            error.add_note(
+                f"This exception's `.runs` holds the runs so far: {ended} ended and {len(runs) - ended} unfinished. "
+                "Catch it, or in an interactive session take sys.last_value.runs."
+            )
+
+
 @torch.no_grad()  # torch.func.grad is unaffected, and closed-over modules build no graph
-def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Team) -> list[Run]:
+def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Team, salvage: Salvage) -> list[Run]:
     """Check and start every run, then train this rank's cohorts one after another."""
     cpu.keep_freed_memory()
     plans, fingerprints, identities = [], [], []
+    as_python: dict[int, bool] = {}  # for each family
     for chunk in chunks:
         inputs = sources.load(chunk.configs)
         with turns.exclusive():
             plans.append(plan(chunk, inputs, options))
+            for own in plans[-1]:
+                if not own.errors and id(chunk.family) not in as_python:
+                    programs = max(len(chunks), len(plans[-1]))
+                    as_python[id(chunk.family)] = check_pure(chunk, own, inputs, options, programs)
             if options.checkpoint is not None:
                 identities += [identity.of_cohort(chunk, own, inputs, options) for own in plans[-1]]
         fingerprints += [own.fingerprints for own in inputs]
         team.beat()
+    if not as_python:  # no run can take a step
+        raise plans[0][0].errors[0]
     if options.compile and tree.leaves(inputs[0].data)[0].is_cpu and not compilation.has_compiler():
         hints.say_once("`compile=True` needs a C++ compiler, such as g++, and found none; running eagerly")
         options = dataclasses.replace(options, compile=False)
@@ -48,13 +79,14 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
     with contextlib.ExitStack() as stack:
         if options.folder and team.rank == 0:
             stack.enter_context(checkpoints.opened(options.folder, call))
-        trainer = stack.enter_context(contextlib.closing(_Trainer(configs, sizes, options, team)))
+        trainer = stack.enter_context(contextlib.closing(_Trainer(configs, sizes, options, team, sources.per_run)))
+        salvage.so_far = trainer.results.so_far
         first = 0
         for chunk, waiting in zip(chunks, plans, strict=True):
             if len(chunks) > 1:  # only one chunk's own inputs are held at a time
                 inputs = sources.reload(chunk.configs, fingerprints[first : first + len(chunk.configs)])
             while waiting:  # a plan's states are freed once it has trained
-                trainer.train(chunk, waiting.pop(0), inputs, first)
+                trainer.train(chunk, waiting.pop(0), inputs, first, as_python.get(id(chunk.family), False))
             first += len(chunk.configs)
         return trainer.results.collect()
 
@@ -62,8 +94,10 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
 class _Trainer:
     """Trains this rank's pieces of plans with `sizes` runs, which it must be given in that order."""
 
-    def __init__(self, configs: list[Config], sizes: list[int], options: Options, team: Team) -> None:
-        self.options, self.team = options, team
+    def __init__(
+        self, configs: list[Config], sizes: list[int], options: Options, team: Team, per_run: list[str]
+    ) -> None:
+        self.options, self.team, self.per_run = options, team, per_run
         self.configs, self.stored_configs = configs, storable(configs)
         dealt = sharing.deal(sizes, team, options.folder, options.shares_batches)
         self.dealt = enumerate(dealt)
@@ -71,9 +105,12 @@ class _Trainer:
         share = sum(len(piece.runs) for pieces in dealt for piece in pieces if piece.mine)
         self.progress = Progress(share, options, shown=team.rank == 0)
 
-    def train(self, chunk: Chunk, whole: Plan, inputs: list[Inputs], first: int) -> None:
+    def train(self, chunk: Chunk, whole: Plan, inputs: list[Inputs], first: int, as_python: bool) -> None:
         """`first` is the place of the chunk's first run in the sweep."""
         options, team, (number, pieces) = self.options, self.team, next(self.dealt)
+        # A single fit shows an error where it happens, and an error in one rank's rows is not one in the others'.
+        isolated = chunk.family.batched and not options.shares_batches
+        control = functools.partial(whole.step_again, chunk.family, inputs, options) if isolated else None
         if options.shares_batches:
             agreement.check_same_step(team, chunk.family, whole, inputs, options)
             whole, inputs = _moved(whole, inputs, options.device)
@@ -83,13 +120,26 @@ class _Trainer:
             if not piece.mine:
                 self.results.expect(places, Ledger(options, *own.metrics, own.states))
                 continue
-            notes = records(chunk, own, inputs, options, team.size)
+            with turns.exclusive():
+                notes = records(chunk, own, inputs, options, team.size, self.per_run)
             shard = team.shard(options.batch_size or tree.rows(own_inputs[0].data)) if options.shares_batches else None
-            cohort = Cohort(chunk.family, own.seats, own.states, own_inputs, options, own.metrics, shard)
+            cohort = Cohort(chunk.family, own.seats, own.states, own_inputs, options, own.metrics, shard, control)
+            if own.errors:
+                cohort.fail({i: failures.raised("the trial step", error) for i, error in own.errors.items()})
+            if as_python:
+                cohort.run_as_python()
             who = {"places": places, "configs": [self.stored_configs[place] for place in places], "records": notes}
             slot = checkpoints.Slot(options.folder, number, piece.runs, who) if options.folder else None
-            _run(cohort, [self.configs[place] for place in places], self.progress, slot, team)
-            self.results.offer(places, cohort.ledger, notes)
+            if slot:
+                slot.resume(cohort)
+            try:
+                guard = _callback_guard(cohort, chunk.family, whole, inputs)
+                _run(cohort, [self.configs[place] for place in places], self.progress, slot, team, guard)
+                self.results.offer(places, cohort.ledger, notes)
+            except BaseException:
+                cohort.standing()
+                self.results.offer(places, cohort.ledger, notes)
+                raise
 
     def close(self) -> None:
         self.progress.close()
@@ -103,13 +153,35 @@ def _moved(plan: Plan, inputs: list[Inputs], device: Device) -> tuple[Plan, list
     return plan._replace(seats=seats, states=states, metrics=metrics), inputs
 
 
-def _run(cohort: Cohort, configs: list[Config], progress: Progress, slot: checkpoints.Slot | None, team: Team) -> None:
-    """Train a cohort to its end. With a `slot`, resume from it and save to it."""
+_Guard = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+def _callback_guard(cohort: Cohort, family: Family, plan: Plan, inputs: list[Inputs]) -> _Guard:
+    """A context for callbacks. If they set a variable that a traced step has frozen, it goes on as Python."""
+    if not (cohort.options.callback and cohort.traced) or cohort.done:
+        return contextlib.nullcontext
+    with turns.exclusive():
+        probe, code = plan.probe(family, inputs, cohort.options), family.code(plan.seats)
+
+    @contextlib.contextmanager
+    def guard() -> Iterator[None]:
+        before = python_state.snapshot(code)
+        yield
+        with turns.exclusive():
+            if cohort.traced and (names := probe.outdated(code, before)):
+                hints.say_once(f"`callback` sets {names[:4]}, which a trace would freeze; the step runs uncompiled")
+                cohort.run_as_python()
+
+    return guard
+
+
+def _run(
+    cohort: Cohort, configs: list[Config], progress: Progress, slot: checkpoints.Slot | None, team: Team, guard: _Guard
+) -> None:
+    """Train a cohort to its end. With a `slot`, save to it."""
     options = cohort.options
     together = options.shares_batches and team.size > 1
-    if slot:
-        slot.resume(cohort)
-        progress.skip(cohort.steps * len(configs))
+    progress.skip(cohort.steps * len(configs))
     if together and team.rank:  # rank 0 has the same results, and speaks for all
         slot, configs = None, []
     with signals.Deferred() if slot else contextlib.nullcontext() as held:
@@ -122,7 +194,7 @@ def _run(cohort: Cohort, configs: list[Config], progress: Progress, slot: checkp
             interrupted = held and held.waiting
             if slot and (interrupted or (cohort.steps > before and cohort.steps % options.save_interval == 0)):
                 slot.save(cohort)
-            _report(cohort, configs, read)
+            _report(cohort, configs, read, guard)
             if held and interrupted:
                 held.deliver()
             team.beat()
@@ -132,15 +204,15 @@ def _run(cohort: Cohort, configs: list[Config], progress: Progress, slot: checkp
             read = cohort.close()
         if slot:
             slot.save(cohort, resume)
-        _report(cohort, configs, read)
+        _report(cohort, configs, read, contextlib.nullcontext)
     progress.skip((options.steps - cohort.steps) * len(configs))
 
 
-@torch.enable_grad()  # a callback may train a probe
-def _report(cohort: Cohort, configs: list[Config], read: Tensor | None) -> None:
+def _report(cohort: Cohort, configs: list[Config], read: Tensor | None, guard: _Guard) -> None:
     """Hand the latest reading of the runs in `read` to the callback."""
     callback, ledger = cohort.options.callback, cohort.ledger
-    if callback and configs and read is not None:
+    if callback and configs and read is not None and len(read):
         readings = {name: ledger.reading(name, cohort.steps).tolist() for names in ledger.series for name in names}
-        for run in read.tolist():
-            callback(dict(configs[run]), cohort.steps, {name: values[run] for name, values in readings.items()})
+        with guard(), torch.enable_grad():  # a callback may train a probe
+            for run in read.tolist():
+                callback(dict(configs[run]), cohort.steps, {name: values[run] for name, values in readings.items()})

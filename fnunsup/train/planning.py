@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fnunsup import tree
+from fnunsup.train import failures, hints, purity, python_state
 from fnunsup.train.configs import Config, grid_tensor
-from fnunsup.train.family import Family, Seats
+from fnunsup.train.family import Family, Seats, Trial
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
 from fnunsup.train.options import Options
 from fnunsup.train.protocol import Info, State
-from fnunsup.train.step import Window, check_batch_size, on_device_of
+from fnunsup.train.step import check_batch_size, on_device_of, watched
 from fnunsup.train.stopping import check_metric
 from fnunsup.tree import Tree
 
@@ -23,6 +23,7 @@ _GLOBAL_RANDOMNESS = (
     "the algorithm uses global random numbers; draw from its key with fu.random instead, "
     "and construct any nn.Module outside `make`"
 )
+_SAMPLE = 8  # runs
 
 
 class Chunk(NamedTuple):
@@ -33,16 +34,6 @@ class Chunk(NamedTuple):
     seats: Seats
 
 
-class Trial(NamedTuple):
-    """The arguments of `Family.step` for the first step of one run, alone."""
-
-    seat: Seats
-    state: State
-    window: Window
-    step: Tensor
-    data: Tree
-
-
 class Plan(NamedTuple):
     """The runs of a chunk that can be stacked, at their initial states."""
 
@@ -51,14 +42,26 @@ class Plan(NamedTuple):
     states: State
     tried: int  # the position of a run whose first step works
     metrics: tuple[Info, Info]  # its training and held-out metrics
+    errors: dict[int, Exception]  # of every run, if no first step works
+    moved: Sequence[str] = ()  # the Python variables that starting and trying the runs has changed
 
     def trial(self, inputs: Sequence[Inputs]) -> Trial:
         return _trial(self.seats, self.states, self.tried, inputs[self.members[self.tried]].data)
 
+    def step_again(self, family: Family, inputs: Sequence[Inputs], options: Options) -> None:
+        own = inputs[self.members[self.tried]]
+        _first_metrics(family, self.trial(inputs), [own], options)
+
+    def probe(self, family: Family, inputs: Sequence[Inputs], options: Options) -> purity.Probe:
+        trial = self.trial(inputs)
+        size = options.trial_size(tree.rows(trial.data))
+        return purity.Probe(family, trial, size=size, shuffle=bool(options.batch_size))
+
     def part(self, runs: range) -> "Plan":
         rows = slice(runs.start, runs.stop)
         seats, states = tree.take((self.seats, self.states), rows)
-        return self._replace(members=self.members[rows], seats=seats, states=states)
+        errors = {i - runs.start: error for i, error in self.errors.items() if i in runs}
+        return self._replace(members=self.members[rows], seats=seats, states=states, errors=errors)
 
 
 def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
@@ -66,6 +69,8 @@ def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]
         check_batch_size(options.batch_size, tree.rows(own.data))
     generators = _global_generators()
     try:
+        code = chunk.family.code(chunk.seats)
+        before = python_state.snapshot(code)
         plans = _plan(chunk, inputs, options)
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         if "randomness error mode" in str(error):  # from vmap
@@ -80,7 +85,36 @@ def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]
         raise
     if generators != _global_generators():
         raise ValueError(_GLOBAL_RANDOMNESS)
-    return plans
+    after = python_state.snapshot(code)
+    if chunk.family.batched and (names := python_state.changed(before, after, "generator")):
+        raise ValueError(
+            f"`make` or its algorithm is not pure: it draws from the generator {names[0]!r}, once for all runs, and "
+            "again at each call. Draw from the key with fu.random, or draw the settings beforehand for `grid`"
+        )
+    return [own._replace(moved=python_state.changed(before, after)) for own in plans]
+
+
+def check_pure(chunk: Chunk, plan: Plan, inputs: Sequence[Inputs], options: Options, programs: int) -> bool:
+    """Refuse Python state that the call's `programs` would misread. True if the step has to run as Python."""
+    traced = options.compile or (plan.seats.keys.init.is_cuda and not options.shares_batches)
+    hazards = {
+        "with a `grid`, `make` starts it afresh or shares it between the runs at every step": chunk.seats.grid,
+        "`compile` would freeze it at one value": options.compile,
+        "a `checkpoint` would not hold it": options.checkpoint is not None,
+        "the runs that train later would not start from the same value": programs > 1 and plan.moved,
+    }
+    because = next((text for text, applies in hazards.items() if applies), None)
+    if not (because or traced):
+        return False
+    probe = plan.probe(chunk.family, inputs, options)
+    same, names = probe.repeats()
+    if because and not same:
+        raise purity.refusal(names, because)
+    if chunk.seats.grid:
+        probe.check_make()
+    if as_python := bool(traced and (names or not same)):
+        hints.say_once(f"the step changes Python state, {names[:4]}, which a trace would freeze; it runs uncompiled")
+    return as_python
 
 
 def _plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
@@ -107,35 +141,48 @@ def _plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan
         members = [i for own_members, _ in group for i in own_members]
         states = tree.map(lambda *xs: torch.cat(xs).contiguous(), *(states for _, states in group))
         own_seats = tree.take(seats, torch.tensor(members))
-        tried, metrics = _try(chunk.family, own_seats, states, [inputs[i] for i in members], options)
-        plans.append(Plan(members, own_seats, states, tried, metrics))
+        tried = _try(chunk.family, own_seats, states, [inputs[i] for i in members], options)
+        plans.append(Plan(members, own_seats, states, *tried))
     return plans
 
 
 def _try(
     family: Family, seats: Seats, states: State, inputs: Sequence[Inputs], options: Options
-) -> tuple[int, tuple[Info, Info]]:
-    """Take one step of one run and evaluate it on each held-out set. Gives that run and its metrics."""
-    size = options.trial_size(tree.rows(inputs[0].data))
-    for i, own in enumerate(inputs):
-        trial = _trial(seats, states, i, own.data)
+) -> tuple[int, tuple[Info, Info], dict[int, Exception]]:
+    """The first run whose step and evaluation work, and its metrics. If there is none, the error of each run."""
+    errors: dict[int, Exception] = {}
+    family = family.wrapped(watched)
+    for i in range(len(inputs)):
+        # A mistake in the code fails for every run, so after the first, only a sample of them is tried.
+        if errors and not failures.is_numerical(errors[0]) and i % -(-len(inputs) // _SAMPLE):
+            continue
         try:
-            _, metrics, _ = family.step(*trial, size=size, shuffle=bool(options.batch_size))
-            break
-        except torch.linalg.LinAlgError:  # this run will be marked as diverged
-            if i == len(inputs) - 1:
-                raise
+            metrics = _first_metrics(family, _trial(seats, states, i, inputs[i].data), inputs, options)
+        except failures.ERRORS as error:
+            errors[i] = error
+            continue
+        if options.keep_best:
+            check_metric("keep_best", options.keep_best[0], [*metrics[0], *metrics[1]])
+        if options.stop:
+            check_metric("stop", options.stop.metric, [*metrics[0], *metrics[1]])
+        return i, metrics, {}
+    if mistake := next((error for error in errors.values() if not failures.is_numerical(error)), None):
+        raise mistake
+    return 0, ({}, {}), errors
+
+
+def _first_metrics(family: Family, trial: Trial, inputs: Sequence[Inputs], options: Options) -> tuple[Info, Info]:
+    """Of one step, and of its run's evaluation on each held-out set."""
+    size = options.trial_size(tree.rows(trial.data))
+    with purity.no_collectives():
+        _, metrics, _ = family.step(*trial, size=size, shuffle=bool(options.batch_size))
     evals: Info = {}
     for first, *_ in grouped(inputs, lambda own: identity(own.held_out)):
         if first.held_out is not None:
             evals = family.evaluate(trial.seat, trial.state.params, first.held_out, size=size)
     if evals and any(own.held_out is None for own in inputs):
         raise ValueError("`held_out` gives None for some runs; give held-out data to all runs or to none")
-    if options.keep_best:
-        check_metric("keep_best", options.keep_best[0], [*metrics, *evals])
-    if options.stop:
-        check_metric("stop", options.stop.metric, [*metrics, *evals])
-    return i, (metrics, evals)
+    return metrics, evals
 
 
 def _trial(seats: Seats, states: State, position: int, data: Tree) -> Trial:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train import compilation, cpu, hints, tracing
+from fnunsup.train import compilation, cpu, failures, hints, tracing
 from fnunsup.train.family import Seats
 from fnunsup.train.meter import Meter
 from fnunsup.train.protocol import Info, State
@@ -44,7 +44,7 @@ def eager(step: Step, data: Tree) -> Program:
 
     def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
         states, info, sums = step(*stack, _counter(stack, first), data, batches[0])
-        return Stretch(states, {name: x[None] for name, x in info.items()}, _checked(sums, (states, info))[None])
+        return Stretch(states, {name: x[None] for name, x in info.items()}, _checked(sums, states, lambda: info)[None])
 
     return run
 
@@ -70,8 +70,8 @@ def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
         own, kept = arguments(stack, start, first), slice(seat - start, None)
         states, leaves, results = own[1], tree.leaves(own), []
         for index in batches[:, start : start + size]:
-            *metrics, sums = program.flat(*leaves, index)
-            results.append([*metrics, _checked(sums, (states, metrics))])
+            *metrics, sums = flat = program.flat(*leaves, index)
+            results.append([*metrics, _checked(sums, states, lambda flat=flat: program.rebuild(flat)[0])])
             if not results[-1][-1].all():
                 break
         tree.map(lambda whole, part: whole[seat : start + size].copy_(part[kept]), stepped, states)
@@ -95,7 +95,7 @@ def replayed(
     def guarded(*arguments: Any) -> tuple[State, Info, Tensor]:
         # The host does not look in between, and a NaN that became an index would end the process.
         new, info, _ = step(*arguments)
-        return tree.map(lambda x: x.nan_to_num(0, 0, 0), new), info, all_finite((new, info))
+        return tree.map(lambda x: x.nan_to_num(0, 0, 0), new), info, all_finite((new, failures.losses(info)))
 
     arguments = *own, counter, data, index
     try:
@@ -145,10 +145,10 @@ def _in_place(step: Step) -> Callable[..., tuple[Info, Tensor]]:
     return advance
 
 
-def _checked(sums: Tensor, values: Tree) -> Tensor:
-    """A sum may merely have overflowed, so then look at the values."""
+def _checked(sums: Tensor, states: State, info: Callable[..., Info]) -> Tensor:
+    """A sum may merely have overflowed, or hold a metric that is only logged, so then look at the values."""
     finite = sums.isfinite()
-    return finite if finite.all() else all_finite(values)
+    return finite if finite.all() else all_finite((states, failures.losses(info())))
 
 
 def _copy(values: Tree) -> Tree:

@@ -12,8 +12,9 @@ from fnunsup import stats
 from fnunsup.train.configs import Config
 from fnunsup.train.contrasts import contrasts
 from fnunsup.train.labels import Labels, matches
+from fnunsup.train.likeness import check_alike
 from fnunsup.train.run import Run
-from fnunsup.train.stopping import sign
+from fnunsup.train.stopping import check_metric, sign
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -50,7 +51,7 @@ class Runs(Sequence[Run]):
         """For notebooks: `to_frame`, with the middle of a large one left out."""
         import pandas
 
-        with pandas.option_context("display.max_colwidth", 60):
+        with pandas.option_context("display.max_colwidth", 80):
             table = self.to_frame().to_html(max_rows=20, max_cols=20, notebook=True, float_format="{:.5g}".format)
         # The classes keep MathJax from reading a label between dollar signs as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{self!r}</p>{table}</div>'
@@ -75,7 +76,7 @@ class Runs(Sequence[Run]):
         return self._subset(chosen)
 
     def by_setting(self) -> list[tuple[Config, "Runs"]]:
-        """Each config without its seed, and the runs that have it. A repeated seed is no new draw, and is refused."""
+        """Each config without its seed, and the runs that have it. A repeated seed or unlike runs are refused."""
         settings = self._settings()
         for setting, runs in settings:
             seeds = Counter(run.config["seed"] for run in runs if "seed" in run.config)
@@ -84,6 +85,7 @@ class Runs(Sequence[Run]):
                     f"the runs of {setting} repeat the seed {repeated[0]}, which would count as independent evidence; "
                     "join only sweeps with other `seeds`, or to compare two sweeps pass one as `baseline`"
                 )
+            check_alike(setting, runs)
         return settings
 
     def map(self, fn: Callable[[Run], T]) -> list[T]:
@@ -93,14 +95,20 @@ class Runs(Sequence[Run]):
     def scores(self, metric: Metric) -> list[float]:
         """Each run's final `metric`, with NaN for a run that diverged or is unfinished."""
         score = metric if callable(metric) else lambda run: run.final(metric)
-        if isinstance(metric, str) and self._runs:
-            self[0].curve(metric)  # an unknown name is an error, even if no run is read
+        if isinstance(metric, str):
+            self._check_known(metric)
         return self.map(lambda run: math.nan if run.status in ("diverged", "unfinished") else float(score(run)))
 
     def best(self, metric: Metric, mode: str) -> Run:
-        """The run with the lowest ("min") or highest ("max") final `metric`, among those that did not fail."""
+        """The run with the lowest ("min") or highest ("max") `metric`, among those that did not fail.
+
+        That is the final reading, or with `keep_best` the one that describes a run's `best_params`.
+        """
         factor = sign(mode)
-        costs = {i: factor * score for i, score in enumerate(self.scores(metric)) if math.isfinite(score)}
+        if isinstance(metric, str):
+            self._check_known(metric)
+        scores = self.scores(metric if callable(metric) else lambda run: run.kept(metric))
+        costs = {i: factor * score for i, score in enumerate(scores) if math.isfinite(score)}
         if not costs:
             raise ValueError(f"all {len(self)} runs diverged or have no finite score, so none is best")
         return self[min(costs, key=costs.__getitem__)]
@@ -137,13 +145,20 @@ class Runs(Sequence[Run]):
         )
 
     def to_frame(self) -> "DataFrame":
-        """A row for each run: its config, status, steps taken and final metrics."""
+        """A row for each run: its config, status, steps taken, final metrics, and any run's `failure`."""
+        failed = any(run.failure for run in self)
 
         def measured(run: Run) -> dict[str, Any]:
             own = {"status": run.status, "steps": run.record["steps_taken"]}
-            return own | {f"{name}_" if name in own else name: run.final(name) for name in run.metrics}
+            last = {"failure": str(run.failure or "")} if failed else {}
+            return own | {f"{name}_" if name in own | last else name: run.final(name) for name in run.metrics} | last
 
         return self.labels.table((run.config, measured(run)) for run in self)
+
+    def _check_known(self, metric: str) -> None:
+        """An unknown name is an error, even if no run is read. A run whose first step raised has no metrics."""
+        if first := next((run for run in self if run.metrics or run.status != "diverged"), None):
+            check_metric("metric", metric, first.metrics)
 
     def _settings(self) -> list[tuple[Config, "Runs"]]:
         groups: dict[frozenset[Any], tuple[Config, list[Run]]] = {}

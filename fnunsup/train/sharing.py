@@ -59,6 +59,7 @@ class Results:
 
     def offer(self, places: list[int], ledger: Ledger, records: list[dict[str, Any]]) -> None:
         """Add runs that this rank has trained."""
+        records = ledger.with_failures(records)
         self.add(places, ledger, records)
         if self._team.size > 1:
             tensors = tuple(ledger.so_far()), tree.paths(ledger.standing)
@@ -68,6 +69,9 @@ class Results:
         """Leave room for runs that another rank trains."""
         self._expected.append((places, ledger))
 
+    def so_far(self) -> list[Run]:
+        return [self._runs[place] for place in sorted(self._runs)]
+
     def collect(self) -> list[Run]:
         received = {place: own for sent in self._team.exchange(self._sent) for place, own in sent.items()}
         while self._expected:
@@ -75,4 +79,4 @@ class Results:
             series, standing, records = received.pop(places[0])
             ledger.restore(Series(*series), tree.replace(ledger.standing, standing))
             self.add(places, ledger, records)
-        return [self._runs[place] for place in range(len(self._configs))]
+        return self.so_far()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _shards, random, tree
+from fnunsup import _checks, _columns, _dropped, _shards, random, tree
 from fnunsup.data import as_tensors
 from fnunsup.random import Key
 from fnunsup.train.batches import batch_indices
@@ -64,6 +64,19 @@ def take_step(
     return State(*new_state), _shards.summed(_shards.weighted(info))
 
 
+def watched(algorithm: Algorithm) -> Algorithm:
+    """`algorithm` with a step that refuses to drop a new value."""
+
+    def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
+        with _dropped.watching(state.params) as watch:
+            (params, carry), info = algorithm.step(key, state, batch)
+            if watch:
+                watch.check(params)
+        return State(params, carry), info
+
+    return algorithm._replace(step=step)
+
+
 def unroll(
     key: Key, algorithm: Algorithm, data: Tree, *, steps: int, batch_size: int | None = None, params: Tree = None
 ) -> tuple[State, Info]:
@@ -72,18 +85,18 @@ def unroll(
     It does not evaluate, stop early or watch for divergence.
     """
     steps = _checks.count("steps", steps)
-    data = as_tensors(data)
+    names = _columns.names_of(params) or _columns.names_of(data)
+    data = as_tensors(_columns.aligned(data, names, "data"))
     rows = tree.rows(data)
     check_batch_size(batch_size, rows)
     key = on_device_of(key, data)
     keys, window = run_keys(key), Window(torch.full((), rows, device=key.device), {})
     state, infos = State(*algorithm.init(keys.init, data, params)), []
     for step in torch.arange(steps, device=key.device):
-        state, info = take_step(
-            algorithm, keys, state, step, data, window, size=batch_size or rows, shuffle=bool(batch_size)
-        )
+        own = algorithm if infos else watched(algorithm)
+        state, info = take_step(own, keys, state, step, data, window, size=batch_size or rows, shuffle=bool(batch_size))
         infos.append(info)
-    return state, tree.stack(infos)
+    return state._replace(params=_columns.named(state.params, names)), tree.stack(infos)
 
 
 def check_batch_size(batch_size: int | None, rows: int) -> None:

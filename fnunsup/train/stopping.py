@@ -22,8 +22,9 @@ class Plateau(NamedTuple):
         if step < self.after:
             return best, stale
         cost = sign(self.mode) * reading
-        improved = cost + self.tol * (cost.abs() if self.relative else 1) < best
-        return torch.where(improved, cost, best), torch.where(improved, 0, stale + 1)
+        # A reading that is not finite says nothing of convergence, either way.
+        improved = cost.isfinite() & (cost + self.tol * (cost.abs() if self.relative else 1) < best)
+        return torch.where(improved, cost, best), torch.where(improved, 0, stale + cost.isfinite())
 
 
 def plateau(

@@ -25,7 +25,7 @@ def test_descend_trains_only_what_it_should_and_takes_the_rest_from_the_loss():
     def loss(params, key, x):
         enc = params["enc"]
         value = enc["w"] + enc["buffers"]["seen"] + params["encoder"] + params["frozen"]
-        new = {"w": 99 * one, "buffers": {"seen": enc["buffers"]["seen"] * 2}, "calls": enc["calls"] + 1}
+        new = {"w": enc["w"], "buffers": {"seen": enc["buffers"]["seen"] * 2}, "calls": enc["calls"] + 1}
         return value.expand(len(x)), {}, {"enc": new, "encoder": params["encoder"] + 10}
 
     run = fit(fu.descend(loss, None, fu.optim.sgd(0.25), wrt="enc"), steps=3, params=params)

@@ -80,7 +80,7 @@ def test_the_best_params_by_the_loss_of_a_step_have_that_loss():
 
 def test_a_fit_that_fails_at_once_warns_and_has_no_best_params():
     with pytest.warns(RuntimeWarning, match="diverged after 0 steps"):
-        assert fit(scripted([torch.nan]), steps=1, keep_best=("m", "min")).best_params is None
+        assert fit(mean_finder(noise=torch.nan), steps=1, keep_best=("loss", "min")).best_params is None
 
 
 def test_how_many_rows_are_evaluated_at_once_changes_no_figure(monkeypatch):
@@ -174,12 +174,13 @@ def test_large_finite_values_are_not_divergence():
     assert fit(fu.map_params(lambda p, key, x: p), steps=2, params=torch.full((8,), 3e38)).status == "finished"
 
 
-def test_a_held_out_metric_that_is_not_finite_fails_the_run():
+def test_a_held_out_loss_that_is_not_finite_fails_the_run():
     def make(limit):
-        return scripted([0.0] * 4, lambda params, key, x: {"log": (limit - params).log().expand(len(x))})
+        return scripted([0.0] * 4, lambda params, key, x: {"loss": (limit - params).log().expand(len(x))})
 
     failed, sound = fu.sweep(make, X, seeds=1, grid={"limit": [2.5, 9]}, steps=4, held_out=X, progress=False)
     assert (failed.status, failed.eval_steps.tolist(), sound.status) == ("diverged", [1, 2], "finished")
+    assert failed.failure == (3, "the metric 'val/loss' was not finite")
 
 
 @pytest.mark.parametrize("limit", [0.0, 3.0])

@@ -112,7 +112,7 @@ def test_summary(statistic, value):
 
 def test_to_frame(swept):
     frame = swept.to_frame()
-    assert list(frame) == ["hidden", "rate", "lr", "seed", "status", "steps", "loss", "val/loss"]
+    assert list(frame) == ["hidden", "rate", "lr", "seed", "status", "steps", "loss", "val/loss", "failure"]
     assert frame.iloc[1, :7].tolist() == ["[8]", "<lambda> #1", 0.1, 2, "finished", 5, swept[1].final("loss")]
     assert frame.loss.isna().tolist() == (frame.status == "diverged").tolist() == (frame.lr > 1).tolist()
 

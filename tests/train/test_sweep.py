@@ -14,6 +14,7 @@ from fnunsup.train import cohort
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
 X = normal(0, 40, 2)
+FRAME = pd.DataFrame(X.numpy(), columns=["a", "b"])
 
 
 def sweep(make=mean_finder, data=X, **options):
@@ -115,7 +116,7 @@ def test_equal_arrays_are_held_once(cohorts):
         return {"x": X, "weight": normal(config["seed"], 40)}
 
     runs = sweep(make, data, seeds=3, grid={"lr": [1, 2]}, steps=1)
-    assert cohorts[0].data["x"].data_ptr() == X.data_ptr()
+    assert len(cohorts[0].data["x"]) == 40
     assert len(cohorts[0].data["weight"]) == 3 * 40
     assert runs[-1].params == pytest.approx(-2 * (normal(2, 40) * X[:, 0]).mean())
 
@@ -135,6 +136,22 @@ def test_chunks_bound_the_per_run_data_in_memory():
 def test_tensors_arrays_and_frames_give_one_result():
     results = [sweep(data=x, batch_size=8).map(lambda run: run.params) for x in (X, X.numpy(), pd.DataFrame(X.numpy()))]
     assert_equal(results[1:], results[:1] * 2)
+
+
+def test_tables_are_matched_by_name_with_each_other_and_with_the_starting_params(tmp_path):
+    def make():
+        return kmeans.algorithm(2)
+
+    def train(data, **options):
+        return sweep(make, data, seeds=1, **options)[0]
+
+    turned, first = FRAME[["b", "a"]], train(FRAME, held_out=FRAME)
+    assert_equal(train(FRAME, held_out=turned).evals, first.evals)
+    train(FRAME, checkpoint=tmp_path)
+    for params in first.params, fu.load(tmp_path)[0].params, fu.unroll(fu.random.key(0), make(), FRAME, steps=3)[0][0]:
+        again = train(turned, params=params)
+        assert again.record["columns"] == ["a", "b"]
+        assert_close(again.params, train(X, params=first.params).params)
 
 
 def test_the_bar_counts_steps(capsys):
@@ -196,7 +213,7 @@ def branching(lr, wide):
         ({"make": lambda: None}, "expected an Algorithm"),
         ({"make": lambda: fu.map_params(lambda p, key, x: torch.rand(())), "params": X[0, 0]}, "fu.random"),
         ({"make": lambda lr: mean_finder(lr * np.random.rand()), "grid": {"lr": [1]}}, "fu.random"),
-        ({"data": pd.DataFrame(X.numpy()), "held_out": pd.DataFrame(X.numpy())[[1, 0]]}, r"columns \[1, 0\]"),
+        ({"data": FRAME, "held_out": FRAME.rename(columns={"b": "c"})}, r"`held_out`.*lacks \['b'\].*has \['c'\]"),
         ({"make": small_vae, "data": np.full((4, 2), 300, "u2")}, "from 300 to 300"),
         ({"seeds": 0}, "`seeds` must be at least 1"),
         ({"seeds": [1, 1]}, "`seeds` repeats"),

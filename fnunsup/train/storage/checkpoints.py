@@ -10,6 +10,7 @@ import torch
 
 from fnunsup import tree
 from fnunsup.train.cohort import Cohort
+from fnunsup.train.failures import Failure
 from fnunsup.train.ledger import Series, Standing, as_runs
 from fnunsup.train.run import Run
 from fnunsup.train.runs import Runs
@@ -70,7 +71,8 @@ class Slot:
                 files.write(_segment(self._path, name, self._sealed[name]), "rows", rows)
                 self._sealed[name] += 1
             tails[name] = tree.take(columns, slice(self._sealed[name] * _SEGMENT, None))
-        files.write(self._path, "cohort", {**standings, "sealed": self._sealed, "tails": tails, **self._who})
+        who = self._who | {"records": cohort.ledger.with_failures(self._who["records"])}
+        files.write(self._path, "cohort", {**standings, "sealed": self._sealed, "tails": tails, **who})
 
     def resume(self, cohort: Cohort) -> None:
         """Bring a new cohort to where it was saved, if it was."""
@@ -85,6 +87,8 @@ class Slot:
             raise ValueError(f"`steps` is {steps}, but `checkpoint` has reached step {reached}; ask for at least that")
         if source == self._runs:
             self._sealed = saved["sealed"]
+        failed = {run: record.get("failure") for run, record in enumerate(saved["records"][own])}
+        cohort.ledger.failures = {run: Failure(**failure) for run, failure in failed.items() if failure}
         history = tree.map(lambda x: x[:reached, own], series.history)
         cohort.restore(
             Series(history, tree.map(lambda x: x[: int(standing.readings.max()), own], series.evals)), standing

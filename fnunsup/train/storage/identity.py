@@ -31,9 +31,9 @@ def of_cohort(chunk: Chunk, plan: Plan, inputs: Sequence[Inputs], options: Optio
         "starting params": _digest(map(fingerprint, tree.leaves(plan.states.params))),
         "starting carry": _digest(map(fingerprint, tree.leaves(plan.states.carry))),
         "metrics": [name for metrics in plan.metrics for name in metrics],
-        **_program("training step", step, *trial),
+        **({} if plan.errors else _program("training step", step, *trial)),
     }
-    if own.held_out is not None:
+    if own.held_out is not None and not plan.errors:
         evaluate = functools.partial(family.evaluate, size=size)
         facts |= _program("evaluation", evaluate, seat, state.params, tree.take(own.held_out, slice(size)))
     return {"facts": facts, "algorithm": family.algorithm(tree.take(seat.grid, 0)).description}

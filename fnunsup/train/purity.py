@@ -1,0 +1,128 @@
+"""Checks that `make` and the step depend on their arguments alone, where training relies on that.
+
+With a `grid`, `make` is called at every step. A traced step runs its Python once, and programs that train one after
+another share any counter.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fnunsup import _checks, tree
+from fnunsup.train import python_state
+from fnunsup.train.family import Family, Trial
+from fnunsup.train.protocol import Algorithm
+from fnunsup.tree import Tree
+
+_MAKES = 16  # so that a random choice between two values does not pass by chance
+_VALUES = 1024  # of a tensor that the step closes over, by which it is told from another
+
+
+class Probe:
+    """One run's first step, which can be taken again to see if its Python still does the same."""
+
+    def __init__(self, family: Family, trial: Trial, *, size: int, shuffle: bool) -> None:
+        self._family, self._trial, self._batch = family, trial, {"size": size, "shuffle": shuffle}
+        self._algorithm = self._make()
+        self._first = self._operations(self._algorithm)
+        self._state = python_state.snapshot(self._algorithm)
+
+    def repeats(self) -> tuple[bool, list[str]]:
+        """Whether a second step does what the first did, and the variables that it changes."""
+        before, same = self._state, self._operations(self._algorithm) == self._first
+        self._state = python_state.snapshot(self._algorithm)
+        return same, python_state.changed(before, self._state, "value", "size", "generator")
+
+    def check_make(self) -> None:
+        """Refuse a `make` that gives another algorithm when it gets the same values again."""
+        made = [self._make() for _ in range(_MAKES)]
+        first, *others = map(python_state.snapshot, made)
+        suspects = [
+            own for own, state in zip(made[1:], others, strict=True) if python_state.changed(first, state, "value")
+        ]
+        pairs = [(self._operations(made[0]), self._first)]
+        if suspects:  # a value that differs may be one that only the start uses, or one that nothing does
+            pairs.append((self._whole(made[0]), self._whole(suspects[0])))
+        if any(one != other for one, other in pairs):
+            raise ValueError(
+                "`make` is not pure: it gave different algorithms for the same values. With a `grid` it is called "
+                "at every step, once for all runs; draw the settings beforehand and put them in `grid` or `static`"
+            )
+
+    def outdated(self, root: Callable[..., Any], before: python_state.Snapshot) -> list[str]:
+        """The variables that have changed since the snapshot `before` of `root`, if the step now does other things."""
+        names = python_state.changed(before, python_state.snapshot(root))
+        return names if names and self._operations(self._make()) != self._first else []
+
+    def _make(self) -> Algorithm:
+        return self._family.algorithm(tree.take(self._trial.seat.grid, 0))
+
+    def _operations(self, algorithm: Algorithm) -> list[str]:
+        with _Recorder(self._trial) as recorder:
+            Family(lambda **grid: algorithm, batched=False).step(*self._trial, **self._batch)
+        return recorder.log
+
+    def _whole(self, algorithm: Algorithm) -> list[str]:
+        with _Recorder(self._trial) as recorder:
+            algorithm.init(self._trial.seat.keys.init[0], self._trial.data, None)
+        return recorder.log + self._operations(algorithm)
+
+
+def refusal(names: Sequence[str], because: str) -> ValueError:
+    which = f", such as {list(names)[:4]}" if names else ""
+    return ValueError(
+        f"the step is not pure: it depends on Python state that changes{which}, and {because}. "
+        "Keep a counter in the carry or use `schedules`, and draw random numbers from the key with fu.random"
+    )
+
+
+class _Recorder(TorchDispatchMode):
+    """The operations inside it, with their Python arguments and the values of tensors that come from outside."""
+
+    def __init__(self, inputs: Tree) -> None:
+        super().__init__()
+        self.log: list[str] = []
+        self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet(_storages(inputs))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.log.append(f"{func}{[self._shown(x) for x in tree.leaves((args, kwargs))]}")
+        self._own.update(set(_storages(result)) - set(_storages((args, kwargs))))
+        return result
+
+    def _shown(self, x: Any) -> object:
+        if not isinstance(x, Tensor):
+            return x if isinstance(x, int | float | complex | str | np.generic) else type(x)
+        if all(storage in self._own for storage in _storages(x)) or x.is_meta:
+            return None
+        return x.detach().reshape(-1)[:: max(1, x.numel() // _VALUES)].tolist()
+
+
+def _storages(values: Tree) -> list[torch.UntypedStorage]:
+    return [x.untyped_storage() for x in tree.leaves(values) if type(x) is Tensor and x.layout == torch.strided]
+
+
+class _NoCollectives(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if str(getattr(func, "__module__", "")).startswith("torch.distributed.") and any(
+            isinstance(x, Tensor) and _checks.plain(x) is not x for x in tree.leaves((args, kwargs))
+        ):
+            raise ValueError(
+                f"the step calls torch.distributed.{func.__name__} under vmap or grad, where its sums and gradients "
+                "are wrong; leave it out, and pass distribute='batches'"
+            )
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def no_collectives() -> Iterator[None]:
+    in_job = torch.distributed.is_available() and torch.distributed.is_initialized()
+    with _NoCollectives() if in_job else contextlib.nullcontext():
+        yield
