@@ -32,13 +32,14 @@ class Probe:
         self._family, self._trial, self._batch = family, trial, {"size": size, "shuffle": shuffle}
         self._algorithm = self._make()
         self._first = self._operations(self._algorithm)
-        self._state = python_state.snapshot(self._algorithm)
 
     def repeats(self) -> tuple[bool, list[str]]:
         """Whether a second step does what the first did, and the variables that it changes."""
-        before, same = self._state, self._operations(self._algorithm) == self._first
-        self._state = python_state.snapshot(self._algorithm)
-        return same, python_state.changed(before, self._state, "value", "size", "generator")
+        second, names = self._step_again()
+        if second == self._first and not names:
+            return True, []
+        third, names = self._step_again()  # the first step may only have filled a cache
+        return third == second and (second == self._first or not names), names
 
     def check_make(self) -> None:
         """Refuse a `make` that gives another algorithm when it gets the same values again."""
@@ -47,10 +48,11 @@ class Probe:
         suspects = [
             own for own, state in zip(made[1:], others, strict=True) if python_state.changed(first, state, "value")
         ]
-        pairs = [(self._operations(made[0]), self._first)]
-        if suspects:  # a value that differs may be one that only the start uses, or one that nothing does
-            pairs.append((self._whole(made[0]), self._whole(suspects[0])))
-        if any(one != other for one, other in pairs):
+        if not suspects and self._operations(self._make()) == self._first:
+            return
+        # A value that differs may be one that only the start uses, or one that nothing does.
+        self._whole(self._make())  # which fills any cache
+        if self._whole(made[0]) != self._whole((suspects or made)[-1]):
             raise ValueError(
                 "`make` is not pure: it gave different algorithms for the same values. With a `grid` it is called "
                 "at every step, once for all runs; draw the settings beforehand and put them in `grid` or `static`"
@@ -60,6 +62,11 @@ class Probe:
         """The variables that have changed since the snapshot `before` of `root`, if the step now does other things."""
         names = python_state.changed(before, python_state.snapshot(root))
         return names if names and self._operations(self._make()) != self._first else []
+
+    def _step_again(self) -> tuple[list[str], list[str]]:
+        before, operations = python_state.snapshot(self._algorithm), self._operations(self._algorithm)
+        after = python_state.snapshot(self._algorithm)
+        return operations, python_state.changed(before, after, "value", "size", "generator")
 
     def _make(self) -> Algorithm:
         return self._family.algorithm(tree.take(self._trial.seat.grid, 0))

@@ -213,6 +213,20 @@ def test_a_python_counter_is_refused_where_it_would_be_misread(options, message,
     assert (fit(counting(float)).history["weight"].diff() == 1).all()
 
 
+def test_a_cache_that_the_first_step_fills_is_no_impurity():
+    def make(lr):
+        cache = {}
+
+        def loss(w, key, x):
+            if not cache:
+                cache["table"] = torch.arange(3.0)
+            return (w - cache["table"]).square().mean(), {}
+
+        return fu.descend(loss, lambda key, x: torch.zeros(()), fu.optim.sgd(lr))
+
+    assert sweep(make, grid={"lr": [0.5]})[0].params == 1
+
+
 def test_a_counter_that_make_would_reset_at_every_step_is_refused():
     with pytest.raises(ValueError, match=r"\['calls'\], and with a `grid`"):
         sweep(lambda scale: counting(lambda calls: scale * calls), grid={"scale": [1, 2]})
@@ -286,8 +300,8 @@ def test_inputs_from_one_reused_buffer_stay_apart(wrap, chunk):
     own = {"held_out": lambda config: filled(config, 10), "params": params}
     runs = sweep(lambda: mean_finder(1.0), filled, seeds=3, chunk=chunk, **own)
     assert [run.params["mean"][0] for run in runs] == [0, 1, 0]
-    assert [run.history["loss"][0] for run in runs] == [0, 8, 8]
-    assert runs.scores("val/loss") == [200] * 3
+    assert [run.history["loss"][0] for run in runs] == [0, 4, 4]
+    assert runs.scores("val/loss") == [100] * 3
 
 
 def test_a_large_grid_value_leaves_the_others_as_they_were():
