@@ -7,7 +7,19 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = [
-    ["version", "_checks", "_columns", "_describe", "_dropped", "_numerics", "_operators", "_shards", "random", "tree"],
+    [
+        "version",
+        "_checks",
+        "_columns",
+        "_describe",
+        "_dropped",
+        "_numerics",
+        "_operators",
+        "_shards",
+        "_sizes",
+        "random",
+        "tree",
+    ],
     ["objectives", "nn", "optim"],
     ["metrics", "stats", "data"],
     ["train"],

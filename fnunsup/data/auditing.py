@@ -50,7 +50,7 @@ def audit(
     if not (features := [name for name in columns if name not in roles]):
         raise ValueError("no column is left to compare rows by; `ignore` fewer")
 
-    findings = [(name, finding) for name, table in tables.items() for finding in _in_columns(table, features)]
+    findings = [(name, finding) for name, table in tables.items() for finding in _in_columns(table, roles)]
     findings += _duplicates(tables, features)
     if time is not None:
         findings += [(name, own) for name, table in tables.items() for own in _in_time(table, time, group, max_gap)]
@@ -80,13 +80,13 @@ def _frame(x: Any, name: Hashable) -> "DataFrame":
     return x.astype(dict.fromkeys(halves, np.float32)).reset_index(drop=True)
 
 
-def _in_columns(table: "DataFrame", features: list[Hashable]) -> Iterator[Finding]:
+def _in_columns(table: "DataFrame", roles: list[Hashable]) -> Iterator[Finding]:
     for name, column in table.items():
         missing = column.isna() | column.isin([""]) if column.dtype.kind == "O" else column.isna()
         yield "missing values", name, missing.to_numpy(), ""
         if column.dtype.kind == "f":
             yield "infinite values", name, np.isinf(column.to_numpy(float, na_value=np.nan)), ""
-        if name in features and column.nunique() == 1 and len(column) > 1:
+        if name not in roles and column.nunique() == 1 and len(column) > 1:
             yield "constant column", name, column.notna().to_numpy(), f"always {column.dropna().iloc[0]}"
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup._sizes import check_room
 from fnunsup.data.columns import group_column
 from fnunsup.data.times import Span, span, ticks
 from fnunsup.random import Key
@@ -51,6 +52,8 @@ def by_time(time: Any, *, gap: Span, test: float = 0.25) -> Split:
 def leave_one_group_out(groups: Any) -> dict[Hashable, Split]:
     """For each group, the split that holds it out."""
     codes, names = _codes(groups)
+    what, remedy = f"a split for each of {len(names):,} groups", "hold out several at once, with by_group"
+    check_room(len(names) * len(codes), torch.device("cpu"), what, remedy)
     return {name: _split(codes != i, codes == i) for i, name in enumerate(names)}
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._sizes import check_room
 from fnunsup.data.arrays import as_matrix, to_tensor
 from fnunsup.data.columns import ages, changes, column, group_column
 from fnunsup.data.times import Span, longest_step, ticks
@@ -57,7 +58,9 @@ def windows(x: Any, length: int, *, stride: int = 1, segments: Any = None, rows:
     """
     length, stride, x = _checks.count("length", length), _checks.count("stride", stride), to_tensor(x, "x")
     numbers, kept = np.arange(len(x)), _mask(rows, len(x))
-    x = as_matrix(x if rows is None else x.index_fill(0, torch.as_tensor(numbers[~kept], device=x.device), 0))
+    if rows is not None and x.ndim == 2:
+        x = x.where(torch.tensor(kept, device=x.device)[:, None], x.new_zeros(()))
+    x = as_matrix(x)
     starts = changes(kept)
     if segments is not None:
         starts |= changes(column(segments, "segments", len(x)).factorize()[0])
@@ -68,6 +71,8 @@ def windows(x: Any, length: int, *, stride: int = 1, segments: Any = None, rows:
             f"`length` is {length}, but the longest unbroken stretch has {(before + 1)[kept].max(initial=0)} rows; "
             "shorten it, raise `max_gap`, or sort the rows by group and then by time"
         )
+    numbers_held = len(last) * length * x[0].nbytes / 8
+    check_room(numbers_held, x.device, f"a copy of {len(last):,} windows", "raise `stride`, or pass fewer `rows`")
     ends = torch.as_tensor(last, device=x.device)
     return Windows(x.unfold(0, length, 1)[ends - length + 1].contiguous(), ends)
 

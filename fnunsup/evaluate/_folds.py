@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from fnunsup import random
-from fnunsup._numerics import centered_blocks, concatenated, sum_by
+from fnunsup._numerics import centered_blocks, concatenated
 from fnunsup.data.rows import column_means
+from fnunsup.evaluate._dependence import autocorrelations, residuals
 from fnunsup.random import Key
 
 FOLDS = 5
 VALIDATION_ROWS = 2000  # enough to choose one setting
 _DIRECTIONS = 32  # random ones, along which rows are compared
-_NEGLIGIBLE = 0.05  # a correlation between rows
 
 
 class Order(NamedTuple):
@@ -44,8 +44,7 @@ def by_class(key: Key, codes: Tensor) -> Tensor:
 def order_of(x: Tensor, codes: Tensor) -> Order:
     counts, rows = codes.bincount(), codes.argsort(stable=True)
     places = rows.argsort() - (counts.cumsum(0) - counts)[codes]
-    residuals = (z - (sum_by(codes, z, len(counts)) / counts[:, None])[codes] for z in _sketches(x))
-    lags = max(_correlated_lags(z[rows]) for z in residuals)
+    lags = max(len(autocorrelations(residuals(z, codes)[rows])) for z in _sketches(x))
     return Order(codes, places, counts[codes], 2 * lags)  # centring hides the longer lags
 
 
@@ -103,22 +102,3 @@ def _sketches(x: Tensor) -> tuple[Tensor, Tensor]:
     blocks = centered_blocks(x, column_means(x))
     z, *sizes = concatenated(((block @ directions, block.sum(1), block.norm(dim=1)) for block in blocks), len(x))
     return z, torch.stack([torch.searchsorted(own.sort().values, own) for own in sizes], 1).double()
-
-
-def _correlated_lags(z: Tensor) -> int:
-    """The lag up to which centred rows are correlated, which is 0 for independent ones.
-
-    That is the first lag that is followed by as many without a significant correlation, and by five at least.
-    """
-    if not z.any():
-        return 0
-    z = z / z.norm()
-    power = sum(torch.fft.rfft(column, 2 * len(z)).abs().square() for column in z.T)
-    correlations = torch.fft.irfft(power, 2 * len(z))[1 : len(z)]
-    error = (z.T @ z).norm() / math.sqrt(len(z))  # of a correlation between independent rows
-    last = 0
-    for lag in ((correlations > max(_NEGLIGIBLE, 4 * float(error))).nonzero()[:, 0] + 1).tolist():
-        if lag > last + max(5, last):
-            break
-        last = lag
-    return last

@@ -1,9 +1,10 @@
 """What one accuracy hides: corrupted inputs, subgroups, and attributes that the features give away.
 
-The intervals are for the sampling of independent test rows, with the classifier fixed.
+The intervals are for the sampling of test rows, with the classifier fixed. Where consecutive rows tend to be right
+or wrong together, as overlapping windows do, they count as fewer.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from fnunsup import _checks, _columns, random
 from fnunsup.data.arrays import as_array
 from fnunsup.data.columns import by_name, encode
 from fnunsup.evaluate import _labelled
+from fnunsup.evaluate._dependence import rows_per_draw
 from fnunsup.evaluate._labelled import Pair
 from fnunsup.evaluate.linear import linear_probe
 from fnunsup.random import Key
@@ -104,9 +106,9 @@ def sensitive_probe(
 
     An attribute has a value for each row; a DataFrame or dict gives several, and a row of the result for each.
     Compare "balanced_accuracy" with "chance", and "accuracy" with "majority", the share of the commonest value.
-    "p_value" ranks the balanced accuracy among those for `permutations` shuffles of the test set's values.
-    The default probe is linear, with balanced class weights. A score at chance does not clear the features:
-    another probe may do better.
+    "p_value" ranks the balanced accuracy among those for `permutations` shuffles of the test set's values, or
+    rotations where its rows are related. The default probe is linear, with balanced class weights.
+    A score at chance does not clear the features: another probe may do better.
     """
     import pandas
 
@@ -127,7 +129,7 @@ def sensitive_probe(
             raise ValueError(f"`test` has only one value of {name!r}, so there is nothing to tell apart")
         predictions = probe(probe_key, (x, known[name]), (test_x, values)).predictions
         guesses = _labelled.recoded(predictions, truth.names, len(test_x))
-        orders = (random.permutation(own, len(guesses)).cpu().numpy() for own in shuffle_keys)
+        orders = _null_orders(shuffle_keys, guesses, truth.codes)
         null = np.array([_labelled.recalls(guesses[order] == truth.codes, truth.codes)[0].mean() for order in orders])
         scores = _scores(guesses == truth.codes, truth.codes, level)
         p_value = (1 + (null >= scores[3] - 1e-12).sum()) / (1 + permutations)
@@ -135,9 +137,21 @@ def sensitive_probe(
     return pandas.DataFrame(table, columns=["attribute", *_SCORES, "chance", "majority", "p_value"])
 
 
+def _null_orders(keys: list[Key], guesses: np.ndarray, codes: np.ndarray) -> Iterator[np.ndarray]:
+    """Shuffles of the rows; or rotations if guesses and values both come in runs, which a shuffle would break up."""
+    rows = len(codes)
+    in_runs = (codes[1:] == codes[:-1]).mean() > np.square(np.bincount(codes) / rows).sum()
+    if in_runs and rows_per_draw(torch.tensor(guesses == codes), torch.tensor(codes)) > 1:
+        return (np.roll(np.arange(rows), int(random.randint(key, (), 0, rows))) for key in keys)
+    return (random.permutation(key, rows).cpu().numpy() for key in keys)
+
+
 def _scores(right: np.ndarray, codes: np.ndarray, level: float) -> tuple[float, ...]:
-    whole = _mean_share(right.mean(keepdims=True), np.array([len(right)]), level)
-    return *whole, *_mean_share(*_labelled.recalls(right, codes), level)
+    hits, classes = torch.tensor(right), torch.tensor(codes)
+    by_class = classes.argsort(stable=True)
+    whole = _mean_share(right.mean(keepdims=True), np.array([len(right) / rows_per_draw(hits, classes)]), level)
+    recalls, counts = _labelled.recalls(right, codes)
+    return *whole, *_mean_share(recalls, counts / rows_per_draw(hits[by_class], classes[by_class]), level)
 
 
 def _mean_share(shares: np.ndarray, rows: np.ndarray, level: float) -> tuple[float, float, float]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
+from fnunsup._sizes import check_room
 from fnunsup.data import as_tensors
 from fnunsup.tree import Tree
 
@@ -30,6 +31,9 @@ def features(fn: Callable[[Tree], Tree], x: Tree, *, batch_size: int = 256) -> T
                 got = f"shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
                 raise ValueError(f"`fn` must give a tensor with a row for each of its {size} rows, not {got}")
         if result is None:
+            for leaf in tree.leaves(part):
+                what, remedy = f"the result of `fn` for {rows:,} rows", "pool its features, or pass fewer rows"
+                check_room(rows * leaf[0].nbytes / 8, leaf.device, what, remedy)
             result = tree.map(lambda leaf: leaf.new_empty(rows, *leaf.shape[1:]), part)
         for whole, leaf in zip(tree.leaves(result), tree.leaves(part), strict=True):
             if whole.shape[1:] != leaf.shape[1:]:

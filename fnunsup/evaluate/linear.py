@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, random
 from fnunsup._numerics import concatenated, row_blocks
+from fnunsup._sizes import check_room
 from fnunsup.data.rows import column_moments
 from fnunsup.evaluate import _folds, _labelled, _logistic
 from fnunsup.evaluate._labelled import ClassWeights, Labelled, Pair
@@ -113,7 +114,9 @@ def linear_probe(
     tested = _labelled.held_out(test, "test", rows, classes)
     weights = _labelled.weights_of(class_weights, rows.codes, classes)
     mean, variances = column_moments(_labelled.flat(rows.x))
-    scale = _scale(variances if standardize or standardize is None else variances.mean().expand_as(variances))
+    what = f"a linear probe of {len(classes):,} classes and {len(mean):,} features"
+    check_room(40 * len(classes) * len(mean), mean.device, what, "reduce the features with PCA, or use knn_probe")
+    scale = _scale(variances if standardize in (True, None) else variances.mean().expand_as(variances))
     start = weights.new_zeros(len(classes), len(mean) + 1)
     losses: dict[float, float] = {}
     if penalty is None:

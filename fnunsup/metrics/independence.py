@@ -125,7 +125,7 @@ def _centered(x: Any) -> tuple[Tensor, Tensor]:
     x = to_tensor(x, "x")
     as_matrix(x[:, None] if x.ndim == 1 else x)
     first = x[0].double()
-    shift = (shifted := x - first[None]).mean(0)
+    shift = (shifted := x.double() - first[None]).mean(0)
     return first + shift, shifted - shift
 
 

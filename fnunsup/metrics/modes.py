@@ -19,12 +19,18 @@ class ModeCoverage(NamedTuple):
 
 @_columns.matched("centers", "samples")
 def mode_coverage(
-    samples: Any, centers: Any, std: Scalar, *, sigmas: Scalar = 3, min_share: float = 0.02, min_quality: float = 0.8
+    samples: Any,
+    centers: Any,
+    std: Scalar,
+    *,
+    sigmas: Scalar | None = None,
+    min_share: float | None = None,
+    min_quality: float = 0.8,
 ) -> ModeCoverage:
     """Count each sample for its nearest centre, if it lies within `sigmas`·`std` of it. This works under `vmap`.
 
-    A sample that is not finite is near no mode. True samples lie about √features·std from their centre,
-    so raise `sigmas` beyond three features, and lower `min_share` if there are dozens of modes.
+    A sample that is not finite is near no mode. By default `sigmas` is 3, or more where that would hold under 97% of
+    true samples, as it does beyond three features; and `min_share` is 0.02, or half a mode's even share if less.
 
     >>> mode_coverage(torch.tensor([[0.0], [0.1], [0.2], [3]]), torch.tensor([[0.0], [5]]), std=0.1).shares.tolist()
     [0.75, 0.0]
@@ -35,6 +41,11 @@ def mode_coverage(
             f"`samples` must be [rows, {centers.shape[1]}], like `centers`, and not empty, "
             f"but is {tuple(samples.shape)}"
         )
+    if sigmas is None:
+        from scipy.special import chdtri
+
+        sigmas = max(3, chdtri(centers.shape[1], 0.03) ** 0.5)
+    min_share = min(0.02, 0.5 / len(centers)) if min_share is None else min_share
     _checks.within("std", std, 0, open_low=True)
     _checks.within("sigmas", sigmas, 0, open_low=True)
     _checks.within("min_share", min_share, 0, 1, open_low=True, open_high=False)

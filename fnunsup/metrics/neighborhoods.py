@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns
 from fnunsup._numerics import concatenated
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.metrics import _sets
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
@@ -34,12 +35,14 @@ def nearest_neighbors(x: Any, neighbors: int, *, queries: Any = None) -> tuple[T
     most = len(x) - (queries is None)
     if _checks.count("neighbors", neighbors) > most:
         raise ValueError(f"`neighbors` is {neighbors}, but {len(x)} rows allow at most {most}; lower it")
+    rows = len(x if queries is None else queries)
+    check_room(2 * rows * neighbors, x.device, f"a list of {neighbors:,} for {rows:,} rows", "lower `neighbors`")
 
     def nearest(squares: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         indices = keys.topk(neighbors, largest=False).indices
         return indices, squares.gather(1, indices)
 
-    return concatenated(starmap(nearest, ranked_blocks(x, queries)), len(x if queries is None else queries))
+    return concatenated(starmap(nearest, ranked_blocks(x, queries)), rows)
 
 
 @nan_for_failed_runs

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns
 from fnunsup._numerics import epsilon, row_blocks
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import column_order
 from fnunsup.data.rows import column_moments
@@ -63,6 +64,8 @@ def summarize(chunks: Iterable[Any], start: Summary | None = None) -> Summary:
             shift = moved.mean(0)
             parts.append(moved - (1 - math.sqrt(rows / total)) * shift)
             rows, mean, held = total, mean + shift * (len(block) / total), held + len(block)
+            what = f"the summary of {rows:,} rows and {len(mean):,} features"
+            check_room(2 * held * len(mean), mean.device, what, "use pca.fit_randomized, or pca.algorithm on batches")
             if held > 4 * len(mean):
                 parts, held = [_shortened(parts)], len(mean)
     if mean is None:

@@ -46,7 +46,7 @@ def sphere(x: Tensor, k: int | None, name: str = "k") -> Params:
     squares = running_sum(block.square().sum(0) for block in centered_blocks(x, first)) / rows
     if k in (None, features):  # no direction is dropped, so the columns' units need not matter
         scales = torch.where(squares > 0, squares, 1).sqrt()
-        mean, axes, variances = pca.fit((x - first) / scales, features)
+        mean, axes, variances = pca.fit((x.double() - first) / scales, features)
         mean = first + mean * scales
     else:
         scales, (mean, axes, variances) = torch.ones_like(first), pca.fit(x, k)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, random
-from fnunsup._numerics import widen
+from fnunsup._numerics import float_dtype, widen
 from fnunsup.data import as_matrix
 from fnunsup.metrics.independence import negentropy
 from fnunsup.metrics.matching import align_components
@@ -57,7 +57,7 @@ def algorithm(k: int, *, method: str = "logcosh", white: bool = False) -> Algori
             params = _refitted(params, x, k, white, decorrelate=method != "infomax")
         one = params.mean.new_ones(())
         pace = updates.Pace(one, one.new_zeros(k, k), one.new_zeros(k, k))
-        carry = {"pace": pace, "travel": 0 * one, "rows": x.new_empty(len(x), 0)}
+        carry = {"pace": pace, "travel": 0 * one, "rows": x.new_empty(len(x), 0, dtype=float_dtype(x))}
         return State(params, carry | ({"scales": one.new_ones(k)} if method == "infomax" else {}))
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:

@@ -54,7 +54,7 @@ def transform(coordinates: Any, distances: Any, new: Any) -> Float[Tensor, "new 
     y = points_of(coordinates, "coordinates")
     table = _table(distances, len(distances))
     new = as_matrix(_columns.aligned(new, _labels(distances), "new", "distances"), "new")
-    if not len(y) == len(table) == new.shape[1] or _checks.anywhere(new < 0):
+    if not len(y) == len(table) == new.shape[1] or _checks.anywhere(widen(new) < 0):
         raise ValueError(f"`distances` and `new` need a column of distances ≥ 0 for each of the {len(y)} `coordinates`")
     mean_squares, y = _symmetric(table).square().mean(0), y.double()
     # The formula holds only for eigenvectors, which it gives back. A sample of the old points shows that.

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, random
 from fnunsup._numerics import float_dtype
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.models._axes import restore
 from fnunsup.models._nmf_updates import LOSSES
@@ -111,6 +112,7 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
 
     def init(key: Key, data: Tensor, params: Any = None) -> State:
         x = _non_negative(data, "data").double()
+        check_room(3 * k**2 + 6 * k * sum(x.shape), x.device, f"NMF with {k:,} components", "lower `k`")
         if params is None:
             draws = random.uniform(key, (k, sum(x.shape)), dtype=torch.float64) * 2 * (x.mean() / k).sqrt()
             params = draws[:, : len(x)].T, draws[:, len(x) :]

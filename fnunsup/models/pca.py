@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, random, tree
 from fnunsup._numerics import centered_blocks, float_dtype
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.models import _pca_summary
 from fnunsup.models._axes import fix_signs, project, restore
@@ -117,6 +118,8 @@ def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
     elif not 0 < share <= 1:
         raise ValueError(f"`share` must be in (0, 1], such as 0.95, not {share}")
     if isinstance(x, Tensor):
+        what = f"exact PCA of {rows:,} rows and {features:,} features"
+        check_room(4 * min(rows, features) * features, x.device, what, "reduce them with pca.fit_randomized")
         large = rows >= features and rows * features**2 >= _WORTH_A_SHORTCUT
         if large and x.is_cpu and _checks.untransformed(x) and (params := _by_covariance(x, k, share)):
             return params

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_means
 from fnunsup.models._axes import project, restore
@@ -56,6 +57,7 @@ def fit(key: Key, x: Any, k: int, *, kind: str = "gaussian") -> Params:
     x = as_matrix(x)
     _checks.choice("kind", kind, ("gaussian", "sparse", "orthogonal"))
     key, shape = random.checked(key).to(x.device), (_checks.count("k", k), x.shape[1])
+    check_room(3 * math.prod(shape), x.device, f"a projection of {x.shape[1]:,} features to {k:,}", "lower `k`")
     if kind == "sparse":
         die = random.randint(key, shape, 0, 6)
         components = ((die == 0).double() - (die == 1).double()) * math.sqrt(3 / k)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, objectives, optim, random
 from fnunsup._numerics import Scalar, concatenated, safe_sqrt
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.models import _som_grid as grid
 from fnunsup.models._restarts import best_restart
@@ -92,7 +93,9 @@ def pca_start(x: Any, shape: Sequence[int]) -> Params:
 
     The first axis goes along the longer side, or down the lines of a square.
     """
-    return Params(grid.on_principal_plane(as_matrix(x), *grid.checked(shape)))
+    x, (height, width) = as_matrix(x), grid.checked(shape)
+    _check_size(x, height, width)
+    return Params(grid.on_principal_plane(x, height, width))
 
 
 def algorithm(
@@ -118,6 +121,7 @@ def algorithm(
 
     def start(key: Key, data: Tensor, params: Params | None = None) -> State:
         x = as_matrix(data, "data")
+        _check_size(x, height, width)
         if params is None and init == "pca":
             params = pca_start(x, shape)
         elif params is None:
@@ -189,6 +193,12 @@ def fit(
         batch_size=batch_size,
         every=every,
     )
+
+
+def _check_size(x: Tensor, height: int, width: int) -> None:
+    numbers = 8 * height * width * x.shape[1] + 2 * max(height, width) ** 2
+    what = f"a map of {height:,} × {width:,} units and {x.shape[1]:,} features"
+    check_room(numbers, x.device, what, "make `shape` smaller, or reduce the features with PCA")
 
 
 def _block_rows(params: Params) -> int:

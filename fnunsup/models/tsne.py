@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, random
 from fnunsup._numerics import Scalar, float_dtype, safe_sqrt, sum_by
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.models import pca
 from fnunsup.models._embedding import oriented, start_from
@@ -136,6 +137,8 @@ def _affinities(x: Tensor, perplexity: Scalar, neighbors: int | None) -> Affinit
         neighbors = min(len(x) - 1, math.ceil(3 * perplexity))
     if largest > _checks.count("neighbors", neighbors):
         raise ValueError(f"`perplexity` is {largest:g}, above the {neighbors} `neighbors`; give three times as many")
+    what = f"t-SNE with {neighbors:,} neighbours for each of {len(x):,} rows"
+    check_room(10 * len(x) * neighbors, x.device, what, "lower `perplexity` and `neighbors`, or fit a sample")
     return affinities(x, perplexity, neighbors)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, float_dtype, lower_median
+from fnunsup._sizes import check_room
 from fnunsup.objectives import _arguments
 
 Bandwidth: TypeAlias = Scalar | Sequence[Scalar]
@@ -43,6 +44,8 @@ def mmd(
     x, y = _shards.gathered(x), _shards.gathered(y)
     if min(len(x), len(y)) <= unbiased:
         raise ValueError(f"`x` and `y` need {1 + unbiased} or more rows each, not {len(x)} and {len(y)}")
+    rows = max(len(x), len(y))
+    check_room(4 * rows**2, x.device, f"the MMD of {rows:,} rows", "use smaller batches, or fu.metrics.mmd")
     dtype = torch.promote_types(float_dtype(x), float_dtype(y))
     x, y = x.reshape(len(x), -1).double(), y.reshape(len(y), -1).double()
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fnunsup import _checks, tree
+from fnunsup._sizes import check_room
 from fnunsup.data.arrays import as_tensors, as_vector
 from fnunsup.stats.densities import LogDensity, derivatives, flat, in_float64, log_densities
 from fnunsup.tree import Tree
@@ -28,6 +29,8 @@ def fisher_information(
     x = in_float64(as_tensors(x, "x"))
     vector, rebuild = flat(in_float64(params, tree.leaves(x)[0].device))
     shares = _shares(weights, tree.rows(x)).to(vector.device)
+    what = f"the information of {len(vector):,} parameters in {len(shares):,} rows"
+    check_room(2 * len(vector) * len(shares), vector.device, what, "average the results for parts of `x`")
 
     def terms(vector: Tensor) -> Tensor:
         with _GradientsKept():

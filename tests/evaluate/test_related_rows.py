@@ -1,5 +1,8 @@
 """The probes choose their settings as rows from a fresh recording would have them, however the rows are related."""
 
+from statistics import NormalDist
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -80,3 +83,25 @@ def test_independent_rows_lose_none_to_gaps(shape):
 def test_raw_windows_of_white_noise_are_found_to_be_related():
     x = normal(0, 1049).unfold(0, 50, 1)
     assert _folds.order_of(x, torch.arange(1000) // 250 % 2).reach >= 50
+
+
+def test_intervals_over_related_test_rows_hold_the_true_accuracy():
+    def holds(seed):
+        x, y = windows(seed, features=1)
+        row = fu.evaluate.by_subgroup(y, (x[:, 0] > 0.75).long(), 0 * y).iloc[0]
+        return row.low < truth < row.high, row.balanced_low < truth < row.balanced_high
+
+    truth = NormalDist().cdf(0.75)
+    assert (np.mean([holds(seed) for seed in range(100)], 0) >= 0.88).all()
+
+
+def test_an_attribute_is_not_read_from_windows_that_say_nothing_of_it():
+    def by_sign(key, train, test):
+        return SimpleNamespace(predictions=(test[0][:, 0] > 0).long())
+
+    def p_value(seed, signal):
+        rows = windows(seed, features=1, signal=signal)
+        return fu.evaluate.sensitive_probe(KEY, rows, rows, probe=by_sign, permutations=39).p_value[0]
+
+    assert np.mean([p_value(seed, 0) <= 0.05 for seed in range(40)]) <= 0.1
+    assert np.median([p_value(seed, 2) for seed in range(5)]) <= 0.05
