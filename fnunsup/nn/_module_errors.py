@@ -10,6 +10,13 @@ def refuse_what_cannot_work(module: nn.Module) -> None:
     for name, layer in module.named_modules():
         if reason := _obstacle(layer):
             raise ValueError(f"`from_module` cannot use {_label(name, layer)}: {reason}")
+    starts: dict[int, str] = {}
+    for name, x in module.named_parameters():
+        if x.requires_grad and x.numel() and (first := starts.setdefault(x.data_ptr() or id(x), name)) != name:
+            raise ValueError(
+                f"`from_module` cannot keep {first!r} and {name!r} in one place in memory; "
+                "to tie them, use one Parameter for both, and to keep them apart, clone one"
+            )
 
 
 def _obstacle(layer: nn.Module) -> str | None:
@@ -29,6 +36,14 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "it is compiled; pass the module that it was made from, and give the sweep `compile=True`"
     if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
         return "its shapes are not known yet; call the module once first"
+    for name, x in layer.named_parameters(recurse=False):
+        if x.requires_grad and (x._backward_hooks or x._post_accumulate_grad_hooks):
+            return (
+                f"its {name!r} has a gradient hook, which params do not carry; remove it, and change the gradients "
+                "by a transformation in fu.optim.chain, or mask the weight in `forward`"
+            )
+    if layer._backward_hooks or layer._backward_pre_hooks:
+        return "backward hooks do not work under torch.func; remove them, and use an autograd.Function in `forward`"
     if getattr(layer, "track_running_stats", False):
         if isinstance(layer, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d):
             return "it writes its running statistics inside the kernel; leave `track_running_stats` out"

@@ -1,7 +1,5 @@
-"""Copies of a module, and fresh weights for one."""
+"""Fresh weights for a module."""
 
-import copy
-import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -10,36 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
+from fnunsup.nn._module_copies import cloned, copy_with, tensors
+from fnunsup.nn._module_generator import with_seed
 from fnunsup.random import Key
 
 _REMEDY = "pass `pretrained=True` to keep the module's weights, or a function that builds it, such as its class"
 
 
-def tensors(module: Module, *, every_name: bool = False) -> dict[str, Tensor]:
-    """The parameters and buffers, a tied one under its first name unless `every_name`."""
-    options: dict[str, Any] = {"remove_duplicate": not every_name}
-    return dict(itertools.chain(module.named_parameters(**options), module.named_buffers(**options)))
+def started(start: Callable[[int], Module], seed: int) -> Module:
+    """`start(seed)` in another thread. Constructors fail under vmap, grad and tracing, none of which reach there."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(start, seed).result()
 
 
-def copy_with(module: Module, change: Callable[[Tensor], Tensor]) -> Module:
-    """New layers around `change` of each tensor. Ties hold."""
-    plain = [x for layer in module.modules() for x in vars(layer).values() if isinstance(x, Tensor)]
-    return copy.deepcopy(module, {id(x): change(x) for x in (*plain, *tensors(module).values())})
-
-
-def cloned(x: Tensor, device: str | None = None) -> Tensor:
-    data = x.detach().to(device=device, copy=True)
-    return Parameter(data, x.requires_grad) if isinstance(x, Parameter) else data
-
-
-def seeded(build: Callable[[], Module], seed: int) -> Module:
-    """`build()` with torch's generator at `seed`, and put back afterwards."""
-    with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as pool:
-        torch.default_generator.manual_seed(seed)
-        # Constructors fail under vmap, grad and tracing, none of which reach into another thread.
-        module = pool.submit(build).result()
+def built(build: Callable[[], Module], seed: int) -> Module:
+    module = with_seed(build, seed)
     if not isinstance(module, Module):
         raise TypeError(f"`module` must be an nn.Module or a function that builds one, but it gave {module!r}")
     if any(x.device.type != "cpu" for x in tensors(module).values()):
@@ -47,28 +32,28 @@ def seeded(build: Callable[[], Module], seed: int) -> Module:
     return module
 
 
-def fresh(build: Callable[[], Module], names: list[str], key: Key) -> dict[str, Tensor]:
-    """The named tensors of the module that `key` builds."""
+def fresh(start: Callable[[int], Module], names: list[str], key: Key) -> dict[str, Tensor]:
+    """The named tensors of the module that `start` gives for `key`."""
 
     def draw(key: Key) -> tuple[Tensor, ...]:
-        found = tensors(seeded(build, int(key)))
+        found = tensors(started(start, int(key)))
         return tuple(found[name].detach().to(key.device, copy=True) for name in names)
 
     return dict(zip(names, _ForEachKey.apply(draw, key), strict=True)) if names else {}
 
 
-def reset(module: Module) -> Module:
+def reset(module: Module, seed: int) -> Module:
     """A copy on the CPU after each layer's `reset_parameters`, but for the layers that are frozen."""
-    new = copy_with(module, lambda x: cloned(x, "cpu"))
+    new = copy_with(module, lambda x: cloned(x, "cpu")).module
     frozen = {inner for layer in new.modules() if _is_frozen(layer) for inner in layer.modules()}
     trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
+    # Backwards, so that a layer overrides its children, and a tied weight starts as its first owner's does.
+    layers = reversed([layer for layer in new.modules() if layer not in frozen])
+    methods = [getattr(x, "reset_parameters", None) or getattr(x, "_reset_parameters", None) for x in layers]
     with torch.no_grad():
         for name in trained:
             new.get_parameter(name).fill_(math.nan)  # shows what no layer resets
-        # Backwards, so that a layer overrides its children, and a tied weight starts as its first owner's does.
-        for layer in reversed([layer for layer in new.modules() if layer not in frozen]):
-            if method := getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None):
-                method()
+        with_seed(lambda: [method() for method in methods if method], seed)
         for name, old in trained.items():
             _complete(name, new.get_parameter(name), old)
     if unlike := [name for name, old in trained.items() if _differ_in_scale(new.get_parameter(name), old)]:
@@ -94,7 +79,7 @@ def _complete(name: str, new: Tensor, old: Tensor) -> None:
 
 def _differ_in_scale(new: Tensor, old: Tensor) -> bool:
     """By more than two draws from one distribution would."""
-    small, large = sorted(float(x.detach().double().norm()) for x in (new, old))
+    small, large = sorted(float(x.detach().abs().double().norm()) for x in (new, old))
     return old.numel() >= 16 and large > small * math.exp(0.05 + 6 / math.sqrt(old.numel()))
 
 

@@ -1,15 +1,20 @@
 """From a `torch.nn.Module` to a `Net`, and back."""
 
+import itertools
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from fnunsup import random, tree
-from fnunsup.nn._module_errors import name_the_layer, refuse_what_cannot_work
+from fnunsup.nn._module_copies import cloned, copy_with, tensors, unregistered
+from fnunsup.nn._module_errors import refuse_what_cannot_work
+from fnunsup.nn._module_guard import Guard, storage
 from fnunsup.nn._module_ops import PureOps
-from fnunsup.nn._module_weights import cloned, copy_with, fresh, reset, seeded, tensors
+from fnunsup.nn._module_weights import built, fresh, reset, started
+from fnunsup.nn._module_workers import Worker, Workers
 from fnunsup.nn.net import Net, from_update
 from fnunsup.random import Key
 from fnunsup.tree import Tree
@@ -36,56 +41,56 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
     """
     original = _instance(module)
     refuse_what_cannot_work(original)
-    worker = copy_with(original, lambda x: x)
-    for layer in worker.modules():
+    workers = Workers(original)
+    for layer in workers.module.modules():
         if isinstance(layer, nn.TransformerEncoder):
             layer.use_nested_tensor = False  # deciding on them reads the padding mask's values
-    held_in_eval = [layer for layer in worker.modules() if worker.training and not layer.training]
-    own, uses = tensors(worker), tensors(worker, every_name=True)
-    buffers = [name for name, _ in worker.named_buffers()]
-    trained = [name for name, x in worker.named_parameters() if x.requires_grad]
+    own = tensors(workers.module)
+    buffers = [name for name, _ in workers.module.named_buffers()]
+    trained = [name for name, x in workers.module.named_parameters() if x.requires_grad]
+    stale = _stale(workers.module, trained)
     # Runs share the frozen weights, unless each builds its own.
     rebuilt = original is not module and not pretrained
     untrained = [name for name in own if name not in trained and (rebuilt or name in buffers)]
 
     def init(key: Key) -> Tree:
+        random.checked(key)
         # An additive attention mask is no state, and its −∞ would mark every run as diverged.
         state = [name for name in untrained if own[name].ndim < 2 or not own[name].isneginf().any()]
         if pretrained:
             values = {name: own[name].detach().to(key.device, copy=True) for name in trained + state}
         else:
-            values = fresh(module if rebuilt else lambda: reset(original), trained + state, random.checked(key))
+            values = fresh(partial(built, module) if rebuilt else partial(reset, original), trained + state, key)
         params = _nested({name: values[name] for name in trained})
         return {**params, "buffers": _nested({name: values[name] for name in state})} if state else params
 
     def update(params: Tree, x: Any, key: Key | None) -> tuple[Tensor, Tree]:
         paths = _paths(params, own, trained)
         leaves, replaced = tree.edit(params)
-        values = {name: leaves[paths[name]] if name in paths else own[name].detach() for name in own}
-        values |= {name: values[name].clone() for name in buffers}  # modules write to these in place
-        by_original = {own[name]: value for name, value in values.items()}
-        given = {name: by_original[x] for name, x in uses.items()}
-        dtype = next((x.dtype for x in values.values() if x.is_floating_point()), None)
-        args, kwargs = _call_arguments(tree.map(lambda x: _private(x, dtype), x))
-        originals = {id(own[name]): name for name in trained if values[name] is not own[name]}
-        worker.train(key is not None)
-        for layer in held_in_eval:
-            layer.training = False
-        try:
-            with PureOps(key, originals) as ops:  # `given` ends up with any buffer that the module assigns
-                result = torch.func.functional_call(worker, given, args, kwargs, tie_weights=False)
-        except Exception as error:
-            name_the_layer(error, worker)
-            raise
-        state = {paths[name]: ops.latest(given[name]) for name in buffers if name in paths}
-        return _chosen(result, output), replaced(state)
+        given = {name: leaves[paths[name]] if name in paths else own[name].detach() for name in own}
+        dtype = next((x.dtype for x in given.values() if x.is_floating_point()), None)
+        carried = {name: paths[name] for name in buffers if name in paths}
+        # The module's own weights may be the params.
+        unread = stale if all(given[name] is not own[name] for name in trained) else {}
+
+        def call(worker: Worker, x: Any) -> tuple[Tensor, dict[str, Tensor]]:
+            values = given | {name: given[name].clone() for name in buffers}  # modules write to these in place
+            args, kwargs = _call_arguments(tree.map(lambda x: _private(x, dtype), x))
+            fixed = ((name, x) for name, x in values.items() if name not in carried and not _is_count(name))
+            ops = PureOps(key, Guard(unread, itertools.chain(fixed, worker.shared)))
+            ops.redirect({own[name]: values[name] for name in untrained}, [values[name] for name in buffers])
+            result, state = worker.call(values, carried, ops, args, kwargs)
+            return ops.read(_chosen(result, output)), state
+
+        y, state = workers.run(call, x, training=key is not None)
+        return y, replaced({carried[name]: x for name, x in state.items()})
 
     return from_update(init, update, stateful=bool(buffers))
 
 
 def to_module(module: Source, params: Tree) -> nn.Module:
     """A copy of `module` that holds `params`, which come from the net of `from_module(module)`."""
-    new = copy_with(_instance(module), cloned)
+    new = copy_with(_instance(module), cloned).module
     own, leaves = tensors(new), tree.paths(params)
     with torch.no_grad():
         for name, path in _paths(params, own, [name for name, x in own.items() if x.requires_grad]).items():
@@ -96,7 +101,29 @@ def to_module(module: Source, params: Tree) -> nn.Module:
 def _instance(module: Source) -> nn.Module:
     if not callable(module) or isinstance(module, Net):
         raise TypeError(f"`module` must be an nn.Module or a function that builds one, not {type(module).__name__}")
-    return module if isinstance(module, nn.Module) else seeded(module, 0)
+    return module if isinstance(module, nn.Module) else started(partial(built, module), 0)
+
+
+def _stale(module: nn.Module, trained: list[str]) -> dict[int, str]:
+    """By `id`, the tensors that would follow a trained weight in torch, but do not follow params."""
+    own = tensors(module)
+    places = {storage(own[name]) for name in trained}
+    stale = {
+        id(x): f"the module reads {name!r}, which was made from a weight before the call and does not follow params; "
+        "compute it in `forward`, or use torch.nn.utils.parametrize"
+        for name, x in unregistered(module).items()
+        if x.grad_fn is not None or storage(x) in places
+    }
+    return stale | {
+        id(own[name]): f"the module reaches {name!r} through a closure or a list, where params cannot replace it; "
+        "read it from `self` in `forward`"
+        for name in trained
+    }
+
+
+def _is_count(name: str) -> bool:
+    """Of a batch norm's batches, which no result depends on."""
+    return name.endswith("num_batches_tracked")
 
 
 def _nested(values: dict[str, Tensor]) -> Tree:
