@@ -46,11 +46,12 @@ class _OwnGenerator(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
+        given = kwargs.get("generator")
+        if given is None and torch.Tag.nondeterministic_seeded in func.tags:
             if overload := _with_generator(func):
                 return overload(*args, **kwargs | {"generator": self._generator})
             self._borrow()
-        elif kwargs.get("generator") is not None and kwargs["generator"]._cdata == torch.default_generator._cdata:
+        elif given is not None and given._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
             self._borrow()
         return func(*args, **kwargs)
 

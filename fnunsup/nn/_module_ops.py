@@ -108,7 +108,7 @@ class PureOps(TorchFunctionMode):
         enable_gqa: bool = False,
     ) -> Tensor:
         if query.dtype.itemsize < 4 and not torch.is_autocast_enabled(query.device.type):
-            wide = map(widen, (query, key, value))  # as torch does, since the scores overflow
+            wide = widen(query), widen(key), widen(value)  # as torch does, since the scores overflow
             return self.attention(*wide, attn_mask, dropout_p, is_causal, scale, enable_gqa).to(query.dtype)
         if type(attn_mask).__name__ == "CausalBias":  # a tensor whose values mean nothing
             attn_mask = attn_mask._materialize(query.device)  # type: ignore[union-attr]

@@ -84,7 +84,7 @@ class Worker:
         for _, _, name, first_name, _ in self._slots:
             if left[name] is not values[first_name] and (name not in carried or left[name] is None):
                 raise ValueError(cannot_change(name))
-        return result, {name: ops.latest(left[name]) for name in carried}  # type: ignore[arg-type]
+        return result, {name: ops.latest(left[name]) for name in carried}
 
     def forget(self, call: Call, x: Any) -> None:
         """Undo what a call did to plain attributes. That is right for a cache or a log, and refused for state."""
