@@ -2,10 +2,12 @@
 
 One view gives the query q. A moving average of the network turns the other into the key k, and the loss is
 −log [exp(cos(q, k)/τ) / Σₙ exp(cos(q, n)/τ)] over k and the queue. The data is `x`, or `(x, groups)` with an
-integer for each row: keys of a query's own group are not its negatives.
+integer for each row: keys of a query's own group are not its negatives. Without groups, a row's group is a hash
+of its values, so that its own old keys are left out.
 
-Batch norm marks a query and its key with the same batch, and a network may learn to match that mark. The paper
-shuffles the keys across devices; `splits` does the same on one.
+Batch statistics would mark a query and its key with the same batch, and a network may learn to match that mark.
+So keys are made in inference mode, with running statistics from earlier batches. With `splits`, they are
+instead shuffled among parts of the batch, as the paper shuffles them among devices.
 """
 
 from typing import NamedTuple
@@ -91,18 +93,14 @@ def loss(
     if splits > len(x):
         raise ValueError(f"`splits` is {splits}, but the batch has {len(x)} rows; lower it")
     queries, online = _in_parts(model, params, first, query_key if training else None, splits)
-    dealt = torch.cat([torch.arange(i, len(x), splits, device=x.device) for i in range(splits)])
-    keys = _in_parts(model, params.buffers["target"], second[dealt], target_key if training else None, splits)[0]
-    keys = keys[dealt.argsort()]
+    keys, target = _keys(model, params.buffers["target"], second, target_key if training else None, splits)
     if keys.shape[1:] != (model.width,):
         raise ValueError(f"the model's `width` is {model.width}, but its head gives codes of shape {tuple(keys.shape)}")
     queue, queued = params.buffers["queue"], params.buffers["groups"]
-    losses = objectives.info_nce(
-        queries, keys, queue, temperature, groups=groups, negative_groups=None if groups is None else queued
-    )
-    joining = torch.full((len(x),), _NO_GROUP, device=x.device) if groups is None else groups
-    queue, queued = push(queue, _shards.gathered(keys)), push(queued, _shards.gathered(joining))
-    buffers = {**params.buffers, "queue": queue, "groups": queued}
+    groups = _hashed_rows(x) if groups is None else groups
+    losses = objectives.info_nce(queries, keys, queue, temperature, groups=groups, negative_groups=queued)
+    queue, queued = push(queue, _shards.gathered(keys)), push(queued, _shards.gathered(groups))
+    buffers = {**params.buffers, "target": target, "queue": queue, "groups": queued}
     return losses, _siamese.agreement(queries, keys), Params(*online, buffers)
 
 
@@ -118,8 +116,9 @@ def algorithm(
 ) -> Algorithm:
     """Train on two views from `augment`. After each step the target keeps the share `decay`, a number or a schedule.
 
-    Queries pass in `splits` consecutive parts of the batch. Keys are dealt into as many parts like cards, so a key
-    shares its batch-norm statistics with only 1 / `splits` of the rows that its query does.
+    With `splits` above 1, keys are made in training mode. Queries pass in that many consecutive parts of the batch,
+    and keys are dealt into as many like cards, so a key shares its batch-norm statistics with only 1 / `splits` of
+    the rows that its query does.
     """
     _checks.within("temperature", temperature, 0, open_low=True)
     _checks.count("splits", splits)
@@ -129,6 +128,27 @@ def algorithm(
 
     online = _siamese.descent(moco, None, optimizer, augment, gradient)
     return _siamese.with_target(online, lambda key, data: init(model, key), decay)
+
+
+def _keys(model: Model, target: Tree, x: Tensor, key: Key | None, splits: int) -> tuple[Tensor, Tree]:
+    """The keys, and the target with running statistics of its own: the online network's do not fit its weights."""
+    if splits == 1:
+        keys = _siamese.project(model, target, x, None)[0]
+        stateful = key is not None and (model.encoder.update or model.head.update)
+        return keys, _siamese.project(model, target, x, key)[1] if stateful else target
+    dealt = torch.cat([torch.arange(i, len(x), splits, device=x.device) for i in range(splits)])
+    keys, target = _in_parts(model, target, x[dealt], key, splits)
+    return keys[dealt.argsort()], target
+
+
+def _hashed_rows(x: Tensor) -> Tensor:
+    """The sum of each row's words times random numbers, in 64 bits. A step is not told which rows it has."""
+    words = x.detach().flatten()
+    if x.is_floating_point():
+        words = words.contiguous().view(torch.int16 if x.itemsize == 2 else torch.int32)
+    words = words.long().view(len(x), -1)
+    factors = random.split(random.key(torch.zeros((), dtype=torch.int64, device=x.device)), words.shape[1])
+    return (words * factors).sum(1)
 
 
 def _in_parts(model: Model, params: Tree, x: Tensor, key: Key | None, parts: int) -> tuple[Tensor, _encoders.Params]:

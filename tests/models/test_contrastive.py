@@ -82,7 +82,9 @@ def test_the_target_follows_each_step_by_the_scheduled_decay(method):
     for step, decay in enumerate([0.5, 0.75, 1]):
         state = algorithm.step(fu.random.key(step), state, X)[0]
         target = fu.tree.map(lambda old, new, d=decay: d * old + (1 - d) * new, target, state.params[:2])
-        assert_close(tuple(state.params.buffers["target"]), target)
+        got, wanted = (fu.tree.paths(tuple(own)) for own in (state.params.buffers["target"], target))
+        followed = [path for path in wanted if method is byol or "buffers" not in path]
+        assert_close([got[path] for path in followed], [wanted[path] for path in followed])
     assert not torch.allclose(target[0]["weight"], state.params.encoder["weight"])
 
 
@@ -118,9 +120,33 @@ def test_the_queue_keeps_the_newest_even_of_a_batch_that_is_larger():
     start = moco.init(model, KEY)
     buffers = train(moco.algorithm(model, SGD, FIXED), (X[:6], torch.arange(6)), 1, params=start).params.buffers
     assert buffers["groups"].tolist() == [2, 3, 4, 5]
-    assert_close(
-        buffers["queue"], model.head.apply(start.head, model.encoder.apply(start.encoder, X[:6].sin()), KEY)[2:]
+    assert_close(buffers["queue"], codes(model, start, X[2:6].sin()))
+
+
+def test_a_key_bears_no_mark_of_its_batch():
+    model = small(moco, fu.nn.batch_norm(6), 6, queue=12)
+    algorithm = moco.algorithm(model, SGD, FIXED)
+    state = train(algorithm, X, 2).state
+    first, second = (
+        algorithm.step(KEY, state, x)[0].params.buffers["queue"] for x in (X, torch.cat([X[:1], 5 * X[1:]]))
     )
+    assert_equal(first[0], second[0])
+
+
+def test_the_target_takes_its_statistics_from_the_views_that_it_sees():
+    model = small(moco, fu.nn.batch_norm(6), 6)
+    target = train(moco.algorithm(model, SGD, FIXED, decay=1), X, 3).params.buffers["target"]
+    assert_close(target.encoder["buffers"]["mean"], (1 - 0.9**3) * X.sin().mean(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8, torch.int64, torch.bool])
+def test_a_rows_own_old_keys_are_no_negatives(dtype):
+    """All rows are ±1 or bits, so they differ only in signs and in order."""
+    bits = torch.arange(1, 13)[:, None] >> torch.arange(6) & 1
+    x = (2 * bits - 1 if dtype.is_floating_point else bits).to(dtype)
+    algorithm = moco.algorithm(small(moco), SGD, NOISE)
+    plain, numbered = (fu.unroll(KEY, algorithm, data, steps=5, batch_size=6)[1] for data in (x, (x, torch.arange(12))))
+    assert_equal(plain, numbered)
 
 
 def test_splits_normalise_queries_and_keys_with_different_rows():

@@ -71,6 +71,7 @@ CASES = {
     "rotation": (rotation.algorithm(TURNS, SGD), IMAGES, None),
     "simclr": (two_views(simclr), (X, torch.arange(20) // 3), None),
     "moco": (two_views(moco), (X, torch.arange(20) // 3), None),
+    "moco without groups": (two_views(moco), X, None),
     "byol": (two_views(byol), X, None),
     "vicreg": (two_views(vicreg), X, None),
     "barlow twins": (two_views(barlow_twins), X, None),

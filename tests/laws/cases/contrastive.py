@@ -16,8 +16,8 @@ def swept_views(std, temperature):
     return simclr.algorithm(simclr.with_head(encoder, 5, **sizes), sgd, augment.scale(std), temperature=temperature)
 
 
-def queued(decay):
-    return moco.algorithm(moco.with_head(encoder, 5, queue=20, **sizes), sgd, noise, decay=decay, splits=2)
+def queued(decay, splits=2):
+    return moco.algorithm(moco.with_head(encoder, 5, queue=20, **sizes), sgd, noise, decay=decay, splits=splits)
 
 
 def predicted(decay):
@@ -35,6 +35,7 @@ def decorrelated(redundancy):
 CASES = [
     Case("simclr", swept_views, (x, groups), {"std": [0.1, 0.3], "temperature": [0.5]}, batch_size=16),
     Case("moco", queued, (x, groups), {"decay": [0.5, 0.9]}, batch_size=16),
+    Case("moco-by-default", lambda: queued(0.9, splits=1), x, batch_size=16),
     Case("byol", predicted, x, {"decay": [0.5, 0.9]}, batch_size=16),
     Case("vicreg", regularized, x, {"variance": [10, 25]}, batch_size=16),
     Case("barlow-twins", decorrelated, x, {"redundancy": [0.005, 0.1]}, batch_size=16),
