@@ -419,3 +419,31 @@ def test_a_nan_run_raises_nothing_and_spoils_no_other():
     both = torch.func.vmap(losses)(torch.stack([X * math.nan, X]))
     assert all(values[0].isnan().all() for values in both)
     assert_close(fu.tree.take(both, 1), losses(X))
+
+
+def test_weights_that_do_not_sum_to_one_still_give_a_bound_and_logits_are_refused():
+    assert_close(em_bound(X, 0.3 * X.softmax(1)), X.logsumexp(1))
+    with pytest.raises(ValueError, match="`q` has some from"):
+        em_bound(X, X.log_softmax(1))
+
+
+@pytest.mark.parametrize("alpha_bar", [[1.5, 0.5], [0.5, -0.1]])
+def test_a_schedule_outside_the_unit_interval_is_refused(alpha_bar):
+    with pytest.raises(ValueError, match=r"`alpha_bar` must be in \[0, 1\]"):
+        fu.objectives.noise_prediction(lambda x, t: x, X, torch.zeros(len(X)).long(), tensor(alpha_bar), Y)
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        lambda net: fu.objectives.gradient_penalty(net, X, Y, torch.full((len(X),), 0.5)),
+        lambda net: fu.objectives.r1_penalty(net, X),
+        lambda net: fu.objectives.contraction(net, X),
+    ],
+)
+def test_slopes_of_a_net_that_couples_rows_are_refused(penalty):
+    norm = nn.BatchNorm1d(4, track_running_stats=False)
+    with pytest.raises(ValueError, match="couples the rows"):
+        penalty(lambda x: norm(x).tanh().sum(1))
+    norm = nn.BatchNorm1d(4).eval()
+    assert penalty(lambda x: norm(x).tanh().sum(1, keepdim=True)).shape == (len(X),)

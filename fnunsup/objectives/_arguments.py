@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import Scalar
+from fnunsup._numerics import Scalar, widen
 
 _SLACK = 1e-3  # for rounding, as after resizing an image
 
@@ -41,6 +41,19 @@ def bounds(x: Tensor) -> tuple[float, float] | None:
         return None
     low, high = _checks.plain(x.detach()).aminmax()
     return low.item(), high.item()
+
+
+def shares(name: str, x: Tensor) -> None:
+    if (span := bounds(x)) and (span[0] < 0 or span[1] > 1):
+        raise ValueError(f"`{name}` must be in [0, 1], but spans {span}")
+
+
+def distributions(name: str, x: Tensor) -> Tensor:
+    """`x`, scaled to sum to 1 along its last axis. Zeros stay zeros."""
+    unit_range(name, x, "a distribution", "of logits or logarithms, take a softmax")
+    x = widen(x)
+    totals = x.sum(-1, keepdim=True)
+    return x / totals.masked_fill(totals == 0, 1)
 
 
 def unit_range(name: str, x: Tensor, needed_by: str, remedy: str) -> None:

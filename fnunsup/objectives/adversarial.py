@@ -1,6 +1,7 @@
 """The losses of the GAN game, and the penalties on a critic's gradient."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import float_dtype, row_sums, safe_sqrt, widen
-from fnunsup.objectives import _arguments
+from fnunsup.objectives import _arguments, _coupling
 
 LOSSES = ("non_saturating", "minimax", "hinge", "wasserstein")
 
@@ -58,7 +59,7 @@ def gradient_penalty(
 ) -> Tensor:
     """(‖∇critic‖ − 1)² at mix·real + (1 − mix)·fake for each row (Gulrajani et al., 2017), to be minimised.
 
-    `mix` is uniform noise. The critic must score each row on its own, so it cannot use batch norm.
+    `mix` is uniform noise. A critic that couples rows, as batch norm does in training, is refused.
     """
     _arguments.matching(real=real, fake=fake)
     _arguments.tensors(mix=mix)
@@ -73,7 +74,7 @@ def gradient_penalty(
 def r1_penalty(critic: Callable[[Tensor], Tensor], real: Float[Tensor, "rows *features"]) -> Tensor:
     """½‖∇critic‖² at each real row (Mescheder et al., 2018), so that its weight is that paper's γ.
 
-    The critic must score each row on its own, so it cannot use batch norm.
+    A critic that couples rows, as batch norm does in training, is refused.
     """
     _arguments.tensors(real=real)
     return 0.5 * _squared_slopes(critic, real if real.is_floating_point() else widen(real))
@@ -83,6 +84,9 @@ def _squared_slopes(critic: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     def total_score(x: Tensor) -> Tensor:
         scores = critic(x)
         _arguments.per_row("critic", scores, len(x))  # a mean would shrink every slope
+        if scores.requires_grad:
+            pull_back = partial(torch.autograd.grad, scores, x, retain_graph=True, materialize_grads=True)
+            _coupling.check_slopes("critic", scores, pull_back)
         return scores.sum()
 
     return row_sums(widen(torch.func.grad(total_score)(x)).square())

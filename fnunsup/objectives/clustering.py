@@ -44,9 +44,14 @@ _labels = over_runs("nearest_center", _labels_all, _labels_shapes)
 def em_bound(log_joint: Float[Tensor, "rows k"], q: Float[Tensor, "rows k"]) -> Tensor:
     """Σ_z q(z)·(log p(x, z) − log q(z)) for each row, to be maximised.
 
-    `q` holds probabilities. The bound equals log p(x) when `q` is the posterior and is lower otherwise.
-    States with q = 0 add nothing, even where `log_joint` is −∞.
+    `q` holds probabilities, which are scaled to sum to 1. The bound equals log p(x) when `q` is the posterior and is
+    lower otherwise. States with q = 0 add nothing, even where `log_joint` is −∞.
     """
     _arguments.matching(log_joint=log_joint, q=q)
+    return expected_log_ratio(log_joint, _arguments.distributions("q", q))
+
+
+def expected_log_ratio(log_joint: Tensor, q: Tensor) -> Tensor:
+    """`em_bound`, for a `q` that is known to be a distribution."""
     q, unused = widen(q), q == 0
     return (q * (torch.where(unused, 0, widen(log_joint)) - torch.where(unused, 1, q).log())).sum(-1)

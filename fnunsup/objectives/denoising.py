@@ -32,6 +32,7 @@ def noise_prediction(
     _arguments.tensors(t=t, alpha_bar=alpha_bar)
     if alpha_bar.ndim != 1:
         raise ValueError(f"`alpha_bar` must hold one number for each time step, not {tuple(alpha_bar.shape)}")
+    _arguments.shares("alpha_bar", alpha_bar)
     if t.shape != x0.shape[:1] or t.is_floating_point():
         raise ValueError(f"`t` must hold one integer for each of {len(x0)} rows, not {t.dtype} {tuple(t.shape)}")
     # A negative index would count from the noisiest end without a word.
@@ -61,8 +62,7 @@ def flow_matching(
     _arguments.tensors(t=t)
     if t.shape != x0.shape[:1] or not t.is_floating_point():
         raise ValueError(f"`t` must hold one float for each of {len(x0)} rows, not {t.dtype} {tuple(t.shape)}")
-    if (times := _arguments.bounds(t)) and (times[0] < 0 or times[1] > 1):
-        raise ValueError(f"`t` must be in [0, 1], but spans {times}")
+    _arguments.shares("t", t)
     given_dtype = x0.dtype if x0.is_floating_point() else noise.dtype
     x0, noise = widen(x0), widen(noise)
     share = t.to(x0.dtype).reshape(-1, *[1] * (x0.ndim - 1))
@@ -85,9 +85,8 @@ def convert_prediction(prediction: Tensor, x_t: Tensor, alpha_bar: Scalar, *, so
     kept = torch.as_tensor(alpha_bar, dtype=torch.float64, device=x_t.device)
     if kept.shape not in ((), x_t.shape[:1]):
         raise ValueError(f"`alpha_bar` must be one number, or one for each of {len(x_t)} rows, not {tuple(kept.shape)}")
+    _arguments.shares("alpha_bar", kept)
     low, high = _arguments.bounds(kept) or (0.5, 0.5)
-    if low < 0 or high > 1:
-        raise ValueError(f"`alpha_bar` must be in [0, 1], but spans {low, high}")
     prediction, x_t = widen(prediction), widen(x_t)
     if source == target:
         return prediction

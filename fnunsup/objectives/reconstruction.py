@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, row_sums, widen
-from fnunsup.objectives import _arguments
+from fnunsup.objectives import _arguments, _coupling
 
 LOSSES = ("mse", "cross_entropy")
 
@@ -57,8 +57,8 @@ def contraction(
 ) -> Tensor:
     """The squared Frobenius norm of the Jacobian of `encode` at each row (Rifai et al., 2011).
 
-    The exact value takes a backward pass for each unit of the code, and needs an `encode` that treats rows
-    separately. With `noise` of the code's shape, of independent entries with mean 0 and variance 1, one pass
+    The exact value takes a backward pass for each unit of the code, and refuses an `encode` that couples
+    rows. With `noise` of the code's shape, of independent entries with mean 0 and variance 1, one pass
     gives the unbiased estimate ‖noiseᵀ·J‖². If rows are coupled, as by batch norm, the estimates' sum is
     unbiased for the Jacobian of the whole batch.
     """
@@ -72,5 +72,6 @@ def contraction(
     if noise is not None:
         _arguments.matching(code=code, noise=noise)
         return along(noise)
+    _coupling.check_slopes("encode", code, pull_back)
     units = torch.eye(code.shape[1:].numel(), dtype=code.dtype, device=code.device)
     return torch.func.vmap(along, chunk_size=32)(units.view(-1, *code.shape[1:])).sum(0)

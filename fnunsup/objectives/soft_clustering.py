@@ -7,7 +7,7 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.objectives import _arguments
-from fnunsup.objectives.clustering import em_bound
+from fnunsup.objectives.clustering import expected_log_ratio
 
 
 def student_assignments(
@@ -48,7 +48,10 @@ def cluster_kl(
     targets: Float[Tensor, "rows k"],
     alpha: Scalar = 1.0,
 ) -> Tensor:
-    """KL(targets ‖ q) for each row, to be minimised, with q from `student_assignments`."""
+    """KL(targets ‖ q) for each row, to be minimised, with q from `student_assignments`.
+
+    Each row of `targets` is scaled to sum to 1.
+    """
     log_q = student_assignments(centers, z, alpha)
     _arguments.matching(assignments=log_q, targets=targets)
-    return -em_bound(log_q, targets)
+    return -expected_log_ratio(log_q, _arguments.distributions("targets", targets))

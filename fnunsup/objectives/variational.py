@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _shards
 from fnunsup._numerics import Scalar, cast, row_sums, widen
-from fnunsup.objectives import _arguments
+from fnunsup.objectives import _arguments, _coupling
 
 Likelihood: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
 LIKELIHOODS = ("bernoulli", "gaussian", "categorical")
@@ -94,6 +94,7 @@ def free_bits_kl(
     """
     _arguments.one_number("floor", floor)
     _checks.within("floor", floor, 0)
+    _coupling.declare("free_bits")
     kl = kl_per_dimension(mean, log_variance)
     floor = cast(floor, kl)
     return row_sums(torch.where(_shards.gathered(kl.detach()).mean(0) < floor, floor, kl))

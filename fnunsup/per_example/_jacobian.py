@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
-from fnunsup._numerics import row_sums, widen
+from fnunsup._numerics import concatenated, row_sums, widen
 from fnunsup.per_example._graph import Factors, Unproven, factored_gradients, repair_cdist
 from fnunsup.random import Key
 from fnunsup.train.descent import Loss, checked_result
@@ -24,10 +24,10 @@ class General(NamedTuple):
     chunk: int
 
     def stacked(self) -> Leaves:
-        return tree.map(lambda *parts: torch.cat(parts), *self._chunks(lambda gradient: gradient))
+        return concatenated(self._chunks(lambda gradient: gradient), len(self.losses))
 
     def squared_norms(self) -> Tensor:
-        return torch.cat(list(self._chunks(squared_norm)))
+        return concatenated(self._chunks(squared_norm), len(self.losses))
 
     def weighted_sum(self, weights: Tensor) -> Leaves:
         return self.pull_back(weights.to(self.losses.dtype))[0]

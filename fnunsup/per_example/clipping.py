@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, random, tree
 from fnunsup._numerics import Scalar, cast, safe_sqrt
+from fnunsup.per_example._independence import check_rows_apart
 from fnunsup.per_example._jacobian import check_options, jacobian
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, Loss
@@ -14,6 +15,10 @@ from fnunsup.tree import Tree
 
 # The loss gets the step's key as it is, so the noise takes a stream that no loss will fold in by chance.
 _NOISE_STREAM = 0x3F84D5B5B5470917
+_UNBOUNDED = (
+    "one row moves the gradients of the others, and `clipped` cannot bound its effect; "
+    "clip the batch's gradient with fu.optim.clip_by_global_norm, or keep the rows apart, as layer norm does"
+)
 
 
 def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chunk: int = 16) -> Gradient:
@@ -21,6 +26,8 @@ def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chun
 
     It adds the metric "clipped", the share of rows whose norm was above `max_norm`. It gives no privacy
     guarantee: batches are not Poisson samples, and keys are not secret. See `gradients` for the options.
+
+    A loss that couples rows is refused, since `max_norm` would not bound the effect of one.
     """
     _checks.within("max_norm", max_norm, 0, open_low=True)
     _checks.within("noise", noise, 0)
@@ -28,11 +35,19 @@ def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chun
     if not isinstance(max_norm * noise, Tensor) and max_norm * noise == torch.inf:
         raise ValueError("`noise` is in units of `max_norm`, so both must be finite; lower `max_norm` or drop `noise`")
 
+    passed = None  # the last loss that was checked
+
     def gradient(loss: Loss, params: Tree, key: Key, batch: Tree) -> tuple[Tree, tuple[Any, ...]]:
+        nonlocal passed
         leaves, replaced = tree.edit(params)
-        slopes, (losses, info, *rest) = jacobian(
-            lambda leaves, key, batch: loss(replaced(leaves), key, batch), leaves, key, batch, method, chunk
-        )
+
+        def of_leaves(leaves: Tree, key: Key, batch: Tree) -> tuple[Any, ...]:
+            return loss(replaced(leaves), key, batch)
+
+        slopes, (losses, info, *rest) = jacobian(of_leaves, leaves, key, batch, method, chunk)
+        if loss is not passed and _checks.readable() and _is_early(loss):
+            check_rows_apart(of_leaves, leaves, key, batch, _UNBOUNDED)
+            passed = loss
         if "clipped" in info:
             raise ValueError("the info of `loss` has an entry 'clipped', which `clipped` adds itself; rename it")
         excess = safe_sqrt(slopes.squared_norms()) / max_norm
@@ -43,6 +58,11 @@ def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chun
 
     gradient.description = _describe.call("clipped", max_norm, noise=noise)  # type: ignore[attr-defined]
     return gradient
+
+
+def _is_early(loss: Loss) -> bool:
+    """The loss of a step of `descend` has its `count`. The second is checked too, since a weight may rise from 0."""
+    return not hasattr(loss, "count") or _checks.anywhere(loss.count < 2)
 
 
 def _spread(noise: Scalar, max_norm: Scalar) -> Scalar:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random, tree
-from fnunsup._numerics import Scalar, safe_sqrt, widen
+from fnunsup._numerics import Scalar, concatenated, safe_sqrt, widen
 from fnunsup.data import as_tensors
-from fnunsup.per_example._jacobian import Dense, General, jacobian, squared_norm
+from fnunsup.data._features import in_fitted_order
+from fnunsup.per_example._independence import check_rows_apart
+from fnunsup.per_example._jacobian import Dense, General, Leaves, jacobian, squared_norm
 from fnunsup.random import Key
 from fnunsup.train.descent import Loss, trained_leaves
 from fnunsup.train.step import on_device_of
@@ -42,7 +44,7 @@ def gradients(
     >>> gradients(loss, torch.tensor(3.0), random.key(0), torch.tensor([1.0, 2.0])).tolist()
     [6.0, 12.0]
     """
-    slopes = _jacobian(loss, params, key, as_tensors(batch, "batch"), wrt, method, chunk)
+    slopes = _jacobian(loss, params, key, _rows(batch, params), wrt, method, chunk)
     zeros = tree.map(lambda x: x.new_zeros(()).expand(len(slopes.losses), *x.shape), params)
     return tree.replace(zeros, slopes.stacked())
 
@@ -51,7 +53,7 @@ def norms(
     loss: Loss, params: Tree, key: Key, batch: Tree, *, wrt: Paths = None, method: str = "auto", chunk: int = 16
 ) -> Tensor:
     """The Euclidean norm of each row's gradient, over all trained leaves. See `gradients` for the options."""
-    slopes = _jacobian(loss, params, key, as_tensors(batch, "batch"), wrt, method, chunk)
+    slopes = _jacobian(loss, params, key, _rows(batch, params), wrt, method, chunk)
     return safe_sqrt(slopes.squared_norms()).to(widen(slopes.losses).dtype)
 
 
@@ -60,13 +62,15 @@ def noise_scale(
 ) -> NoiseScale:
     """tr Σ / ‖G‖² (McCandlish et al., 2018): the batch size at which a gradient has as much noise as signal.
 
-    Both parts are float64, and unbiased if the rows' gradients are independent draws. With too few rows to
-    tell the signal from zero, its estimate can be negative, and the scale is then infinite.
+    Both parts are float64, and unbiased if the rows are independent draws. With too few rows to tell the signal
+    from zero, its estimate can be negative, and the scale is then infinite. A loss that couples rows is refused.
     """
-    batch = as_tensors(batch, "batch")
+    batch = _rows(batch, params)
     if (rows := tree.rows(batch)) < 2:
         raise ValueError("`batch` has one row, which has no variance; pass at least two")
     slopes = _jacobian(loss, params, key, batch, wrt, method, chunk)
+    consequence = "their gradients are not independent, as `noise_scale` needs; compare those of whole batches"
+    check_rows_apart(*_of_trained(loss, params, wrt), on_device_of(key, batch), batch, consequence)
     squares = slopes.squared_norms()
     square_of_mean = squared_norm(slopes.weighted_sum(torch.full_like(squares, 1 / rows)))
     variance = (squares.mean() - square_of_mean).clamp(min=0) * (rows / (rows - 1))
@@ -101,7 +105,7 @@ def self_influence(
         raise ValueError(f"`rates` must list one learning rate for each of the {len(checkpoints)} checkpoints")
     for rate in rates:
         _checks.within("rates", rate, 0)
-    data = as_tensors(data)
+    data = _rows(data, checkpoints[0], "data")
     rows = tree.rows(data)
     size = min(_checks.count("batch_size", batch_size), rows)
 
@@ -112,19 +116,21 @@ def self_influence(
         return slopes.squared_norms()[start - first :]
 
     terms = [
-        rate * torch.cat([scores(params, own_key, start) for start in range(0, rows, size)])
+        rate * concatenated((scores(params, own_key, start) for start in range(0, rows, size)), rows)
         for params, rate, own_key in zip(checkpoints, rates, random.split(key, len(checkpoints)), strict=True)
     ]
     return torch.stack(terms).sum(0)
 
 
+def _rows(data: Tree, params: Tree, name: str = "batch") -> Tree:
+    return as_tensors(in_fitted_order(data, params, name), name)
+
+
 def _jacobian(loss: Loss, params: Tree, key: Key, batch: Tree, wrt: Paths, method: str, chunk: int) -> General | Dense:
+    return jacobian(*_of_trained(loss, params, wrt), on_device_of(key, batch), batch, method, chunk)[0]
+
+
+def _of_trained(loss: Loss, params: Tree, wrt: Paths) -> tuple[Loss, Leaves]:
+    """The loss as a function of the trained leaves, and those leaves."""
     leaves, replaced = tree.edit(params)
-    return jacobian(
-        lambda trained, key, batch: loss(replaced(trained), key, batch),
-        trained_leaves(leaves, wrt),
-        on_device_of(key, batch),
-        batch,
-        method,
-        chunk,
-    )[0]
+    return lambda trained, key, batch: loss(replaced(trained), key, batch), trained_leaves(leaves, wrt)

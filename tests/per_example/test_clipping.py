@@ -6,7 +6,8 @@ import torch
 
 import fnunsup as fu
 from fnunsup import per_example
-from tests.helpers import assert_close, assert_equal
+from fnunsup.models import simclr, vae
+from tests.helpers import assert_close, assert_equal, normal
 from tests.per_example.losses import KEY
 
 METHODS = pytest.mark.parametrize("method", ["dense", "general"])
@@ -101,3 +102,48 @@ def test_the_record_names_the_settings():
 def test_bad_settings_are_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         per_example.clipped(**{"max_norm": 1, **options})
+
+
+CLIPPED, SGD, ROWS = per_example.clipped(1.0), fu.optim.sgd(0.1), normal(0, 12, 4)
+
+
+def reconstructing(*layers, before=lambda x: x):
+    net = fu.nn.sequential(*layers)
+
+    def loss(params, key, x):
+        output, new = fu.nn.forward(net, params, before(x), key)
+        return (output - x).square().sum(1), {}, new
+
+    return fu.descend(loss, lambda key, x: net.init(key), SGD, gradient=CLIPPED)
+
+
+COUPLED = {
+    "negatives": lambda: simclr.algorithm(
+        simclr.Model(fu.nn.linear(4, 4), fu.nn.linear(4, 4)), SGD, fu.data.augment.jitter(0.1), gradient=CLIPPED
+    ),
+    "batch norm": lambda: reconstructing(fu.nn.batch_norm(4)),
+    "behind zeros": lambda: reconstructing(fu.nn.batch_norm(4), *[fu.nn.net.zeroed(fu.nn.linear(4, 4))] * 2),
+    "mixed inputs": lambda: reconstructing(fu.nn.linear(4, 4), before=lambda x: x + x.roll(6, 0)),
+    "free bits": lambda: vae.algorithm(vae.mlp(4, [], 2, likelihood="gaussian"), SGD, free_bits=9, gradient=CLIPPED),
+}
+
+
+@pytest.mark.parametrize("make", COUPLED.values(), ids=COUPLED)
+def test_a_loss_that_couples_rows_is_refused_before_training(make):
+    with pytest.raises(ValueError, match=r"couples the rows.*clip_by_global_norm"):
+        fu.sweep(make, ROWS, seeds=2, steps=1, compile=True, progress=False)
+
+
+def test_one_row_moves_the_step_of_an_accepted_loss_by_at_most_twice_the_limit():
+    convolution = fu.nn.unflatten(2, 2), fu.nn.conv1d(2, 2, 1), fu.nn.flatten
+    algorithm = reconstructing(*convolution, fu.nn.dropout(0.2), fu.nn.spectral_norm(fu.nn.linear(4, 4)))
+    state, odd = algorithm.init(KEY, ROWS), torch.cat([ROWS[:-1], 1e4 * ROWS[-1:]])
+    first, second = (
+        torch.cat([*map(torch.flatten, fu.tree.leaves(algorithm.step(KEY, state, x)[0].params))]) for x in (ROWS, odd)
+    )
+    assert 0 < (first - second).norm() <= 0.1 * 2 / 12
+
+
+def test_the_noise_scale_refuses_coupled_rows_too():
+    with pytest.raises(ValueError, match=r"couples the rows.*`noise_scale`"):
+        per_example.noise_scale(lambda w, key, x: linear(w, key, x - x.mean(0)), torch.ones(4, 1), KEY, ROWS)

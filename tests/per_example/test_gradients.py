@@ -17,21 +17,33 @@ from tests.per_example.losses import ALONG, APART, KEY, NOT_PROVEN, PARAMS, N, X
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
 
 
-def results(loss, params, x, max_norm, **options):
+def results(loss, params, x, max_norm, clip=True, **options):
     return (
         per_example.gradients(loss, params, KEY, x, **options),
         per_example.norms(loss, params, KEY, x, **options),
-        per_example.clipped(max_norm, **options)(loss, params, KEY, x)[0],
+        *(per_example.clipped(max_norm, **options)(loss, params, KEY, x)[:1] if clip else ()),
     )
+
+
+def couples_rows(loss, params, x):
+    """By brute force: some change of one row moves the loss of another."""
+    usual, own = loss(params, KEY, x)[0], torch.eye(len(x), dtype=torch.bool)
+    changed = [(i, x.where(~own[i].view(-1, *[1] * (x.ndim - 1)), other)) for i in range(len(x)) for other in x]
+    return any(((loss(params, KEY, rows)[0] - usual).abs() > 1e-9)[~own[i]].any() for i, rows in changed)
 
 
 def check(loss, params=PARAMS, x=X, **options):
     wanted = looped(loss, params, KEY, x)
     norms = flat(wanted).norm(dim=1)
     max_norm = float(norms.mean()) + 1e-3
-    assert_close(
-        results(loss, params, x, max_norm, **options), (wanted, norms, clipped_mean(wanted, max_norm)), **EXACT
-    )
+    assert_close(results(loss, params, x, max_norm, clip=False, **options), (wanted, norms), **EXACT)
+    clipped = per_example.clipped(max_norm, **options)
+    moved = fu.tree.map(lambda p: (p.detach() + 0.1).requires_grad_(), params)
+    if couples_rows(loss, moved, x):
+        with pytest.raises(ValueError, match="`loss` couples the rows"):
+            clipped(loss, params, KEY, x)
+    else:
+        assert_close(clipped(loss, params, KEY, x)[0], clipped_mean(wanted, max_norm), **EXACT)
 
 
 def check_refused_but_right(loss, params=PARAMS):
@@ -92,11 +104,13 @@ def test_coupling_that_is_invisible_at_the_start_is_still_found():
 @pytest.mark.parametrize("name", ["tied by F.linear", "3-D input", "batch norm by hand", "cdist"])
 def test_under_vmap_and_tracing(name):
     loss, method = as_loss({**APART, **NOT_PROVEN}[name]), "dense" if name in APART else "auto"
-    batched = torch.func.vmap(lambda params, limit: results(loss, params, X, limit, method=method, chunk=3))
+    clip = name != "batch norm by hand"
+    batched = torch.func.vmap(lambda params, limit: results(loss, params, X, limit, clip, method=method, chunk=3))
     runs, limits = [fu.tree.map(lambda p, i=i: p * (0.3 + i / 4), PARAMS) for i in range(N)], torch.arange(1.0, N + 1)
     arguments = fu.tree.stack(runs), limits
     each = [looped(loss, params, KEY, X) for params in runs]
     wanted = fu.tree.stack([(g, flat(g).norm(dim=1), clipped_mean(g, c)) for g, c in zip(each, limits, strict=True)])
+    wanted = wanted if clip else wanted[:2]
     assert_close(batched(*arguments), wanted, **EXACT)
     graph, constants, rebuild = trace(batched, *fu.tree.map(torch.ones_like, arguments))
     assert_close(rebuild(graph(*constants, *fu.tree.leaves(arguments))), wanted, **EXACT)
@@ -125,7 +139,7 @@ def test_a_gradient_penalty():
         def critic(x):
             return ((x @ params["w"] + params["b"]).tanh() @ params["v"]).sum(1)
 
-        return critic(x) + fu.objectives.gradient_penalty(critic, x, x.flip(0), fu.random.uniform(key, N)), {}
+        return critic(x) + fu.objectives.gradient_penalty(critic, x, x.sin(), fu.random.uniform(key, N)), {}
 
     check(loss)
 

@@ -12,12 +12,12 @@ def dense(max_norm, noise):
     return vae.algorithm(vae.mlp(4, [], 2), fu.optim.sgd(0.1), gradient=gradient)
 
 
-def coupled(max_norm):
-    net = fu.nn.linear(4, 3)
+def general(max_norm):
+    net = fu.nn.linear(4, 4)
 
     def loss(params, key, x):
-        views = net.apply(params, x + fu.random.normal(key, (2, *x.shape)))
-        return fu.objectives.nt_xent(*views, 0.5), {}
+        errors = net.apply(params, x + fu.random.normal(key, x.shape)) - x
+        return errors.square().sum(1) + params["weight"].square().sum(), {}
 
     gradient = per_example.clipped(max_norm, chunk=5)
     return fu.descend(loss, lambda key, x: net.init(key), fu.optim.sgd(0.1), gradient=gradient)
@@ -25,5 +25,5 @@ def coupled(max_norm):
 
 CASES = [
     Case("clipped-dense", dense, x.sigmoid(), {"max_norm": [0.5, 2], "noise": [0.3]}, batch_size=12),
-    Case("clipped-coupled", coupled, x, {"max_norm": [0.1, 1]}, batch_size=8),
+    Case("clipped-general", general, x, {"max_norm": [0.1, 1]}, batch_size=8),
 ]
