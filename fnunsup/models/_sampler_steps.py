@@ -18,6 +18,9 @@ Steps: TypeAlias = int | Sequence[int] | None
 # A schedule that ends below the first ᾱ is entered at the second to predict noise. The linear one ends at 4e-5.
 _NO_SIGNAL, _ENOUGH_SIGNAL = 1e-5, 1e-3
 _MOST_SIGNAL = 0.02  # above this ᾱ, pure noise is a poor stand-in for x_t
+# The estimate of the data levels off as the noise falls, so a line through the last two overshoots a long stride.
+# In log SNR: beyond the first, the reach is at most that of even strides, and beyond the second it is 0.
+_LONG_STRIDE, _LONGEST_STRIDE = 1.8, 4.0
 
 
 def chosen_times(schedule: Tensor, steps: Steps, default: int | None, power: float = 1) -> list[int]:
@@ -57,4 +60,6 @@ def reaches(kept: Tensor) -> Tensor:
     """Half of each step after the first, over the step before it, in log SNR: how far to extrapolate."""
     strides = kept.logit().diff()
     # A stride of no or infinite length gives no slope, so the step after it is first-order.
-    return (strides[1:] / strides[:-1] / 2).nan_to_num(0, 0, 0)
+    reach = (strides[1:] / strides[:-1] / 2).nan_to_num(0, 0, 0)
+    reach = torch.where(strides[1:] > _LONG_STRIDE, reach.clamp(max=0.5), reach)
+    return torch.where(strides[1:] > _LONGEST_STRIDE, 0, reach)

@@ -71,12 +71,13 @@ def dpm_solver(
 ) -> Tensor:
     """DPM-Solver++(2M) (Lu et al., 2022), by default in 25 steps: DDIM made second-order at no extra call.
 
-    It extrapolates the last two estimates of the data to the middle of each step in log SNR. Its
-    times crowd near 0, where even ones would be too far apart in log SNR for that.
+    It extrapolates the last two estimates of the data to the middle of each step in log SNR, and less far or not
+    at all on a step so long that it would overshoot. Its times crowd near 0, where even ones are too far apart
+    for that. Fewer than ten crowd less, since they cannot spare a call.
     """
-    return _walk(
-        denoise, schedule, key, start, target, chosen_times(schedule, steps, 25, power=2), clip, extrapolate=True
-    )
+    few = not isinstance(steps, Sequence | None) and _checks.count("steps", steps) < 10
+    times = chosen_times(schedule, steps, 25, power=1.5 if few else 2)
+    return _walk(denoise, schedule, key, start, target, times, clip, extrapolate=True)
 
 
 def euler(velocity: Denoise, key: Key, start: Start, *, steps: int = 50, clip: Clip = None) -> Tensor:

@@ -95,6 +95,22 @@ def test_the_default_steps_move_no_quantile_far(sampler, name):
     assert (mixture.cdf(x, axis) - mixture.cdf(start, axis, schedule[-1])).abs().max() < NOISE_LEVEL / 3
 
 
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("deviation", [0.01, 0.05, 0.3])
+def test_dpm_solver_in_few_steps_does_not_overshoot_and_keeps_up_with_ddim(name, deviation):
+    schedule, mixture = SCHEDULES[name], LINE._replace(deviations=torch.full((2,), deviation).double())
+    start, axis = torch.special.ndtri((torch.arange(100).double() + 0.5) / 100)[:, None], torch.ones(1).double()
+    points = torch.linspace(-3, 3, 6001).double()[:, None]
+    exact = points[torch.searchsorted(mixture.cdf(points, axis), mixture.cdf(start, axis, schedule[-1]))]
+    for steps in 3, 4, 5, 7, 10:
+        x, first_order = (
+            sampler(mixture.denoiser(schedule, "v"), schedule, KEY, start, target="v", steps=steps)
+            for sampler in (samplers.dpm_solver, samplers.ddim)
+        )
+        assert x.max() - x.min() < 1.04 * (exact.max() - exact.min())
+        assert (x - exact).abs().mean() < 1.15 * (first_order - exact).abs().mean()
+
+
 def test_too_few_steps_fail_that_measure():
     assert (
         PLANE.distance(samplers.ddim(PLANE.denoiser(COSINE, "v"), COSINE, KEY, (ROWS, 2), target="v", steps=6)) > 0.07
