@@ -1,4 +1,7 @@
-"""Data of any shape at mean 0 and variance 1 in each feature or channel, which is what a noise schedule assumes."""
+"""Data of any shape at mean 0 and variance 1 in each feature or channel, which is what a noise schedule assumes.
+
+A nearly constant one gets less variance, since its own deviation would turn its rare changes into huge values.
+"""
 
 from functools import reduce
 from typing import NamedTuple
@@ -6,11 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup._numerics import centered_blocks, row_blocks, running_sum
+from fnunsup._numerics import centered_blocks, lower_median, row_blocks, running_sum
+
+_REACH = 8  # the most standard units that a nearly constant feature spans
+_RESTING = 0.9  # the share of its values that such a feature has at one end of its range
+_FEWEST_PIXELS, _MOST_LEVELS = 16, 256
 
 
 class Units(NamedTuple):
-    """Of the training rows, in float64, for each index of axis 1. A constant one has `scale` 0."""
+    """Of the training rows, in float64, for each index of axis 1."""
 
     mean: Tensor
     scale: Tensor
@@ -25,7 +32,13 @@ def fit(x: Tensor) -> Units:
     # Sums about the least value are exact for a constant feature.
     mean = low + running_sum(block.sum(axes, keepdim=True)[0] for block in centered_blocks(x, low)) / count
     squares = running_sum(block.square().sum(axes, keepdim=True)[0] for block in centered_blocks(x, mean))
-    return Units(mean, (squares / count).sqrt(), low, high)
+    ends = torch.stack([low, high])[:, None]
+    at_ends = running_sum(
+        (block == ends).sum([axis + 1 for axis in axes], keepdim=True)[:, 0] for block in row_blocks(x)
+    )
+    own_range = torch.where(at_ends.amax(0) >= _RESTING * count, high - low, 0)
+    least_scale = own_range.maximum(_range_of_pixels(low, high, graded=at_ends.sum(0) < count)) / _REACH
+    return Units(mean, (squares / count).sqrt().maximum(least_scale), low, high)
 
 
 def standardized(units: Units, x: Tensor) -> Tensor:
@@ -35,4 +48,18 @@ def standardized(units: Units, x: Tensor) -> Tensor:
 
 def restored(units: Units, z: Tensor) -> Tensor:
     """`z` in the units of the data, as float64."""
-    return z.double() * units.scale + units.mean
+    return z.double() * torch.where(units.low == units.high, 0, units.scale) + units.mean
+
+
+def _range_of_pixels(low: Tensor, high: Tensor, graded: Tensor) -> Tensor:
+    """The range that the features share if they are pixels, and else 0. In new rows a pixel may cover all of it.
+
+    Most pixels have about the same ends and shades between them, which the flags of a table lack. The others
+    rest on one of those ends, and change by a shade at least, if at all.
+    """
+    black, white = lower_median(low, 0), lower_median(high, 0)
+    span = white - black
+    typical = (graded & ((low - black).abs().maximum((high - white).abs()) <= span / 8)).sum()
+    is_image = (typical >= _FEWEST_PIXELS) & (2 * typical > len(low))
+    in_shades = (low == high) | ((high - low) * _MOST_LEVELS >= span)
+    return torch.where(is_image & ((low == black) | (high == white)) & in_shades, span, 0)

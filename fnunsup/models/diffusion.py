@@ -16,6 +16,7 @@ from torch import Tensor
 from fnunsup import _checks, objectives, optim, random
 from fnunsup._numerics import Scalar
 from fnunsup.data import as_tensors
+from fnunsup.data._features import in_fitted_order
 from fnunsup.models import _conditioning, _denoisers, _standard_units
 from fnunsup.models._algorithms import with_average, with_check
 from fnunsup.models._denoisers import Buffers, Model, Params, context_size, init, mlp, unet
@@ -60,7 +61,7 @@ def loss(
 
 def evaluate(model: Model, params: Params, key: Key, data: Tree) -> Info:
     """The unweighted loss of each row at a random time, with the averaged weights in inference mode."""
-    data = as_tensors(data, "held_out")
+    data = as_tensors(in_fitted_order(data, params, "data"), "held_out")
     key = on_device_of(key, _denoisers.examples(model, data, "held_out"))
     return {"loss": _losses(model, params, _denoisers.weights(params, averaged=True), data, key)[0]}
 
@@ -130,5 +131,7 @@ def _losses(
     losses = objectives.noise_prediction(predict, x, t, schedule, noise, target=model.target)
     if min_snr is not None:
         snr = schedule[t] / (1 - schedule[t])
-        losses = losses * objectives.min_snr_weight(snr, min_snr, target=model.target).to(x.dtype)
+        # Sampling starts where there is no signal, so that time must not go without weight.
+        weights = torch.where(snr == 0, 1, objectives.min_snr_weight(snr, min_snr, target=model.target))
+        losses = losses * weights.to(x.dtype)
     return losses, net

@@ -87,6 +87,36 @@ def test_the_loss_of_a_net_that_gives_zero_is_its_mean_weight(target, power):
     assert diffusion.evaluate(model, params, KEY, rows)["loss"].mean().item() == pytest.approx(2, rel=0.03)
 
 
+@pytest.mark.parametrize("target", ["v", "x0"])
+def test_min_snr_trains_the_time_without_signal(target):
+    model = diffusion.mlp(2, [4], schedule=torch.tensor([0.5, 0.0]), target=target)
+    params = diffusion.init(model, KEY, X)
+    weights = diffusion.loss(model, params, KEY, X, min_snr=0.1)[0] / diffusion.loss(model, params, KEY, X)[0]
+    assert weights.max().item() == 1 and (weights == 1).float().mean().item() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("units", [lambda x: x, lambda x: (255 * x).byte(), lambda x: 1 - 2 * x])
+def test_nearly_constant_pixels_are_not_magnified_even_in_new_rows(units):
+    x = fu.data.digits().x
+    params = diffusion.init(diffusion.mlp(64, [4]), KEY, units(x[:500]))
+    z = diffusion.standardize(params, units(torch.cat([x, torch.ones(1, 64)])))
+    assert z.abs().max() <= 8
+    busy = x[:500].std(0) > 0.2
+    assert_close(z[:500, busy].std(0, correction=0), torch.ones(int(busy.sum())))
+    assert_close(diffusion.restore(params, z[:500]), units(x[:500]).float(), atol=1e-4)
+    assert (diffusion.restore(params, z[-1:])[0, 0] == units(x)[0, 0]).all()  # a pixel that was constant
+
+
+@pytest.mark.parametrize("others", [normal(0, 1000, 30), (normal(0, 1000, 30) > 0).float(), fu.data.digits().x[:1000]])
+def test_columns_in_small_units_keep_their_own(others):
+    noise = normal(1, 1000)
+    small = 1e-4 * torch.stack([noise, (2 * noise).exp(), (noise > 2.5).float()], 1)
+    x = torch.cat([small, others], 1)
+    z = diffusion.standardize(diffusion.init(diffusion.mlp(x.shape[1], [4]), KEY, x), x)
+    assert_close(z[:, :2].std(0, correction=0), torch.ones(2))
+    assert (z[:, 2].max() - z[:, 2].min()).item() == pytest.approx(8)  # a rare flag
+
+
 def test_units_offsets_and_constant_columns_change_nothing():
     model, data = diffusion.mlp(3, [8]), torch.cat([X.double(), torch.zeros(2000, 1)], 1)
     scale, offset = torch.tensor([1e-6, 50, 1]).double(), torch.tensor([0, 1e4, 0.1]).double()
