@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fnunsup import _checks, nn, objectives, random
+from fnunsup import _checks, _columns, nn, objectives, random
 from fnunsup.data.arrays import as_array
 from fnunsup.models._inputs import blockwise, check_unit_range, rows_at_once, scaled_floats
 from fnunsup.nn.net import Layer
@@ -66,6 +66,7 @@ def init(model: Model, key: Key) -> Params:
     return Params(model.encoder.init(encoder_key), model.decoder.init(decoder_key))
 
 
+@_columns.matched("params", "x")
 def encode(model: Model, params: Params, x: Any) -> Tensor:
     """The code of each row."""
     return blockwise(lambda x: model.encoder.apply(params.encoder, scaled_floats(model, x)), as_array(x, "x"))
@@ -78,11 +79,13 @@ def decode(model: Model, params: Params, z: Any) -> Tensor:
     return blockwise(lambda z: _mean(model, model.decoder.apply(params.decoder, z)), z, rows=rows)
 
 
+@_columns.matched("params", "x")
 def reconstruct(model: Model, params: Params, x: Any) -> Tensor:
     """`decode` of `encode`."""
     return blockwise(lambda x: _mean(model, round_trip(model, params, scaled_floats(model, x))), as_array(x, "x"))
 
 
+@_columns.matched("params", "x")
 def error(model: Model, params: Params, x: Any) -> Tensor:
     """The reconstruction error of each row, as a mean over its features."""
 

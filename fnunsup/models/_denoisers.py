@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, nn, optim, tree
+from fnunsup import _checks, _columns, nn, optim, tree
 from fnunsup._numerics import float_dtype
 from fnunsup.data import as_tensors
+from fnunsup.data._features import feature_names
 from fnunsup.models import _conditioning, _mirrors, _standard_units, noise_schedules
 from fnunsup.models._standard_units import Units
 from fnunsup.objectives.denoising import TARGETS
@@ -86,7 +87,9 @@ def init(model: Model, key: Key, data: Tree) -> Params:
     units = _standard_units.fit(examples(model, as_tensors(data), "data"))
     key = on_device_of(key, units)
     net, zero = model.net.init(key), torch.zeros((), dtype=torch.int64, device=key.device)
-    return Params(net, optim.start_average(net), Buffers(units, zero, zero.clone()))
+    return _columns.named(
+        Params(net, optim.start_average(net), Buffers(units, zero, zero.clone())), feature_names(data)
+    )
 
 
 def context_size(classes: int = 0, condition_size: int = 0) -> int:

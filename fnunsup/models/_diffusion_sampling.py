@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import Scalar
 from fnunsup.data import as_tensors
 from fnunsup.models import _conditioning, _denoisers, _standard_units, samplers
@@ -18,6 +18,7 @@ _SAMPLERS: dict[str, Any] = {"dpm_solver": samplers.dpm_solver, "ddim": samplers
 _FLOW_SAMPLERS: dict[str, Any] = {"midpoint": samplers.midpoint, "euler": samplers.euler}
 
 
+@_columns.matched("params", "x")
 def standardize(params: Params, x: Any) -> Tensor:
     """Data in the standard units in which `denoiser` works."""
     return _standard_units.standardized(params.buffers.units, as_tensors(x, "x")).to(_denoisers.dtype(params))

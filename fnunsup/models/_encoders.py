@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from fnunsup import _checks, nn, random
+from fnunsup import _checks, _columns, nn, random
 from fnunsup.data.arrays import as_array
 from fnunsup.models._inputs import blockwise, scaled
 from fnunsup.random import Key
@@ -72,6 +72,7 @@ def init(model: Networks, key: Key) -> Params:
     return Params(model.encoder.init(encoder_key), model.head.init(head_key))
 
 
+@_columns.matched("params", "x")
 def encode(model: Networks, params: Tree, x: Any) -> Tensor:
     """The encoder's features of `x`, without augmentation or head, in inference mode."""
     return blockwise(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import value_range
+from fnunsup._numerics import concatenated, value_range
 from fnunsup.data.augment import Augmentation
 from fnunsup.data.augment.combining import check
 from fnunsup.objectives._arguments import unit_range
@@ -56,8 +56,8 @@ def blockwise(fn: Callable[..., Tensor], x: Tensor, *others: Tensor | None, rows
     """`fn(x, *others)`, for `rows` rows at a time or as many as suit their size. None is passed on as it is."""
     rows = rows or rows_at_once(x.shape[1:].numel())
     blocks = [slice(start, start + rows) for start in range(0, len(x), rows)]
-    results = [fn(x[block], *(None if other is None else other[block] for other in others)) for block in blocks]
-    return torch.cat(results) if len(results) > 1 else results[0]
+    results = (fn(x[block], *(None if other is None else other[block] for other in others)) for block in blocks)
+    return concatenated(results, len(x)) if len(blocks) > 1 else next(results)
 
 
 def rows_at_once(values_per_row: int) -> int:

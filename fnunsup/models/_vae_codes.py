@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, objectives, random
+from fnunsup import _checks, _columns, objectives, random
 from fnunsup._numerics import cast
 from fnunsup.data import as_tensors
 from fnunsup.models import _conditioning
@@ -27,6 +28,7 @@ class Usage(NamedTuple):
     active: Tensor  # the number of dimensions whose variance is above the threshold
 
 
+@_columns.matched("params", "x")
 def encode(model: Model, params: Params, x: Any, condition: Any = None) -> tuple[Tensor, Tensor]:
     """The mean and log-variance of q(z|x)."""
     return posterior(model, params, *_rows(model, x, condition, "x"))
@@ -58,6 +60,7 @@ def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None
     return output + cast(model.std, output) * random.normal(draw_key, output.shape, dtype=output.dtype)
 
 
+@_columns.matched("params", "start", "end")
 def interpolate(
     model: Model, params: Params, start: Any, end: Any, condition: Any = None, *, steps: int = 10
 ) -> Tensor:
@@ -69,6 +72,7 @@ def interpolate(
     return _decode_paths(model, params, first.lerp(last, shares[:, None]), vector)
 
 
+@_columns.matched("params", "x")
 def traverse(
     model: Model,
     params: Params,
@@ -101,6 +105,7 @@ def usage_of(mean: Tensor, log_variance: Tensor, threshold: float = 0.01) -> Usa
     return Usage(kl, variance, (variance > threshold).sum())
 
 
+@_columns.matched("params", "x")
 def log_prob(
     model: Model, params: Params, key: Key, x: Any, condition: Any = None, *, samples: int = 1000, chunk: int = 2048
 ) -> Tensor:
@@ -129,7 +134,7 @@ def log_prob(
     def log_totals(x: Tensor, vector: Tensor | None, row_numbers: Tensor) -> Tensor:
         code, firsts = posterior(model, params, x, vector), samples * row_numbers[:, None]
         stretches = torch.arange(samples, device=x.device).split(chunk)
-        return torch.stack([log_total(x, vector, code, firsts + stretch) for stretch in stretches]).logsumexp(0)
+        return reduce(torch.logaddexp, (log_total(x, vector, code, firsts + stretch) for stretch in stretches))
 
     totals = blockwise(log_totals, x, vector, torch.arange(len(x), device=x.device), rows=max(1, chunk // samples))
     return totals - math.log(samples)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fnunsup import _checks, objectives, random
 from fnunsup._numerics import Scalar, cast, row_blocks, value_range, widen
+from fnunsup.data._features import in_fitted_order
 from fnunsup.data.augment import Augmentation
 from fnunsup.models import _conditioning
 from fnunsup.models._inputs import (
@@ -34,7 +35,7 @@ def loss(
     augment: Augmentation | None = None,
 ) -> tuple[Tensor, Info, Params]:
     """The training loss of each row, its parts, and the networks' new state. The options are `algorithm`'s."""
-    x, vector = _conditioning.split(model, batch)
+    x, vector = _conditioning.split(model, in_fitted_order(batch, params, "batch"))
     noise_key, encoder_key, decoder_key, augment_key = random.split(on_device_of(key, x), 4)
     x = augmented(augment, augment_key, scaled(model, x))
     x = widen(x) if x.dtype == torch.bool else x

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fnunsup import _checks, nn, objectives, optim, random
+from fnunsup import _checks, _columns, nn, objectives, optim, random
 from fnunsup._numerics import Scalar, cast
 from fnunsup.data.arrays import as_array
 from fnunsup.data.augment import Augmentation
@@ -72,6 +72,7 @@ def loss(
     return losses, {"error": errors, **info}, Params(encoder, decoder)
 
 
+@_columns.matched("params", "data")
 def evaluate(
     model: Model, params: Params, key: Key, data: Any, *, corrupt: Augmentation | None = None, **penalties: Any
 ) -> Info:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _describe, nn, optim, random, tree
+from fnunsup import _checks, _columns, _describe, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast, sum_by, widen
 from fnunsup.data import as_tensors
+from fnunsup.data._features import in_fitted_order
 from fnunsup.data.arrays import as_array
 from fnunsup.data.augment import Augmentation
 from fnunsup.models._encoders import ROWS_AT_ONCE, check_model, checked_encoder, on_features
@@ -61,13 +62,20 @@ def with_head(
 
 
 def init(model: Model, key: Key, encoder: Tree = None) -> Params:
-    """A fresh head, on the pretrained params `encoder` or on fresh ones. Pass the result as `params`."""
+    """A fresh head, on the pretrained params `encoder` or on fresh ones. Pass the result as `params`.
+
+    `encoder` may be a method's whole params. The result then keeps their column names.
+    """
+    names = _columns.names_of(encoder)
+    encoder = encoder.encoder if _is_whole(encoder) else encoder
     key = on_device_of(key, encoder) if encoder is not None and tree.leaves(encoder) else key
     encoder_key, head_key = random.split(key)
     encoder = model.encoder.init(encoder_key) if encoder is None else encoder
-    return Params(encoder, model.head.init(head_key), {"class_weights": torch.ones(model.classes, device=key.device)})
+    buffers = {"class_weights": torch.ones(model.classes, device=key.device)}
+    return _columns.named(Params(encoder, model.head.init(head_key), buffers), names)
 
 
+@_columns.matched("params", "x")
 def logits(model: Model, params: Params, x: Any) -> Tensor:
     """In inference mode, a few rows at a time."""
     return _logits(model, params, as_array(x, "x"))
@@ -96,7 +104,7 @@ def loss(
 
 def evaluate(model: Model, params: Params, key: Key, data: Batch) -> Info:
     """Each row's loss and accuracy in inference mode, and the mean recall of the classes that occur."""
-    x, y = _pair(model, as_tensors(data, "held_out"), "held_out")
+    x, y = _pair(model, as_tensors(in_fitted_order(data, params, "data"), "held_out"), "held_out")
     scores = _logits(model, params, x)
     right = (scores.argmax(1) == y).double()
     counts = _counts(model, y)
@@ -148,6 +156,11 @@ def algorithm(
         return descent.init(key, data, params._replace(buffers={"class_weights": weights.float()}))
 
     return descent._replace(init=start)
+
+
+def _is_whole(params: Tree) -> bool:
+    """A user's own net may have params with a field "encoder" too."""
+    return hasattr(params, "encoder") and type(params).__module__.startswith("fnunsup.")
 
 
 def _weigher(model: Model, class_weights: ClassWeights) -> Callable[[Tensor], Tensor]:

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _shards, nn, optim, random, tree
+from fnunsup import _checks, _columns, _shards, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast
 from fnunsup.data.arrays import as_array
 from fnunsup.data.augment import Augmentation
@@ -28,8 +28,9 @@ from fnunsup.models._inputs import (
     check_augmentations,
     scaled_floats,
 )
+from fnunsup.objectives.clustering import expected_log_ratio
 from fnunsup.objectives.reconstruction import reconstruction_error
-from fnunsup.objectives.soft_clustering import cluster_kl, sharpened_targets, student_assignments
+from fnunsup.objectives.soft_clustering import sharpened_targets, student_assignments
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -48,12 +49,15 @@ class Params(NamedTuple):
     buffers: Tree = ()
 
 
+@_columns.matched("pretrained", "x")
+@_columns.fitted_on("x")
 def init(model: Model, key: Key, pretrained: autoencoder.Params, x: Any, k: int, **options: Any) -> Params:
     """A trained autoencoder, with the centres that k-means finds among its codes. `options` go to `kmeans.fit`."""
     codes = autoencoder.encode(model, pretrained, x).flatten(1)
     return Params(pretrained.encoder, pretrained.decoder, kmeans.fit(key, codes, k, **options).centers)
 
 
+@_columns.matched("params", "x")
 def probabilities(model: Model, params: Params, x: Any) -> Float[Tensor, "rows k"]:
     """The soft assignments q."""
     return blockwise(
@@ -89,7 +93,7 @@ def algorithm(
 
     def scored(params: Params, x: Tensor, targets: Tensor, *keys: Key | None) -> tuple[Tensor, Info, Params]:
         code, encoder = nn.forward(model.encoder, params.encoder, x, keys[0])
-        losses = cluster_kl(params.centers, code.flatten(1), targets)
+        losses = -expected_log_ratio(student_assignments(params.centers, code.flatten(1)), targets)
         confidence = student_assignments(params.centers.detach(), code.detach().flatten(1)).amax(1).exp()
         info, decoder = {"kl": losses, "confidence": confidence}, params.decoder
         if reconstruction is not None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, nn, objectives, optim, random
 from fnunsup._numerics import Scalar, cast
+from fnunsup.data._features import in_fitted_order
 from fnunsup.models import _conditioning
 from fnunsup.models._gan_nets import Model, Params, averaged_generator, cnn, generate, init, mlp, sample
 from fnunsup.models._inputs import (
@@ -38,6 +39,7 @@ def evaluate(
     model: Model, params: Params, key: Key, data: Tree, *, loss: Loss = "non_saturating", judge: Judge | None = None
 ) -> Info:
     """The value of the game and the critic's accuracy, on each row and one sample, and what `judge` gives."""
+    data = in_fitted_order(data, params, "data")
     _conditioning.check(model, data, "held_out")
     x, vector = _rows(model, data)
     game_key, judge_key = random.split(on_device_of(key, x))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fnunsup import optim, tree
 from fnunsup.data import as_tensors
+from fnunsup.data._features import in_fitted_order
 from fnunsup.data.arrays import to_tensor
 from fnunsup.models import _conditioning, diffusion
 from fnunsup.models._inputs import blockwise, rows_at_once
@@ -38,7 +39,7 @@ class Model(NamedTuple):
 
 def encode(model: Model, data: Tree) -> Tree:
     """`data` with codes in place of its examples, computed in chunks. A condition is kept."""
-    return _encoded(model, as_tensors(data), "data")
+    return _encoded(model, as_tensors(_in_encoders_order(model, data)), "data")
 
 
 def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None, **options: Any) -> Tensor:
@@ -54,6 +55,7 @@ def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None
 
 def evaluate(model: Model, params: Params, key: Key, data: Tree) -> Info:
     """`diffusion.evaluate` on the codes of `data`."""
+    data = in_fitted_order(_in_encoders_order(model, data), params, "data")
     return diffusion.evaluate(model.prior, params, key, _encoded(model, as_tensors(data, "held_out"), "held_out"))
 
 
@@ -69,6 +71,13 @@ def algorithm(model: Model, optimizer: optim.Optimizer, **options: Any) -> Algor
         step=lambda key, state, batch: prior.step(key, state, _encoded(model, batch, "data")),
         evaluate=lambda params, key, data: evaluate(model, params, key, data),
     )
+
+
+def _in_encoders_order(model: Model, data: Tree) -> Tree:
+    """`encode` gets tensors, so the column names in `partial(vae.encode, model, params)` are applied here."""
+    for bound in getattr(model.encode, "args", ()):
+        data = in_fitted_order(data, bound, "data")
+    return data
 
 
 def _encoded(model: Model, data: Tree, name: str) -> Tree:

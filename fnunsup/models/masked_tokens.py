@@ -7,14 +7,13 @@ The metrics are "loss", in nats per hidden token, and "accuracy".
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from fnunsup import _checks, nn, optim, random
+from fnunsup import _checks, _columns, nn, optim, random
 from fnunsup._numerics import Scalar, row_blocks
 from fnunsup.data.arrays import as_array
 from fnunsup.models._algorithms import with_check
@@ -87,6 +86,7 @@ def choose_hidden(model: Model, key: Key, tokens: Any, rate: Scalar = 0.15) -> B
     return real & (ranks < counts.round().clamp(min=1))
 
 
+@_columns.matched("params", "tokens")
 def encode(model: Model, params: Params, tokens: Any) -> Float[Tensor, "rows time width"]:
     """The features of each position, with nothing hidden."""
 
@@ -97,12 +97,14 @@ def encode(model: Model, params: Params, tokens: Any) -> Float[Tensor, "rows tim
     return blockwise(features, tokens, rows=_rows_at_once(model, tokens))
 
 
+@_columns.matched("params", "tokens", "hidden")
 def logits(model: Model, params: Params, tokens: Any, hidden: Any) -> Float[Tensor, "rows time vocabulary"]:
     """What the model makes of each position once those in `hidden` are masked. Only there is it trained."""
     tokens, hidden = _masked(model, tokens, hidden)
     return blockwise(lambda *own: _forward(model, params, *own)[0], tokens, hidden, rows=_rows_at_once(model, tokens))
 
 
+@_columns.matched("params", "tokens", "hidden")
 def fill(model: Model, params: Params, tokens: Any, hidden: Any) -> Int[Tensor, "rows time"]:
     """`tokens` with each `hidden` one replaced by the model's likeliest."""
 
@@ -119,6 +121,7 @@ def loss(model: Model, params: Params, key: Key, batch: Tensor, *, rate: Scalar 
     return _scored(model, params, batch, choose_hidden(model, mask_key, batch, rate), encoder_key)
 
 
+@_columns.matched("params", "data")
 def evaluate(model: Model, params: Params, key: Key, data: Any, *, rate: Scalar = 0.15) -> Info:
     """The loss and accuracy of each row under a random mask, in inference mode."""
     tokens = _checked(model, data, "held_out")
@@ -142,11 +145,13 @@ def algorithm(
     def masked_tokens(params: Params, key: Key, batch: Tensor) -> tuple[Tensor, Info, Params]:
         return loss(model, params, key, batch, rate=rate)
 
-    held_out = partial(evaluate, model, rate=held_out_rate)
+    def held_out(params: Params, key: Key, data: Tensor) -> Info:
+        return evaluate(model, params, key, _scorable(model, data, "held_out"), rate=held_out_rate)
+
     descent = descend(
         masked_tokens, lambda key, data: init(model, key), optimizer, gradient=gradient, evaluate=held_out
     )
-    return with_check(descent, lambda data: _checked(model, data, "data"))
+    return with_check(descent, lambda data: _scorable(model, data, "data"))
 
 
 def _scored(
@@ -187,6 +192,17 @@ def _masked(model: Model, tokens: Any, hidden: Any) -> tuple[Tensor, Tensor]:
     if hidden.dtype != torch.bool:
         raise TypeError(f"`hidden` must be boolean, True where a token is hidden, not {hidden.dtype}")
     return tokens, hidden
+
+
+def _scorable(model: Model, tokens: Any, name: str) -> Any:
+    checked = _checked(model, tokens, name)
+    for block in row_blocks(checked) if model.pad is not None and _checks.readable() else ():
+        if _checks.anywhere((block.long() == model.pad).all(1)):
+            raise ValueError(
+                f"`{name}` has rows of nothing but `pad`, whose loss and accuracy of 0 would lower the means; "
+                f"drop them, as with {name}[({name} != {model.pad}).any(1)]"
+            )
+    return tokens
 
 
 def _checked(model: Model, tokens: Any, name: str = "tokens") -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, optim
 from fnunsup._numerics import Scalar
+from fnunsup.data._features import in_fitted_order
 from fnunsup.data.augment import Augmentation
 from fnunsup.models import _conditioning
 from fnunsup.models._algorithms import with_check
@@ -64,6 +65,7 @@ def evaluate(
 
     Several `samples` add the importance-weighted "bound". "active_units" is one number for all the rows.
     """
+    data = in_fitted_order(data, params, "data")
     check_data(model, data, "held_out")
     x, vector = _conditioning.split(model, data)
     losses, info, _ = bound(model, params, scaled(model, x), vector, on_device_of(key, x), samples=samples)

@@ -115,3 +115,12 @@ def test_the_scripts_baseline_is_exact_on_a_cycle(tmp_path):
     assert metrics["neighbour_accuracy"] > 0.97  # either neighbour is enough, and both are hidden 2% of the time
     assert metrics["commonest_accuracy"] == pytest.approx(1 / 7, abs=0.06)
     assert metrics["masked_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("name", ["data", "held_out"])
+def test_rows_of_padding_alone_are_refused_since_they_would_lower_the_means(name):
+    tokens = torch.tensor([[1, 2, 0], [2, 0, 0]])
+    inputs = {"data": tokens, "held_out": tokens, name: torch.cat([tokens[:1], 0 * tokens[:1]])}
+    algorithm = masked_tokens.algorithm(masked_tokens.cnn(3, 4, [1], pad=0), fu.optim.adam())
+    with pytest.raises(ValueError, match=f"`{name}` has rows of nothing but `pad`"):
+        fu.fit(KEY, algorithm, **inputs, steps=1, progress=False)
