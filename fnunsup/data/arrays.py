@@ -63,6 +63,18 @@ def column_order(own: Names | None, wanted: Names | None, argument: str, source:
     return _columns.aligned(numbers, wanted, argument, source).iloc[0].tolist()
 
 
+def with_columns(x: Tensor, names: Names | None) -> Tensor:
+    """Rows of a DataFrame for a function that takes tensors. A fitted model within it still matches them by name.
+
+    The result has the two attributes by which a DataFrame is matched, and what is computed from it has neither.
+    """
+    if names is None or x.shape[1:] != (len(names),):
+        return x
+    rows = x.view_as(x)
+    vars(rows).update(columns=names, iloc=x)
+    return rows
+
+
 def rows_as_columns(table: Any) -> Any:
     """A square DataFrame whose rows and columns have the same labels, with its columns in the order of its rows."""
     if (columns := _columns.names_of(table)) and len(set(columns)) == len(table) and set(table) == set(table.index):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _columns
-from fnunsup.data.arrays import as_array
+from fnunsup.data.arrays import as_array, with_columns
 from fnunsup.evaluate.extraction import features as in_chunks
 
 Features: TypeAlias = Callable[[Tensor], Tensor] | None
@@ -37,5 +37,6 @@ def matrices(features: Features, **sets: Any) -> list[Tensor]:
     shares = [name for name, x in tensors.items() if x.is_floating_point() and x.max() <= 2]
     if pixels and shares:
         raise ValueError(f"`{pixels[0]}` is uint8, but `{shares[0]}` is on a scale of 1; divide the first by 255")
-    mapped = {name: x if features is None else in_chunks(features, x) for name, x in tensors.items()}
-    return [as_array(x.reshape(len(x), -1), f"features({name})") for name, x in mapped.items()]
+    if features is not None:
+        tensors = {name: in_chunks(features, with_columns(x, columns)) for name, x in tensors.items()}
+    return [as_array(x.reshape(len(x), -1), f"features({name})") for name, x in tensors.items()]

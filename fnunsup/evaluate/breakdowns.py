@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
-from fnunsup.data.arrays import as_array
+from fnunsup.data.arrays import as_array, with_columns
 from fnunsup.data.columns import by_name, encode
 from fnunsup.evaluate import _labelled
 from fnunsup.evaluate._dependence import rows_per_draw
@@ -50,15 +50,15 @@ def robustness(
     if not isinstance(corruptions, Mapping) or not all(map(callable, corruptions.values())) or "clean" in corruptions:
         raise TypeError("`corruptions` must be a dict from names, other than 'clean', to functions fn(key, x)")
     x, labels = _labelled.unpacked(test, "test")
-    fitted = getattr(getattr(predict, "__self__", None), "params", None)  # a probe's, though it gets tensors here
-    x = as_array(_columns.aligned(x, _columns.names_of(fitted), "test", "train"), "test").detach()
+    columns, x = _columns.names_of(x), as_array(x, "test").detach()
     encode(labels, "test", len(x))
     key = random.checked(key).to(x.device)
 
     def predictions(corrupt: Callable[[Key, Tensor], Tensor]) -> np.ndarray:
         parts = []
         for i, rows in enumerate(x.split(_ROWS_AT_ONCE)):
-            names, codes = encode(predict(corrupt(random.fold_in(key, i), rows.clone())), "predict(x)", len(rows))
+            corrupted = with_columns(corrupt(random.fold_in(key, i), rows.clone()), columns)
+            names, codes = encode(predict(corrupted), "predict(x)", len(rows))
             parts.append(names[codes])
         return np.concatenate(parts)
 

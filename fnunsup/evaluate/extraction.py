@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, tree
+from fnunsup import _checks, _columns, tree
 from fnunsup._sizes import check_room
 from fnunsup.data import as_tensors
+from fnunsup.data.arrays import with_columns
 from fnunsup.tree import Tree
 
 
@@ -22,10 +23,12 @@ def features(fn: Callable[[Tree], Tree], x: Tree, *, batch_size: int = 256) -> T
     """
     if isinstance(fn, torch.nn.Module) and any(part.training for part in fn.modules()):
         raise ValueError("`fn` is a module in training mode, where dropout and BatchNorm act; pass fn.eval()")
+    columns = [_columns.names_of(leaf) for leaf in tree.leaves(x)]
     x, batch_size = as_tensors(x, "x"), _checks.count("batch_size", batch_size)
     rows, result = tree.rows(x), None
     for start in range(0, rows, batch_size):
-        part, size = fn(tree.take(x, slice(start, start + batch_size))), min(batch_size, rows - start)
+        leaves, rebuild = tree.flatten(tree.take(x, slice(start, start + batch_size)))
+        part, size = fn(rebuild(list(map(with_columns, leaves, columns)))), min(batch_size, rows - start)
         for leaf in tree.leaves(part):
             if not isinstance(leaf, Tensor) or leaf.shape[:1] != (size,):
                 got = f"shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
