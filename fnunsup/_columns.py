@@ -20,7 +20,7 @@ T = TypeVar("T")
 def names_of(value: Any) -> Names | None:
     """The columns of a DataFrame, or those that params were fitted on."""
     if isinstance(type(value), _Named):
-        return type(value).fitted_columns  # type: ignore[attr-defined]
+        return type(value).fitted_columns
     return _plain(value.columns) if _is_frame(value) else None
 
 
@@ -88,7 +88,7 @@ def fitted_on(argument: str) -> Callable[[F], F]:
 
         @functools.wraps(fn)
         def call(*args: Any, **kwargs: Any) -> Any:
-            given = dict(enumerate(args)) | kwargs
+            given: dict[Any, Any] = dict(enumerate(args)) | kwargs
             sources = [given.get(place, given.get(argument)), *(x for x in given.values() if not _is_frame(x))]
             names, params = next(filter(None, map(names_of, sources)), None), fn(*args, **kwargs)
             return named(params, names) if names else params

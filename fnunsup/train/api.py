@@ -84,7 +84,9 @@ def fit(
         seats = Seats(tree.stack([run_keys(key)]), {})
         chunk = Chunk(Family(lambda: algorithm, batched=False), [{"seed": random.seed_of(key)}], seats)
         with ranks.joined(distribute is not None, timeout) as team:
-            (run,) = train([chunk], Sources(data, held_out, params, device=options.data_device), options, team, salvage)
+            sources = Sources(data, held_out, params, device=options.data_device)
+            check_fits([chunk], sources, options, None, team.size)
+            (run,) = train([chunk], sources, options, team, salvage)
         if run.failure:
             message = f"the run diverged after {run.failure.step} steps: {run.failure.cause}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

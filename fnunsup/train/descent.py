@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fnunsup import _describe, _dropped, _shards, tree
 from fnunsup.optim import Optimizer, apply_updates
+from fnunsup.optim.optimizer import compensated
 from fnunsup.random import Key
 from fnunsup.train import failures
 from fnunsup.train.protocol import Algorithm, Evaluate, Info, Init, State, as_info, averaged, per_row, starting_params
@@ -50,6 +51,7 @@ def descend(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"`optimizer` must come from fu.optim, such as fu.optim.adam(1e-3), not be {optimizer!r}")
+    optimizer = compensated(optimizer)
 
     def start(key: Key, data: Tree, params: Tree = None) -> State:
         params = starting_params(init, key, data, params)

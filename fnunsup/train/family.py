@@ -4,18 +4,25 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
-from fnunsup.train import cuda
+from fnunsup.train import cuda, generators
 from fnunsup.train.evaluation import evaluate
 from fnunsup.train.inputs import grouped
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.step import Keys, Window, take_step
 from fnunsup.tree import Tree
+
+T = TypeVar("T")
+
+GLOBAL_RANDOMNESS = (
+    "the algorithm uses global random numbers; draw from its key with fu.random instead, "
+    "and construct any nn.Module outside `make`"
+)
 
 
 class Seats(NamedTuple):
@@ -44,7 +51,7 @@ class Family:
 
     @functools.cached_property
     def _only_algorithm(self) -> Algorithm:
-        return self.make()
+        return keyed(self.make)
 
     def algorithm(self, grid: dict[str, Tensor]) -> Algorithm:
         algorithm = self.make(**grid) if grid else self._only_algorithm
@@ -108,6 +115,14 @@ class Family:
             if self.batched:
                 return torch.func.vmap(fn)(seats, *args)
             return tree.map(lambda x: x[None], fn(*tree.take((seats, *args), 0)))
+
+
+def keyed(fn: Callable[[], T]) -> T:
+    """The result of `fn`, which must leave the global random numbers alone."""
+    result, library = generators.watched(fn)
+    if library:
+        raise ValueError(GLOBAL_RANDOMNESS)
+    return result
 
 
 def _check_stable(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:

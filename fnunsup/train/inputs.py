@@ -13,6 +13,7 @@ from fnunsup._columns import Names
 from fnunsup.data import as_tensors
 from fnunsup.data.arrays import fingerprint, to_tensor
 from fnunsup.train.configs import Config
+from fnunsup.train.options import check_device
 from fnunsup.train.step import Window
 from fnunsup.tree import Tree
 
@@ -132,6 +133,8 @@ class _Store:
 
     def _print(self, array: Any, label: str) -> str:
         x = to_tensor(array, label).detach()
+        if self._device is None:
+            check_device(label, x.device)
         copy = self._copies and not (isinstance(array, np.memmap) and not array.flags.writeable)
         place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device, copy)
         digest = self._print_at.get(place)

@@ -69,7 +69,7 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
     if not as_python:  # no run can take a step
         raise plans[0][0].errors[0]
     if options.compile and tree.leaves(inputs[0].data)[0].is_cpu and not compilation.has_compiler():
-        hints.say_once("`compile=True` needs a C++ compiler, such as g++, and found none; running eagerly")
+        hints.say_once(f"`compile=True` needs {compilation.missing_tool()}, and found none; running eagerly")
         options = dataclasses.replace(options, compile=False)
     call = identity.of_call(chunks, fingerprints, identities, options)
     agreement.check_same_call(team, call, options)

@@ -1,17 +1,15 @@
 """Start every run and try one step, so that mistakes surface before any training."""
 
 import functools
-import random
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from fnunsup import tree
 from fnunsup.train import failures, hints, purity, python_state
 from fnunsup.train.configs import Config, grid_tensor
-from fnunsup.train.family import Family, Seats, Trial
+from fnunsup.train.family import GLOBAL_RANDOMNESS, Family, Seats, Trial, keyed
 from fnunsup.train.inputs import Inputs, grouped, identity, pool
 from fnunsup.train.options import Options
 from fnunsup.train.protocol import Info, State
@@ -19,10 +17,6 @@ from fnunsup.train.step import check_batch_size, on_device_of, watched
 from fnunsup.train.stopping import check_metric
 from fnunsup.tree import Tree
 
-_GLOBAL_RANDOMNESS = (
-    "the algorithm uses global random numbers; draw from its key with fu.random instead, "
-    "and construct any nn.Module outside `make`"
-)
 _SAMPLE = 8  # runs
 
 
@@ -67,14 +61,15 @@ class Plan(NamedTuple):
 def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]:
     for own in inputs:
         check_batch_size(options.batch_size, tree.rows(own.data))
-    generators = _global_generators()
     try:
         code = chunk.family.code(chunk.seats)
         before = python_state.snapshot(code)
-        plans = _plan(chunk, inputs, options)
+        plans = keyed(lambda: _plan(chunk, inputs, options))
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         if "randomness error mode" in str(error):  # from vmap
-            raise ValueError(_GLOBAL_RANDOMNESS) from error
+            raise ValueError(GLOBAL_RANDOMNESS) from error
+        if str(error) == GLOBAL_RANDOMNESS:
+            raise
         if names := _unbatchable(chunk, inputs, options):
             raise ValueError(
                 f"{names} in `grid` cannot be batched: a grid value reaches `make` as a tensor, so it cannot set "
@@ -83,8 +78,6 @@ def plan(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[Plan]
         if str(error).startswith("vmap"):
             error.add_note("A sweep runs the step under vmap; docs/vmap.md says what fails there, and what to write.")
         raise
-    if generators != _global_generators():
-        raise ValueError(_GLOBAL_RANDOMNESS)
     after = python_state.snapshot(code)
     if chunk.family.batched and (names := python_state.changed(before, after, "generator")):
         raise ValueError(
@@ -189,11 +182,6 @@ def _trial(seats: Seats, states: State, position: int, data: Tree) -> Trial:
     seat, state = tree.take((seats, states), slice(position, position + 1))
     data, window = pool([data])
     return Trial(seat, state, window, torch.zeros_like(window.rows[0]), data)
-
-
-def _global_generators() -> Hashable:
-    _, words, position, *cached = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), np.asarray(words).tobytes(), position, *cached, random.getstate()
 
 
 def _unbatchable(chunk: Chunk, inputs: Sequence[Inputs], options: Options) -> list[str]:

@@ -29,7 +29,7 @@ class Probe:
     """One run's first step, which can be taken again to see if its Python still does the same."""
 
     def __init__(self, family: Family, trial: Trial, *, size: int, shuffle: bool) -> None:
-        self._family, self._trial, self._batch = family, trial, {"size": size, "shuffle": shuffle}
+        self._family, self._trial, self._size, self._shuffle = family, trial, size, shuffle
         self._algorithm = self._make()
         self._first = self._operations(self._algorithm)
 
@@ -73,7 +73,7 @@ class Probe:
 
     def _operations(self, algorithm: Algorithm) -> list[str]:
         with _Recorder(self._trial) as recorder:
-            Family(lambda **grid: algorithm, batched=False).step(*self._trial, **self._batch)
+            Family(lambda **grid: algorithm, batched=False).step(*self._trial, size=self._size, shuffle=self._shuffle)
         return recorder.log
 
     def _whole(self, algorithm: Algorithm) -> list[str]:

@@ -91,7 +91,8 @@ def unroll(
     check_batch_size(batch_size, rows)
     key = on_device_of(key, data)
     keys, window = run_keys(key), Window(torch.full((), rows, device=key.device), {})
-    state, infos = State(*algorithm.init(keys.init, data, params)), []
+    state = State(*algorithm.init(keys.init, data, params))
+    infos: list[Info] = []
     for step in torch.arange(steps, device=key.device):
         own = algorithm if infos else watched(algorithm)
         state, info = take_step(own, keys, state, step, data, window, size=batch_size or rows, shuffle=bool(batch_size))

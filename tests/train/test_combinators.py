@@ -127,3 +127,11 @@ def descending(loss, **options):
 def test_bad_input(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(make(), steps=1, batch_size=4)
+
+
+def test_a_rule_of_ones_own_trains_half_precision_params():
+    rule = fu.optim.Optimizer(
+        lambda params: (), lambda grads, state, params: (fu.tree.map(lambda g: -1e-4 * g, grads), ())
+    )
+    algorithm = fu.descend(lambda w, key, x: (-w * x, {}), lambda key, x: torch.ones(1).bfloat16(), rule)
+    assert fu.fit(fu.random.key(0), algorithm, torch.ones(1), steps=160, progress=False).params == 1 + 2**-6
