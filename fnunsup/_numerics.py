@@ -26,6 +26,11 @@ def widen(x: Tensor) -> Tensor:
     return x.to(float_dtype(x))
 
 
+def numeric(x: Tensor) -> Tensor:
+    """Values that float64 ones can be subtracted from, which booleans cannot."""
+    return x.double() if x.dtype == torch.bool else x
+
+
 def epsilon(x: Tensor) -> float:
     """The relative rounding of the values in `x`. Integers get that of float64."""
     return torch.finfo(x.dtype if x.is_floating_point() else torch.float64).eps

@@ -21,7 +21,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
-from fnunsup.models import _gaussians, factor_analysis, gmm, ica, kmeans, pca
+from fnunsup.models import factor_analysis, gmm, ica, kmeans, pca
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -160,7 +160,7 @@ class GaussianMixture(DensityMixin, _Likelihood):
     init: Any = None
     steps: int = 1000
     tol: float = 1e-7
-    ridge: float = _gaussians.RIDGE
+    ridge: float | None = None
     random_state: Any = None
 
     module = gmm

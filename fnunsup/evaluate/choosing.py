@@ -12,7 +12,7 @@ from fnunsup import _checks, metrics, random, stats
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 from fnunsup.evaluate.resampling import cluster_all, resample_size, stability
-from fnunsup.models import gmm
+from fnunsup.models import _gaussians, gmm
 from fnunsup.random import Key
 
 if TYPE_CHECKING:
@@ -66,6 +66,10 @@ def choose_k(
     for criterion in criteria:
         _checks.choice("criteria", criterion, COLUMNS)
     ks = _sorted_ks(ks, resample_size(len(x), resamples, fraction, noise) if "stability" in criteria else len(x))
+    if method == "gmm" or "bic" in criteria:
+        kind, otherwise = _gaussians.kind_of(covariance), "reduce the features with pca"
+        _gaussians.check_enough_rows(*x.shape, kind, otherwise if method == "gmm" else 'leave "bic" out of `criteria`')
+        _gaussians.check_size(x, ks[-1], kind, "ks", regularized=False)
     sample_key, key = random.split(key)
     sample = random.permutation(sample_key, len(x))[: _checks.count("silhouette_rows", silhouette_rows, 2)]
     settings: dict[str, Any] = {"resamples": resamples, "fraction": fraction, "noise": noise, "covariance": covariance}

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup.models import gmm, kmeans
+from fnunsup.models._kmeans_moves import SEARCH_STOP
 from fnunsup.models._restarts import sweep_that_fits
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm
@@ -17,6 +17,7 @@ from fnunsup.train.stopping import Plateau, plateau
 from fnunsup.tree import Tree
 
 _ELEMENTS = 1 << 25  # of data in one sweep, where each run works on a copy of its own
+_FEW_CLUSTERS = 8  # with more, restarts of k-means often miss one, which would pass for instability
 
 
 class Clusterer(NamedTuple):
@@ -28,39 +29,51 @@ class Clusterer(NamedTuple):
     restarts: int = 4
 
 
-def named(method: str, k: Any, covariance: str) -> Clusterer:
-    """A built-in method. It stops early, since labels settle before params do."""
+def named(method: str, k: Any, covariance: str) -> list[Clusterer]:
+    """The stages of a built-in method. They stop early, since labels settle before params do."""
     _checks.choice("method", method, ("kmeans", "gmm"))
-    if method == "kmeans":
-        stop = plateau("j", "min", tol=1e-6, relative=True)
-        return Clusterer(kmeans.algorithm(k), kmeans.assign, kmeans.cost, stop=stop)
+    if method == "gmm":  # BIC ranks restarts as the likelihood does, but gives nothing for collapse
+        stop = plateau("log_likelihood", "max", tol=1e-5)
+        return [Clusterer(gmm.algorithm(k, covariance=covariance), gmm.assign, gmm.bic, stop=stop)]
+    stop = plateau("j", "min", tol=1e-6, relative=True)
+    lloyd = Clusterer(kmeans.algorithm(k), kmeans.assign, kmeans.cost, stop=stop)
+    if k <= _FEW_CLUSTERS:
+        return [lloyd]
+    search = lloyd._replace(algorithm=kmeans.split_merge(k), stop=SEARCH_STOP, restarts=1)
+    return [lloyd, search, lloyd._replace(restarts=1)]
 
-    def surprise(params: gmm.Params, x: Tensor) -> Tensor:
-        return -gmm.log_prob(params, x).sum(dtype=torch.float64)
 
-    stop = plateau("log_likelihood", "max", tol=1e-5)
-    return Clusterer(gmm.algorithm(k, covariance=covariance), gmm.assign, surprise, stop=stop)
+def cluster_each(
+    stages: Sequence[Clusterer], keys: Sequence[Key], load: Callable[[int], Tensor]
+) -> list[Tensor | None]:
+    """The labels of each data set `load(i)`, or None where all restarts diverged. Each stage goes on from the last."""
+    load, best = functools.lru_cache(1)(load), dict.fromkeys(range(len(keys)))
+    for stage in stages:
+        best = _best_params(stage, keys, load, best) if best else best
+    return [stages[-1].assign(best[i], load(i)) if i in best else None for i in range(len(keys))]
 
 
-def cluster_each(clusterer: Clusterer, keys: Sequence[Key], load: Callable[[int], Tensor]) -> list[Tensor | None]:
-    """The labels of each data set `load(i)` by its best restart, or None where all restarts diverged."""
+def _best_params(
+    clusterer: Clusterer, keys: Sequence[Key], load: Callable[[int], Tensor], starts: dict[int, Tree]
+) -> dict[int, Tree]:
+    """Those of the best restart on each data set in `starts`, but for the sets on which all diverged."""
     restarts = _checks.count("restarts", clusterer.restarts)
-    owners = {seed: i for i, key in enumerate(keys) for seed in random.split(key, restarts).tolist()}
-    load = functools.lru_cache(1)(load)
+    owners = {seed: i for i in starts for seed in random.split(keys[i], restarts).tolist()}
     runs = sweep_that_fits(
         clusterer.algorithm,
         lambda config: load(owners[config["seed"]]),
         list(owners),
         "`resamples`",
+        params=lambda config: starts[owners[config["seed"]]],
         # Whole sets of restarts, which share their data.
         chunk=restarts * max(1, _ELEMENTS // (restarts * load(0).numel())),
         steps=clusterer.steps,
         stop=clusterer.stop,
     )
-    labels: list[Tensor | None] = []
-    for i in range(len(keys)):
-        x, own = load(i), runs[i * restarts : (i + 1) * restarts]
-        costs = [math.nan if run.status == "diverged" else float(clusterer.cost(run.params, x)) for run in own]
-        ranked = sorted((cost, place) for place, cost in enumerate(costs) if math.isfinite(cost))
-        labels.append(clusterer.assign(own[ranked[0][1]].params, x) if ranked else None)
-    return labels
+    best = {}
+    for place, i in enumerate(starts):
+        own = runs[place * restarts : (place + 1) * restarts]
+        costs = [math.nan if run.status == "diverged" else float(clusterer.cost(run.params, load(i))) for run in own]
+        if ranked := sorted((cost, restart) for restart, cost in enumerate(costs) if math.isfinite(cost)):
+            best[i] = own[ranked[0][1]].params
+    return best

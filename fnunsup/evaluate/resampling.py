@@ -70,7 +70,7 @@ def stability(
         raise ValueError("`k` goes only with a named `method`; set it inside your own, and leave it out here")
     elif not isinstance(method, Clusterer) and not callable(method):
         raise TypeError(f"`method` must be a name, a Clusterer or a function (key, x) -> labels, not {method!r:.60}")
-    clusterer = named(method, k, covariance) if isinstance(method, str) else method
+    stages: list[Any] = named(method, k, covariance) if isinstance(method, str) else [method]
 
     whole_key, *streams = random.split(key, 4)
     row_keys, noise_keys, fit_keys = (random.split(stream, resamples) for stream in streams)
@@ -90,10 +90,10 @@ def stability(
     reference = encode(labels, "labels", len(x))
     if len(reference.names) == 1 and k != 1:
         raise ValueError("all rows of `x` got one label, which would be trivially stable; change `method`'s settings")
-    if isinstance(clusterer, Clusterer):
-        results: list[Any] = cluster_each(clusterer, list(fit_keys), resample)
+    if isinstance(stages[0], Clusterer):
+        results: list[Any] = cluster_each(stages, list(fit_keys), resample)
     else:
-        results = [encode(clusterer(own, resample(i)), "method(key, x)", size).codes for i, own in enumerate(fit_keys)]
+        results = [encode(stages[0](own, resample(i)), "method(key, x)", size).codes for i, own in enumerate(fit_keys)]
 
     pairs = [
         (reference.codes[rows(i).cpu().numpy()], encode(result, "assign(params, x)", size).codes)
@@ -131,7 +131,7 @@ def cluster_all(key: Key, x: Tensor, k: Any, method: Method, covariance: str) ->
         return kmeans.assign(kmeans.fit(key, x, k), x)
     if not isinstance(method, Clusterer):
         return method(key, x)
-    if (labels := cluster_each(method, [key], lambda _: x)[0]) is None:
+    if (labels := cluster_each([method], [key], lambda _: x)[0]) is None:
         raise ValueError("every restart of `method` diverged on `x`, so there is no clustering to judge")
     return labels
 

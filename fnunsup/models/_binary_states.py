@@ -35,6 +35,11 @@ def flipped(key: Key, logits: Tensor) -> Tensor:
     return random.bernoulli(key, logits.sigmoid()).to(logits.dtype)
 
 
+def entropy(means: Tensor) -> Tensor:
+    """Of independent units, for each row of their means."""
+    return (torch.special.entr(means) + torch.special.entr(1 - means)).sum(1)
+
+
 def check(name: str, x: Tensor, *, probabilities: bool = False) -> None:
     if not _checks.readable():
         return

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _describe, random, tree
-from fnunsup._numerics import Scalar, cholesky, row_blocks
+from fnunsup._numerics import Scalar, cholesky, concatenated, numeric, row_blocks
+from fnunsup._sizes import check_room
 from fnunsup.data.arrays import as_matrix, to_tensor
 from fnunsup.models._factor_em import Complete, Incomplete, Params, Posterior, posterior
 from fnunsup.random import Key
@@ -29,7 +30,7 @@ def masked(x: Any) -> Tree:
         return {"values": values, "observed": observed.bool()}
     x = to_tensor(np.ma.filled(x.astype(np.float64), np.nan) if np.ma.isMaskedArray(x) else x, "x")
     gaps = x.isnan()
-    return {"values": as_matrix(x.masked_fill(gaps, 0)), "observed": ~gaps}
+    return {"values": as_matrix(x.masked_fill(gaps, 0) if x.is_floating_point() else x), "observed": ~gaps}
 
 
 def as_data(x: Any) -> Tree:
@@ -53,8 +54,10 @@ def infer(params: Params, data: Tree, read: Callable[[Posterior], Tensor]) -> Te
         raise ValueError(f"`x` has {values.shape[1]} features, but the model has {len(params.mean)}")
     if isinstance(data, dict):
         blocks = Incomplete(values, data["observed"], values[:, 0]).blocks(params.loadings.shape[1])
-        return torch.cat([read(block.infer(params)) for block in blocks])
-    return torch.cat([read(posterior(params, block - params.mean)) for block in row_blocks(values)])
+        return concatenated((read(block.infer(params)) for block in blocks), len(values))
+    return concatenated(
+        (read(posterior(params, block.double() - params.mean)) for block in row_blocks(values)), len(values)
+    )
 
 
 def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resample: bool = False) -> Algorithm:
@@ -97,7 +100,8 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
         if params.loadings.shape != (features, k):
             raise ValueError(f"`params` must have loadings of shape {(features, k)}, not {params.loadings.shape}")
         params = params._replace(noise_variances=pooled(params.noise_variances, shares).maximum(least))
-        carry = {"least": least, "shares": shares, "rows": values.new_empty(rows, 0)}
+        dtype = values.dtype if values.dtype.is_signed else torch.uint8  # torch cannot index wider unsigned ones
+        carry = {"least": least, "shares": shares, "rows": values.new_empty(rows, 0, dtype=dtype)}
         if not isinstance(data, dict):
             params = params._replace(mean=mean)
         if isinstance(data, dict) or rows <= features:
@@ -114,7 +118,7 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
             sample = Incomplete(batch["values"], batch["observed"].bool(), carry["weights"])
         else:
             sample = Complete(
-                carry["root"] if "root" in carry else (batch - params.mean) * carry["weights"].sqrt()[:, None]
+                carry["root"] if "root" in carry else (numeric(batch) - params.mean) * carry["weights"].sqrt()[:, None]
             )
         log_likelihood, safe, slope, curvature = sample.update(params)
         old, shares = params.noise_variances, carry["shares"]
@@ -145,10 +149,10 @@ def known_moments(data: Tree, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     values = values_of(data)
     known = data["observed"] if isinstance(data, dict) else values.new_ones(1, 1, dtype=torch.bool).expand_as(values)
     # About a known value, so that a constant column has a variance of exactly zero.
-    origin = values.gather(0, known.byte().argmax(0)[None])[0].double()
+    origin = values[known.byte().argmax(0), torch.arange(values.shape[1], device=values.device)].double()
     size, sums = max(1, (1 << 18) // values.shape[1]), origin.new_zeros(3, len(origin))
     for x, mask, w in zip(values.split(size), known.split(size), weights.split(size), strict=True):
-        x = torch.where(mask, x - origin, 0)
+        x = torch.where(mask, x.double() - origin, 0)
         sums = sums + torch.stack([w @ mask.double(), w @ x, w @ x.square()])
     shift = sums[1] / sums[0]
     return origin + shift, (sums[2] / sums[0] - shift.square()).clamp(min=0), sums[0]
@@ -157,7 +161,7 @@ def known_moments(data: Tree, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _covariance_root(x: Tensor, mean: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
     size, covariance = max(256, (1 << 18) // x.shape[1]), torch.diag_embed(1e-12 * scales)  # the rank may be low
     for block, w in zip(x.split(size), weights.split(size), strict=True):
-        centered = block - mean
+        centered = block.double() - mean
         covariance = covariance + (centered.T * w) @ centered
     return cholesky(covariance).T
 
@@ -166,6 +170,12 @@ def _check_size(data: Tree, k: int) -> None:
     rows, features = values_of(data).shape
     if k >= min(rows, features):
         raise ValueError(f"`k` is {k}, but must be below both the {rows} rows and the {features} features; lower it")
+    what, device = f"a fit of {k:,} factors to {features:,} features", values_of(data).device
+    if isinstance(data, dict):
+        remedy = "lower `k`, or drop or fill in the missing values"
+        check_room(6 * (features + 320) * k * k, device, f"with missing values, {what}", remedy)
+    else:
+        check_room(18 * min(rows, features) * features + 40 * features * k, device, what, "fit fewer rows or features")
     if isinstance(data, dict) and _checks.anywhere(unseen := ~data["observed"].any(0)):
         empty = _checks.plain(unseen).nonzero()[:, -1].unique().tolist()
         raise ValueError(f"columns {empty} of the data have no values at all; drop them")

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup._numerics import cholesky
+from fnunsup._numerics import cholesky, numeric
 from fnunsup.tree import summarized
 
 
@@ -95,7 +95,7 @@ class Incomplete(NamedTuple):
         return [Incomplete(*parts) for parts in zip(*(x.split(size) for x in self), strict=True)]
 
     def infer(self, params: Params) -> Posterior:
-        return posterior(params, torch.where(self.observed, self.values - params.mean, 0), self.observed.double())
+        return posterior(params, self._centered(params.mean), self.observed.double())
 
     def log_likelihood(self, params: Params) -> Tensor:
         blocks = self.blocks(params.loadings.shape[1])
@@ -115,9 +115,12 @@ class Incomplete(NamedTuple):
         new = Params(params.mean + coefficients[:, 0], coefficients[:, 1:], noise)
         return Update(log_likelihood, new, slope, curvature)
 
+    def _centered(self, mean: Tensor) -> Tensor:
+        return torch.where(self.observed, numeric(self.values) - mean, 0)
+
     def _sums(self, params: Params) -> tuple[Tensor, ...]:
         q, (mean, loadings, noise) = self.infer(params), params
-        centered, shares = torch.where(self.observed, self.values - mean, 0), self.observed * self.weights[:, None]
+        centered, shares = self._centered(mean), self.observed * self.weights[:, None]
         means = torch.cat([torch.ones_like(q.means[:, :1]), q.means], 1)
         moments = _outer(means, means) + torch.nn.functional.pad(q.covariance, (1, 0, 1, 0))
         precisions = (1 - q.covariance.flatten(1) @ _outer(loadings, loadings).flatten(1).T / noise) / noise

@@ -28,7 +28,7 @@ def likeliest(
 ) -> Run:
     """The run whose `metric` ends highest, of those with no `collapse` if there are any.
 
-    `collapse(params)` is the part of the metric that is owed to the ridge, and does not count.
+    `collapse(params)` is the part of the metric that is owed to the floor under the variances, and does not count.
     `init` is None, or the params of the only restart, or a list with those of each.
     """
     starts = [init] if hasattr(init, "_fields") else init
@@ -38,7 +38,7 @@ def likeliest(
         raise TypeError(f"`init` must be Params, or a list of them, not {type(init).__name__}")
     stop = plateau(metric, "max", tol=tol, patience=1 if tol else steps)
     runs = all_restarts(key, algorithm, data, restarts=restarts, starts=starts, steps=steps, stop=stop)
-    finite = [run for run in runs if run.status != "diverged"]
+    finite = [run for run in runs if run.status != "diverged" and run.history[metric][-1].isfinite()]
     if not finite:
         raise ValueError(
             "no restart has a finite likelihood; check that `init` gives every row a positive probability "
@@ -55,5 +55,5 @@ def likeliest(
 def warn_of_faults(run: Run, *, collapsed: bool, remedy: str = "") -> None:
     warn_unless_converged(run)
     if collapsed:
-        message = "in every restart a Gaussian has no spread in some direction, so `ridge` sets its likelihood"
+        message = "in every restart a Gaussian has no spread in some direction, so its likelihood is arbitrary"
         warn_caller(f"{message}; {remedy}", CollapseWarning)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import objectives, random
+from fnunsup._numerics import concatenated
 from fnunsup.data.rows import column_moments
 from fnunsup.models import kmeans
 from fnunsup.models._gaussians import Gaussian, pool
@@ -55,11 +56,18 @@ def seed(key: Key, x: Tensor, k: int, kind: str, scales: Scales) -> Gaussian:
     for _ in range(10):
         centers = torch.where(refine, means, centers)
         labels = objectives.nearest_center(centers, z)
-        members = (labels == torch.arange(k, device=x.device)[:, None]).double()
-        means = (centers + members @ z) / (1 + members.sum(1, keepdim=True))  # an empty cell stays put
+        sums, sizes = _cell_totals(labels, z, k)
+        means = (centers + sums) / (1 + sizes)  # an empty cell stays put
     variances = ((z - means[labels]).square().mean(0) * units**2 + 1e-3 * scales.local).expand(k, -1)
     scatter = torch.diag_embed(variances) if kind in ("full", "tied") else variances
     return Gaussian(scales.mean + means * units, torch.div(*pool(kind, scatter, torch.ones_like(means[:, 0]))))
+
+
+def _cell_totals(labels: Tensor, z: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The sum and the number of the rows in each cell."""
+    cells = torch.arange(k, device=z.device).split(max(1, (1 << 22) // len(z)))
+    members = ((labels == some[:, None]).double() for some in cells)
+    return concatenated(((own @ z, own.sum(1, keepdim=True)) for own in members), k)
 
 
 def _some_rows(key: Key, x: Tensor, most: int) -> Tensor:

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import cholesky
+from fnunsup._sizes import check_room
 from fnunsup.random import Key
 
 LOG_2PI = math.log(2 * math.pi)
 # The share of a sum of squares that is added to it, so that rounding cannot make a variance negative.
 ROUNDING = 1e-13
-RIDGE = 1e-7
+RIDGE = 1e-7  # the share of a column's local variance below which a Gaussian may have collapsed
+_WIDEST_SINGULAR = 1000  # features
 
 
 class Gaussian(NamedTuple):
@@ -64,6 +66,27 @@ def check_covariances(covariances: Tensor) -> None:
         )
 
 
+def check_size(x: Tensor, k: int, kind: str, count: str, *, regularized: bool) -> None:
+    """Refuse to fit `k` Gaussians that cannot work. `count` is the argument that sets `k`."""
+    rows, d = x.shape
+    matrices = {"full": 12 * k, "tied": 6 * (k + 1)}.get(kind, 0)  # at the peak of a step
+    blocks = (3 * min(rows, 128) + 12) * k * d
+    what = f"a fit with `{count}` = {k:,} and {kind} covariances of {d:,} features"
+    fewer = f"lower `{count}`, or reduce the features with pca first"
+    check_room(blocks, x.device, what, fewer)
+    check_room(blocks + matrices * d * d, x.device, what, 'pass covariance="diagonal", or reduce the features with pca')
+    if not regularized and d > _WIDEST_SINGULAR:
+        check_enough_rows(rows, d, kind)
+
+
+def check_enough_rows(rows: int, features: int, kind: str, otherwise: str = "reduce the features with pca") -> None:
+    if kind in ("full", "tied") and rows <= features:
+        raise ValueError(
+            f"{rows:,} rows cannot determine a {kind} `covariance` of {features:,} features; "
+            f'pass covariance="diagonal", or {otherwise}'
+        )
+
+
 def _shapes(k: int, d: int) -> dict[str, tuple[int, ...]]:
     return {"full": (k, d, d), "tied": (1, d, d), "diagonal": (k, d), "spherical": (k, 1)}
 
@@ -78,6 +101,8 @@ def as_matrices(gaussian: Gaussian) -> Float[Tensor, "k features features"]:
     means, covariances = gaussian
     if covariances.ndim == 3:
         return covariances.expand(len(means), -1, -1)
+    k, d = means.shape
+    check_room(k * d * d, means.device, f"a {d:,} × {d:,} matrix for each component", "use the variances in `params`")
     return torch.diag_embed(covariances.expand_as(means))
 
 
@@ -138,28 +163,6 @@ def total_log_density(gaussian: Gaussian, summary: Summary) -> Tensor:
     precision, peaks = precisions(gaussian)
     gaps = means - gaussian.means
     return (counts * peaks).sum() - 0.5 * (precision * (scatter + outer(counts[:, None] * gaps, gaps, scatter))).sum()
-
-
-def collapsed_directions(gaussian: Gaussian, weights: Tensor, floor: Tensor) -> Tensor:
-    """For each component, the number of directions in which it has no spread but `floor`, and the data has some."""
-    means, covariances = gaussian
-    spherical = covariances.shape[1] < len(floor)
-
-    def flat_directions(gaussian: Gaussian) -> Tensor:
-        # Each adds nearly 1 to tr(floor·Σ⁻¹), and any other direction nearly 0.
-        added = (floor.mean() if spherical else floor) + ROUNDING * diagonal(gaussian.covariances)
-        return (diagonal(precisions(gaussian)[0]) * added).sum(1).clamp(max=len(floor))
-
-    gaps = means - weights @ means
-    whole = (each(weights, covariances) * (covariances + outer(gaps, gaps, covariances))).sum(0, keepdim=True)
-    whole = whole.mean(1, keepdim=True) if spherical else whole
-    merged = Gaussian(means[:1], plus_diagonal(whole, ROUNDING * diagonal(whole)))
-    return (flat_directions(gaussian) - flat_directions(merged)).round().clamp(min=0).expand_as(weights)
-
-
-def owed_to_ridge(gaussian: Gaussian, weights: Tensor, local: Tensor, ridge: float = RIDGE) -> Tensor:
-    """The nats per row that collapsed directions gain over having the variances `local`. It is 0 without any."""
-    return weights @ collapsed_directions(gaussian, weights, ridge * local) * 0.5 * math.log1p(1 / ridge)
 
 
 def draw(gaussian: Gaussian, key: Key, components: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _describe
-from fnunsup._numerics import Scalar
+from fnunsup._numerics import Scalar, concatenated
 from fnunsup.data import as_matrix
 from fnunsup.models import _gaussians
 from fnunsup.models import _gmm_priors as priors
+from fnunsup.models._gaussian_floor import check_ridge, variance_floor
 from fnunsup.models._gaussian_passes import Centered, Moments, passes
 from fnunsup.models._gaussian_start import measure, seed
 from fnunsup.models._gaussians import RIDGE, Gaussian, Summary
@@ -45,7 +46,8 @@ def checked(params: Params, k: int | None = None, kind: str | None = None) -> tu
 def over_log_joint(weights: Tensor, gaussian: Gaussian, x: Any, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """`reduce` of log p(x, z), [k, rows], a block of rows at a time."""
     x, reader = as_matrix(x, features=gaussian.means.shape[1]), Centered(gaussian)
-    return torch.cat([reduce(weights.log()[:, None] + reader.log_density(block)) for block in reader.blocks(x)])
+    log_joints = (weights.log()[:, None] + reader.log_density(block) for block in reader.blocks(x))
+    return concatenated(map(reduce, log_joints), len(x))
 
 
 def log_marginal(weights: Tensor, gaussian: Gaussian, x: Any) -> Tensor:
@@ -58,7 +60,7 @@ def algorithm(
     covariance: str = "full",
     prior: Prior | None = None,
     variational: bool = False,
-    ridge: Scalar = RIDGE,
+    ridge: Scalar | None = None,
     rate: Rate | None = None,
     expand: bool = False,
 ) -> Algorithm:
@@ -72,12 +74,13 @@ def algorithm(
         prior: Gives the MAP estimate.
         variational: Variational Bayes, which leaves unused components with a weight near 0.
         ridge: The share of a column's variance within clusters that is added to each of its variances.
+            By default what is added is too little to widen a cluster.
         rate: Gives stepwise EM for minibatches, which has no "bound".
         expand: Several times faster on many rows, but it widens a cluster that is over 10,000 of its
             own widths from the centre of the data. `fit` uses it, and checks the result.
     """
     k, kind = _checks.count("k", k), _gaussians.kind_of(covariance)
-    _checks.within("ridge", ridge, 0, open_low=True)
+    check_ridge(ridge)
     if not isinstance(prior, Prior | None):
         raise TypeError(f"`prior` must be a gmm.Prior, such as gmm.Prior(), not {type(prior).__name__}")
     prior = Prior() if variational and prior is None else prior
@@ -132,11 +135,13 @@ def algorithm(
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         x = as_matrix(data, "data", features=None if params is None else checked(params, k, kind)[1].means.shape[1])
         _checks.count_up_to("k", k, len(x))
+        _gaussians.check_size(x, k, kind, "k", regularized=prior is not None or ridge is not None)
         scales = measure(x)
         if params is None:
             params = Params(scales.mean.new_full((k,), 1 / k), *seed(key, x, k, kind, scales))
         params = Params(*in_float64(params))
-        floor = ridge * scales.local  # a prior does its work, except in constant columns
+        # A prior does the floor's work, except in constant columns.
+        floor = variance_floor(x, kind, scales, RIDGE if ridge is None and prior is not None else ridge)
         # A running average of moments needs anchors that stay put.
         frame: dict[str, Any] = {
             "floor": floor if prior is None else floor * scales.constant,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import Scalar, cholesky
 from fnunsup.models import _gaussians
 from fnunsup.models._gaussian_start import Scales
@@ -38,6 +38,18 @@ class Belief(NamedTuple):
     shrinkage: Tensor
     scale: Tensor
     degrees: Tensor
+
+
+def in_order(prior: Prior, names: _columns.Names | None) -> Prior:
+    """`prior` with any Series or square DataFrame in the order of the columns of the data."""
+
+    def ordered(name: str) -> Any:
+        if not hasattr(value := getattr(prior, name), "iloc"):
+            return value
+        table = _columns.aligned(value.to_frame().T if value.ndim == 1 else value.T, names, f"prior.{name}", "x")
+        return table.iloc[0] if value.ndim == 1 else _columns.aligned(table.T, names, f"prior.{name}", "x")
+
+    return prior._replace(mean=ordered("mean"), scale=ordered("scale"))
 
 
 def resolve(prior: Prior, k: int, kind: str, scales: Scales, floor: Tensor, *, variational: bool) -> Belief:

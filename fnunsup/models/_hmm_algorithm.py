@@ -8,7 +8,9 @@ from torch import Tensor
 
 from fnunsup import _checks, _describe, _shards, random, tree
 from fnunsup._numerics import Scalar
+from fnunsup._sizes import check_room
 from fnunsup.models import _gaussians, _hmm_emissions
+from fnunsup.models._gaussian_floor import check_ridge
 from fnunsup.models._hmm_emissions import FAMILIES, Emissions, ratio_or_old
 from fnunsup.models._markov_layout import Layout
 from fnunsup.models._markov_scan import LOG, RAREST, SCALED, Arithmetic, Chain, can_scale
@@ -45,13 +47,21 @@ def checked(params: Params, x: Tensor | None, states: int | None = None, family:
     return params, family
 
 
+def check_size(x: Tensor, states: int, kind: str | None, ridge: Scalar | None) -> None:
+    """Refuse a fit that cannot work. `kind` is that of Gaussian emissions."""
+    what = f"a fit of {states:,} states to {len(x):,} steps"
+    check_room(states * (10 * states + 3 * len(x)), x.device, what, "lower `states`, or fit fewer steps")
+    if kind:
+        _gaussians.check_size(x, states, kind, "states", regularized=ridge is not None)
+
+
 def algorithm(
     states: int,
     *,
     emission: str = "gaussian",
     covariance: str = "full",
     symbols: int | None = None,
-    ridge: Scalar = _gaussians.RIDGE,
+    ridge: Scalar | None = None,
     rate: Rate | None = None,
     expand: bool = False,
 ) -> Algorithm:
@@ -66,7 +76,7 @@ def algorithm(
         rate: Gives stepwise EM for minibatches of whole sequences, which must be of one length.
     """
     states = _checks.count("states", states)
-    _checks.within("ridge", ridge, 0, open_low=True)
+    check_ridge(ridge)
     families: dict[str, Any] = {
         "gaussian": _hmm_emissions.GaussianFamily(_gaussians.kind_of(covariance), ridge, expand, rate is not None),
         "poisson": _hmm_emissions.PoissonFamily(),
@@ -105,6 +115,11 @@ def algorithm(
             )
         if params is None:
             _checks.count_up_to("states", states, len(x), "steps")
+        check_size(x, states, family.kind if emission == "gaussian" else None, ridge)
+        # Zeros in a start, or those that a minibatch leaves, can make the data impossible while the params stay
+        # finite. The carry then keeps the log-likelihood, so that such a run diverges.
+        watched = rate is not None or (params is not None and _has_zeros(params))
+        if params is None:
             family.check(None, states, x)
             params, scaled = _random_params(key, x, states, family), True
         else:
@@ -113,13 +128,15 @@ def algorithm(
         frame = family.frame(params.emissions, x)
         carry = em_in(frame, SCALED if scaled else LOG).init(key, data, params).carry
         # The choice of arithmetic is kept as a shape, so that `step` can branch on it without reading a value.
-        return State(params, (frame, carry, torch.empty(int(scaled), 0, device=key.device)))
+        carry = (frame, carry, torch.empty(int(scaled), 0, device=key.device))
+        return State(params, (*carry, params.initial.new_zeros(())) if watched else carry)
 
     def step(key: Key, state: State, batch: Any) -> tuple[State, Info]:
-        frame, carry, scaled = state.carry
+        frame, carry, scaled, *watched = state.carry
         method = em_in(frame, SCALED if len(scaled) else LOG)
         (params, carry), info = method.step(key, State(state.params, carry), batch)
-        return State(params, (frame, carry, scaled)), info
+        watched = [_shards.summed(info["log_likelihood"]) for _ in watched]
+        return State(params, (frame, carry, scaled, *watched)), info
 
     def evaluate(params: Params, key: Key, data: Any) -> Info:
         ordered = None
@@ -139,6 +156,12 @@ def algorithm(
     own = {"covariance": covariance, "ridge": ridge, "expand": expand or None} if emission == "gaussian" else {}
     description = _describe.call("hmm", states, emission=emission, **own, symbols=symbols, rate=rate)
     return Algorithm(init, step, evaluate, description)
+
+
+def _has_zeros(params: Params) -> bool:
+    _checks.params_of("hmm", params, Params)
+    chances = params[:2] if isinstance(params.emissions, _gaussians.Gaussian) else params
+    return any(_checks.anywhere(p == 0) for p in tree.leaves(in_float64(chances)))
 
 
 def _forward(params: Params, family: Any, data: Any, arithmetic: Arithmetic) -> tuple[Chain, tuple[Tensor, ...]]:

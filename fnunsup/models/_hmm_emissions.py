@@ -11,10 +11,12 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, sum_by
+from fnunsup._sizes import check_room
 from fnunsup.models import _gaussians
+from fnunsup.models._gaussian_floor import variance_floor
 from fnunsup.models._gaussian_passes import Moments, passes
 from fnunsup.models._gaussian_start import measure, seed
-from fnunsup.models._gaussians import RIDGE, Gaussian
+from fnunsup.models._gaussians import Gaussian
 from fnunsup.models._markov_scan import normalized, safe_log
 from fnunsup.random import Key
 
@@ -60,6 +62,8 @@ class CategoricalFamily(NamedTuple):
 
     def init(self, key: Key, x: Tensor, states: int) -> Categorical:
         symbols = self.symbols or _check_counts(x, "categorical") + 1
+        remedy = "number the symbols from 0 without gaps, or lower `states`"
+        check_room(8 * states * symbols, x.device, f"a fit of {states:,} states to {symbols:,} symbols", remedy)
         ones = torch.ones(len(x), dtype=torch.float64, device=x.device)
         odds = ones.new_ones(symbols).index_add(0, x[:, 0].long(), ones)
         odds = odds * -random.uniform(key, (states, symbols), dtype=torch.float64).log()
@@ -125,7 +129,7 @@ class PoissonFamily(NamedTuple):
 
 class GaussianFamily(NamedTuple):
     kind: str | None = None
-    ridge: Scalar = RIDGE
+    ridge: Scalar | None = None
     expand: bool = False
     stepwise: bool = False  # a running average of moments needs anchors that stay put
 
@@ -138,7 +142,7 @@ class GaussianFamily(NamedTuple):
         return seed(key, x, states, self.kind or "full", measure(x))
 
     def frame(self, emissions: Gaussian, x: Tensor) -> dict[str, Tensor]:
-        return {"floor": self.ridge * measure(x).local, "anchors": emissions.means}
+        return {"floor": variance_floor(x, self.kind or "full", measure(x), self.ridge), "anchors": emissions.means}
 
     def log_likelihoods(self, emissions: Gaussian, x: Tensor) -> Tensor:
         reader = passes(emissions, x, self.expand)

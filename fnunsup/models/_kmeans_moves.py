@@ -10,7 +10,10 @@ from fnunsup._numerics import sum_by
 from fnunsup.models._kmeans_seeding import new_centers
 from fnunsup.models._kmeans_tally import Tally, farthest, tally
 from fnunsup.random import Key
+from fnunsup.train.stopping import plateau
 
+# The search ends after four proposals in a row that fail to lower J by this share.
+SEARCH_STOP = plateau("j", "min", tol=1e-4, patience=4, relative=True)
 _NEIGHBOURS = 3  # that a centre may merge with
 _STEPS_SPLIT, _STEPS_MERGED = 4, 3  # of Lloyd's algorithm, to let a proposal settle
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._numerics import concatenated
 from fnunsup.models._markov_layout import Layout
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ NEVER = -1e200
 # If no transition is rarer than this, a likelihood under e⁻¹⁸⁰ of its step's best cannot change a result.
 # Then probabilities can be rescaled at each step, which is much faster than adding logarithms.
 RAREST = 1e-30
+_PAIRS = 1 << 22
 
 
 class Arithmetic(NamedTuple):
@@ -39,7 +41,10 @@ class Arithmetic(NamedTuple):
     def product(self, matrix: Tensor, x: Tensor) -> Tensor:
         """Of a matrix and the first axis of `x`."""
         flat = x.flatten(1)
-        return (matrix @ flat if self is SCALED else self.total(matrix[:, :, None] + flat, 1)).view_as(x)
+        if self is SCALED:
+            return (matrix @ flat).view_as(x)
+        parts = (self.total(matrix[:, :, None] + columns, 1) for (columns,) in _in_pieces(flat))
+        return (next(parts) if _at_once(flat) else concatenated(parts, flat.shape[1], 1)).view_as(x)
 
     def relative(self, x: Tensor) -> Tensor:
         """Over the largest along the first axis."""
@@ -49,6 +54,17 @@ class Arithmetic(NamedTuple):
 SCALED = Arithmetic(0.0, 1.0, torch.exp, torch.log, torch.mul, torch.div, torch.sum)
 LOG = Arithmetic(NEVER, 0.0, torch.positive, torch.positive, torch.add, torch.sub, torch.logsumexp)
 MAX = LOG._replace(total=torch.amax)
+
+
+def _at_once(messages: Tensor) -> bool:
+    return len(messages) * messages.numel() <= _PAIRS
+
+
+def _in_pieces(*messages: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Each [states, blocks], cut so that a term for every pair of states in a piece takes bounded memory."""
+    if _at_once(messages[0]):
+        return [messages]
+    return zip(*(x.split(max(1, _PAIRS // len(x) ** 2), 1) for x in messages), strict=True)
 
 
 def safe_log(p: Tensor) -> Tensor:
@@ -157,7 +173,8 @@ class Chain:
             if arithmetic is SCALED:
                 counts = counts + previous @ ratios.T
             else:
-                counts = counts + (previous[:, None] + transitions[:, :, None] + ratios).exp().sum(2)
+                for before, after in _in_pieces(previous, ratios):
+                    counts = counts + (before[:, None] + transitions[:, :, None] + after).exp().sum(2)
             future = arithmetic.product(transitions, ratios)
             future = future if first is None else torch.where(first, arithmetic.one, future)
         return results[::-1], counts * transitions if arithmetic is SCALED else counts

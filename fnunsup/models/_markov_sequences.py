@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import sum_by
 from fnunsup.data import as_tensors
 from fnunsup.data.arrays import to_tensor
@@ -46,8 +46,9 @@ class Line(NamedTuple):
 
 
 def pack(x: Any) -> Packed:
-    """One sequence, or several of any lengths, as data for `fu.fit` and `fu.sweep`."""
-    return as_line(x).packed
+    """One sequence, or several of any lengths, as data for `fu.fit` and `fu.sweep`. It keeps column names."""
+    packed = as_line(x).packed
+    return _columns.named(packed, _columns.names_of(x[0] if type(x) in (list, tuple) else x))
 
 
 def as_line(x: Any, name: str = "x", *, finite: bool = True) -> Line:

@@ -9,7 +9,8 @@ from torch import Tensor
 from fnunsup import random, tree
 from fnunsup.models import _binary_states
 from fnunsup.models import _rbm_units as units
-from fnunsup.models._boltzmann_annealing import Path, Search
+from fnunsup.models._boltzmann_annealing import Path
+from fnunsup.models._boltzmann_modes import ASCENT_STEPS, MeanField
 from fnunsup.models._rbm_units import GaussianParams, Machine
 from fnunsup.random import Key
 
@@ -44,34 +45,30 @@ def path(params: Machine) -> Path:
         return _binary_states.flipped(hidden_key, v @ cooled + (beta * hidden_bias + field))
 
     if isinstance(params, GaussianParams):
-        return Path(
-            torch.zeros_like(hidden_bias),
-            lambda h, beta: beta * units.hidden_log_weight(params, h),
-            gaussian_move,
-            _mean_field(params),
-        )
-    return Path(torch.zeros_like(visible_bias), binary_log_weight, binary_move, _mean_field(params))
+        return Path(lambda h, beta: beta * units.hidden_log_weight(params, h), gaussian_move, _mean_field(params))
+    return Path(binary_log_weight, binary_move, _mean_field(params))
 
 
-def _mean_field(params: Machine) -> Search:
-    """Over the states of the block Gibbs path: the hidden units of a Gaussian machine, or else the visible."""
-    gaussian = isinstance(params, GaussianParams)
+def _mean_field(params: Machine) -> MeanField:
+    """Over the hidden units."""
 
-    def starts(key: Key) -> Tensor:
-        density_key, state_key = random.split(key)
-        h = random.bernoulli(state_key, random.uniform(density_key, (512, 1)), (512, len(params.hidden_bias))).double()
-        return h if gaussian else units.visible_means(params, h)
+    def visible(h: Tensor) -> Tensor:
+        return units.visible_means(params, h)
 
-    def ascend(states: Tensor) -> tuple[Tensor, Tensor]:
-        h = states if gaussian else units.hidden_logits(params, states).sigmoid()
-        for _ in range(50):
-            h = units.hidden_logits(params, units.visible_means(params, h)).sigmoid()
-        x = units.visible_means(params, h)
-        if gaussian:
-            return h, units.hidden_log_weight(params, 0 * h) - units.free_energy(params, x)
-        return x, (torch.special.entr(x) + torch.special.entr(1 - x)).sum(1) - units.free_energy(params, x)
+    def hidden(x: Tensor) -> Tensor:
+        return units.hidden_logits(params, x).sigmoid()
 
-    return Search(starts, ascend)
+    def ascend(h: Tensor) -> tuple[Tensor, Tensor]:
+        for _ in range(ASCENT_STEPS):
+            h = hidden(visible(h))
+        x = visible(h)
+        gaussian = isinstance(params, GaussianParams)
+        entropy = units.hidden_log_weight(params, 0 * h) if gaussian else _binary_states.entropy(x)
+        return h, entropy - units.free_energy(params, x)
+
+    if anneals_hidden(params):
+        return MeanField(len(params.hidden_bias), ascend, torch.positive, torch.positive)
+    return MeanField(len(params.hidden_bias), ascend, visible, hidden)
 
 
 def _collapsed_path(params: Machine) -> Path:
@@ -82,13 +79,13 @@ def _collapsed_path(params: Machine) -> Path:
     places = torch.arange(units.enumerated_units(params), device=params.weights.device)
 
     def move(key: Key, states: Tensor, beta: float, field: Tensor) -> Tensor:
-        current = beta * units.marginal(params, states) + states @ field
+        current = beta * units.marginal(params, states) + (states * field).sum(1)
         for unit_key, flip_key in random.split(key, 2 * math.ceil(len(places) / 8)).reshape(-1, 2):
             chosen = random.randint(unit_key, (len(states), 1), 0, len(places)) == places
             other = torch.where(chosen, 1 - states, states)
-            proposed = beta * units.marginal(params, other) + other @ field
+            proposed = beta * units.marginal(params, other) + (other * field).sum(1)
             taken = random.bernoulli(flip_key, (proposed - current).sigmoid())
             states, current = torch.where(taken[:, None], other, states), torch.where(taken, proposed, current)
         return states
 
-    return Path(0 * places.double(), lambda states, beta: beta * units.marginal(params, states), move)
+    return Path(lambda states, beta: beta * units.marginal(params, states), move, _mean_field(params))

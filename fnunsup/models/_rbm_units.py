@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import random, tree
-from fnunsup._numerics import widen
+from fnunsup._numerics import concatenated, widen
 from fnunsup.models import _binary_states
 from fnunsup.random import Key
 from fnunsup.tree import summarized
@@ -106,7 +106,7 @@ def table(params: Machine) -> Tensor:
     params, units = tree.map(Tensor.double, params), enumerated_units(params)
     numbers = torch.arange(1 << units, device=params.weights.device)
     blocks = numbers.split(max(1, (1 << 18) // max(params.weights.shape)))
-    return torch.cat([marginal(params, _binary_states.decoded(block, units).double()) for block in blocks])
+    return concatenated((marginal(params, _binary_states.decoded(own, units).double()) for own in blocks), len(numbers))
 
 
 def marginal(params: Machine, states: Tensor) -> Tensor:

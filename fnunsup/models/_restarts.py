@@ -73,7 +73,7 @@ def sweep_that_fits(algorithm: Algorithm, data: Any, seeds: list[int], repeats: 
         options["chunk"] = max(1, size // 4)
 
 
-def in_one_order(x: Any, init: Any) -> tuple[Any, Any, _columns.Names | None]:
+def in_one_order(x: Any, init: Any, name: str = "init") -> tuple[Any, Any, _columns.Names | None]:
     """`x` and `init`, each of which may be a list, with their tables in one order of columns, and that order.
 
     As in `fu.fit`, params that have names set it.
@@ -86,11 +86,14 @@ def in_one_order(x: Any, init: Any) -> tuple[Any, Any, _columns.Names | None]:
         raise ValueError("`init` holds params with different columns; fit them all on the same columns, in one order")
     names = next(filter(None, [*fitted, *map(_columns.names_of, tables)]), None)
 
+    if any(hasattr(own, "_fields") and _columns.names_of(own) not in (None, names) for own in tables):
+        raise ValueError(f"`x` must be packed from the columns of `{name}`, in their order; or pass its DataFrames")
+
     def ordered(value: Any, parts: Sequence[Any], argument: str, source: str) -> Any:
         own = [_columns.aligned(part, names, argument, source) for part in parts]
         return own if parts is value else own[0]
 
-    return ordered(x, tables, "x", "init" if fitted else "x[0]"), ordered(init, starts, "init", "x"), names
+    return ordered(x, tables, "x", name if fitted else "x[0]"), ordered(init, starts, name, "x"), names
 
 
 def refuse_transforms(inputs: Tree) -> None:

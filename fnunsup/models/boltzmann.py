@@ -12,11 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, optim, random, tree
+from fnunsup import _checks, _columns, _describe, optim, random, tree
 from fnunsup.data import as_matrix
 from fnunsup.models import _binary_states
 from fnunsup.models import _boltzmann_annealing as annealing
 from fnunsup.models._boltzmann_annealing import Estimate
+from fnunsup.models._boltzmann_modes import ASCENT_STEPS, MeanField
 from fnunsup.models._restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
@@ -40,7 +41,7 @@ class Params(NamedTuple):
 def energy(params: Params, states: Any) -> Tensor:
     """−½·sᵀWs − b·s for each state of all the units."""
     weights, biases = _parts(_checked(params))
-    return -_harmony(weights, biases, as_matrix(states, "states", features=len(biases)).double())
+    return -_harmony(weights, biases, _states(params, states))
 
 
 def log_partition(params: Params) -> Tensor:
@@ -48,6 +49,7 @@ def log_partition(params: Params) -> Tensor:
     return _table(_checked(params)).flatten().logsumexp(0)
 
 
+@_columns.matched("params", "x")
 def log_prob(params: Params, x: Any) -> Tensor:
     """log p(x) for each row of visible units, exactly."""
     x = as_matrix(x, features=len(params.visible_bias))
@@ -55,6 +57,7 @@ def log_prob(params: Params, x: Any) -> Tensor:
     return _log_prob(_checked(params), x)
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Float[Tensor, "rows hidden"]:
     """The probability that each hidden unit is on, given each row."""
     x = as_matrix(x, features=len(params.visible_bias))
@@ -71,7 +74,7 @@ def sample(params: Params, key: Key, n: int) -> Tensor:
 def gibbs(params: Params, key: Key, states: Any, steps: int = 1) -> Tensor:
     """States of all the units after `steps` passes that redraw each in turn. It works at any size."""
     weights, biases = _parts(_checked(params))
-    states = as_matrix(states, "states", features=len(biases)).double()
+    states = _states(params, states)
     for own_key in random.split(on_device_of(key, states), _checks.count("steps", steps)):
         states = _redrawn(own_key, weights, biases, states)
     return states
@@ -81,9 +84,9 @@ def ais(params: Params, key: Key, *, chains: int = 512, tol: float = 0.02, max_s
     """log Z by annealed importance sampling, to a standard error of `tol` nats. It works at any size."""
     weights, biases = _parts(_checked(params))
     path = annealing.Path(
-        torch.zeros_like(biases),
         lambda states, beta: beta * _harmony(weights, biases, states),
         lambda key, states, beta, field: _redrawn(key, beta * weights, beta * biases + field, states),
+        MeanField(len(biases), lambda means: _ascended(weights, biases, means), torch.positive, torch.positive),
     )
     return annealing.estimate(on_device_of(key, weights), path, chains, tol, max_steps)
 
@@ -116,6 +119,7 @@ def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
     return descent._replace(init=init, description=_describe.call("boltzmann", hidden, optimizer))
 
 
+@_columns.fitted_on("x")
 def fit(key: Key, x: Any, hidden: int = 0, *, restarts: int = 4, steps: int = 5000, tol: float = 1e-4) -> Params:
     """The most likely of all restarts of Adam. One stops when 50 steps gain less than `tol` nats per row."""
     x = as_matrix(x)
@@ -134,6 +138,16 @@ def _parts(params: Params) -> tuple[Tensor, Tensor]:
     """The weights, in a form whose gradient is symmetric with a zero diagonal, and all the biases."""
     upper = 0.5 * (params.weights + params.weights.T).double().triu(1)
     return upper + upper.T, torch.cat([params.visible_bias, params.hidden_bias]).double()
+
+
+def _states(params: Params, states: Any) -> Tensor:
+    """Checked states of all the units. A table has the visible ones first, and they are matched by name."""
+    visible, names = len(params.visible_bias), _columns.names_of(params)
+    values = as_matrix(states, "states", features=visible + len(params.hidden_bias)).double()
+    if names is None or _columns.names_of(states) is None:
+        return values
+    ordered = as_matrix(_columns.aligned(states.iloc[:, :visible], names, "states"), "states")
+    return torch.cat([ordered.double(), values[:, visible:]], 1)
 
 
 def _harmony(weights: Tensor, biases: Tensor, states: Tensor) -> Tensor:
@@ -158,9 +172,17 @@ def _log_prob(params: Params, x: Tensor) -> Tensor:
 
 def _redrawn(key: Key, weights: Tensor, biases: Tensor, states: Tensor) -> Tensor:
     thresholds = random.uniform(key, states.shape, dtype=torch.float64).logit() - biases
-    for i, chosen in enumerate(torch.eye(len(biases), dtype=torch.bool, device=states.device)):
+    for i, chosen in enumerate(torch.eye(len(weights), dtype=torch.bool, device=states.device)):
         states = torch.where(chosen, (states @ weights[i] > thresholds[:, i])[:, None], states)
     return states
+
+
+def _ascended(weights: Tensor, biases: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean-field ascent, a unit at a time, and the bounds on log Z that it reaches."""
+    means = means.T.clone(memory_format=torch.contiguous_format)
+    for i in list(range(len(biases))) * ASCENT_STEPS:
+        means[i] = (weights[i] @ means + biases[i]).sigmoid()
+    return means.T, _harmony(weights, biases, means.T) + _binary_states.entropy(means.T)
 
 
 def _check_size(visible: int, hidden: int) -> None:

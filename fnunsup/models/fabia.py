@@ -15,8 +15,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random, tree
-from fnunsup._numerics import float_dtype, lower_median, row_blocks
+from fnunsup import _checks, _columns, _describe, random, tree
+from fnunsup._numerics import concatenated, float_dtype, lower_median, numeric, row_blocks
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_moments
 from fnunsup.models import _fabia_spike_slab as spike_slab
@@ -49,12 +49,15 @@ class Params(NamedTuple):
     evidence: Float[Tensor, " k"]
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Float[Tensor, "rows k"]:
     """The posterior mean of each row's scores."""
     x = as_matrix(x)
     return _infer(params, x).mean.to(float_dtype(x))
 
 
+@_columns.matched("params", "x")
+@_columns.fitted_on("x")
 def biclusters(params: Params, x: Any, *, threshold: float = 0.3) -> Biclusters:
     """The rows of `x` and the columns in each bicluster. One without positive evidence is empty.
 
@@ -74,6 +77,7 @@ def biclusters(params: Params, x: Any, *, threshold: float = 0.3) -> Biclusters:
     return Biclusters(members(z.mean.square(), z.active > 0.5), columns)
 
 
+@_columns.matched("params", "x")
 def log_prob(params: Params, x: Any) -> Tensor:
     """log p(x) for each row, given the loadings: a sum over the 2ᵏ sets of biclusters that it may be in."""
     x, k = as_matrix(x, features=len(params.mean)), params.loadings.shape[1]
@@ -82,8 +86,8 @@ def log_prob(params: Params, x: Any) -> Tensor:
     weighted = params.loadings / params.noise_variances[:, None]
     gain = spike_slab.marginal_gain(params.loadings.T @ weighted, params.prior)
     blocks = map(Tensor.double, x.split(max(1, (1 << 20) // max(k << k, x.shape[1]))))
-    values = [_log_noise(params, block) + gain((block - params.mean) @ weighted) for block in blocks]
-    return torch.cat(values).to(float_dtype(x))
+    values = (_log_noise(params, block) + gain((block - params.mean) @ weighted) for block in blocks)
+    return concatenated(values, len(x)).to(float_dtype(x))
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
@@ -118,13 +122,14 @@ def algorithm(k: int) -> Algorithm:
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         params, (scores, loading_prior) = state
         _checks.all_rows(len(batch), len(scores))
-        x, origin, unit = _standardized(batch)
+        x, origin, unit = _standardized(numeric(batch))
         state, bound = _updated(_in_units(params, -origin / unit, 1 / unit), x, scores, loading_prior)
         return State(_in_units(state.params, origin, unit), state.carry), {"bound": bound - unit.log().sum()}
 
     return Algorithm(init, step, lambda params, key, x: {"bound": _bound(params, x)}, _describe.call("fabia", k))
 
 
+@_columns.fitted_on("x")
 def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: float = 1e-6) -> Params:
     """The restart with the highest bound, biclusters in order of evidence. `tol` is in nats per entry of `x`."""
     x = as_matrix(x).detach()
@@ -215,9 +220,8 @@ def _scores_updated(params: Params, x: Tensor, scores: Tensor | None, passes: in
 
 
 def _infer(params: Params, x: Any) -> Posterior:
-    blocks = row_blocks(as_matrix(x, features=len(params.mean)))
-    parts = [_scores_updated(params, block.double(), None, _PASSES) for block in blocks]
-    return Posterior(*map(torch.cat, zip(*parts, strict=True)))
+    x = as_matrix(x, features=len(params.mean))
+    return concatenated((_scores_updated(params, block.double(), None, _PASSES) for block in row_blocks(x)), len(x))
 
 
 def _log_noise(params: Params, x: Tensor) -> Tensor:

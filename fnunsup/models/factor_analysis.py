@@ -5,19 +5,19 @@ NaN in `x` is a missing value, and is integrated out. Params are always float64.
 """
 
 import math
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, random, tree
+from fnunsup import _checks, _columns, random, tree
 from fnunsup._numerics import float_dtype
+from fnunsup._sizes import check_room
 from fnunsup.models._axes import restore, signs
 from fnunsup.models._factor_algorithm import FLOOR, algorithm, as_data, infer, known_moments, masked, values_of
 from fnunsup.models._factor_em import Params, Posterior
 from fnunsup.models._factor_rotation import procrustes_rotation, varimax_rotation
-from fnunsup.models._restarts import all_restarts, best_restart, warn_unless_converged
+from fnunsup.models._restarts import all_restarts, best_restart, warn_caller, warn_unless_converged
 from fnunsup.random import Key
 from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
@@ -47,6 +47,9 @@ class HeywoodWarning(UserWarning):
 
 def covariance(params: Params) -> Tensor:
     """Λ·Λᵀ + Ψ."""
+    what = f"the covariance of {params.mean.shape[-1]:,} features"
+    remedy = "work with the loadings and noise variances, or take the params of fewer features"
+    check_room(3 * params.mean.numel() * params.mean.shape[-1], params.mean.device, what, remedy)
     return params.loadings @ params.loadings.mT + torch.diag_embed(params.noise_variances)
 
 
@@ -55,12 +58,14 @@ def uniquenesses(params: Params) -> Tensor:
     return params.noise_variances / _variances(params)
 
 
+@_columns.matched("params", "x")
 def log_prob(params: Params, x: Any) -> Tensor:
     """log p(x) for each row, of its known values."""
     data = as_data(x)
     return _like(data, infer(params, data, lambda q: q.log_prob))
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any, *, method: str = "regression") -> Tensor:
     """Factor scores. "regression" gives the posterior mean, which is shrunk; "bartlett" the unbiased estimate."""
     _checks.choice("method", method, ("regression", "bartlett"))
@@ -79,6 +84,7 @@ def inverse_transform(params: Params, z: Any) -> Tensor:
     return restore(z, params.mean, params.loadings.T)
 
 
+@_columns.matched("params", "x")
 def impute(params: Params, x: Any) -> Tensor:
     """`x` with each missing value replaced by its mean given the rest of its row."""
     data = masked(x)
@@ -105,6 +111,7 @@ def varimax(params: Params, *, normalize: bool = True) -> Params:
     return _signed(params._replace(loadings=params.loadings @ rotation.index_select(1, order)))
 
 
+@_columns.fitted_on("x")
 def fit(
     key: Key,
     x: Any,
@@ -137,6 +144,8 @@ def fit(
     return _signed(params._replace(loadings=params.loadings @ axes.T))
 
 
+@_columns.matched("params", "x")
+@_columns.fitted_on("x")
 def bootstrap(
     key: Key,
     params: Params,
@@ -180,14 +189,14 @@ def _warn_if_improper(params: Params, data: Tree, floor: float) -> None:
     features, k = params.loadings.shape
     if (features - k) ** 2 < features + k:
         message = f"{features} features cannot determine {k} factors: other loadings fit equally well; lower `k`"
-        warnings.warn(message, stacklevel=3)
+        warn_caller(message, UserWarning)
     variances = known_moments(data, params.mean.new_ones(tree.rows(data)))[1]
     if columns := (params.noise_variances <= 1.001 * floor * variances).nonzero()[:, 0].tolist():
         message = (
             f"the noise variances of columns {columns} are at the floor (a Heywood case), so the factors "
             "reproduce those columns exactly; look for near-copies among them, or lower `k`"
         )
-        warnings.warn(message, HeywoodWarning, stacklevel=3)
+        warn_caller(message, HeywoodWarning)
 
 
 def _variances(params: Params) -> Tensor:

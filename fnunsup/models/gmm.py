@@ -16,15 +16,18 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
 from fnunsup._numerics import float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.models import _gaussians
+from fnunsup.models._gaussian_collapse import owed_to_floor, widened
+from fnunsup.models._gaussian_floor import check_ridge, variance_floor
 from fnunsup.models._gaussian_passes import expanding_is_accurate, expanding_pays
 from fnunsup.models._gaussian_restarts import CollapseWarning, likeliest, warn_of_faults
 from fnunsup.models._gaussian_start import measure
 from fnunsup.models._gmm_algorithm import Params, algorithm, checked, log_marginal, over_log_joint
-from fnunsup.models._gmm_priors import Prior
+from fnunsup.models._gmm_priors import Prior, in_order
+from fnunsup.models._restarts import in_one_order
 from fnunsup.random import Key
 from fnunsup.train.runs import Run
 from fnunsup.train.step import on_device_of
@@ -46,18 +49,21 @@ __all__ = [
 ]
 
 
+@_columns.matched("params", "x")
 def log_prob(params: Params, x: Any) -> Tensor:
     """log p(x) for each row."""
     x = as_matrix(x)
     return log_marginal(*_valid(params), x).to(float_dtype(x))
 
 
+@_columns.matched("params", "x")
 def responsibilities(params: Params, x: Any) -> Float[Tensor, "rows k"]:
     """p(component | x) for each row."""
     x = as_matrix(x)
     return over_log_joint(*_valid(params), x, lambda log_joint: log_joint.softmax(0).T.to(float_dtype(x)))
 
 
+@_columns.matched("params", "x")
 def assign(params: Params, x: Any) -> Tensor:
     """The most probable component of each row."""
     return over_log_joint(*_valid(params), x, lambda log_joint: log_joint.max(0).indices)
@@ -81,12 +87,14 @@ def free_parameters(params: Params) -> int:
     return len(weights) - 1 + _gaussians.free_parameters(gaussian)
 
 
+@_columns.matched("params", "x")
 def bic(params: Params, x: Any) -> Tensor:
     """−2·log L + free parameters·log(rows), in float64. Lower is better. Collapse earns no likelihood."""
     x = as_matrix(x)
     return _deviance(params, x) + free_parameters(params) * math.log(len(x))
 
 
+@_columns.matched("params", "x")
 def aic(params: Params, x: Any) -> Tensor:
     """−2·log L + 2·free parameters, in float64. Lower is better. Collapse earns no likelihood."""
     return _deviance(params, x) + 2 * free_parameters(params)
@@ -100,7 +108,7 @@ def fit(
     covariance: str = "full",
     prior: Prior | None = None,
     variational: bool = False,
-    ridge: float = _gaussians.RIDGE,
+    ridge: float | None = None,
     restarts: int = 10,
     init: Params | list[Params] | None = None,
     steps: int = 1000,
@@ -112,15 +120,20 @@ def fit(
     where to start, or a list with a start for each restart. `tol` is in nats per row, and 0 takes all
     `steps`. The other options are those of `algorithm`.
     """
+    x, init, names = in_one_order(x, init)
     x, kind = as_matrix(x).detach(), _gaussians.kind_of(covariance)
-    _checks.within("ridge", ridge, 0, open_low=True)
-    local = measure(x).local
+    prior = in_order(prior, names) if isinstance(prior, Prior) else prior
+    check_ridge(ridge)
+    regularized = prior is not None or variational or ridge is not None
+    _gaussians.check_size(x, _checks.count_up_to("k", k, len(x)), kind, "k", regularized=regularized)
+    scales = measure(x)
+    floor = functools.cache(lambda: variance_floor(x, kind, scales, ridge))
 
     def collapse(params: Params) -> float:
         if prior is not None or variational:
             return 0
         weights, gaussian = checked(params)
-        return float(_gaussians.owed_to_ridge(gaussian, weights, local, ridge))
+        return float(owed_to_floor(gaussian, weights, x, scales.local, ridge, floor))
 
     def train(expand: bool) -> Run:
         method = algorithm(k, covariance=kind, prior=prior, variational=variational, ridge=ridge, expand=expand)
@@ -131,14 +144,16 @@ def fit(
     run = train(expand)
     if expand and not expanding_is_accurate(checked(run.params)[1], x):
         run = train(False)
-    warn_of_faults(run, collapsed=collapse(run.params) > 0, remedy="lower `k`, or pass prior=gmm.Prior()")
-    if not variational:
-        return run.params
     weights, means, covariances = run.params
-    used = _in_use(weights, len(x))
-    return Params(
-        weights[used] / weights[used].sum(), means[used], covariances if kind == "tied" else covariances[used]
-    )
+    collapsed = collapse(run.params) > 0
+    warn_of_faults(run, collapsed=collapsed, remedy="lower `k`, or pass prior=gmm.Prior()")
+    if collapsed and ridge is None:
+        covariances = widened(_gaussians.Gaussian(means, covariances), floor(), scales.local).covariances
+    if variational:
+        used = _in_use(weights, len(x))
+        weights, means = weights[used] / weights[used].sum(), means[used]
+        covariances = covariances if kind == "tied" else covariances[used]
+    return _columns.named(Params(weights, means, covariances), names)
 
 
 def _valid(params: Params) -> tuple[Tensor, _gaussians.Gaussian]:
@@ -151,7 +166,7 @@ def _deviance(params: Params, x: Any) -> Tensor:
     """A collapsed component is counted as if it had the data's spread, or it would win every comparison."""
     x, (weights, gaussian) = as_matrix(x), _valid(params)
     total = log_marginal(weights, gaussian, x).sum()
-    return -2 * (total - len(x) * _gaussians.owed_to_ridge(gaussian, weights, measure(x).local))
+    return -2 * (total - len(x) * owed_to_floor(gaussian, weights, x, measure(x).local))
 
 
 def _pruned(best: Callable[..., Run], init: Any, rows: int, steps: int, tol: float) -> Run:

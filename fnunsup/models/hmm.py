@@ -8,22 +8,27 @@ of any lengths, or one such sequence. Params are always float64. For emissions o
 [1.0, 30.0]
 """
 
+import functools
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks, _columns, random
+from fnunsup._sizes import check_room
 from fnunsup.models import _gaussians, markov
+from fnunsup.models._gaussian_collapse import owed_to_floor, widened
+from fnunsup.models._gaussian_floor import variance_floor
 from fnunsup.models._gaussian_passes import expanding_is_accurate, expanding_pays
 from fnunsup.models._gaussian_restarts import CollapseWarning, likeliest, warn_of_faults
 from fnunsup.models._gaussian_start import measure
 from fnunsup.models._gaussians import Gaussian
-from fnunsup.models._hmm_algorithm import Params, algorithm, checked
+from fnunsup.models._hmm_algorithm import Params, algorithm, check_size, checked
 from fnunsup.models._hmm_emissions import Categorical, Poisson
 from fnunsup.models._markov_scan import follow
 from fnunsup.models._markov_sequences import Packed, as_line, pack
+from fnunsup.models._restarts import in_one_order
 from fnunsup.random import Key
 from fnunsup.train.runs import Run
 from fnunsup.train.step import on_device_of
@@ -65,6 +70,8 @@ def simulate(params: Params, key: Key, n: int, length: int) -> tuple[Tensor, Ten
     """`n` sequences, [n, length, features], and the states behind them, [n, length]."""
     params, family = _valid(params, None)
     shape = _checks.count("n", n), _checks.count("length", length)
+    what = f"a draw of {n * length:,} steps of {len(params.initial):,} states"
+    check_room(3 * n * length * len(params.initial), params.initial.device, what, "lower `n` or `length`")
     state_key, emission_key = random.split(on_device_of(key, params))
     # One uniform number settles where each state would go next, so the steps can be composed in parallel.
     levels = random.uniform(state_key, (*shape, 1), dtype=torch.float64)
@@ -92,7 +99,7 @@ def fit(
     emission: str = "gaussian",
     covariance: str = "full",
     symbols: int | None = None,
-    ridge: float = _gaussians.RIDGE,
+    ridge: float | None = None,
     restarts: int = 10,
     init: Params | list[Params] | None = None,
     steps: int = 1000,
@@ -103,16 +110,19 @@ def fit(
     `init` is where to start, or a list with a start for each restart. `tol` is in nats per step of time,
     and 0 takes all `steps`. The other options are those of `algorithm`.
     """
+    x, init, names = in_one_order(x, init)
     line, kind = as_line(x), _gaussians.kind_of(covariance)
     values = line.packed.values.detach()
     data = values.unflatten(0, (-1, line.period)) if line.period else Packed(values, line.packed.positions)
-    local = measure(values).local
+    check_size(values, _checks.count("states", states), kind if emission == "gaussian" else None, ridge)
+    scales = measure(values)
+    floor = functools.cache(lambda: variance_floor(values, kind, scales, ridge))
 
     def collapse(params: Params) -> float:
         if not isinstance(params.emissions, Gaussian):
             return 0
         equal = torch.full_like(params.initial, 1 / states)
-        return float(_gaussians.owed_to_ridge(params.emissions, equal, local, ridge))
+        return float(owed_to_floor(params.emissions, equal, values, scales.local, ridge, floor))
 
     def train(expand: bool) -> Run:
         method = algorithm(states, emission=emission, covariance=kind, symbols=symbols, ridge=ridge, expand=expand)
@@ -123,8 +133,11 @@ def fit(
     run = train(expand)
     if expand and not expanding_is_accurate(run.params.emissions, values):
         run = train(False)
-    warn_of_faults(run, collapsed=collapse(run.params) > 0, remedy="lower `states`, or raise `ridge`")
-    return run.params
+    params, collapsed = run.params, collapse(run.params) > 0
+    warn_of_faults(run, collapsed=collapsed, remedy="lower `states`, or pass a `ridge`, such as 1e-3")
+    if collapsed and ridge is None:
+        params = params._replace(emissions=widened(params.emissions, floor(), scales.local))
+    return _columns.named(params, names)
 
 
 def _valid(params: Params, x: Tensor | None) -> tuple[Params, Any]:
@@ -135,8 +148,11 @@ def _valid(params: Params, x: Tensor | None) -> tuple[Params, Any]:
 
 
 def _chain(params: Params, x: Any) -> tuple[Tensor, Tensor, Any]:
-    line = as_line(x)
+    line = as_line(in_one_order(x, params, "params")[0])
     params, family = _valid(params, line.packed.values)
+    steps, states = len(line.packed.values), len(params.initial)
+    what = f"inference of {states:,} states at {steps:,} steps"
+    check_room(4 * steps * states, params.initial.device, what, "pass fewer or shorter sequences at a time")
     log_likelihoods = family.log_likelihoods(params.emissions, line.packed.values)
     if _checks.anywhere(log_likelihoods.isnan()):
         raise ValueError("`params` give no density; check for NaN, and that the covariances are positive definite")

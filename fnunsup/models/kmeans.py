@@ -15,14 +15,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, _shards, objectives, random
+from fnunsup import _checks, _columns, _describe, _shards, objectives, random
 from fnunsup._numerics import float_dtype, row_blocks, running_sum, widen
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import as_array
 from fnunsup.models import _kmeans_moves as moves
 from fnunsup.models._kmeans_seeding import new_centers
 from fnunsup.models._kmeans_tally import tally
-from fnunsup.models._restarts import all_restarts, warn_unless_converged
+from fnunsup.models._restarts import all_restarts, in_one_order, warn_unless_converged
 from fnunsup.optim.schedules import Rate, Schedule, value_at
 from fnunsup.random import Key
 from fnunsup.train import api
@@ -31,21 +31,20 @@ from fnunsup.train.runs import Run, Runs
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 
-# The search ends after four proposals in a row that fail to lower J by this share.
-_SEARCH_STOP = plateau("j", "min", tol=1e-4, patience=4, relative=True)
-
 
 @summarized
 class Params(NamedTuple):
     centers: Float[Tensor, "k features"]
 
 
+@_columns.matched("params", "x")
 def assign(params: Params, x: Any) -> Tensor:
     """The index of each row's nearest centre."""
     centers = _centers(params)
     return objectives.nearest_center(centers, as_matrix(x, features=centers.shape[1]))
 
 
+@_columns.matched("params", "x")
 def cost(params: Params, x: Any) -> Tensor:
     """J, in float64."""
     centers = _centers(params).double()
@@ -53,10 +52,11 @@ def cost(params: Params, x: Any) -> Tensor:
     return running_sum(objectives.kmeans_j(centers, block).sum() for block in row_blocks(x, 1 << 19))
 
 
+@_columns.fitted_on("x")
 def plus_plus(key: Key, x: Tensor, k: int) -> Params:
     """`k` rows, each the best of 2 + ln k that are drawn in proportion to their squared distance from those before.
 
-    Of many rows, only a keyed sample takes part.
+    Of many rows, a keyed sample takes part, and any that it leaves far from every centre.
     """
     x = as_matrix(x, "data")
     return Params(widen(new_centers(key, x, x[:0], _checks.count_up_to("k", k, len(x)))))
@@ -152,17 +152,20 @@ def fit(
         tol: Lloyd's algorithm has converged when a step lowers J by no more than this share.
         search: Whether to go on after the first stage. By default it does, unless `init` is given.
     """
+    x, init, names = in_one_order(x, init)
     x, lloyd, stop = as_matrix(x).detach(), algorithm(k), plateau("j", "min", tol=tol, relative=True)
     _checks.count_up_to("k", k, len(x))
     starts = None if init is None else _given_starts(init, x, k)
     best = _lowest(all_restarts(key, lloyd, x, restarts=restarts, starts=starts, steps=steps, stop=stop), x)
+    if not best.history["j"].isfinite().all():
+        raise ValueError("the squared distances between the rows of `x` overflow; rescale it")
     if search or (search is None and init is None):
         train = functools.partial(api.fit, data=x, steps=steps, progress=False)
-        found = train(random.fold_in(key, 0), split_merge(k), params=best.params, stop=_SEARCH_STOP).params
+        found = train(random.fold_in(key, 0), split_merge(k), params=best.params, stop=moves.SEARCH_STOP).params
         if not torch.equal(found.centers, best.params.centers):
             best = train(key, lloyd, params=found, stop=stop)
     warn_unless_converged(best)
-    return best.params
+    return _columns.named(best.params, names)
 
 
 def _lowest(runs: Runs, x: Tensor) -> Run:

@@ -6,7 +6,6 @@ params and data in float64. The metrics "log_likelihood" and "log_posterior" are
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -14,9 +13,10 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _describe, random, tree
+from fnunsup._sizes import check_room
 from fnunsup.data import as_tensors
 from fnunsup.models import _likelihood_newton as newton
-from fnunsup.models._restarts import ConvergenceWarning, all_restarts
+from fnunsup.models._restarts import all_restarts, warn_caller
 from fnunsup.random import Key
 from fnunsup.stats.densities import LogDensity, flat, in_float64, log_densities, unvalidated
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -33,8 +33,15 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
 
     def start(key: Key, data: Tree, params: Tree = None) -> State:
         params = _start(init, key, in_float64(data)) if params is None else in_float64(params, key.device)
+        size = sum(leaf.numel() for leaf in tree.leaves(params))
+        what = f"a step of Newton's method for {size:,} parameters on {tree.rows(data):,} rows"
+        check_room(2 * size * tree.rows(data), key.device, what, "fit a sample of the rows, or use fu.descend")
         rows = key.new_empty(tree.rows(data), 0)  # a shape, so that `step` can check it without reading a value
-        return State(params, {"count": torch.zeros_like(key), "rows": rows})
+        carry = {"count": torch.zeros_like(key), "rows": rows}
+        with unvalidated():
+            total = _terms(log_density, log_prior, params, in_float64(data)).sum().detach()
+        # No step leaves an impossible start, or goes to one. With this in its state, such a run diverges.
+        return State(params, carry | {"log_density": total} if _checks.anywhere(~total.isfinite()) else carry)
 
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         rows, carry = tree.rows(batch), state.carry
@@ -95,13 +102,13 @@ def fit(
     best = _best_allowed(runs, lambda params: _terms(log_density, log_prior, params, x).sum())
     if best.status != "converged":
         problem = f"not converged after {steps} steps; raise `steps`, or add a `log_prior` if there is no maximum"
-        warnings.warn(problem, ConvergenceWarning, stacklevel=2)
+        warn_caller(problem)
     elif not newton.is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):
         problem = (
             "stopped where the gradient is not zero: at a kink, at the edge of the support, or on the way to a "
             "maximum at infinity; check the result, start nearer, or add a `log_prior`"
         )
-        warnings.warn(problem, ConvergenceWarning, stacklevel=2)
+        warn_caller(problem)
     return best.params
 
 

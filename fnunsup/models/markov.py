@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._numerics import concatenated
 from fnunsup.models._markov_layout import Layout
 from fnunsup.models._markov_scan import LOG, MAX, SCALED, Arithmetic, Chain, can_scale, follow
 from fnunsup.models._markov_sequences import Line, as_line
@@ -60,7 +61,7 @@ def viterbi(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Any:
     scores = layout.join(torch.cat(chain.filtered, 1).T)
     # For each step, the best state given the state at the next, which at the end of a sequence plays no part.
     blocks = scores.split(max(1, (1 << 20) // chain.transitions.numel()))
-    pointers = torch.cat([(block[:, None, :] + chain.transitions.T).max(2).indices for block in blocks])
+    pointers = concatenated(((block[:, None, :] + chain.transitions.T).max(2).indices for block in blocks), len(scores))
     last = (line.packed.positions == 0).roll(-1)
     path = follow(torch.where(last[:, None], scores.argmax(1, keepdim=True), pointers).flip(0)).flip(0)
     possible = line.totals(chain.log_increments()).isfinite()

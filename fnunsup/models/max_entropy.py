@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random
-from fnunsup._numerics import row_blocks
+from fnunsup import _checks, _columns, _describe, random
+from fnunsup._numerics import concatenated, row_blocks
 from fnunsup.data.arrays import as_array, as_matrix
 from fnunsup.models import _max_entropy_dual as dual
 from fnunsup.models._max_entropy_dual import Features, Model, Params
@@ -39,6 +39,7 @@ def continuous(features: Features | None = None, low: float = -math.inf, high: f
     return Model(features, Interval(float(low), float(high)))
 
 
+@_columns.fitted_on("points")
 def discrete(features: Features | None, points: Any) -> Model:
     """Distributions on `points`, which are numbers or rows."""
     points = as_array(points, "points").double()
@@ -47,6 +48,7 @@ def discrete(features: Features | None, points: Any) -> Model:
     return Model(features, points)
 
 
+@_columns.matched("model", "x")
 def log_prob(model: Model, params: Params, x: Any) -> Tensor:
     """log p(x) for each row, which is −∞ outside the support."""
     x, support = as_array(x, "x").double(), model.support
@@ -59,8 +61,8 @@ def log_prob(model: Model, params: Params, x: Any) -> Tensor:
         return torch.where((x >= support.low) & (x <= support.high), values, -torch.inf)
     # In float32, so that 0.1 is the same point in either precision.
     points, rows = support.to(x.device).float().reshape(len(support), -1), x.float().reshape(len(x), -1)
-    inside = [(block[:, None] == points).all(2).any(1) for block in row_blocks(rows, (1 << 22) // len(points))]
-    return torch.where(torch.cat(inside), values, -torch.inf)
+    inside = ((block[:, None] == points).all(2).any(1) for block in row_blocks(rows, (1 << 22) // len(points)))
+    return torch.where(concatenated(inside, len(rows)), values, -torch.inf)
 
 
 def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:

@@ -7,14 +7,16 @@ With the free energy F(x) = −log Σₕ, log p(x) = −F(x) − log Z. Training
 Gibbs chains. The metric "loss" is the difference of the two, which does not measure the fit: use `log_prob`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnunsup import _checks, _describe, optim, random, tree
-from fnunsup._numerics import Scalar, float_dtype, row_blocks, widen
+from fnunsup import _checks, _columns, _describe, optim, random, tree
+from fnunsup._numerics import Scalar, concatenated, float_dtype, widen
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix, standardize
 from fnunsup.models import _binary_states
 from fnunsup.models import _boltzmann_annealing as annealing
@@ -34,17 +36,20 @@ _MAX_EVALUATED_UNITS = 12  # `evaluate` runs often
 _MIN_LOG_SCALE = -3.0  # in standard deviations of the column; a constant column would send σ to 0
 
 
+@_columns.matched("params", "x")
 def transform(params: Machine, x: Any) -> Tensor:
     """The probability that each hidden unit is on, given each row."""
-    return torch.cat([units.hidden_logits(params, block).sigmoid() for block in row_blocks(_rows(params, x))])
+    return _by_blocks(lambda block: units.hidden_logits(params, block).sigmoid(), params, x)
 
 
+@_columns.matched("params", "x")
 def free_energy(params: Machine, x: Any) -> Tensor:
     """F(x) for each row, in float64."""
     exact = tree.map(Tensor.double, params)
-    return torch.cat([units.free_energy(exact, block) for block in row_blocks(_rows(params, x))])
+    return _by_blocks(lambda block: units.free_energy(exact, block), params, x)
 
 
+@_columns.matched("params", "x")
 def gibbs(params: Machine, key: Key, x: Any, steps: int = 1) -> Tensor:
     """The visible units after `steps` rounds of drawing h given x, then x given h."""
     return units.gibbs(params, on_device_of(key, params), _rows(params, x), _checks.count("steps", steps))
@@ -65,6 +70,7 @@ def ais(params: Machine, key: Key, *, chains: int = 512, tol: float = 0.02, max_
     return annealing.estimate(on_device_of(key, params), paths.path(params), chains, tol, max_steps)
 
 
+@_columns.matched("params", "x")
 def log_prob(params: Machine, x: Any, *, log_z: Scalar | None = None) -> Tensor:
     """log p(x) for each row, in float64. It is exact unless `log_z` is given, which a large machine needs."""
     if not isinstance(params, GaussianParams):
@@ -81,12 +87,13 @@ def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
     if units.enumerated_units(params) <= MAX_EXACT_UNITS:
         states, hidden = _binary_states.drawn(state_key, units.table(params), n), units.enumerates_hidden(params)
     else:
-        states = annealing.annealed(state_key, paths.path(params), n, steps)[0]
+        states = annealing.drawn(state_key, paths.path(params), n, steps)
         hidden = paths.anneals_hidden(params)
     states = states.to(params.weights.dtype)
     return units.visible_drawn(params, visible_key, states) if hidden else states
 
 
+@_columns.matched("params", "x")
 def evaluate(params: Machine, key: Key, x: Tensor) -> Info:
     """Each row's "reconstruction_error", its "pseudo_likelihood" if binary, and "log_likelihood" if that is cheap."""
     x, (data_key, unit_key) = _rows(params, x, "held_out"), random.split(on_device_of(key, params))
@@ -128,6 +135,8 @@ def algorithm(
 
     def init(key: Key, data: Tensor, params: Machine | None = None) -> State:
         x, (weight_key, chain_key, draw_key) = as_matrix(data, "data"), random.split(key, 3)
+        numbers = 8 * (x.shape[1] + chains) * hidden / (1 if visible == "gaussian" else 2)  # binary units are float32
+        check_room(numbers, x.device, f"a machine of {x.shape[1]:,} × {hidden:,} units", "lower `hidden`")
         mean, scale = standardize.fit(x)
         if params is None:
             params = _initial(weight_key, x, hidden, visible, mean, scale)
@@ -159,6 +168,7 @@ def algorithm(
     return Algorithm(init, step, evaluate, description)
 
 
+@_columns.fitted_on("x")
 def fit(
     key: Key,
     x: Any,
@@ -194,6 +204,11 @@ def _rows(params: Machine, x: Any, name: str = "x") -> Tensor:
     if not isinstance(params, GaussianParams):
         _binary_states.check(name, x, probabilities=True)
     return x
+
+
+def _by_blocks(fn: Callable[[Tensor], Tensor], params: Machine, x: Any) -> Tensor:
+    x = _rows(params, x)
+    return concatenated(map(fn, x.split(max(1, (1 << 20) // max(params.weights.shape)))), len(x))
 
 
 def _initial(key: Key, x: Tensor, hidden: int, visible: str, mean: Tensor, scale: Tensor) -> Machine:

@@ -121,3 +121,9 @@ def test_refusals(options, message):
 def test_a_clustering_that_is_all_noise_is_not_called_stable():
     with pytest.raises(ValueError, match="one label"):
         evaluate.stability(fu.random.key(0), normal(0, 30, 2), method=lambda key, x: dbscan.fit(x, 1e-6, 3))
+
+
+def test_many_clear_clusters_are_stable():
+    truth = 7 * torch.cartesian_prod(torch.arange(8.0), torch.arange(8.0))
+    x, labels = truth.repeat(15, 1) + normal(0, 960, 2), torch.arange(960) % 64
+    assert evaluate.stability(KEY, x, 64, labels=labels, resamples=4).adjusted_rand.min() > 0.99

@@ -246,9 +246,41 @@ def test_ais_of_a_large_machine_finds_a_narrow_mode():
     assert abs(estimate.log_z - rbm.log_partition(small) - 64 * math.log(2)) < 0.1
 
 
-def test_ais_of_a_large_machine_warns_of_a_mode_that_no_chain_reached(monkeypatch):
+def several_modes(count):
+    """Narrow ones, of which each has less weight than the one before."""
+    params = narrow_modes(*(normal(0, count, 100) > 0))
+    return params._replace(hidden_bias=params.hidden_bias - torch.linspace(0, 2, count))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("collapsed", [0, 64])
+def test_ais_weighs_narrow_modes_of_similar_weight(collapsed, monkeypatch):
+    monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", collapsed)
+    for params in narrow_modes(torch.arange(100) % 2, 1 - torch.arange(100) % 2), several_modes(5):
+        assert abs(rbm.ais(params, KEY, chains=128, tol=0.04).log_z - rbm.log_partition(params)) < 0.1
+
+
+@pytest.mark.filterwarnings("error")
+def test_ais_weighs_both_phases_of_a_ferromagnet():
+    weights = 3 * (1 - torch.eye(18).double())
+    params = boltzmann.Params(weights, 0.05 - weights.sum(1) / 2, torch.zeros(0).double())
+    assert abs(boltzmann.ais(params, KEY).log_z - boltzmann.log_partition(params)) < 0.06
+
+
+def test_ais_shows_that_it_has_too_few_chains_for_the_modes(monkeypatch):
     monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", 0)
-    with pytest.warns(ConvergenceWarning, match="no chain reached"):
-        rbm.ais(
-            narrow_modes(torch.arange(100) % 2, 1 - torch.arange(100) % 2), KEY, chains=64, tol=0.06, max_steps=1000
-        )
+    params = narrow_modes(*(normal(0, 40, 100) > 0))
+    exact = (params.hidden_bias + torch.nn.functional.softplus(params.weights).sum(0)).logsumexp(0)  # one unit is on
+    with pytest.warns(ConvergenceWarning, match="missed some .* raise `chains`"):
+        few = rbm.ais(params, KEY, chains=16, tol=0.3)
+    assert 1 < exact - few.log_z < 1.5 * few.standard_error
+    assert abs(rbm.ais(params, KEY, chains=256, tol=0.06).log_z - exact) < 0.15
+
+
+def test_samples_of_a_large_machine_visit_narrow_modes_by_their_weights(monkeypatch):
+    params = several_modes(3)
+    wanted = rbm.transform(params, rbm.sample(params, KEY, 4000)).mean(0)
+    monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", 0)
+    monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
+    draws = torch.func.vmap(lambda key: rbm.sample(params, key, 500, steps=100))(fu.random.split(KEY, 2))
+    assert_close(rbm.transform(params, draws.flatten(0, 1)).mean(0), wanted, 0, 0.06)

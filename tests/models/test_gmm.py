@@ -152,6 +152,67 @@ def test_a_tight_cluster_beside_a_wide_one_keeps_its_variance(options):
     assert variance == pytest.approx(tight.var(correction=0).item(), rel=0.03 if options else 1e-5)
 
 
+def assert_own_covariance(params, cluster, kind="full", rtol=1e-4):
+    """The component that takes `cluster` has its covariance, in every direction."""
+    matrix, wanted = gmm.covariance_matrices(params)[gmm.assign(params, cluster)[0]], cluster.T.cov(correction=0)
+    variances = wanted.diag().mean().expand(2) if kind == "spherical" else wanted.diag()
+    wanted = wanted if kind == "full" else variances.diag()
+    assert_close(torch.linalg.eigvalsh(matrix), torch.linalg.eigvalsh(wanted), rtol=rtol, atol=0)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", ["full", "diagonal", "spherical"])
+@pytest.mark.parametrize(("rows", "few", "width"), [(2000, 10, 1e-4), (800, 5, 1e-7)])
+def test_a_small_tight_cluster_keeps_its_covariance_and_its_likelihood(kind, rows, few, width):
+    tight = 20 + width * normal(1, few, 2).double()
+    x = torch.cat([normal(0, rows, 2).double(), tight])
+    params = gmm.fit(KEY, x, 2, covariance=kind, restarts=2)
+    assert_own_covariance(params, tight, kind)
+    assert gmm.aic(params, x) == pytest.approx(2 * (gmm.free_parameters(params) - gmm.log_prob(params, x).sum()))
+    run = fu.fit(KEY, gmm.algorithm(2, covariance=kind), x, steps=2, params=params, progress=False)
+    assert_own_covariance(run.params, tight, kind)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("beside", [0, 1000])
+@pytest.mark.parametrize("along", [normal(1, 400), torch.linspace(-2, 2, 400), torch.arange(400) % 5 - 2.0])
+def test_a_thin_slanted_cluster_keeps_its_width(along, beside):
+    thin = torch.stack([along.double(), 0.7 * along.double() + 1e-4 * normal(2, 400)], 1)
+    params = gmm.fit(KEY, torch.cat([thin, 15 + normal(0, beside, 2)]), 2 if beside else 1, restarts=2)
+    assert_own_covariance(params, thin)
+
+
+def test_a_constant_column_widens_no_tight_cluster():
+    tight = 20 + 1e-5 * normal(1, 8, 1).double()
+    x = torch.nn.functional.pad(torch.cat([normal(0, 900, 1), tight]), (0, 1), value=3.0)
+    variances = gmm.fit(KEY, x, 2, restarts=2).covariances[:, 0, 0]
+    assert variances.min() == pytest.approx(tight.var(correction=0).item(), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("offset", [0, 100])
+def test_the_rounding_in_a_column_of_totals_favours_no_component(offset):
+    x = offset + torch.cat([normal(0, 300, 2), 2.5 + 0.5 * normal(1, 300, 2)])
+    plain, with_totals = (gmm.fit(KEY, own, 2, restarts=2) for own in (x, torch.cat([x, x.sum(1, keepdim=True)], 1)))
+    assert_close(with_totals.weights.sort().values, plain.weights.sort().values, atol=2e-3)
+
+
+def test_a_given_ridge_is_a_share_of_the_variance():
+    x = torch.tensor([[0.0], [1], [2]])
+    assert gmm.fit(KEY, x, 1, ridge=0.5, restarts=1).covariances.item() == pytest.approx(1.5 * 2 / 3)
+
+
+def test_a_collapsed_component_outlasts_rounding_and_earns_no_bic():
+    wide = normal(0, 100, 2).double()
+    x = torch.cat([wide, torch.full((10, 2), 20.1, dtype=torch.float64)])
+    with pytest.warns(gmm.CollapseWarning):
+        params = gmm.fit(KEY, x, 2, restarts=2)
+    assert_close(gmm.log_prob(params, x.float()).double(), gmm.log_prob(params, x), atol=1e-3)
+    spike = (params.weights < 0.5)[:, None, None]
+    narrower = params._replace(covariances=torch.where(spike, 1e-9 * params.covariances, params.covariances))
+    assert gmm.bic(narrower, x) == pytest.approx(gmm.bic(params, x).item(), abs=1e-3)
+
+
 @each_kind
 def test_a_collapsed_component_does_not_win(kind):
     x = torch.cat([normal(0, 60, 2), 6 + normal(1, 60, 2), torch.full((12, 2), 2.0)]).double()

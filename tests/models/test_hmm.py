@@ -154,6 +154,21 @@ def test_tight_states_far_apart_keep_their_variances(kind):
     assert_close(params.emissions.covariances.flatten().sort().values, wanted, rtol=1e-5, atol=0)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", ["full", "diagonal"])
+def test_a_rare_tight_state_keeps_its_variance(kind):
+    x, tight = normal(0, 1500).double(), 20 + 1e-5 * normal(1, 10).double()
+    params = hmm.fit(KEY, torch.cat([x[:700], tight, x[700:]]), 2, covariance=kind, restarts=2)
+    assert params.emissions.covariances.min() == pytest.approx(tight.var(correction=0).item(), rel=1e-4)
+
+
+def test_a_start_under_which_the_data_is_impossible_diverges():
+    start = hmm.Params(double([0.5, 0.5]), double([[0.5, 0.5]] * 2), hmm.Categorical(double([[1, 0]] * 2)))
+    algorithm, x = hmm.algorithm(2, emission="categorical"), torch.tensor([[[0], [1], [0]]])
+    state, _ = fu.unroll(KEY, algorithm, x, steps=1, params=start)
+    assert not all(leaf.isfinite().all() for leaf in fu.tree.leaves(state))
+
+
 def test_a_collapsed_state_does_not_win():
     x = torch.cat([normal(0, 40), torch.zeros(20), 5 + normal(1, 40)])
     sound = model("gaussian")._replace(emissions=hmm.Gaussian(double([[0], [5]]), double([[[1]], [[1]]])))

@@ -386,3 +386,10 @@ def test_hand_built_params_may_be_arrays_and_are_checked():
 def test_large_unsigned_integers_keep_their_digits():
     x = np.array([[0], [2], [20], [22]], "u4") + 4_000_000_000
     assert sorted(kmeans.fit(fu.random.key(0), x, 2).centers.flatten().tolist()) == [4e9 + 1, 4e9 + 21]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_seeding_finds_a_cluster_too_rare_for_its_sample(seed):
+    x = torch.cat([normal(0, 100_000, 2), 500 + normal(2, 3, 2), 20 + normal(1, 100_000, 2)])
+    centers = kmeans.plus_plus(fu.random.key(seed), x, 3).centers
+    assert_close(centers[:, 0].sort().values, torch.tensor([0.0, 20, 500]), atol=5)
