@@ -1,6 +1,8 @@
 """Per-example clipping and noise: the step of Abadi et al. (2016), without its sampling or accounting."""
 
+import contextlib
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -35,19 +37,19 @@ def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chun
     if not isinstance(max_norm * noise, Tensor) and max_norm * noise == torch.inf:
         raise ValueError("`noise` is in units of `max_norm`, so both must be finite; lower `max_norm` or drop `noise`")
 
-    passed = None  # the last loss that was checked
+    passed: WeakValueDictionary[int, Loss] = WeakValueDictionary()  # so that a loop of direct calls checks once
 
     def gradient(loss: Loss, params: Tree, key: Key, batch: Tree) -> tuple[Tree, tuple[Any, ...]]:
-        nonlocal passed
         leaves, replaced = tree.edit(params)
 
         def of_leaves(leaves: Tree, key: Key, batch: Tree) -> tuple[Any, ...]:
             return loss(replaced(leaves), key, batch)
 
         slopes, (losses, info, *rest) = jacobian(of_leaves, leaves, key, batch, method, chunk)
-        if loss is not passed and _checks.readable() and _is_early(loss):
+        if id(loss) not in passed and _checks.readable() and _is_early(loss):
             check_rows_apart(of_leaves, leaves, key, batch, _UNBOUNDED)
-            passed = loss
+            with contextlib.suppress(TypeError):  # it takes no weak reference
+                passed[id(loss)] = loss
         if "clipped" in info:
             raise ValueError("the info of `loss` has an entry 'clipped', which `clipped` adds itself; rename it")
         excess = safe_sqrt(slopes.squared_norms()) / max_norm
@@ -62,7 +64,8 @@ def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chun
 
 def _is_early(loss: Loss) -> bool:
     """The loss of a step of `descend` has its `count`. The second is checked too, since a weight may rise from 0."""
-    return not hasattr(loss, "count") or _checks.anywhere(loss.count < 2)
+    count = getattr(loss, "count", None)
+    return not isinstance(count, Tensor) or _checks.anywhere(count < 2)
 
 
 def _spread(noise: Scalar, max_norm: Scalar) -> Scalar:

@@ -147,3 +147,18 @@ def test_one_row_moves_the_step_of_an_accepted_loss_by_at_most_twice_the_limit()
 def test_the_noise_scale_refuses_coupled_rows_too():
     with pytest.raises(ValueError, match=r"couples the rows.*`noise_scale`"):
         per_example.noise_scale(lambda w, key, x: linear(w, key, x - x.mean(0)), torch.ones(4, 1), KEY, ROWS)
+
+
+def test_each_loss_is_tested_for_coupling_once():
+    calls, clipped, weight = [], per_example.clipped(1.0), torch.ones(4, 1)
+
+    def counted(*args):
+        calls.append(1)
+        return linear(*args)
+
+    clipped(counted, weight, KEY, ROWS)
+    calls.clear()
+    clipped(counted, weight, KEY, ROWS)
+    assert len(calls) == 1
+    with pytest.raises(ValueError, match="couples the rows"):
+        clipped(lambda w, key, x: linear(w, key, x - x.mean(0)), weight, KEY, ROWS)
