@@ -70,7 +70,7 @@ def test_other_tools_can_read_the_tensors(path):
 
 
 def write_version_1(path, kind, value, tensors):
-    """Format 1 as docs/storage.md gives it, without the library. Files like this must always open."""
+    """Format 1 as docs/file-format.md gives it, without the library. Files like this must always open."""
     content = json.dumps({"kind": kind, "value": value})
     prints = [
         hashlib.sha256(f"{x.dtype}{tuple(x.shape)}".encode() + x.numpy().tobytes()).hexdigest()

@@ -114,7 +114,7 @@ def _unpacked(packed: dict[str, Tensor]) -> tuple[str, dict[str, Tensor]]:
     content, index = (str(packed[name].numpy().data, "ascii") for name in ("content", "index"))
     tensors, end = {}, 0
     for name, dtype, shape, start in json.loads(index):
-        if start < end:
+        if start < end or min(shape, default=0) < 0:
             raise ValueError("its tensors overlap")
         end = start + torch.Size(shape).numel() * codec.DTYPES[dtype].itemsize
         tensors[name] = packed["data"][start:end].view(codec.DTYPES[dtype]).view(shape)
