@@ -1,6 +1,8 @@
 """Columns of text as numbers, under one convention for the whole file."""
 
+import math
 import re
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ _PATTERNS = {
     for mark, other in _OTHER.items()
 }
 _TO_PLAIN = {mark: str.maketrans(f"{mark}−", ".-", other + _SPACES) for mark, other in _OTHER.items()}
+_EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX, traps=[])
+_SAFE_DIGITS = 15  # float64 keeps any number that has no more
 
 
 class _Reading(NamedTuple):
@@ -30,8 +34,7 @@ def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> dict[str, n
     """Without `decimal`, the mark is the one under which every cell is a number. `usual` goes with the separator."""
     if not len(cells.columns):
         return {}
-    signs = {name: _shared_sign(cells[name]) for name in cells}
-    cells = cells.apply(lambda column: _without(column, signs[column.name]))
+    cells, signs = _unsigned(cells)
     if cells.shape[1] == 1 and " " in cells.columns[0] and cells.iloc[:, 0].str.contains(" ").all():
         raise ValueError("the columns seem to be separated by spaces; pass separator=' '")
     readings = []
@@ -44,7 +47,23 @@ def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> dict[str, n
     values = readings[-1].values
     if decimal is None and _other_may_be_meant(cells.to_numpy(), mark, usual):
         _check_same_values(cells, values, _read(cells, _OTHER[mark]))
+    for (_, column), own in zip(cells.items(), values.T, strict=True):
+        _check_digits(column, own, mark)
     return {name: own / 100 if signs[name] == "%" else own for name, own in zip(cells, values.T, strict=True)}
+
+
+def where_possible(cells: "DataFrame", mark: str) -> np.ndarray:
+    """Columns that need not be numbers, with NaN for any other cell. Those with none at either end are left out."""
+    cells = _unsigned(cells)[0]
+    ends = cells.iloc[np.r_[:10, -10:0] if len(cells) > 20 else slice(None)]
+    counts = {own: np.isfinite(_read(ends, own).values).sum(0) for own in (mark, _OTHER[mark])}
+    mark = max(counts, key=lambda own: counts[own].sum())
+    return _read(cells.loc[:, counts[mark] > 0], mark).values
+
+
+def _unsigned(cells: "DataFrame") -> tuple["DataFrame", dict[str, str]]:
+    signs = {name: _shared_sign(column) for name, column in cells.items()}
+    return cells.apply(lambda column: _without(column, signs[column.name])) if any(signs.values()) else cells, signs
 
 
 def _shared_sign(column: "Series") -> str:
@@ -59,7 +78,7 @@ def _without(column: "Series", sign: str) -> "Series":
     """Only a number loses its sign. A bare € is a unit, and $- is a spreadsheet's zero: neither is a missing value."""
     if not sign:
         return column
-    bare = column.str.replace(rf"^([-+−]?)[{sign}]\s*|\s*[{sign}]$", r"\1", n=1, regex=True)
+    bare = column.str.replace(rf"^([-+−]?)[{sign}]\s*|[{sign}]$", r"\1", n=1, regex=True).str.rstrip()
     return bare.where(column.str.contains(r"\d"), column)
 
 
@@ -80,6 +99,44 @@ def _check_same_values(cells: "DataFrame", values: np.ndarray, other: _Reading) 
             f"{where(cells.iloc[:, i], unsure[:, i])} may have a decimal mark or a thousands "
             "separator, and the other numbers do not settle which; pass decimal='.' or decimal=','"
         )
+
+
+def _check_digits(column: "Series", values: np.ndarray, mark: str) -> None:
+    """No whole number may change, and no two cells that differ by more than their spelling may become one value."""
+    texts, remedy = column.to_numpy(), "name the column in `text`, or leave it out of `columns`"
+    lengths, starts = np.fromiter(map(len, texts), int, len(texts)), texts.astype("U1")
+    padded = (starts == "0") & (lengths > 1) & (values >= 1)
+    extreme = np.isinf(values) | ((values == 0) & (lengths > 5))
+    ranked = np.sort(values) if (padded | extreme | (lengths > _SAFE_DIGITS)).any() else values[:0]
+    shared = np.isin(values, ranked[1:][ranked[1:] == ranked[:-1]])
+    suspect = np.isinf(values) | ((lengths > _SAFE_DIGITS) & (np.abs(values) > 2**52))
+    suspect |= shared & np.isin(values, values[padded | extreme | (lengths > _SAFE_DIGITS)])
+
+    spellings: dict[float, list[str]] = {}
+    for cell, value in dict(zip(texts[suspect], values[suspect].tolist(), strict=True)).items():
+        if cell.lower() not in WORDS:
+            spellings.setdefault(value, []).append(cell)
+    for value, own in spellings.items():
+        if len(own) == 1 and abs(value) <= 2**52:
+            continue
+        written = {cell: _EXACT.create_decimal(cell.lower().translate(_TO_PLAIN[mark])) for cell in own}
+        merges = len(set(written.values())) > 1
+        for cell, number in written.items():
+            whole = abs(value) > 2**52 and "e" not in cell.lower() and number == number.to_integral_value()
+            if math.isinf(value) or ((merges or whole) and not _is_print_of(number, value)):
+                raise ValueError(f"{where(column, texts == cell)} has more digits than float64 holds; {remedy}")
+        codes = [cell for cell in own if cell.isdecimal()]
+        if value and len({cell.lstrip("0") for cell in codes}) < len(codes):
+            raise ValueError(
+                f"{where(column, texts == codes[1])} and {codes[0][:60]!r} differ only in leading zeros, which a "
+                f"number loses; write them alike, {remedy}"
+            )
+
+
+def _is_print_of(number: Decimal, value: float) -> bool:
+    """Whether `number` is `value` in its shortest digits, or rounded to more of them, as 0.10000000000000001 is 0.1."""
+    rounded = Context(len(number.as_tuple().digits), Emin=MIN_EMIN, Emax=MAX_EMAX).create_decimal_from_float(value)
+    return number in (Decimal(repr(value)), rounded)
 
 
 def _number(cell: str, mark: str) -> float | None:

@@ -1,8 +1,12 @@
+import csv
 import mmap
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import fnunsup as fu
 from fnunsup.data import read_table
@@ -27,15 +31,6 @@ AMERICAN = """Time, Machine, flow, fault
 2/13/24 12:00 AM, NA, #N/A, FALSE
 """
 LINES = CLEAN.splitlines(keepends=True)
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        (tmp_path / "table.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(tmp_path / "table.csv", **options)
-
-    return read
 
 
 SAVED = {
@@ -220,6 +215,105 @@ def test_a_year_of_two_digits_does_not_depend_on_today(read, spelling):
 def test_every_digit_survives(read):
     x = np.random.default_rng(0).normal(size=(50, 3)) * 10.0 ** np.arange(-20, 40, 20)
     assert (read(pd.DataFrame(x, columns=list("abc")).to_csv()).to_numpy() == x).all()
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["89440000000000000011", "89440000000000000029"], "line 2.*more digits than float64.*`text`"),
+        (["9007199254740992", "9007199254740993"], "line 3.*more digits"),
+        (["1", "-9 007 199 254 740 993.0"], "line 3.*more digits"),
+        (["0.12345678901234567891", "0.12345678901234567892"], "line 2.*more digits"),
+        (["1", "12E345"], "line 3.*more digits"),
+        (["1e-400", "0"], "line 2.*more digits"),
+        (["1", "1e" + "9" * 30], "line 3.*more digits"),
+        (["1", "9" * 5000], "line 3.*more digits"),
+        (["007", "8", "7"], "line 4.*'7' and '007' differ only in leading zeros"),
+    ],
+)
+def test_cells_that_a_number_would_merge_or_change_are_refused_and_kept_as_text(read, cells, message):
+    content = "id,x\n" + "".join(f"{cell},1\n" for cell in cells)
+    with pytest.raises(ValueError, match=message):
+        read(content)
+    assert read(content, text="id")["id"].tolist() == cells
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["01", "02", "12", "02"],
+        ["0.1", "0.10000000000000001", "1.000000000000000056e-01", "0.1000000000000000000"],
+        ["9007199254740992", "1" + "0" * 23, f"{1e23:.0f}", "6.02214076e23"],
+        ["3.14159265358979323846264", "3.14159265358979323846264", "inf", "-inf"],
+        ["0", "00", "0.000000", "-0.00000e+00"],
+    ],
+)
+def test_other_spellings_of_a_number_lose_nothing(read, cells):
+    assert read("v,x\n" + "".join(f"{cell},1\n" for cell in cells))["v"].tolist() == [float(cell) for cell in cells]
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_cell_can_have_any_length(read, quote):
+    limit, note = csv.field_size_limit(), "word " * 28_000 + "end"
+    assert read(f"a,note\n1,{quote}{note}{quote}\n2,x\n", text="note")["note"].tolist() == [note, "x"]
+    with pytest.raises(ValueError, match=r"line 2, column 'note': 'word word.{50,60}' is not a number"):
+        read(f"a,note\n1,{quote}{note}{quote}\n2,x\n")
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["Süd", "°C", "½", "€", "Ø"])
+def test_a_short_file_keeps_its_letters(read, word, encoding):
+    table = read(f"{word};a\n{word};1\nx;3\n{word}{word};7".encode(encoding), text=word)
+    assert table[word].tolist() == [word, "x", word * 2]
+
+
+def test_an_accent_in_two_spellings_is_one_name(read):
+    assert read("Ge\u0301rant,x\nSüd,1\nSu\u0308d,2\n", text="Gérant")["Gérant"].tolist() == ["Süd", "Süd"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("a\n1\n", {"text": ["a", "A"]}, "'a' and 'A' are one column"),
+        ("a\n1\n", {"encoding": "none"}, "`encoding` 'none' cannot read it"),
+        (b"a\n\xd4\n", {"encoding": "utf-8"}, "`encoding` 'utf-8' cannot read it"),
+        ("a\n1\n", {"separator": '"'}, "`separator` must be"),
+        (",a\n" + "9" * 30 + ",1\n", {}, "column 1, which has no name"),
+        pytest.param("a,b\n" + "1,2\n" * 2000 + "," * 2000 + "1", {}, "line 2002 has 2001 cells", id="a wide line"),
+        pytest.param("a,b\n1,$1" + " " * 200_000 + "x\n", {}, "not a number", id="spaces in a price"),
+    ],
+)
+def test_odd_input_gets_a_clear_error(read, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, **options)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"(3,)", b"03,)"), (b"False", b"Fal5e"), (b"(3,)", b"(9,)")])
+def test_a_damaged_npy_gets_a_clear_error(tmp_path, old, new):
+    np.save(path := tmp_path / "x.npy", np.zeros(3))
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ValueError, match=r"no whole \.npy file"):
+        read_table(path)
+
+
+PIECES = [*'",;\n\0-.%€0²', "", "e999", "9" * 25, "now", "Total", "+14:00", "Feb"]
+
+
+@settings(max_examples=100)
+@given(
+    st.sampled_from([CLEAN, GERMAN, AMERICAN]),
+    st.lists(st.tuples(st.integers(0, 120), st.integers(0, 9), st.sampled_from(PIECES)), max_size=3),
+)
+def test_a_damaged_file_gives_a_table_or_an_error_that_names_its_place(read, content, edits):
+    for start, length, piece in edits:
+        content = content[:start] + piece + content[start + length :]
+    try:
+        table = read(content, time="time", text="machine")
+    except ValueError as error:
+        assert re.search(r"table\.csv: .*(line \d|column|header|not text)", str(error))
+    else:
+        assert table["time"].notna().all() and (table.drop(columns=["time", "machine"]).dtypes == np.float64).all()
 
 
 def test_npy_is_mapped_and_never_copied(tmp_path):
