@@ -1,5 +1,6 @@
 """Cluster the rows of a CSV file by k-means, choose k, and report how stable the clusters are."""
 
+import re
 import statistics
 from pathlib import Path
 
@@ -11,14 +12,28 @@ from fnunsup.data import standardize
 parser = make_parser(__doc__, quick="k up to 4 in place of 8, and few resamples")
 parser.add_argument("csv", type=Path, help="a table of numbers; rows with a missing value get no cluster")
 parser.add_argument("--text", nargs="+", default=[], help="columns to leave out, such as names, dates and IDs")
+parser.add_argument("--keep", nargs="+", default=[], help="columns to cluster by, though they look like IDs")
+parser.add_argument("--skip", nargs="+", type=int, default=[], help="lines to leave out, from 1, such as totals")
+parser.add_argument("--totals", choices=["refuse", "keep"], default="refuse", help="rows that are sums of others")
 args = parser.parse_args()
 largest, resamples = (4, 3) if args.quick else (8, 10)
 
+
+def is_id(column):
+    """Distinct whole numbers that count the rows, or whose name says that they are IDs."""
+    named = re.search(r"(?i:(\b|_)(id|no|nr|index|key|code|serial)\b)|[a-z]I[dD]$", column.name)
+    counts = len(column) >= 10 and column.max() - column.min() == len(column) - 1
+    return (column % 1 == 0).all() and column.is_unique and bool(named or counts)
+
+
 try:
-    table = fu.data.read_table(args.csv, text=args.text)
+    table = fu.data.read_table(args.csv, text=args.text, skip=args.skip, totals=args.totals)
 except ValueError as error:
-    parser.exit(1, f"{error}\nIn this script, --text leaves columns out.\n")
-rows = table.drop(columns=args.text).dropna()
+    parser.exit(1, f"{error}\nIn this script, --text leaves columns out, and --skip and --totals are as above.\n")
+rows = table.drop(columns=args.text)
+if ids := [name for name in rows if name not in args.keep and is_id(rows[name])]:
+    print(f"Leaving out the IDs {ids}; --keep would cluster by them")
+rows = rows.drop(columns=ids).dropna()
 print(f"Clustering {len(rows)} of {len(table)} rows by the columns {list(rows)}")
 x = standardize.transform(standardize.fit(rows), rows)
 

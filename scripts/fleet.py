@@ -31,7 +31,7 @@ def measured(alarms, by=None):
     on = alarms[test.index]
     table = anomaly.eventwise(on, test.fault, test.time, machine=test.machine, by=by, join=3)
     table = table.assign(lead_hours=table.lead / 3600, f1=anomaly.pointwise(on, test.fault, by=by).f1)
-    return table[["faults", "recall", "lead_hours", "false_per_day", "f1"]]
+    return table[["faults", "recall", "chance_recall", "lead_hours", "false_per_day", "f1"]]
 
 
 # 1. A mixture for each machine, under five rules for an alarm

@@ -30,6 +30,8 @@ option("--time-format", help="a strptime format, or s, ms or excel for numbers")
 option("--dayfirst", action=argparse.BooleanOptionalAction, help="whether 01/02/2024 is in February")
 option("--decimal", choices=".,", help="the decimal mark, for numbers such as 1,234")
 option("--skip", nargs="*", type=int, default=[], help="lines to leave out, from 1, such as a line of units")
+option("--totals", choices=["refuse", "keep"], default="refuse", help="rows that are sums or means of others")
+option("--first-year", type=int, help="the first of the hundred years that two digits stand for")
 option("--label", default="anomaly", help="the column that is 1 in a fault and 0 otherwise")
 option("--ignore", nargs="*", default=[], help="columns that are not sensors, besides SKAB's changepoint")
 option("--train-rows", type=int, default=400, help="rows at the start of each file to fit on")
@@ -52,7 +54,8 @@ alarms = {
     name: {file: anomaly.alarms(d.scores.values, d.threshold, missing="quiet") for file, d in own.items()}
     for name, own in decisions.items()
 }
-alarms["T², leaderboard", 0] = {file: detectors.leaderboard_t_squared(log) for file, log in logs.items()}
+if all((len(log.sensors), log.start) == (8, 400) for log in logs.values()):  # the sizes that its limit is for
+    alarms["T², leaderboard", 0] = {file: detectors.leaderboard_t_squared(log) for file, log in logs.items()}
 alarms["always alarm", 0] = {file: torch.ones(len(log.time), dtype=torch.bool) for file, log in logs.items()}
 
 group = choosing.groups_of(logs)  # of the labelled files only
@@ -63,7 +66,7 @@ def measured(own, by=None):
     """The measures of one method's alarms, which `own` has by file."""
     on = torch.cat([own[file] for file in group])
     events = anomaly.eventwise(on, rows.label, rows.time, machine=rows.file, by=by)
-    table = anomaly.pointwise(on, rows.label, by=by).join(events[["recall", "delay", "false_per_day"]])
+    table = anomaly.pointwise(on, rows.label, by=by).join(events[["recall", "chance_recall", "delay", "false_per_day"]])
     if by is None and (free := [own[file].double() for file in logs if file not in group]):
         table["fault_free"] = float(torch.cat(free).mean())
         # Only as far from the training rows as the labelled files go

@@ -17,6 +17,7 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import row_blocks
 from fnunsup.anomaly import _series
+from fnunsup.anomaly.scoring import sensors_of
 from fnunsup.data.arrays import to_tensor
 from fnunsup.data.columns import ages, changes, column
 from fnunsup.data.times import ticks
@@ -43,13 +44,11 @@ def sustained(
         since = ages(changes(_series.groups(regime, len(values), "regime")[0][order]) | (age == 0))
         excused |= (since < settle) & (since < age)
     counted = torch.from_numpy(np.r_[np.full(of - 1, -math.inf), np.where(excused, -math.inf, values[order])])
-    blocks = list(row_blocks(counted.unfold(0, of, 1)))
-    lags, block_ages = torch.arange(of - 1, -1, -1), torch.from_numpy(age).split(len(blocks[0]))
-    levels = [
-        torch.where(lags <= own[:, None], block, -math.inf).kthvalue(of - need + 1, 1).values
-        for block, own in zip(blocks, block_ages, strict=True)
-    ]
-    return torch.where(torch.from_numpy(np.isnan(values)), torch.nan, torch.cat(levels)[np.argsort(order)])
+    blocks, levels = list(row_blocks(counted.unfold(0, of, 1))), counted.new_empty(len(values))
+    lags, size = torch.arange(of - 1, -1, -1), len(blocks[0])
+    for block, own, level in zip(blocks, torch.from_numpy(age).split(size), levels.split(size), strict=True):
+        level.copy_(torch.where(lags <= own[:, None], block, -math.inf).kthvalue(of - need + 1, 1).values)
+    return torch.where(torch.from_numpy(np.isnan(values)), torch.nan, levels[np.argsort(order)])
 
 
 def alarms(scores: Any, threshold: Any, *, missing: str = "error") -> Tensor:
@@ -128,7 +127,10 @@ def named_shares(shares: Any, sensors: Sequence[str] | None, rows: int) -> tuple
     if parts.ndim != 2 or len(parts) != rows or (sensors is not None and len(sensors) != parts.shape[1]):
         wanted = "sensors" if sensors is None else len(sensors)
         raise ValueError(f"`shares` must be [{rows}, {wanted}] for these rows and `sensors`, not {tuple(parts.shape)}")
-    return parts, [str(name) for name in (range(parts.shape[1]) if sensors is None else sensors)]
+    own = [str(name) for name in sensors_of(shares) or range(parts.shape[1])]
+    given = own if sensors is None else [str(name) for name in sensors]
+    # The same names in another order are those of a table that was put in the model's order.
+    return parts, own if sensors_of(shares) and sorted(own) == sorted(given) else given
 
 
 def _leading(parts: Tensor, names: list[str], members: list[np.ndarray]) -> dict[str, Any]:

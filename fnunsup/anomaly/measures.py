@@ -11,7 +11,7 @@ import numpy as np
 
 from fnunsup import _checks
 from fnunsup.anomaly import _series
-from fnunsup.data.times import Span, longest_step, span, ticks
+from fnunsup.data.times import Span, longest_step_in_hindsight, span, ticks
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -50,7 +50,9 @@ def eventwise(
     last detects it. `delay` runs from its first row to the first such alarm, and `lead` from there to its last row.
     A false alarm is a run of alarms, bridging `join` quiet rows, that starts outside all those spans.
     `days` is the time outside them, and `false_time` the share of it under alarm, which exposes an alarm that never
-    ends. A gap in time, as in `data.segments`, is downtime, and counts as one usual step.
+    ends. `chance_recall` is the recall to expect if each machine's runs of alarms came at random rows.
+    A step above `max_gap`, by default five times the median of a machine's first 100, is downtime, and counts as
+    one usual step.
     A fault or false alarm belongs to the group of its first row. `time` holds timestamps or seconds.
     """
     import pandas
@@ -64,14 +66,18 @@ def eventwise(
     on, faulty, clock, codes = on[order], faulty[order], (clock[order] - clock.min()).astype(float), codes[order]
 
     first, last = _series.stretches(faulty, starts)
-    normal, caught = np.ones(len(on), bool), np.full(len(first), math.nan)
+    normal, caught, widths = np.ones(len(on), bool), np.full(len(first), math.nan), np.zeros_like(first)
     for i, (a, b) in enumerate(zip(first, last, strict=True)):
         earliest = max(a - age[a], last[i - 1] + 1 if i else 0)  # an alarm in one fault is no warning of the next
         opens = earliest + np.searchsorted(clock[earliest:a], clock[a] - warning)
-        normal[opens : b + 1] = False
+        normal[opens : b + 1], widths[i] = False, b + 1 - opens
         if on[opens : b + 1].any():
             caught[i] = clock[opens + on[opens : b + 1].argmax()]
-    onsets = _series.stretches(on, starts, _checks.count("join", join, 0))[0]
+    onsets, ends = _series.stretches(on, starts, _checks.count("join", join, 0))
+    owner = starts.cumsum() - 1
+    rows = np.bincount(owner)
+    runs, alarmed = (np.bincount(owner[onsets], weights, len(rows)) for weights in (None, ends + 1 - onsets))
+    chances = _chance_of_a_hit(widths, *(count[owner[first]] for count in (rows, runs, alarmed)))
     spent = _durations(clock, starts, max_gap, per_second) * normal / per_second
 
     def total(rows: Any, weights: Any = None) -> Any:
@@ -93,8 +99,23 @@ def eventwise(
             "days": seconds / _DAY,
             "false_per_day": false / seconds * _DAY,
             "false_time": total(on, spent[on]) / seconds,
+            "chance_recall": total(first, chances) / faults,
         }
     )
+
+
+def _chance_of_a_hit(width: np.ndarray, rows: np.ndarray, runs: np.ndarray, alarmed: np.ndarray) -> np.ndarray:
+    """That `width` rows hold an alarm, if the runs and the quiet rows are shuffled around a circle of `rows`.
+
+    For a miss the first row is quiet, and so are the next `width` − 1 of the other runs and quiet rows.
+    For runs of one row that is C(rows − width, runs) / C(rows, runs).
+    """
+    from scipy.special import gammaln
+
+    quiet = rows - alarmed
+    others, spare = np.maximum(quiet, 1), np.maximum(quiet - width, 0) + 1
+    log_rest = (gammaln(others) - gammaln(others + runs)) - (gammaln(spare) - gammaln(spare + runs))
+    return np.where(quiet < width, 1, 1 - quiet / rows * np.exp(log_rest))
 
 
 def _durations(clock: np.ndarray, starts: np.ndarray, max_gap: Span | None, per_second: float) -> np.ndarray:
@@ -103,5 +124,6 @@ def _durations(clock: np.ndarray, starts: np.ndarray, max_gap: Span | None, per_
     for own in np.split(clock, np.flatnonzero(starts)[1:]):
         steps = np.diff(own)
         usual = np.median(steps[steps > 0]) if steps.any() else 0.0
-        spans.append(np.r_[np.where(steps > longest_step(steps, max_gap, per_second), usual, steps), usual])
+        gaps = steps > longest_step_in_hindsight(steps, max_gap, per_second)
+        spans.append(np.r_[np.where(gaps, usual, steps), usual])
     return np.concatenate(spans)

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks
+from fnunsup import _checks, _columns
 from fnunsup._numerics import float_dtype
 from fnunsup.anomaly import _series
 from fnunsup.data import as_matrix, standardize
@@ -30,6 +30,7 @@ class Params(NamedTuple):
     scale: Float[Tensor, " sensors"]
 
 
+@_columns.fitted_on("x")
 def fit(x: Any, order: int = 1, *, segments: Any = None) -> Params:
     """An autoregression on the last `order` rows, which never reach into another of the `segments`."""
     x, order = as_matrix(x), _checks.count("order", order)
@@ -48,6 +49,7 @@ def fit(x: Any, order: int = 1, *, segments: Any = None) -> Params:
     return Params(mean, weights, spread * torch.where(scale > 1e-6, scale, 1))
 
 
+@_columns.matched("params", "x")
 def transform(params: Params, x: Any, *, length: int = 1, clip: float = math.inf, segments: Any = None) -> Tensor:
     """Σr / √n over the last n ≤ `length` rows of the segment, with each r limited to ±`clip`.
 

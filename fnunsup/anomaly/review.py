@@ -1,5 +1,6 @@
 """A ranked queue of events for a person to review in a spreadsheet, and the threshold that the verdicts suggest."""
 
+import copy
 import csv
 import re
 from collections.abc import Hashable, Mapping
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fnunsup.anomaly.thresholds import cheapest
+from fnunsup.anomaly.thresholds import cheapest, in_key_order
+from fnunsup.data._cells import cells_of_any_length
 from fnunsup.data.tables import read_table
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ def read(path: str | PathLike[str], **options: Any) -> "DataFrame":
     header, *rows = _lines(Path(path).expanduser())
     if not rows and header[: len(_LEADING)] == _LEADING:  # a quiet spell, which the reader would refuse
         return pandas.DataFrame(columns=_NUMBERS + _TEXTS).astype(_DTYPES)
-    queue = read_table(path, text=_TEXTS, columns=_NUMBERS, **options).astype(_DTYPES)
+    queue = read_table(path, text=_TEXTS, columns=_NUMBERS, **{"totals": "keep", **options}).astype(_DTYPES)
     for name in _TEXTS:
         queue[name] = queue[name].map(lambda text: text[1:].removesuffix("'") if text.startswith("'") else text)
     return queue.assign(verdict=_verdicts(queue))
@@ -75,17 +77,18 @@ def next_thresholds(
     queue: "DataFrame", current: Mapping[Any, float], by: str | list[str], *, miss: float, false_alarm: float
 ) -> dict[Hashable, float]:
     """`next_threshold` for each group of `thresholds.per_group`. `by` is "machine", "regime" or a list of both."""
-    columns = [by] if isinstance(by, str) else by
+    columns = in_key_order(current, [by] if isinstance(by, str) else by)
     rows = [tuple(map(str, row)) for row in queue[columns].itertuples(index=False)]
     names = {key: tuple(map(str, key if isinstance(key, tuple) else [key])) for key in current}
     if unknown := sorted(set(rows) - set(names.values())):
         raise ValueError(
             f"the queue has the {columns} {unknown}, but `current` has thresholds only for {list(current)}"
         )
-    return {
-        key: next_threshold(queue.loc[[row == name for row in rows]], current[key], miss=miss, false_alarm=false_alarm)
-        for key, name in names.items()
-    }
+    found = copy.copy(current) if isinstance(current, dict) else dict(current)
+    for key, name in names.items():
+        own = queue.loc[[row == name for row in rows]]
+        found[key] = next_threshold(own, current[key], miss=miss, false_alarm=false_alarm)
+    return found
 
 
 def _verdicts(queue: "DataFrame") -> Any:
@@ -112,6 +115,7 @@ def _untouched(path: Path, columns: int) -> bool:
     return same and not any(row[header.index("verdict")] or row[header.index("note")] for row in rows)
 
 
+@cells_of_any_length()
 def _lines(path: Path) -> list[list[str]]:
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         return list(csv.reader(file)) or [[]]

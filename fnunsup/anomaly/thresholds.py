@@ -5,7 +5,7 @@
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,13 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.anomaly import _series
+
+
+class _ByColumns(dict[Hashable, float]):
+    """Thresholds that know which columns the parts of their keys came from."""
+
+    def __init__(self, columns: Iterable[Any]) -> None:
+        self.columns = list(columns)
 
 
 def k_sigma(scores: Any, k: float = 3.0) -> float:
@@ -62,7 +69,9 @@ def per_group(rule: Callable[..., float], by: Any, *columns: Any, **options: Any
     arrays = [_series.numbers(columns[0], "scores")]
     arrays += [_series.numbers(other, "labels", len(arrays[0])) for other in columns[1:]]
     codes, names = _series.groups(by, len(arrays[0]))
-    found = {}
+    found: dict[Hashable, float] = {}
+    if names.nlevels > 1:
+        found = _ByColumns(names.names)
     for name, rows in zip(names, _series.members(codes), strict=True):
         try:
             found[name] = rule(*(array[rows] for array in arrays), **options)
@@ -73,11 +82,19 @@ def per_group(rule: Callable[..., float], by: Any, *columns: Any, **options: Any
 
 def for_rows(thresholds: Mapping[Any, float], by: Any) -> Tensor:
     """Each row's threshold, from those of `per_group`."""
-    first = next(iter(by.values())) if isinstance(by, Mapping) else by
+    if isinstance(by, Mapping) or hasattr(by, "columns"):
+        by = {name: by[name] for name in in_key_order(thresholds, list(by))}
+    first = next(iter(by.values()), ()) if isinstance(by, Mapping) else by
     codes, names = _series.groups(by, len(first))
     if unknown := [name for name in names if name not in thresholds]:
         raise ValueError(f"`by` has {unknown}, but there are thresholds only for {list(thresholds)}; add one for each")
     return torch.tensor([thresholds[name] for name in names], dtype=torch.float64)[codes]
+
+
+def in_key_order(thresholds: Mapping[Any, float], columns: list[Any]) -> list[Any]:
+    """`columns` in the order that `per_group` had them in, if they are the same ones."""
+    own = thresholds.columns if isinstance(thresholds, _ByColumns) else columns
+    return own if set(own) == set(columns) else columns
 
 
 def cheapest(values: np.ndarray, faulty: np.ndarray, miss: float, false_alarm: float) -> float:

@@ -64,7 +64,9 @@ def read_folder(args):
 
 
 def read(path, args):
-    style = {name: getattr(args, name) for name in ("time_format", "dayfirst", "decimal", "skip")}
+    style = {
+        name: getattr(args, name) for name in ("time_format", "dayfirst", "first_year", "decimal", "skip", "totals")
+    }
     table = fu.data.read_table(path, time=args.time, text=args.ignore, **style)
     table = table.rename(columns=lambda name: args.label if name.lower() == args.label.lower() else name)
     sensors = [name for name in table if name not in (args.time, args.label, "changepoint", *args.ignore)]

@@ -1,9 +1,12 @@
+import itertools
 import math
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.signal import lfilter
 from sklearn.metrics import brier_score_loss, confusion_matrix, f1_score
 
@@ -36,7 +39,7 @@ def test_events_counted_by_hand(time):
     labels = marks("....#####.....###...")
     alarms = marks("#.#...####..#.......")
     found = anomaly.eventwise(alarms, labels, time).iloc[0]
-    assert found.tolist() == pytest.approx([2, 1, 0.5, 7200, 7200, 3, 0.5, 6, 4 / 12])
+    assert found.tolist()[:9] == pytest.approx([2, 1, 0.5, 7200, 7200, 3, 0.5, 6, 4 / 12])
     assert anomaly.eventwise(alarms, labels, time, join=1).false_alarms.item() == 2
     warned = anomaly.eventwise(alarms, labels, time, early=7200).iloc[0]
     assert warned[["recall", "delay", "lead", "false_alarms"]].tolist() == [1, -7200, 5 * 3600, 1]
@@ -57,9 +60,41 @@ def test_machines_are_kept_apart_and_downtime_is_not_counted():
     assert found.false_alarms.tolist() == [0, 1]
 
 
+def test_stray_alarms_in_a_long_fault_are_no_better_than_chance():
+    minutes = np.arange(1440)
+    labels, alarms = (minutes >= 600) & (minutes < 900), minutes % 150 == 40
+    found = anomaly.eventwise(alarms, labels, 60 * minutes).iloc[0]
+    assert (alarms & labels).sum() == 2 and found.recall == 1
+    assert found.chance_recall == pytest.approx(1 - math.comb(1140, 10) / math.comb(1440, 10))
+    warned = anomaly.eventwise(alarms, labels, 60 * minutes, early=3600).iloc[0]
+    assert warned.chance_recall == pytest.approx(1 - math.comb(1080, 10) / math.comb(1440, 10))
+
+
+@given(st.lists(st.booleans(), min_size=6, max_size=6), st.integers(1, 6))
+def test_chance_recall_is_that_of_all_orders_of_the_runs_and_quiet_rows(alarms, width):
+    pieces = []
+    for on, rows in itertools.groupby(alarms):
+        length = len(list(rows))
+        pieces += [[True] * length] if on else [[False]] * length
+    circles = (np.concatenate(order) for order in itertools.permutations(pieces))
+    hits = [np.r_[circle, circle][start : start + width].any() for circle in circles for start in range(6)]
+    found = anomaly.eventwise(alarms, np.arange(6) < width, range(6))
+    assert found.chance_recall.item() == pytest.approx(np.mean(hits))
+
+
+def test_each_machine_has_its_own_chance_and_joined_alarms_move_together():
+    alarms, labels, machine = marks("#.#......." + "....."), marks("....##...." + ".##.."), list("a" * 10 + "b" * 5)
+    found = anomaly.eventwise(alarms, labels, range(15), machine=machine, by=machine, join=1)
+    assert found.chance_recall.tolist() == pytest.approx([4 / 10, 0])
+
+
+def test_a_gap_after_the_first_row_is_downtime():
+    assert anomaly.eventwise([0] * 5, [0] * 5, [0, 900, 901, 902, 903]).days.item() * 86_400 == pytest.approx(5)
+
+
 def test_always_alarming_does_not_look_good():
     found = anomaly.eventwise([1] * 6, marks("##..#."), range(6)).iloc[0]
-    assert (found.recall, found.false_time) == (1, 1)
+    assert (found.recall, found.chance_recall, found.false_time) == (1, 1, 1)
     none = anomaly.eventwise([0, 0], [0, 0], [0, 1]).iloc[0]
     assert math.isnan(none.recall) and none.false_per_day == 0
 

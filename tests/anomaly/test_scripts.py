@@ -101,3 +101,13 @@ def test_the_fleet_script(tmp_path):
     assert metrics["persistence and context/lead_hours"] > metrics["single rows/lead_hours"]
     assert metrics["calibration/brier"] < metrics["calibration/constant_brier"]
     assert {path.name for path in tmp_path.glob("*.png")} == {"latent.png", "timelines.png"}
+
+
+def test_a_column_of_ids_is_not_clustered_by(tmp_path):
+    table = pd.DataFrame(normal(0, 60, 2).numpy(), columns=list("pq")) + 9 * (np.arange(60)[:, None] % 2)
+    clusters = []
+    for name, own in {"plain": table, "ids": table.assign(row_number=range(60), UserID=np.arange(60) ** 2)}.items():
+        own.to_csv(tmp_path / "x.csv", index=False)
+        run_script("cluster_csv.py", tmp_path / name, tmp_path / "x.csv", "--quick")
+        clusters.append(pd.read_csv(tmp_path / name / "clusters.csv").cluster.tolist())
+    assert clusters[0] == clusters[1]
