@@ -14,7 +14,7 @@ from fnunsup.testing._keys import keys_used_once
 from fnunsup.testing._purity import copied, globals_untouched, require_pure
 from fnunsup.testing._trial import ROUNDING, SEEDS, Trial, outcome
 from fnunsup.testing._verdicts import Names, must_run, require_close, run_checks
-from fnunsup.train import configs
+from fnunsup.train import configs, failures
 from fnunsup.train.api import fit
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.step import check_batch_size, run_keys
@@ -155,23 +155,39 @@ def _failure(trial: Trial) -> None:
 
     steps = _SOUND_STEPS + 2
     with must_run(
-        "One run with NaN params stops the whole sweep. Look for an index that is computed from them, "
-        "or an argument check that reads their values."
+        "A step with NaN params raises, which on a GPU stops the whole sweep. Look for an index that is computed "
+        "from them, or an argument check that reads their values."
     ):
+        _step_from_nan(trial)
         runs = trial.sweep(make=make, steps=steps, held_out=None)
     for run, healthy in zip(runs, trial.runs, strict=True):
         doomed = run.config["seed"] == SEEDS[0]
-        if doomed and run.status != "diverged":
+        # An M-step may replace all the params, so that only a metric shows what they were.
+        if doomed and run.status != "diverged" and all(x.isfinite().all() for x in run.history.values()):
             raise AssertionError(
                 "A run with NaN params goes on as if it were sound, so tables would count it. "
-                "Look for `nan_to_num` or a `where` that hides the NaN from both the state and the loss."
+                "Look for `nan_to_num` or a `where` that hides the NaN from both the state and the metrics."
             )
+        sound = slice(_SOUND_STEPS if doomed else steps)
         require_close(
-            run.history,
-            tree.take(healthy.history, slice(_SOUND_STEPS if doomed else steps)),
+            tree.take(run.history, sound),
+            tree.take(healthy.history, sound),
             f"The failure of seed {SEEDS[0]} changes the history of the run with {run.config}.",
             **ROUNDING,
         )
+
+
+def _step_from_nan(trial: Trial) -> None:
+    params, carry = trial.start()
+    params = tree.map(lambda x: x * torch.nan if x.is_floating_point() else x, params)
+    try:
+        # Under vmap, as in a sweep, where checks that can read their arguments stand aside.
+        torch.func.vmap(lambda key, state: trial.algorithm.step(key, state, trial.batch())[0])(
+            trial.key(1)[None], tree.stack([State(params, carry)])
+        )
+    except failures.ERRORS as error:
+        if not failures.is_numerical(error):
+            raise
 
 
 _CHECKS = {

@@ -171,6 +171,17 @@ def test_a_metric_that_goes_the_wrong_way_or_nowhere():
     fails(r"^\[monotone\] 'loss' never improved", mean_finder(lr=0.0), falls="loss", skip=only("monotone"))
 
 
+@pytest.mark.parametrize("argument", ["rises", "falls", "offset_free", "unit_free"])
+def test_a_nan_metric_ends_no_run_but_keeps_no_promise(argument):
+    def step(key, state, x):
+        return state, {"ratio": x.sum() * 0 / 0}
+
+    algorithm = custom()._replace(step=step)
+    check_algorithm(algorithm, X, skip=only("seeds"))
+    check = "units" if argument.endswith("free") else "monotone"
+    fails(rf"^\[{check}\] 'ratio' is nan in step 1.*`{argument}`", algorithm, skip=only(check), **{argument: "ratio"})
+
+
 def test_a_variance_that_cancels_at_an_offset():
     fails(r"^\[units\] Adding \d+ to float32", gaussian(dtype=torch.float32), offset_free="log_prob")
 
