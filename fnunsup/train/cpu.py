@@ -48,7 +48,7 @@ def workers(threads: int) -> Callable[..., Iterator[Any]]:
     """A `map` over that many threads, in each of which torch uses just the one."""
     if threads == 1:
         return map
-    pool = ThreadPoolExecutor(threads, "fnunsup", turns.become_worker)
+    pool = ThreadPoolExecutor(threads, turns.WORKER)
     started, one_by_one = threading.Barrier(threads), threading.Lock()
 
     def start(_: int) -> None:

@@ -38,14 +38,15 @@ def watched(fn: Callable[[], T], *, seeding_too: bool = False) -> tuple[T, str |
     With `seeding_too`, each call starts one draw further on, so that code which seeds a generator cannot land on
     the state that it found. The generators are then put back, unless another thread is using them.
     """
-    found, suspects, results = _states(_GENERATORS), list(_GENERATORS), []
+    found, suspects = _states(_GENERATORS), list(_GENERATORS)
+    results: list[T] = []
     for _ in range(_ROUNDS):
         alone, saved = threading.active_count() == 1, _states(suspects)
         for name in suspects if seeding_too else ():
             _GENERATORS[name].draw()
         before, started = _states(suspects) if seeding_too else saved, time.monotonic()
         try:
-            results[1:] = [fn()]
+            results[1:] = [fn()]  # the first is kept
         finally:
             suspects = _moved(before)
             if seeding_too:

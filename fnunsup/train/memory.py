@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from fnunsup import _checks, tree
-from fnunsup.train import cgroups
+from fnunsup.train import cgroups, turns
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.inputs import Inputs, Sources, grouped
 from fnunsup.train.meter import Meter
@@ -80,7 +80,8 @@ def _check_history(
     bare, sizes = Options(steps=1, batch_size=options.batch_size, distribute=options.distribute), []
     for chunk in firsts:
         few, inputs = _first_runs(chunk, 1, sources)
-        started = plan(few, inputs, bare)[0]
+        with turns.exclusive():
+            started = plan(few, inputs, bare)[0]
         sizes.append(_history_bytes(started, options))
     needed = runs * sum(sizes) + len(firsts[0].configs) * max(sizes)  # in the runs, and in one ledger
     free = free_bytes(started.seats.keys.init.device, ranks) if memory is None else memory

@@ -19,6 +19,9 @@ import filelock  # noqa: F401
 # The seconds that a fork waits. A step may itself be waiting for the child, but the compiler only takes long.
 _PATIENCE, _COMPILER_PATIENCE = 20, 600
 
+# The name of threads for which the one that has the turn may be waiting. They work under its settings.
+WORKER = "fnunsup-worker"
+
 _lock = threading.RLock()
 _thread = threading.local()
 _undo: list[Callable[[], None]] = []  # for each setting that the present turn has changed
@@ -30,13 +33,8 @@ def exclusive() -> AbstractContextManager[Any]:
     return contextlib.nullcontext() if is_worker() else _lock
 
 
-def become_worker() -> None:
-    """This thread only ever works for the one whose turn it is, and under its settings."""
-    _thread.worker = True
-
-
 def is_worker() -> bool:
-    return hasattr(_thread, "worker")
+    return threading.current_thread().name.startswith(WORKER)
 
 
 @contextlib.contextmanager
