@@ -130,14 +130,15 @@ def has_compiler() -> bool:
 @functools.cache
 def missing_tool() -> str | None:
     """What compiling for a CPU needs and this machine lacks, in words that follow "needs"."""
-    with turns.compiling(), warnings.catch_warnings(action="ignore"):  # Inductor warns of the headers, and goes on
+    with turns.compiling():
         from torch._inductor import cpp_builder
 
         try:
             cpp_builder.get_cpp_compiler()
         except (RuntimeError, OSError):
             return "a C++ compiler, such as g++"
-        folders = cpp_builder._get_python_related_args()[0]
+        with warnings.catch_warnings(action="ignore"):  # Inductor warns of the headers, and goes on
+            folders = cpp_builder._get_python_related_args()[0]
     for variable in "CPATH", "CPLUS_INCLUDE_PATH":
         folders += os.environ.get(variable, "").split(os.pathsep)
     if not any(Path(folder, "Python.h").exists() for folder in folders if folder):
