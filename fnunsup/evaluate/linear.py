@@ -48,7 +48,7 @@ class Params(NamedTuple):
 
 class _Tuning(NamedTuple):
     penalty: float
-    start: Tensor  # coefficients near its solution
+    fits: list[Tensor]  # with it, for each split
     losses: dict[float, float]  # by penalty
 
     @property
@@ -129,12 +129,14 @@ def linear_probe(
                 return [(whole, _weighted(_standard(given.x, mean, scale).to(x.dtype), given.codes, weights, axes))]
             return [[_weighted(x[side], codes[side], weights, axes) for side in fold] for fold in folds]
 
-        best = _tuned(splits(scale), 0.5 * len(mean) / len(rows.x), start, steps)
+        best = _tuned(splits(scale), 0.5 * len(mean) / len(rows.x), [start] * _folds.FOLDS, steps)
         if standardize is None and best.losses and (faint := faint_features(variances)).any():
-            floored, tied = _scale(torch.where(faint, _FAINT * variances.mean(), variances)), _TIED * best.loss
-            if (other := _tuned(splits(floored), best.penalty, start, steps, give_up=tied)).loss <= tied:
-                scale, best = floored, other
-        penalty, start, losses = best
+            floored, lower = _scale(torch.where(faint, _FAINT * variances.mean(), variances)), best.loss / _TIED
+            other = _tuned(splits(floored), best.penalty, best.fits, steps, give_up=lower)
+            if other.loss <= _TIED * best.loss:
+                scale, best = floored, other if other.loss <= lower else best._replace(fits=other.fits)
+        penalty, fits, losses = best
+        start = torch.stack(fits).mean(0)
     whole = _problem(rows, mean, scale, weights)
     coefficients, converged = _logistic.solve(whole, float(penalty), start, tol=tol, steps=steps)
     if not converged:
@@ -153,11 +155,11 @@ def faint_features(variances: Tensor) -> Tensor:
     return (variances > 0) & (variances < _FAINT * variances.mean())
 
 
-def _tuned(splits: Splits, guess: float, zeros: Tensor, steps: int, give_up: float = math.inf) -> _Tuning:
+def _tuned(splits: Splits, guess: float, starts: list[Tensor], steps: int, give_up: float = math.inf) -> _Tuning:
     """Walk downhill from `guess`, unless the loss there is above `give_up`."""
     best = min(range(len(PENALTIES)), key=lambda i: abs(math.log(PENALTIES[i] / guess)))
     if not splits:  # one row for each class
-        return _Tuning(PENALTIES[best], zeros, {})
+        return _Tuning(PENALTIES[best], starts, {})
     losses, sizes = {}, [len(held.x) for _, held in splits]
 
     def tried(i: int, starts: list[Tensor]) -> list[Tensor]:
@@ -169,14 +171,14 @@ def _tuned(splits: Splits, guess: float, zeros: Tensor, steps: int, give_up: flo
         losses[i] = float(np.average(each, weights=sizes))
         return fits
 
-    fits = tried(best, [zeros] * len(splits))
+    fits = tried(best, starts[: len(splits)])
     for way in -1, 1:  # weak penalties are slow from a cold start, so `guess` errs on the strong side
         while 0 <= best + way < len(PENALTIES) and best + way not in losses and losses[best] <= give_up:
             others = tried(best + way, fits)
             if losses[best + way] >= losses[best]:
                 break
             best, fits = best + way, others
-    return _Tuning(PENALTIES[best], torch.stack(fits).mean(0), {PENALTIES[i]: loss for i, loss in losses.items()})
+    return _Tuning(PENALTIES[best], fits, {PENALTIES[i]: loss for i, loss in losses.items()})
 
 
 def _problem(rows: Labelled, mean: Tensor, scale: Tensor, weights: Tensor) -> Problem:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
+from fnunsup._numerics import widen
 from fnunsup.data.arrays import as_matrix, to_numpy, to_tensor
 from fnunsup.metrics._failed_runs import nan_for_failed_runs
 
@@ -125,7 +126,7 @@ def _centered(x: Any) -> tuple[Tensor, Tensor]:
     x = to_tensor(x, "x")
     as_matrix(x[:, None] if x.ndim == 1 else x)
     first = x[0].double()
-    shift = (shifted := x.double() - first[None]).mean(0)
+    shift = (shifted := widen(x) - first[None]).mean(0)
     return first + shift, shifted - shift
 
 

@@ -47,7 +47,8 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
         raise TypeError(f"`index` must be a function of the projected rows, not {index!r}")
 
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
-        basis = _sphering.sphere(as_matrix(data, "data"), dimensions, "dimensions")
+        data = as_matrix(data, "data")
+        basis = _sphering.sphere(data, dimensions, "dimensions")
         real = basis.components.any(1)
         if _checks.readable() and (rank := int(_checks.plain(real.sum()).min())) < k:
             raise ValueError(f"`k` is {k}, but there are only {rank} directions to search; lower it")
@@ -58,6 +59,9 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
         else:
             raise ValueError(f"`params` must have components of shape {(k, len(basis.mean))}")
         frame, zeros = orthonormal(frame), torch.zeros_like(frame)
+        # No step moves to a view whose index is NaN, so only a start can have one. It fails its run.
+        value = _total(index, transform(_in_basis(frame.nan_to_num(0, 0, 0), basis), data.double()))
+        frame = torch.where(value.isfinite(), frame, torch.nan)
         carry = {"basis": basis, "moved": zeros, "gradient": zeros, "angle": frame.new_full((), 0.5)}
         return State(_in_basis(frame, basis), carry | {"rows": frame.new_empty(len(data), 0)})
 
@@ -80,7 +84,7 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
         trials = orthonormal(frame + angles[:, None, None] * gradient / size)
         better = torch.func.vmap(value_of)(trials) > value
         first = better.byte().argmax()[None]
-        new = torch.where(better.any(), trials.index_select(0, first)[0], frame + 0 * (gradient + value))  # NaN passes
+        new = torch.where(better.any(), trials.index_select(0, first)[0], frame + 0 * gradient)
         angle = torch.where(better.any(), 4 * angles.index_select(0, first)[0], angles[-1] / 8)
         carry = carry | {"moved": new - frame, "gradient": gradient, "angle": angle}
         return State(_in_basis(new, basis), carry), {"index": value}

@@ -75,3 +75,11 @@ def test_offsets_null_directions_and_wide_data():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         pursuit.fit(KEY, X, **options)
+
+
+def test_an_index_of_nan_fails_its_run_though_its_gradient_is_finite():
+    def make(shift):
+        return fu.models.projection_pursuit.algorithm(index=lambda y: (y.pow(4).mean() + shift).log())
+
+    runs = fu.sweep(make, normal(0, 50, 3), seeds=1, grid={"shift": [0.0, -100.0]}, steps=3, progress=False)
+    assert [run.status for run in runs] == ["finished", "diverged"]
