@@ -68,7 +68,7 @@ def choose_k(
     ks = _sorted_ks(ks, resample_size(len(x), resamples, fraction, noise) if "stability" in criteria else len(x))
     if method == "gmm" or "bic" in criteria:
         kind, otherwise = _gaussians.kind_of(covariance), "reduce the features with pca"
-        _gaussians.check_enough_rows(*x.shape, kind, otherwise if method == "gmm" else 'leave "bic" out of `criteria`')
+        _gaussians.check_enough_rows(x, kind, otherwise if method == "gmm" else 'leave "bic" out of `criteria`')
         _gaussians.check_size(x, ks[-1], kind, "ks", regularized=False)
     sample_key, key = random.split(key)
     sample = random.permutation(sample_key, len(x))[: _checks.count("silhouette_rows", silhouette_rows, 2)]

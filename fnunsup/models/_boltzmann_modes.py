@@ -41,7 +41,8 @@ def search(key: Key, field: MeanField, count: int) -> Modes:
         parents = modes.means[picked(odds, random.uniform(parent_key, (2, count), dtype=torch.float64))]
         children = torch.where(random.bernoulli(cross_key, shape=shape), parents[0], parents[1])
         children = torch.where(random.bernoulli(flip_key, min(0.5, 2 / field.units), shape), 1 - children, children)
-        modes = _distinct(*map(torch.cat, zip(modes, field.ascend(children), strict=True)), 2 * count)
+        means, bounds = map(torch.cat, zip(modes, field.ascend(children), strict=True))
+        modes = _distinct(means, bounds, 2 * count)
     return modes
 
 

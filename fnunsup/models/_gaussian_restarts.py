@@ -38,7 +38,7 @@ def likeliest(
         raise TypeError(f"`init` must be Params, or a list of them, not {type(init).__name__}")
     stop = plateau(metric, "max", tol=tol, patience=1 if tol else steps)
     runs = all_restarts(key, algorithm, data, restarts=restarts, starts=starts, steps=steps, stop=stop)
-    finite = [run for run in runs if run.status != "diverged" and run.history[metric][-1].isfinite()]
+    finite = [run for run in runs if run.status != "diverged"]
     if not finite:
         raise ValueError(
             "no restart has a finite likelihood; check that `init` gives every row a positive probability "

@@ -76,10 +76,11 @@ def check_size(x: Tensor, k: int, kind: str, count: str, *, regularized: bool) -
     check_room(blocks, x.device, what, fewer)
     check_room(blocks + matrices * d * d, x.device, what, 'pass covariance="diagonal", or reduce the features with pca')
     if not regularized and d > _WIDEST_SINGULAR:
-        check_enough_rows(rows, d, kind)
+        check_enough_rows(x, kind)
 
 
-def check_enough_rows(rows: int, features: int, kind: str, otherwise: str = "reduce the features with pca") -> None:
+def check_enough_rows(x: Tensor, kind: str, otherwise: str = "reduce the features with pca") -> None:
+    rows, features = x.shape
     if kind in ("full", "tied") and rows <= features:
         raise ValueError(
             f"{rows:,} rows cannot determine a {kind} `covariance` of {features:,} features; "

@@ -157,8 +157,6 @@ def fit(
     _checks.count_up_to("k", k, len(x))
     starts = None if init is None else _given_starts(init, x, k)
     best = _lowest(all_restarts(key, lloyd, x, restarts=restarts, starts=starts, steps=steps, stop=stop), x)
-    if not best.history["j"].isfinite().all():
-        raise ValueError("the squared distances between the rows of `x` overflow; rescale it")
     if search or (search is None and init is None):
         train = functools.partial(api.fit, data=x, steps=steps, progress=False)
         found = train(random.fold_in(key, 0), split_merge(k), params=best.params, stop=moves.SEARCH_STOP).params

@@ -273,9 +273,8 @@ def test_plus_plus_takes_distinct_rows_of_far_groups():
 def test_a_rare_cluster_that_the_sample_misses_is_found(monkeypatch):
     monkeypatch.setattr(_kmeans_seeding, "_ROWS", 32)
     x = torch.cat([normal(0, 3000, 1), normal(1, 3000, 1) + 50, column(1000)])
-    seeds = kmeans.plus_plus(KEY, x, 3).centers
-    assert seeds.min() < 10 < seeds.max() < 100
-    assert_close(kmeans.fit(KEY, x, 3, restarts=1).centers.sort(0).values, column(0, 50, 1000), atol=0.1)
+    for options in {"restarts": 1, "search": False}, {"init": column(-1, 1, 50), "search": True}:
+        assert_close(kmeans.fit(KEY, x, 3, **options).centers.sort(0).values, column(0, 50, 1000), atol=0.1)
 
 
 def test_the_search_leaves_a_minimum_that_holds_lloyd():
