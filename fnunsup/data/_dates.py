@@ -212,7 +212,7 @@ def _check_not_ranges(column: "Series") -> None:
     """10:00-11:00 is also ten o'clock in a zone eleven hours behind UTC."""
     parts = column.str.extract(r"(?<![\d:])(\d\d?):(\d\d) ?-(\d\d?):(\d\d)$").astype(float)
     minutes = (parts[2] - parts[0]) * 60 + parts[3] - parts[1]
-    if minutes.between(1, 180).all() and (len(minutes) == 1 or parts[2].nunique() > 1 or parts[3].nunique() > 1):
+    if minutes.between(1, 180).all() and (parts[2].nunique() > 1 or parts[3].nunique() > 1):
         _refuse(column, minutes > 0, "may be a stretch of time or have a zone; keep its start, or give `time_format`")
 
 
