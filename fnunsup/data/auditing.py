@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from fnunsup.data.arrays import to_numpy
-from fnunsup.data.times import Span, longest_step, ticks
+from fnunsup.data.times import Span, longest_step_in_hindsight, ticks
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -28,8 +28,9 @@ def audit(
     """A row for each problem in a table, or in a dict of splits such as {"train": ..., "test": ...}.
 
     It finds duplicate rows within and across splits, constant columns, and missing or infinite values.
-    With a `time` column it finds gaps (as `segments` does), repeated times, time running backwards and
-    splits that overlap in time, each within one `group`. Rows are compared without `time`, `group` and
+    With a `time` column it finds gaps, repeated times, time running backwards and splits that overlap in time, each
+    within one `group`. `max_gap` is by default five times the median of a group's first 100 steps.
+    Rows are compared without `time`, `group` and
     the columns to `ignore`, such as labels. `first_row` counts from 0 within its split.
 
     >>> audit({"train": np.array([[1, 2], [3, 4]]), "test": np.array([[5, 6], [3, 4]])}).values.tolist()
@@ -115,7 +116,7 @@ def _in_time(table: "DataFrame", time: Hashable, group: Hashable, max_gap: Span 
         times, per_second = ticks(own)
         order = np.argsort(times, kind="stable")
         steps, later = np.diff(times[order]), own.index[order[1:]]
-        is_gap = steps > longest_step(steps, max_gap, per_second)
+        is_gap = steps > longest_step_in_hindsight(steps, max_gap, per_second)
         gaps[later], repeated[later], backwards[own.index[1:]] = is_gap, steps == 0, np.diff(times) < 0
         longest, unit = max(longest, steps[is_gap].max(initial=0) / per_second), " s" if per_second > 1 else ""
     yield "gaps in time", time, gaps, f"the longest is {longest:g}{unit}"

@@ -24,7 +24,8 @@ class Windows(NamedTuple):
 def segments(time: Any = None, groups: Any = None, max_gap: Span | None = None) -> Int[Tensor, " rows"]:
     """A number for each row, which rises where the group changes or time jumps by more than `max_gap`.
 
-    Rows must be sorted by group, then time. `max_gap` is by default five times the median of a group's first 100 steps.
+    Rows must be sorted by group, then time. `max_gap` is by default five times the median of the group's earlier
+    steps, up to its first 100, so later rows change nothing.
 
     >>> segments([0, 1, 2, 60, 61, 0, 1], ["a", "a", "a", "a", "a", "b", "b"])
     tensor([0, 0, 0, 1, 1, 2, 2])

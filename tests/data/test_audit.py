@@ -62,3 +62,8 @@ def test_bad_input():
         audit({"train": (np.ones((2, 2)), np.ones(2))})
     with pytest.raises(ValueError, match="column 'a' more than once"):
         audit(pd.DataFrame([[1, 2]], columns=["a", "a"]))
+
+
+def test_a_gap_after_the_first_row_is_found_where_it_is():
+    found = audit(pd.DataFrame({"t": [0, 900, 901, 902, 903], "x": range(5)}), time="t")
+    assert found[["problem", "first_row", "detail"]].values.tolist() == [["gaps in time", 1, "the longest is 900"]]
