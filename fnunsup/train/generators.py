@@ -73,7 +73,9 @@ def _put_back(states: dict[str, Any], names: Iterable[str]) -> None:
 
 
 def _moved(before: dict[str, Any]) -> list[str]:
-    return [name for name, state in _states(before).items() if _plain(state) != _plain(before[name])]
+    # Out of sight of any mode that traces or records the caller, which would take the state for an input.
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        return [name for name, state in _states(before).items() if _plain(state) != _plain(before[name])]
 
 
 def _plain(state: Any) -> Any:

@@ -173,9 +173,8 @@ def no_headers(tmp_path, monkeypatch):
 
 
 def test_without_pythons_headers_it_names_them_and_runs_eagerly(no_headers):
-    with pytest.warns(hints.PerformanceWarning, match="running eagerly"):
+    with pytest.warns(hints.PerformanceWarning, match=r"Python\.h.*running eagerly"):
         assert not sweep(compile=True)[0].record["compile"]
-    assert "Python.h" in compilation.missing_tool()
 
 
 def test_headers_on_the_compilers_own_path_will_do(no_headers, tmp_path, monkeypatch):
@@ -189,6 +188,14 @@ def test_headers_on_the_compilers_own_path_will_do(no_headers, tmp_path, monkeyp
 def test_apples_gpu_is_refused_by_name(device):
     with pytest.raises(ValueError, match=r"`device`.*'mps'.*no float64.*device='cpu'"):
         sweep(device=device)
+
+
+def test_data_on_apples_gpu_is_refused_by_name():
+    class OnMps(torch.Tensor):
+        device = torch.device("mps")
+
+    with pytest.raises(ValueError, match=r"`data`.*'mps'.*device='cpu'"):
+        sweep(data=X.as_subclass(OnMps))
 
 
 @pytest.mark.parametrize(("seconds_per_step", "compile", "count"), [(0.01, False, 0), (60, False, 1), (60, True, 0)])

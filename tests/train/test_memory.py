@@ -188,6 +188,13 @@ def test_a_history_that_cannot_fit_is_refused_with_a_remedy(options):
         fu.sweep(mean_finder, X, steps=10**13, **options)
 
 
+def test_a_fit_may_ask_for_endless_steps_only_with_a_rule_that_stops_it():
+    with pytest.raises(MemoryError, match="lower `steps`, or pass `stop`"):
+        fu.fit(fu.random.key(0), mean_finder(), X, steps=10**13)
+    run = fu.fit(fu.random.key(0), mean_finder(1.0), X, steps=10**13, stop=fu.plateau("loss", "min", tol=1e-3))
+    assert run.status == "converged"
+
+
 def test_the_history_of_one_run_is_counted_in_the_ledger_and_in_the_run():
     with pytest.raises(MemoryError, match="1,000,000 steps needs about 8 MB, and 7 MB are free"):
         fu.sweep(mean_finder, X, seeds=1, steps=10**6, memory=7 * MB)

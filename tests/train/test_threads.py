@@ -15,7 +15,7 @@ import torch
 import fnunsup as fu
 from fnunsup.testing import check_objective
 from fnunsup.train import cpu, cuda, generators, signals, turns
-from tests.helpers import ROOT, assert_equal, normal
+from tests.helpers import ROOT, assert_equal, mean_finder, normal
 from tests.train.company import meanwhile, together
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch does not survive a fork")
@@ -179,6 +179,20 @@ def test_a_draw_is_blamed_on_the_thread_that_made_it(library):
         assert generators.watched(until_the_other_has_drawn) == ("result", None)
     with meanwhile(lambda: None):
         assert generators.watched(DRAWS[library])[1] == library
+
+
+def test_another_threads_draws_do_not_make_a_saved_sweep_impure(tmp_path):
+    def params(**options):
+        return [run.params for run in fu.sweep(mean_finder, X, seeds=2, steps=2, progress=False, **options)]
+
+    with meanwhile(lambda: torch.rand(1000)):
+        beside = params(checkpoint=tmp_path)
+    assert_equal(beside, params())
+
+
+def test_a_make_that_draws_is_refused_beside_other_threads():
+    with meanwhile(lambda: None), pytest.raises(ValueError, match="global random"):
+        fu.sweep(lambda: mean_finder(np.random.rand()), X, seeds=2, steps=1)
 
 
 def test_checks_in_two_threads_see_only_their_own_keys():
