@@ -19,7 +19,7 @@ from fnunsup import _checks, random
 from fnunsup.train import turns
 
 # These call a loss or an E-step again under its key on purpose, as for a gradient taken in chunks.
-_REPLAYERS = ("fnunsup.train.", "fnunsup.per_example", "torch._functorch.")
+_REPLAYERS = ("fnunsup.train.", "fnunsup.per_example", "fnunsup.nn._module_workers", "torch._functorch.")
 
 
 class _Draw(NamedTuple):

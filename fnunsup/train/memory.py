@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from fnunsup import _checks, tree
-from fnunsup.train import cgroups, turns
+from fnunsup.train import cgroups, failures, turns
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.inputs import Inputs, Sources, grouped
 from fnunsup.train.meter import Meter
@@ -44,8 +44,8 @@ def check_fits(chunks: Sequence[Chunk], sources: Sources, options: Options, memo
         if runs * len(groups) == 1 or options.shares_batches:
             return _check_history(firsts, runs, sources, options, memory, ranks)
         needs = [_need(chunk, 1, sources, options) for chunk in firsts]
-    except torch.linalg.LinAlgError:
-        return  # a first run that fails at once cannot be measured, and must not stop the others
+    except failures.ERRORS:
+        return  # a first run that fails cannot be measured; planning tells a mistake from that run's own failure
     free = free_bytes(needs[0].device, ranks) if memory is None else memory
     kept = runs * sum(need.kept for need in needs)
     fitting = []

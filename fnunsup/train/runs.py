@@ -1,6 +1,5 @@
 """The results of `sweep`."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +29,7 @@ class Runs(Sequence[Run]):
 
     def __init__(self, runs: Iterable[Run]) -> None:
         self._runs = list(runs)
+        self._labels: Labels | None = None
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -56,10 +56,11 @@ class Runs(Sequence[Run]):
         # The classes keep MathJax from reading a label between dollar signs as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{self!r}</p>{table}</div>'
 
-    @functools.cached_property
+    @property
     def labels(self) -> Labels:
         """How tables and figures name config values. A selection keeps the labels of the whole."""
-        return Labels(run.config for run in self)
+        self._labels = self._labels or Labels(run.config for run in self)
+        return self._labels
 
     def select(self, /, **config: Any) -> "Runs":
         """The runs with these config values. A value may also be given by its label in a table."""
@@ -169,5 +170,5 @@ class Runs(Sequence[Run]):
 
     def _subset(self, runs: Iterable[Run]) -> "Runs":
         subset = Runs(runs)
-        subset.labels = self.labels
+        subset._labels = self.labels
         return subset
