@@ -67,7 +67,8 @@ def init(model: Model, key: Key, encoder: Tree = None) -> Params:
     `encoder` may be a method's whole params. The result then keeps their column names.
     """
     names = _columns.names_of(encoder)
-    encoder = encoder.encoder if _is_whole(encoder) else encoder
+    if hasattr(encoder, "encoder") and not hasattr(model.encoder.init(key), "encoder"):
+        encoder = encoder.encoder
     key = on_device_of(key, encoder) if encoder is not None and tree.leaves(encoder) else key
     encoder_key, head_key = random.split(key)
     encoder = model.encoder.init(encoder_key) if encoder is None else encoder
@@ -156,11 +157,6 @@ def algorithm(
         return descent.init(key, data, params._replace(buffers={"class_weights": weights.float()}))
 
     return descent._replace(init=start)
-
-
-def _is_whole(params: Tree) -> bool:
-    """A user's own net may have params with a field "encoder" too."""
-    return hasattr(params, "encoder") and type(params).__module__.startswith("fnunsup.")
 
 
 def _weigher(model: Model, class_weights: ClassWeights) -> Callable[[Tensor], Tensor]:

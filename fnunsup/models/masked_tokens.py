@@ -196,11 +196,13 @@ def _masked(model: Model, tokens: Any, hidden: Any) -> tuple[Tensor, Tensor]:
 
 def _scorable(model: Model, tokens: Any, name: str) -> Any:
     checked = _checked(model, tokens, name)
-    for block in row_blocks(checked) if model.pad is not None and _checks.readable() else ():
-        if _checks.anywhere((block.long() == model.pad).all(1)):
+    if (pad := model.pad) is None or not _checks.readable():
+        return tokens
+    for block in row_blocks(checked):
+        if _checks.anywhere(block.long().eq(pad).all(1)):
             raise ValueError(
                 f"`{name}` has rows of nothing but `pad`, whose loss and accuracy of 0 would lower the means; "
-                f"drop them, as with {name}[({name} != {model.pad}).any(1)]"
+                f"drop them, as with {name}[({name} != {pad}).any(1)]"
             )
     return tokens
 
