@@ -75,6 +75,7 @@ def descend(
                 _shards.refuse("a loss of the whole batch, or a `gradient` other than the mean,")
             return losses, info, {path: x for path, x in tree.paths(new).items() if path not in trained}
 
+        trained_loss.count = carry["count"]  # type: ignore[attr-defined]  # so that a `gradient` can check a loss once
         grads, (losses, info, untrained) = gradient(trained_loss, trained, key, batch)
         updates, moments = optimizer.update(grads, carry["optimizer"], trained)
         new = {**untrained, **apply_updates(trained, updates)}

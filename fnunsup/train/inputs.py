@@ -11,6 +11,7 @@ from torch import Tensor
 from fnunsup import _columns, tree
 from fnunsup._columns import Names
 from fnunsup.data import as_tensors
+from fnunsup.data._features import features_path
 from fnunsup.data.arrays import fingerprint, to_tensor
 from fnunsup.train.configs import Config
 from fnunsup.train.options import check_device
@@ -182,9 +183,9 @@ def own_device(device: Device) -> Device:
 
 
 def _roles(data: Tree) -> list[str]:
-    """The path of each leaf, but `_FEATURES` for the one that a model takes as its rows: "x", or else the first."""
-    paths = list(tree.paths(data))
-    return [_FEATURES if path == ("x" if "x" in paths else paths[0]) else path for path in paths]
+    """The path of each leaf, but `_FEATURES` for the one that a model takes as its rows."""
+    features = features_path(data)
+    return [_FEATURES if path == features else path for path in tree.paths(data)]
 
 
 def _check_params(params: Tree) -> None:

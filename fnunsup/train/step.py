@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, _dropped, _shards, random, tree
 from fnunsup.data import as_tensors
+from fnunsup.data._features import feature_names, in_fitted_order
 from fnunsup.random import Key
 from fnunsup.train.batches import batch_indices
 from fnunsup.train.protocol import Algorithm, Info, State, averaged, on_device
@@ -85,8 +86,8 @@ def unroll(
     It does not evaluate, stop early or watch for divergence.
     """
     steps = _checks.count("steps", steps)
-    names = _columns.names_of(params) or _columns.names_of(data)
-    data = as_tensors(_columns.aligned(data, names, "data"))
+    names = _columns.names_of(params) or feature_names(data)
+    data = as_tensors(in_fitted_order(data, params, "data"))
     rows = tree.rows(data)
     check_batch_size(batch_size, rows)
     key = on_device_of(key, data)

@@ -162,3 +162,14 @@ def test_each_loss_is_tested_for_coupling_once():
     assert len(calls) == 1
     with pytest.raises(ValueError, match="couples the rows"):
         clipped(lambda w, key, x: linear(w, key, x - x.mean(0)), weight, KEY, ROWS)
+
+
+def test_only_the_first_steps_pay_for_the_test_of_coupling():
+    calls = []
+    algorithm = fu.descend(
+        lambda *args: calls.append(1) or linear(*args), lambda key, x: torch.ones(4, 1), SGD, gradient=CLIPPED
+    )
+    state = fu.unroll(KEY, algorithm, ROWS, steps=2)[0]
+    calls.clear()
+    algorithm.step(KEY, state, ROWS)
+    assert len(calls) == 1
