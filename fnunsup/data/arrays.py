@@ -98,6 +98,8 @@ def to_tensor(x: Any, name: str) -> Tensor:
         raise ValueError(f"`{name}` has masked values; drop those rows or fill them in")
     if not x.dtype.isnative or any(stride < 0 or stride % x.itemsize for stride in x.strides):
         x = x.astype(x.dtype.newbyteorder("="), order="C")  # layouts that torch cannot view
+    if x.flags.writeable:  # the filters below belong to all threads
+        return torch.from_numpy(x)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing writes to data
         return torch.from_numpy(x)

@@ -19,7 +19,8 @@ _REMEDY = "pass `pretrained=True` to keep the module's weights, or a function th
 
 def started(start: Callable[[int], Module], seed: int) -> Module:
     """`start(seed)` in another thread. Constructors fail under vmap, grad and tracing, none of which reach there."""
-    with ThreadPoolExecutor(1) as pool:
+    # By this name, `train.turns` lets a constructor fit a model during the turn of the sweep that waits for it.
+    with ThreadPoolExecutor(1, "fnunsup-worker") as pool:
         return pool.submit(start, seed).result()
 
 

@@ -1,15 +1,14 @@
 """Refuse a call that cannot fit in memory, before it takes any. Free memory never changes a result."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from fnunsup import _checks, tree
-from fnunsup.train import cgroups, failures, turns
+from fnunsup._sizes import free_bytes
+from fnunsup.train import failures, turns
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.inputs import Inputs, Sources, grouped
 from fnunsup.train.meter import Meter
@@ -91,32 +90,6 @@ def _check_history(
 
 def _shortage(needed: float, free: float) -> str:
     return f"needs about {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
-
-
-def free_bytes(device: torch.device, ranks: int = 1) -> float:
-    """What each of `ranks` processes can still allocate, under the limits of its machine, its job and its own."""
-    if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
-    shared = min([psutil.virtual_memory().available, *cgroups.free_bytes()])
-    process, free = psutil.Process(), [shared / _on_this_machine(ranks)]
-    if psutil.LINUX:
-        used = process.memory_info()
-        for kind, taken in (psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                free.append(limit - taken)
-    return max(0, min(free))
-
-
-def _on_this_machine(ranks: int) -> int:
-    """How many of the ranks, by the word of torchrun, Open MPI or Slurm, or by the address at which they meet."""
-    for name in "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE":
-        if (count := os.environ.get(name, "")).isdigit():
-            return min(ranks, max(1, int(count)))
-    return ranks if os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1") else 1
 
 
 def _first_runs(chunk: Chunk, runs: int, sources: Sources) -> tuple[Chunk, list[Inputs]]:

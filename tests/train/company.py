@@ -27,6 +27,7 @@ X = normal(0, 512, 96).sigmoid()  # large enough for oneDNN, and for kernels tha
 ROWS = blobs(600, 24, 4)[0]
 MODULE = fu.nn.from_module(torch.nn.Sequential(torch.nn.Linear(96, 96), torch.nn.Dropout(0.1)), pretrained=True)
 FORK = multiprocessing.get_context("fork")
+SGD = fu.optim.sgd(0.1)
 NUMBERS = itertools.count()
 
 
@@ -53,6 +54,16 @@ def module():
         return (MODULE.apply(params, x, key) - x).square().sum(1), {}
 
     return sweep(lambda: fu.descend(loss, lambda key, x: MODULE.init(key), fu.optim.adam()))
+
+
+def constructor_that_fits():
+    def build():
+        layer = torch.nn.Linear(96, 3)
+        layer.weight.data = pca.fit(X, 3).components.float()
+        return layer
+
+    net = fu.nn.from_module(build)
+    return sweep(lambda: fu.descend(lambda p, key, x: (net.apply(p, x).sum(1), {}), lambda key, x: net.init(key), SGD))
 
 
 def classical():
@@ -128,7 +139,7 @@ def in_child(*calls):
 
 
 def threads():
-    calls = [eager, saved, module, classical, compiled, compiled_kmeans, checks]
+    calls = [eager, saved, module, constructor_that_fits, classical, compiled, compiled_kmeans, checks]
     first = together(*calls, *calls)  # before anything has been imported or cached
     assert first == 2 * [call() for call in calls]
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import fnunsup as fu
+from fnunsup import _cgroups as cgroups
 from fnunsup.models import gmm, kmeans, vae
-from fnunsup.train import cgroups, cpu, memory
+from fnunsup.train import cpu, memory
 from fnunsup.train.meter import Meter
 from tests.helpers import assert_close, mean_finder, normal, run_script
 
