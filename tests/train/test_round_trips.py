@@ -224,8 +224,10 @@ STATIC = [
 
 @pytest.mark.parametrize("value", STATIC, ids=str)
 def test_a_static_value_comes_back(value, path):
-    runs = fu.sweep(lambda choice: mean_finder(), normal(0, 9, 2), seeds=2, static={"choice": [value]}, steps=1)
-    assert exactly(again(runs, path)) == exactly(runs)
+    options = {"seeds": 2, "static": {"choice": [value]}, "steps": 1, "progress": False}
+    runs = fu.sweep(lambda choice: mean_finder(), normal(0, 9, 2), **options)
+    assert exactly(loaded := again(runs, path)) == exactly(runs)
+    assert loaded.summary("loss").runs.tolist() == [2]
 
 
 def test_a_static_value_that_no_file_holds_is_saved_as_its_label(unlike_runs, path):

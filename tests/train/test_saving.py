@@ -18,7 +18,8 @@ import torch
 import fnunsup as fu
 from fnunsup.models import vae
 from fnunsup.train.storage import files
-from tests.helpers import assert_equal, normal
+from tests.helpers import normal
+from tests.train.test_round_trips import exactly
 
 X = normal(0, 20, 3).sigmoid()
 
@@ -55,7 +56,8 @@ def test_runs_come_back_whole(path):
     fu.save(path, runs)
     loaded = fu.load(path)
     for before, after in zip(runs, loaded, strict=True):
-        assert_equal(*((run.state, run.best_params, run.history, run.evals) for run in (before, after)))
+        first, second = (exactly((run.state, run.best_params, run.history, run.evals)) for run in (before, after))
+        assert first == second
         assert (after.status, after.record, type(after.params)) == (before.status, before.record, vae.Params)
     columns = ["lr", "mean", "low", "runs", "failures"]
     pd.testing.assert_frame_equal(loaded.summary("val/elbo")[columns], runs.summary("val/elbo")[columns])

@@ -70,6 +70,7 @@ def name_of(kind: type) -> str:
 def find(name: str, fields: tuple[str, ...]) -> type[tuple[Any, ...]]:
     """The class of this name, or else a stand-in with the same fields. A file never chooses what is imported."""
     module, _, last = name.rpartition(".")
+    known: Any
     if not _is_ours(module):
         known = getattr(sys.modules.get(module), "__dict__", {}).get(last)
     elif getattr(known := _public().get(name), "_fields", None) != fields:

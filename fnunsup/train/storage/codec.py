@@ -130,7 +130,7 @@ def _grouped(values: Sequence[Any]) -> tuple[list[int], list[Sequence[Any]]]:
     """The group of each value, and the groups of values that are alike."""
     traits = {kind: _traits(kind) for kind in set(map(type, values))}
     # The keys are not kept: millions of them would keep Python's garbage collector busy.
-    keys: Iterable[Hashable] = ((type(value), traits[type(value)](value)) for value in values)
+    keys: Iterable[Any] = ((type(value), traits[type(value)](value)) for value in values)
     if len(traits) == 1:
         keys = map(traits[type(values[0])], values)
     numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
@@ -182,11 +182,11 @@ class _Decoder:
         if not isinstance(entry, list | dict):
             return [entry] * count
         match list(entry.items()) if isinstance(entry, dict) else [("list", entry)]:
-            case [("tensor", name)]:
+            case [("tensor", str(name))]:
                 return self._unstacked(name, count)
             case [("array", str(name))]:
                 return [x.numpy() for x in self._unstacked(name, count)]
-            case [("array", [name, dtype])]:
+            case [("array", [str(name), dtype])]:
                 return [x.numpy().view(_numpy_dtype(dtype)).squeeze(-1) for x in self._unstacked(name, count)]
             case [("list" | "tuple" as kind, list(items))]:
                 return list(map(_CONTAINERS[kind], self._rows(items, count)))
@@ -221,10 +221,10 @@ class _Decoder:
             raise ValueError("it uses its tensors many times over")
         if count > 1 and stored.shape[:1] != (count,):
             raise ValueError(f"the tensor {name!r} does not have {count} rows")
-        return torch.unbind_copy(stored) if count > 1 else [stored.clone()]
+        return torch.unbind_copy(stored) if count > 1 else [stored.clone()]  # type: ignore[func-returns-value, return-value]
 
 
-def _constant(entry: dict[str, Any]) -> Any:
+def _constant(entry: Any) -> Any:
     match list(entry.items()):
         case [("float", str(text))]:
             return float(text)

@@ -96,9 +96,10 @@ def blaming(source: Path | str, fault: str = "is damaged") -> Iterator[None]:
 
 def _packed(content: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Three tensors of bytes in place of any number. It empties `tensors`, to free each one as it goes."""
-    index, size = [], 0
+    index: list[tuple[str, str, torch.Size, int]] = []
+    size = 0
     for name, x in tensors.items():
-        index.append([name, str(x.dtype).removeprefix("torch."), x.shape, size])
+        index.append((name, str(x.dtype).removeprefix("torch."), x.shape, size))
         size += -(-x.nbytes // 16) * 16  # so that it can be viewed as any dtype
     data = torch.zeros(size, dtype=torch.uint8, device="cpu")
     for name, _, _, start in index:
