@@ -24,11 +24,17 @@ def names_of(value: Any) -> Names | None:
     return _plain(value.columns) if _is_frame(value) else None
 
 
-def named(params: T, names: Iterable[Any] | None) -> T:
+def condition_of(params: Any) -> Names | None:
+    """The columns of the condition that params were fitted with."""
+    return type(params).condition_columns if isinstance(type(params), _Named) else None
+
+
+def named(params: T, names: Iterable[Any] | None, condition: Iterable[Any] | None = None) -> T:
     """`params` with these names, or with none. Only a named tuple can carry them."""
     if not (isinstance(params, tuple) and hasattr(params, "_fields")):
         return params
-    kind = declared(params) if names is None else _subclass(declared(params), _plain(names))
+    both = [None if own is None else _plain(own) for own in (names, condition)]
+    kind = _subclass(declared(params), *both) if any(both) else declared(params)
     return params if kind is type(params) else cast(T, tuple.__new__(kind, params))
 
 
@@ -39,6 +45,8 @@ def declared(params: Any) -> Any:
 
 def aligned(x: Any, names: Names | None, argument: str = "x", source: str = "params") -> Any:
     """`x` with its columns in the order of `names`, which are those of the argument `source`."""
+    if names and hasattr(x, "iloc") and x.ndim == 1 and len(x) == len(names) and set(_plain(x.index)) == set(names):
+        return aligned(x.to_frame().T, names, argument, source).iloc[0]  # one row of a table
     if names is None or not _is_frame(x) or (own := _plain(x.columns)) == names:
         return x
     place = {name: i for i, name in enumerate(own)}
@@ -58,18 +66,25 @@ def aligned(x: Any, names: Names | None, argument: str = "x", source: str = "par
 
 
 def matched(*arguments: str) -> Callable[[F], F]:
-    """Decorate a function of params or tables. The first of `arguments` that has names orders the later ones."""
+    """Decorate a function of params or tables. The first of `arguments` that has names orders the later ones.
+
+    One called "condition" is put in the order of the condition that the first, params, were fitted with.
+    """
 
     def decorate(fn: F) -> F:
         places = _places(fn, arguments)
 
         @functools.wraps(fn)
         def call(*args: Any, **kwargs: Any) -> Any:
-            given, names, source = dict(enumerate(args)) | kwargs, None, ""
+            given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+            names, source = None, ""
             for argument, place in places.items():
                 if (at := place if place in given else argument) not in given:
                     continue
-                if names is None:
+                if argument == "condition":
+                    params = given.get(places[arguments[0]], given.get(arguments[0]))
+                    given[at] = aligned(given[at], condition_of(params), argument, "the condition in training")
+                elif names is None:
                     names, source = names_of(given[at]), argument
                 else:
                     given[at] = aligned(given[at], names, argument, source)
@@ -101,11 +116,14 @@ def fitted_on(argument: str) -> Callable[[F], F]:
 class _Named(type):
     """Trees have one structure if their classes are equal. So params with names and without can be mapped together."""
 
-    fitted_columns: Names
+    fitted_columns: Names | None
+    condition_columns: Names | None
 
     def __eq__(cls, other: object) -> bool:
         if isinstance(other, _Named):
-            return (cls.__base__, cls.fitted_columns) == (other.__base__, other.fitted_columns)
+            return all(
+                getattr(cls, x) == getattr(other, x) for x in ("__base__", "fitted_columns", "condition_columns")
+            )
         return other is cls.__base__
 
     def __hash__(cls) -> int:
@@ -113,12 +131,13 @@ class _Named(type):
 
 
 @functools.lru_cache(maxsize=256)
-def _subclass(kind: Any, names: Names) -> Any:
+def _subclass(kind: Any, names: Names | None, condition: Names | None) -> Any:
     def reduce(params: Any) -> tuple[Any, ...]:  # for pickle and copy, which cannot find this class by its name
-        return named, (named(params, None), names)
+        return named, (named(params, None), names, condition)
 
     same = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return _Named(kind.__name__, (kind,), {**same, "__slots__": (), "__reduce__": reduce, "fitted_columns": names})
+    columns = {"fitted_columns": names, "condition_columns": condition}
+    return _Named(kind.__name__, (kind,), {**same, **columns, "__slots__": (), "__reduce__": reduce})
 
 
 def _places(fn: Callable[..., Any], arguments: Iterable[str]) -> dict[str, int | None]:

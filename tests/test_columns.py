@@ -246,7 +246,10 @@ NO_NEED = {
     "it gives the same for any order of one table's columns": ["models.tsne.kl"],
     "it runs within a step, on tensors that the loop has put in order": ["models.*.loss"],
     "it takes images, which no DataFrame holds": ["models.mae.*", "models.rotation.*", "plot.nearest_images"],
-    "its other array is a condition, which has no fitted names": ["models.*.sample", "models.diffusion.denoiser"],
+    "its other array is a condition, which the tests of the network methods shuffle": [
+        "models.*.sample",
+        "models.diffusion.denoiser",
+    ],
     "its other arguments are no tables": ["models.likelihood.fit", "evaluate.model_card", "plot.heat_map"],
     "it compares one value for each row": [
         "metrics.adjusted_rand",

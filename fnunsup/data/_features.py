@@ -1,21 +1,45 @@
-"""Column names for data that is a tree, such as the pair (x, y). Its features are the leaf "x", or else the first."""
+"""Column names for data that is a tree. Its features are the leaf "x", or else the first; a pair is (x, condition)."""
+
+from typing import TypeAlias
 
 from fnunsup import _columns, tree
 from fnunsup.tree import Tree
 
+# By the role of a leaf: `FEATURES`, or else its path.
+Columns: TypeAlias = dict[str, _columns.Names]
+FEATURES, CONDITION = "", "1"
+
+
+def columns_of(data: Tree) -> Columns:
+    """Of the leaves that are DataFrames."""
+    found = zip(_roles(data), map(_columns.names_of, tree.leaves(data)), strict=True)
+    return {role: names for role, names in found if names}
+
+
+def fitted_columns(params: Tree) -> Columns:
+    found = {FEATURES: _columns.names_of(params), CONDITION: _columns.condition_of(params)}
+    return {role: names for role, names in found.items() if names}
+
 
 def feature_names(data: Tree) -> _columns.Names | None:
-    return _columns.names_of(tree.paths(data).get(features_path(data)))
+    return columns_of(data).get(FEATURES)
+
+
+def in_order(data: Tree, columns: Columns, name: str, source: str = "params") -> Tree:
+    """`data`, with its DataFrames in the order of `columns`, which are those of the argument `source`."""
+    if not columns:
+        return data
+    leaves, rebuild = tree.flatten(data)
+    roles = _roles(data)
+    return rebuild(
+        [_columns.aligned(x, columns.get(role), name, source) for x, role in zip(leaves, roles, strict=True)]
+    )
 
 
 def in_fitted_order(data: Tree, params: Tree, name: str) -> Tree:
-    """`data`, with the columns of its features in the order that `params` were fitted on."""
-    if (names := _columns.names_of(params)) is None or feature_names(data) is None:
-        return data
-    path = features_path(data)
-    return tree.replace(data, {path: _columns.aligned(tree.paths(data)[path], names, name)})
+    return in_order(data, fitted_columns(params), name)
 
 
-def features_path(data: Tree) -> str:
-    paths = tree.paths(data)
-    return "x" if "x" in paths else next(iter(paths), "")
+def _roles(data: Tree) -> list[str]:
+    paths = list(tree.paths(data))
+    return [FEATURES if path == ("x" if "x" in paths else paths[0]) else path for path in paths]

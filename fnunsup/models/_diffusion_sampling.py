@@ -29,6 +29,7 @@ def restore(params: Params, z: Tensor) -> Tensor:
     return _standard_units.restored(params.buffers.units, z).to(_denoisers.dtype(params))
 
 
+@_columns.matched("params", "condition")
 def denoiser(
     model: Model, params: Params, condition: Any = None, *, guidance: Scalar = 1.0, averaged: bool = True
 ) -> samplers.Denoise:

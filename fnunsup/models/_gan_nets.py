@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, nn, random
+from fnunsup import _checks, _columns, nn, random
 from fnunsup.models import _conditioning, _mirrors
 from fnunsup.models._inputs import (
     blockwise,
@@ -93,6 +93,7 @@ def cnn(
     return _with_nets(model, generator, critic, output, spectral_norm)
 
 
+@_columns.matched("params", "condition")
 def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None, *, averaged: bool = True) -> Tensor:
     """`n` rows, from the averaged generator if there is one and `averaged` is left on.
 

@@ -28,17 +28,19 @@ class Usage(NamedTuple):
     active: Tensor  # the number of dimensions whose variance is above the threshold
 
 
-@_columns.matched("params", "x")
+@_columns.matched("params", "x", "condition")
 def encode(model: Model, params: Params, x: Any, condition: Any = None) -> tuple[Tensor, Tensor]:
     """The mean and log-variance of q(z|x)."""
     return posterior(model, params, *_rows(model, x, condition, "x"))
 
 
+@_columns.matched("params", "condition")
 def decode(model: Model, params: Params, z: Any, condition: Any = None) -> Tensor:
     """The mean of p(x|z), or each category's probability; with a likelihood of your own, the decoder's output."""
     return _mean(model, _output(model, params, *_rows(model, z, condition, "z")))
 
 
+@_columns.matched("params", "condition")
 def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None, *, draw: bool = False) -> Tensor:
     """The decoded means of `n` draws from the prior or, with `draw`, draws from p(x|z). Categories are always drawn.
 
@@ -60,7 +62,7 @@ def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None
     return output + cast(model.std, output) * random.normal(draw_key, output.shape, dtype=output.dtype)
 
 
-@_columns.matched("params", "start", "end")
+@_columns.matched("params", "start", "end", "condition")
 def interpolate(
     model: Model, params: Params, start: Any, end: Any, condition: Any = None, *, steps: int = 10
 ) -> Tensor:
@@ -72,7 +74,7 @@ def interpolate(
     return _decode_paths(model, params, first.lerp(last, shares[:, None]), vector)
 
 
-@_columns.matched("params", "x")
+@_columns.matched("params", "x", "condition")
 def traverse(
     model: Model,
     params: Params,
@@ -105,7 +107,7 @@ def usage_of(mean: Tensor, log_variance: Tensor, threshold: float = 0.01) -> Usa
     return Usage(kl, variance, (variance > threshold).sum())
 
 
-@_columns.matched("params", "x")
+@_columns.matched("params", "x", "condition")
 def log_prob(
     model: Model, params: Params, key: Key, x: Any, condition: Any = None, *, samples: int = 1000, chunk: int = 2048
 ) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import optim, tree
+from fnunsup import _columns, optim, tree
 from fnunsup.data import as_tensors
 from fnunsup.data._features import in_fitted_order
 from fnunsup.data.arrays import to_tensor
@@ -42,6 +42,7 @@ def encode(model: Model, data: Tree) -> Tree:
     return _encoded(model, as_tensors(_in_encoders_order(model, data)), "data")
 
 
+@_columns.matched("params", "condition")
 def sample(model: Model, params: Params, key: Key, n: int, condition: Any = None, **options: Any) -> Tensor:
     """`n` decoded samples of the prior. `options` are those of `diffusion.sample`."""
     z = diffusion.sample(model.prior, params, key, n, condition, **options)

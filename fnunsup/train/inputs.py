@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from fnunsup import _columns, tree
-from fnunsup._columns import Names
 from fnunsup.data import as_tensors
-from fnunsup.data._features import features_path
+from fnunsup.data._features import Columns, columns_of, fitted_columns, in_order
 from fnunsup.data.arrays import fingerprint, to_tensor
 from fnunsup.train.configs import Config
 from fnunsup.train.options import check_device
@@ -21,8 +20,6 @@ from fnunsup.tree import Tree
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | None
 
-_FEATURES = ""
-
 
 class Inputs(NamedTuple):
     """Those of one run. Runs with equal arrays hold the very same tensors."""
@@ -31,7 +28,7 @@ class Inputs(NamedTuple):
     held_out: Tree
     params: Tree
     fingerprints: dict[str, str]  # of the data and the held-out data, by path
-    columns: Names | None  # of the features, if they have names
+    columns: Columns
 
 
 class Sources:
@@ -56,11 +53,11 @@ class Sources:
             held_out = self._one("held_out", config, store, params.columns | data.columns)
             if held_out.value is not None:
                 store.check_alike(data, held_out)
-            prints, columns = data.fingerprints | held_out.fingerprints, (params.columns | data.columns).get(_FEATURES)
+            prints, columns = data.fingerprints | held_out.fingerprints, params.columns | data.columns
             loaded.append(Inputs(data.value, held_out.value, params.value, prints, columns))
         return loaded
 
-    def _one(self, name: str, config: Config, store: "_Store", columns: dict[str, Names]) -> "_Stored":
+    def _one(self, name: str, config: Config, store: "_Store", columns: Columns) -> "_Stored":
         """The argument `name` of one run, with its tables in the order of `columns`."""
         if not callable(given := self._given[name]):
             if (order := (name, *columns.items())) not in self._fixed:
@@ -91,7 +88,7 @@ class Sources:
 class _Stored(NamedTuple):
     value: Tree
     fingerprints: dict[str, str]
-    columns: dict[str, Names]  # of the leaves that were DataFrames, by `_roles`
+    columns: Columns  # of the leaves that were DataFrames
 
 
 class _Store:
@@ -104,22 +101,16 @@ class _Store:
         self._print_at: dict[Hashable, str] = {}  # spares a pass over an array that is handed in again
         self._checked: set[Hashable] = set()
 
-    def add(self, name: str, value: Tree, order: dict[str, Names]) -> _Stored:
+    def add(self, name: str, value: Tree, order: Columns) -> _Stored:
         if value is None and name != "data":
             return _Stored(None, {}, {})
         labels = [f"{name}/{path}".rstrip("/") for path in tree.paths(value)]
         if name == "params":  # they train without their names, and get them back in the `Run`
-            names, (leaves, rebuild) = {_FEATURES: _columns.names_of(value)}, tree.flatten(_columns.named(value, None))
+            columns, value = fitted_columns(value), _columns.named(value, None)
         else:
-            (leaves, rebuild), roles, source = (
-                tree.flatten(value),
-                _roles(value),
-                "params" if name == "data" else "data",
-            )
-            tables = zip(leaves, roles, labels, strict=True)
-            leaves = [_columns.aligned(x, order.get(role), label, source) for x, role, label in tables]
-            names = dict(zip(roles, map(_columns.names_of, leaves), strict=True))
-        columns = {role: own for role, own in names.items() if own}
+            value = in_order(value, order, name, "params" if name == "data" else "data")
+            columns = columns_of(value)
+        leaves, rebuild = tree.flatten(value)
         prints = [self._print(x, label) for label, x in zip(labels, leaves, strict=True)]
         value = rebuild([self._by_print[digest] for digest in prints])
         if (name, *prints) not in self._checked:
@@ -180,12 +171,6 @@ def own_device(device: Device) -> Device:
     if str(device) == "cuda" and "LOCAL_RANK" in os.environ:
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(1, torch.cuda.device_count()))
     return device
-
-
-def _roles(data: Tree) -> list[str]:
-    """The path of each leaf, but `_FEATURES` for the one that a model takes as its rows."""
-    features = features_path(data)
-    return [_FEATURES if path == features else path for path in tree.paths(data)]
 
 
 def _check_params(params: Tree) -> None:

@@ -139,8 +139,8 @@ def as_runs(series: Series, standing: Standing, configs: Sequence[Config], recor
         evals = {name: x[: readings[run], run].clone() for name, x in series.evals.items()}
         record = copy.deepcopy(records[run]) | {"steps_taken": steps[run]}
         best_params = best_params if record["keep_best"] and has_best[run] else None
-        if columns := record.get("columns"):
-            params, best_params = (_columns.named(own, columns) for own in (state.params, best_params))
+        if any(columns := (record.get("columns"), record.get("condition_columns"))):
+            params, best_params = (_columns.named(own, *columns) for own in (state.params, best_params))
             state = State(params, state.carry)
         return Run(state, best_params, history, evals, STATUSES[status[run]], configs[run], record)
 

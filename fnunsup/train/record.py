@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from fnunsup import tree
+from fnunsup.data._features import CONDITION, FEATURES
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train import python_state
 from fnunsup.train.inputs import Inputs
@@ -55,7 +56,8 @@ def records(
             **described(position),
             "data_shapes": _shapes({"data": inputs[member].data, "held_out": inputs[member].held_out}),
             "fingerprints": inputs[member].fingerprints,
-            "columns": list(inputs[member].columns or ()) or None,
+            "columns": list(inputs[member].columns.get(FEATURES, ())) or None,
+            "condition_columns": list(inputs[member].columns.get(CONDITION, ())) or None,
             **shared,
         }
         for position, member in enumerate(plan.members)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, _dropped, _shards, random, tree
 from fnunsup.data import as_tensors
-from fnunsup.data._features import feature_names, in_fitted_order
+from fnunsup.data._features import CONDITION, FEATURES, columns_of, fitted_columns, in_fitted_order
 from fnunsup.random import Key
 from fnunsup.train.batches import batch_indices
 from fnunsup.train.protocol import Algorithm, Info, State, averaged, on_device
@@ -86,7 +86,7 @@ def unroll(
     It does not evaluate, stop early or watch for divergence.
     """
     steps = _checks.count("steps", steps)
-    names = _columns.names_of(params) or feature_names(data)
+    columns = columns_of(data) | fitted_columns(params)
     data = as_tensors(in_fitted_order(data, params, "data"))
     rows = tree.rows(data)
     check_batch_size(batch_size, rows)
@@ -98,7 +98,8 @@ def unroll(
         own = algorithm if infos else watched(algorithm)
         state, info = take_step(own, keys, state, step, data, window, size=batch_size or rows, shuffle=bool(batch_size))
         infos.append(info)
-    return state._replace(params=_columns.named(state.params, names)), tree.stack(infos)
+    params = _columns.named(state.params, columns.get(FEATURES), columns.get(CONDITION))
+    return State(params, state.carry), tree.stack(infos)
 
 
 def check_batch_size(batch_size: int | None, rows: int) -> None:

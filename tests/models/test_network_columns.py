@@ -103,3 +103,27 @@ def test_any_order_of_columns_gives_the_same_result(name, order):
 def test_other_columns_are_refused(name):
     with pytest.raises(ValueError, match=r"lacks \['a'\]"):
         CALLS[name](TABLE.rename(columns={"a": "z"}))
+
+
+CONDITIONAL = {
+    vae: vae.mlp(4, [], 2, likelihood="gaussian", condition_size=3),
+    gan: gan.mlp(4, [], 2, condition_size=3),
+    diffusion: diffusion.mlp(4, [4], condition_size=3),
+}
+
+
+@pytest.mark.parametrize("x", [TABLE, TABLE.to_numpy()], ids=["named features", "plain features"])
+@pytest.mark.parametrize("method", CONDITIONAL, ids=lambda method: method.__name__)
+def test_a_condition_is_matched_by_name(method, x, tmp_path):
+    model, condition = CONDITIONAL[method], pd.DataFrame(normal(2, 8, 3).numpy(), columns=list("pqr"))
+    fit = partial(fu.fit, KEY, method.algorithm(model, fu.optim.sgd(0.1)), steps=3, progress=False)
+    fu.save(tmp_path / "params", fit((x, condition)).params)
+    params = fu.load(tmp_path / "params")
+
+    def results(condition):
+        rows = [method.sample(model, params, KEY, 8, own) for own in (condition, condition.iloc[0])]
+        return rows, method.evaluate(model, params, KEY, (x, condition)), fit((x, condition), params=params).params
+
+    assert_equal(results(condition[list("rpq")]), results(condition))
+    with pytest.raises(ValueError, match=r"`condition` must have the columns.*lacks \['p'\]"):
+        method.sample(model, params, KEY, 8, condition.rename(columns={"p": "z"}))
