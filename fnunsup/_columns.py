@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 def names_of(value: Any) -> Names | None:
-    """The columns of a DataFrame, or those that params were fitted on."""
+    """The columns of a DataFrame, or of a dict of DataFrames that agree in them, or those that params were fitted on."""
+    if isinstance(value, dict) and all(map(_is_frame, value.values())):
+        distinct = set(map(names_of, value.values()))
+        return distinct.pop() if len(distinct) == 1 else None
     if isinstance(type(value), _Named):
         return type(value).fitted_columns
     return _plain(value.columns) if _is_frame(value) else None
@@ -45,6 +48,8 @@ def declared(params: Any) -> Any:
 
 def aligned(x: Any, names: Names | None, argument: str = "x", source: str = "params") -> Any:
     """`x` with its columns in the order of `names`, which are those of the argument `source`."""
+    if isinstance(x, dict) and names_of(x):
+        return {key: aligned(table, names, argument, source) for key, table in x.items()}
     if names and hasattr(x, "iloc") and x.ndim == 1 and len(x) == len(names) and set(_plain(x.index)) == set(names):
         return aligned(x.to_frame().T, names, argument, source).iloc[0]  # one row of a table
     if names is None or not _is_frame(x) or (own := _plain(x.columns)) == names:

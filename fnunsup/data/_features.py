@@ -11,7 +11,9 @@ FEATURES, CONDITION = "", "1"
 
 
 def columns_of(data: Tree) -> Columns:
-    """Of the leaves that are DataFrames."""
+    """Of the leaves that are DataFrames, or of data that has names as a whole."""
+    if names := _columns.names_of(data):
+        return {FEATURES: names}
     found = zip(_roles(data), map(_columns.names_of, tree.leaves(data)), strict=True)
     return {role: names for role, names in found if names}
 
@@ -29,6 +31,10 @@ def in_order(data: Tree, columns: Columns, name: str, source: str = "params") ->
     """`data`, with its DataFrames in the order of `columns`, which are those of the argument `source`."""
     if not columns:
         return data
+    if _columns.names_of(data) and FEATURES in columns:
+        if isinstance(data, tuple) and _columns.names_of(data) != columns[FEATURES]:  # as from `hmm.pack`
+            raise ValueError(f"`{name}` must be packed from the columns of `{source}`, in their order")
+        return _columns.aligned(data, columns[FEATURES], name, source)
     leaves, rebuild = tree.flatten(data)
     roles = _roles(data)
     return rebuild(

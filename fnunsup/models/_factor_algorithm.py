@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random, tree
+from fnunsup import _checks, _columns, _describe, random, tree
 from fnunsup._numerics import Scalar, cholesky, concatenated, numeric, row_blocks
 from fnunsup._sizes import check_room
-from fnunsup.data.arrays import as_matrix, to_tensor
+from fnunsup.data.arrays import as_matrix, to_tensor, with_columns
 from fnunsup.models._factor_em import Complete, Incomplete, Params, Posterior, posterior
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -28,9 +28,12 @@ def masked(x: Any) -> Tree:
         values, observed = as_matrix(x["values"], "values"), as_matrix(x["observed"], "observed")
         _checks.same_shape(values=values, observed=observed)
         return {"values": values, "observed": observed.bool()}
-    x = to_tensor(np.ma.filled(x.astype(np.float64), np.nan) if np.ma.isMaskedArray(x) else x, "x")
+    table, x = x, to_tensor(np.ma.filled(x.astype(np.float64), np.nan) if np.ma.isMaskedArray(x) else x, "x")
     gaps = x.isnan()
-    return {"values": as_matrix(x.masked_fill(gaps, 0) if x.is_floating_point() else x), "observed": ~gaps}
+    values = as_matrix(x.masked_fill(gaps, 0) if x.is_floating_point() else x)
+    return {
+        name: with_columns(own, _columns.names_of(table)) for name, own in (("values", values), ("observed", ~gaps))
+    }
 
 
 def as_data(x: Any) -> Tree:

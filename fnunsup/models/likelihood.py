@@ -7,6 +7,7 @@ params and data in float64. The metrics "log_likelihood" and "log_posterior" are
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import torch
@@ -18,7 +19,8 @@ from fnunsup.data import as_tensors
 from fnunsup.models import _likelihood_newton as newton
 from fnunsup.models._restarts import all_restarts, warn_caller
 from fnunsup.random import Key
-from fnunsup.stats.densities import LogDensity, flat, in_float64, log_densities, unvalidated
+from fnunsup.stats.densities import LogDensity, flat, in_float64, log_densities
+from fnunsup.train import turns
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.runs import Run, Runs
 from fnunsup.train.step import on_device_of
@@ -38,7 +40,7 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
         check_room(2 * size * tree.rows(data), key.device, what, "fit a sample of the rows, or use fu.descend")
         rows = key.new_empty(tree.rows(data), 0)  # a shape, so that `step` can check it without reading a value
         carry = {"count": torch.zeros_like(key), "rows": rows}
-        with unvalidated():
+        with _unvalidated():
             total = _terms(log_density, log_prior, params, in_float64(data)).sum().detach()
         # No step leaves an impossible start, or goes to one. With this in its state, such a run diverges.
         return State(params, carry | {"log_density": total} if _checks.anywhere(~total.isfinite()) else carry)
@@ -48,7 +50,7 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
         _checks.all_rows(rows, len(carry["rows"]), "use fu.descend")
         vector, rebuild = flat(state.params)
         x = in_float64(batch)
-        with unvalidated():
+        with _unvalidated():
             new, terms = newton.step(
                 lambda v: _terms(log_density, log_prior, rebuild(v), x), vector, rows + 1, carry["count"]
             )
@@ -56,7 +58,7 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
         return State(rebuild(new), {**carry, "count": carry["count"] + 1}), info
 
     def evaluate(params: Tree, key: Key, x: Tree) -> Info:
-        with unvalidated():
+        with _unvalidated():
             return {"log_likelihood": log_densities(log_density, params, in_float64(x))}
 
     return Algorithm(start, step, evaluate, _describe.call("likelihood", log_density, log_prior=log_prior))
@@ -85,7 +87,7 @@ def fit(
     vector, rebuild = flat(example)
 
     def terms(vector: Tensor) -> Tensor:
-        with unvalidated():
+        with _unvalidated():
             return _terms(log_density, log_prior, rebuild(vector), x)
 
     # A step tries one parameter alone, in turn, so progress has ended only when each has had its turn.
@@ -142,3 +144,8 @@ def _terms(log_density: LogDensity, log_prior: LogPrior | None, params: Tree, x:
     if not isinstance(prior, Tensor) or prior.numel() != 1:
         raise ValueError("`log_prior` must give one number, as a tensor; sum it over the parameters")
     return torch.cat([values, prior.reshape(1)])
+
+
+def _unvalidated() -> AbstractContextManager[None]:
+    """Let torch.distributions give NaN for a bad parameter, where it would raise for a whole batch."""
+    return turns.setting(torch.distributions.Distribution, "_validate_args", False)

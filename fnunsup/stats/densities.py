@@ -1,13 +1,11 @@
 """A user's log-density as a checked function of one float64 vector, with its first and second derivatives."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
 from fnunsup import tree
 from fnunsup.data.arrays import to_tensor
@@ -69,14 +67,3 @@ def flat(params: Tree) -> tuple[Tensor, Callable[[Tensor], Tree]]:
         return rebuild([part.reshape(x.shape) for part, x in zip(vector.split(sizes), leaves, strict=True)])
 
     return torch.cat([x.reshape(-1) for x in leaves]), unflatten
-
-
-@contextlib.contextmanager
-def unvalidated() -> Iterator[None]:
-    """Let torch.distributions give NaN for a bad parameter, where it would raise for a whole batch."""
-    before = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(before)

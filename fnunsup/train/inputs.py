@@ -105,12 +105,9 @@ class _Store:
         if value is None and name != "data":
             return _Stored(None, {}, {})
         labels = [f"{name}/{path}".rstrip("/") for path in tree.paths(value)]
-        if name == "params":  # they train without their names, and get them back in the `Run`
-            columns, value = fitted_columns(value), _columns.named(value, None)
-        else:
-            value = in_order(value, order, name, "params" if name == "data" else "data")
-            columns = columns_of(value)
-        leaves, rebuild = tree.flatten(value)
+        value = in_order(value, order, name, "params" if name == "data" else "data")
+        columns = fitted_columns(value) if name == "params" else columns_of(value)
+        leaves, rebuild = tree.flatten(_columns.named(value, None))  # the params get their names back in the `Run`
         prints = [self._print(x, label) for label, x in zip(labels, leaves, strict=True)]
         value = rebuild([self._by_print[digest] for digest in prints])
         if (name, *prints) not in self._checked:

@@ -130,3 +130,21 @@ def test_every_dtype_gives_the_result_of_float32(name):
 def test_every_path_of_factor_analysis_takes_any_dtype(form, dtype):
     fit = METHODS["factor_analysis"][0]
     assert_close(fit(form(BITS.to(dtype))), fit(form(BITS.float())))
+
+
+def test_packed_sequences_keep_their_columns_in_the_loop():
+    train = functools.partial(fu.fit, KEY, hmm.algorithm(2), hmm.pack(TABLE), steps=1, progress=False)
+    params, shuffled = train(held_out=hmm.pack(TABLE[:9])).params, TABLE[sorted(TABLE)]
+    assert_equal(hmm.log_prob(params, shuffled), hmm.log_prob(params, TABLE))
+    with pytest.raises(ValueError, match="`held_out` must be packed from the columns of `data`"):
+        train(held_out=hmm.pack(shuffled))
+
+
+def test_a_table_with_gaps_keeps_its_columns_in_the_loop():
+    gappy = TABLE.mask(TABLE > TABLE.quantile(0.9))
+    data, shuffled = factor_analysis.masked(gappy), factor_analysis.masked(gappy[sorted(gappy)])
+    train = functools.partial(fu.fit, KEY, factor_analysis.algorithm(1), steps=2, progress=False)
+    run = train(data, held_out=shuffled)
+    assert_equal(run.evals, train(data, held_out=data).evals)
+    assert_equal(train(shuffled, params=run.params).params, train(data, params=run.params).params)
+    assert_equal(factor_analysis.impute(run.params, shuffled), factor_analysis.impute(run.params, gappy))
