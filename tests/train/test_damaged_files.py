@@ -109,7 +109,7 @@ def test_a_missing_segment_is_named(folder):
 @pytest.mark.parametrize(("source", "target"), [(ROWS, COHORT), (COHORT, ROWS), ("call.safetensors", COHORT)])
 def test_a_file_of_the_wrong_kind_is_refused(source, target, folder):
     shutil.copy(folder / source, folder / target)
-    with pytest.raises(ValueError, match=r"folder.* is damaged"):
+    with pytest.raises(ValueError, match=f"{target} is damaged"):
         fu.load(folder)
 
 
@@ -128,4 +128,22 @@ def test_a_file_of_the_wrong_kind_is_refused(source, target, folder):
 def test_a_cohort_with_wrong_contents_is_refused(change, folder):
     files.write(folder / COHORT, "cohort", files.read(folder / COHORT)[1] | change)
     with pytest.raises(ValueError, match=r"folder.* is damaged"):
+        fu.load(folder)
+
+
+@pytest.mark.parametrize("name", ["status", "steps", "readings", "best_cost"])
+def test_a_cohort_with_endless_empty_rows_is_refused(name, folder):
+    saved = files.read(folder / COHORT)[1]
+    saved["standing"][name] = torch.empty(2, 10**12, 0)
+    files.write(folder / COHORT, "cohort", saved)
+    with pytest.raises(ValueError, match=f"{COHORT} is damaged"):
+        fu.load(folder)
+
+
+def test_a_cohort_of_many_empty_leaves_for_many_runs_is_refused(folder):
+    saved, runs = files.read(folder / COHORT)[1], 2000
+    saved["standing"] = fu.tree.take(saved["standing"], torch.zeros(runs, dtype=torch.int64))
+    saved["standing"]["best_params"] = {str(i): torch.empty(runs, 0) for i in range(5000)}
+    files.write(folder / COHORT, "cohort", saved | {"configs": [{}] * runs})
+    with pytest.raises(ValueError, match="do not fit the number of its runs"):
         fu.load(folder)

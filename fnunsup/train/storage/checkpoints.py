@@ -98,10 +98,8 @@ class Slot:
 def load(folder: Path) -> Runs:
     """The runs that have been saved, in the order of their sweep."""
     placed: dict[int, Run] = {}
-    cohorts = map(_read, folder.glob("cohort-*.safetensors"))
-    for saved, series in sorted(cohorts, key=lambda cohort: -len(cohort[0]["places"])):  # a smaller piece is newer
-        runs = as_runs(series, Standing(**saved["standing"]), saved["configs"], saved["records"])
-        placed.update(zip(saved["places"], runs, strict=True))
+    for runs in sorted(map(_runs_in, folder.glob("cohort-*.safetensors")), key=len, reverse=True):
+        placed.update(runs)  # a smaller piece is newer
     if not placed:
         raise FileNotFoundError(f"{folder} holds no saved runs")
     # A longer call that was cut short has not reached every cohort.
@@ -114,12 +112,37 @@ def load(folder: Path) -> Runs:
     )
 
 
+def _runs_in(path: Path) -> dict[int, Run]:
+    saved, series = _read(path)
+    with files.blaming(path):
+        runs = as_runs(series, Standing(**saved["standing"]), saved["configs"], saved["records"])
+        return dict(zip(saved["places"], runs, strict=True))
+
+
 def _read(path: Path) -> tuple[dict[str, Any], Series]:
-    saved, series = files.read(path)[1], {}
-    for name, tail in saved["tails"].items():
-        segments = [files.read(_segment(path, name, i))[1] for i in range(saved["sealed"][name])]
-        series[name] = tree.map(lambda *parts: torch.cat(parts), *segments, tail)
-    return saved, Series(**series)
+    saved, series = _part(path, "cohort"), {}
+    with files.blaming(path):
+        _check_sizes(saved, path.stat().st_size)
+        for name, tail in saved["tails"].items():
+            segments = [_part(_segment(path, name, i), "rows") for i in range(saved["sealed"][name])]
+            series[name] = tree.map(lambda *parts: torch.cat(parts), *segments, tail)
+        return saved, Series(**series)
+
+
+def _part(path: Path, kind: str) -> Any:
+    found, value = files.read(path)
+    if found != kind:
+        raise files.UnreadableError(f"{path} is damaged: it is not a file of the kind {kind!r}")
+    return value
+
+
+def _check_sizes(saved: dict[str, Any], file_bytes: int) -> None:
+    """An empty tensor takes no room in a file, whatever its shape, but a row or a copy of it does in memory."""
+    runs, standing = len(saved["configs"]), saved["standing"]
+    counts = [x for name, x in standing.items() if name not in ("states", "best_params")]
+    leaves = tree.leaves((standing, saved["tails"]))
+    if any(x.shape != (runs,) for x in counts) or runs * len(leaves) > 4 * file_bytes:
+        raise ValueError("its tensors do not fit the number of its runs")
 
 
 def _segment(path: Path, name: str, index: int) -> Path:
