@@ -3,13 +3,13 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fnunsup._describe import describe
-from fnunsup.train.configs import Config, is_plain, same
+from fnunsup.train.configs import Config, same
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -60,12 +60,6 @@ class Labels:
             | {f"{name}_" if name in names else name: value for name, value in measured.items()}
             for config, measured in listed
         )
-
-
-def storable(configs: Sequence[Config]) -> list[Config]:
-    """The configs with each object, such as a function, replaced by its label."""
-    labels = Labels(configs)
-    return [{name: x if is_plain(x) else labels.of(name, x) for name, x in config.items()} for config in configs]
 
 
 def label(value: Any) -> Any:

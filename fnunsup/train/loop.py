@@ -15,7 +15,6 @@ from fnunsup.train.cohort import Cohort
 from fnunsup.train.configs import Config
 from fnunsup.train.family import Family
 from fnunsup.train.inputs import Device, Inputs, Sources, own_device
-from fnunsup.train.labels import storable
 from fnunsup.train.ledger import Ledger
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, Plan, check_pure, plan
@@ -25,6 +24,7 @@ from fnunsup.train.record import records
 from fnunsup.train.run import Run
 from fnunsup.train.runs import Runs
 from fnunsup.train.storage import checkpoints, identity
+from fnunsup.train.storage.saving import storable
 
 
 class Salvage:
