@@ -8,8 +8,10 @@ from fnunsup.evaluate.extraction import features
 from fnunsup.evaluate.few_labels import label_curve, stratified_rows
 from fnunsup.evaluate.fine_tuning import FineTuned, fine_tune
 from fnunsup.evaluate.linear import LinearProbe, linear_probe
+from fnunsup.evaluate.linear import Params as LinearParams
 from fnunsup.evaluate.memorizing import Memorization, memorization
 from fnunsup.evaluate.neighbors import NeighborProbe, knn_probe
+from fnunsup.evaluate.neighbors import Params as NeighborParams
 from fnunsup.evaluate.resampling import Stability, stability
 from fnunsup.evaluate.samples import SampleScores, judge_samples, utility
 
@@ -17,8 +19,10 @@ __all__ = [
     "Clusterer",
     "FineTuned",
     "KComparison",
+    "LinearParams",
     "LinearProbe",
     "Memorization",
+    "NeighborParams",
     "NeighborProbe",
     "SampleScores",
     "Stability",

@@ -21,6 +21,7 @@ from fnunsup.models import _conditioning, _denoisers, _standard_units
 from fnunsup.models._algorithms import with_average, with_check
 from fnunsup.models._denoisers import Buffers, Model, Params, context_size, init, mlp, unet
 from fnunsup.models._diffusion_sampling import denoiser, restore, sample, standardize
+from fnunsup.models._standard_units import Units
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.protocol import Algorithm, Info
@@ -28,8 +29,10 @@ from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 __all__ = [
+    "Buffers",
     "Model",
     "Params",
+    "Units",
     "algorithm",
     "context_size",
     "denoiser",

@@ -17,6 +17,7 @@ from fnunsup.data.arrays import as_array, as_matrix
 from fnunsup.models import _max_entropy_dual as dual
 from fnunsup.models._max_entropy_dual import Features, Model, Params
 from fnunsup.models._max_entropy_quadrature import CELLS, Interval, focused
+from fnunsup.models._max_entropy_quadrature import Window as Window
 from fnunsup.models._restarts import refuse_transforms
 from fnunsup.random import Key
 from fnunsup.train import api
