@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def names_of(value: Any) -> Names | None:
-    """The columns of a DataFrame, or of a dict of DataFrames that agree in them, or those that params were fitted on."""
+    """The columns of a DataFrame, or of a dict of like DataFrames, or those that params were fitted on."""
     if isinstance(value, dict) and all(map(_is_frame, value.values())):
         distinct = set(map(names_of, value.values()))
         return distinct.pop() if len(distinct) == 1 else None

@@ -141,7 +141,7 @@ def test_packed_sequences_keep_their_columns_in_the_loop():
 
 
 def test_a_table_with_gaps_keeps_its_columns_in_the_loop():
-    gappy = TABLE.mask(TABLE > TABLE.quantile(0.9))
+    gappy = TABLE.mask(normal(2, 60, 5).numpy() > 1)
     data, shuffled = factor_analysis.masked(gappy), factor_analysis.masked(gappy[sorted(gappy)])
     train = functools.partial(fu.fit, KEY, factor_analysis.algorithm(1), steps=2, progress=False)
     run = train(data, held_out=shuffled)

@@ -85,7 +85,8 @@ class _Encoder:
                 return {"numpy_dtype": first.str}
             case tuple() if hasattr(first, "_fields"):
                 fields = {name: self._items(values, i, (*path, name)) for i, name in enumerate(first._fields)}
-                return {"namedtuple": [classes.name_of(_columns.declared(first)), fields, _columns.names_of(first)]}
+                names = [_columns.names_of(first), *filter(None, [_columns.condition_of(first)])]
+                return {"namedtuple": [classes.name_of(_columns.declared(first)), fields, *names]}
             case list() | tuple() | dict():
                 return self._containers(values, path)
         raise TypeError(
@@ -198,10 +199,10 @@ class _Decoder:
                 columns = [self.column(part, count * length) for part in parts]
                 flat = columns[0] if len(parts) == 1 else list(zip(*columns, strict=True))
                 return [_CONTAINERS[kind](flat[start : start + length]) for start in range(0, len(flat), length)]
-            case [("namedtuple", [str(name), dict(fields), list() | None as names])]:
-                return self._named_tuples(name, fields, names, count)
+            case [("namedtuple", [str(name), dict(fields), list() | None as names, *condition])]:
+                return self._named_tuples(name, fields, [names, *condition], count)
             case [("namedtuple", [str(module), str(name), dict(fields)])]:  # format 1
-                return self._named_tuples(classes.migrated(module, name), fields, None, count)
+                return self._named_tuples(classes.migrated(module, name), fields, [None], count)
         return [_constant(entry)] * count
 
     def _rows(self, entries: Iterable[Any], count: int) -> Iterable[tuple[Any, ...]]:
@@ -210,7 +211,7 @@ class _Decoder:
 
     def _named_tuples(self, name: str, fields: dict[str, Any], names: Any, count: int) -> list[Any]:
         example = tuple.__new__(classes.find(name, tuple(fields)), fields)
-        kind = type(_columns.named(example, names))
+        kind = type(_columns.named(example, *names))
         return list(map(tuple.__new__, itertools.repeat(kind), self._rows(fields.values(), count)))
 
     def _unstacked(self, name: str, count: int) -> Sequence[Tensor]:
