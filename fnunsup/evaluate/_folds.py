@@ -1,7 +1,7 @@
 """The training rows on which a probe chooses its settings, kept apart from the rows next to them.
 
 Consecutive rows may be related, as overlapping windows are, and one that is trained on gives its neighbour away.
-So a fold is a run of consecutive rows of each class, and related rows on either side of it are left out.
+A fold then holds runs of consecutive rows of each class, and the related rows on either side of them are left out.
 """
 
 import math
@@ -13,11 +13,13 @@ from torch import Tensor
 from fnunsup import random
 from fnunsup._numerics import centered_blocks, concatenated
 from fnunsup.data.rows import column_means
-from fnunsup.evaluate._dependence import autocorrelations, residuals
+from fnunsup.evaluate._dependence import reach, residuals
 from fnunsup.random import Key
 
 FOLDS = 5
 VALIDATION_ROWS = 2000  # enough to choose one setting
+_RUN = 4  # the least length of a held run, in reaches, where a class has several
+_PAIRS = 500  # of consecutive rows, which show whether a column is sorted
 _DIRECTIONS = 32  # random ones, along which rows are compared
 
 
@@ -44,26 +46,30 @@ def by_class(key: Key, codes: Tensor) -> Tensor:
 def order_of(x: Tensor, codes: Tensor) -> Order:
     counts, rows = codes.bincount(), codes.argsort(stable=True)
     places = rows.argsort() - (counts.cumsum(0) - counts)[codes]
-    lags = max(len(autocorrelations(residuals(z, codes)[rows])) for z in _sketches(x))
-    return Order(codes, places, counts[codes], 2 * lags)  # centring hides the longer lags
+    sketches = _sketches(x, ~_sorted_columns(x, codes, rows))
+    return Order(codes, places, counts[codes], max(reach(residuals(z, codes)[rows]) for z in sketches))
 
 
 def folds(key: Key, order: Order) -> list[Fold]:
-    """Disjoint fifths of every class: as many as it takes to hold `VALIDATION_ROWS`.
+    """Disjoint fifths of every class, random unless rows are related: as many as it takes to hold `VALIDATION_ROWS`.
 
     The only row of a class is held by none, so every fold keeps every class.
     """
-    every = [_fold(order, i) for i in random.permutation(key, FOLDS).tolist()]
+    if order.reach:
+        every = [_runs(order, i) for i in random.permutation(key, FOLDS).tolist()]
+    else:
+        dealt = torch.where(order.sizes > 1, by_class(key, order.codes).argsort() % FOLDS, -1)
+        every = [Fold(dealt != i, dealt == i) for i in range(FOLDS)]
     return [fold for fold in every if fold.held.any()][: math.ceil(FOLDS * VALIDATION_ROWS / len(order.places))]
 
 
 def fifth(key: Key, order: Order) -> Fold:
-    """The last fifth of each class if rows are related, and otherwise a random one.
+    """A fifth of each class, in runs that include its last rows if rows are related, and otherwise random.
 
     It holds a row of each class that has one to spare, or it would favour a classifier that never predicts it.
     """
     if order.reach:
-        return _fold(order, FOLDS - 1)
+        return _runs(order, FOLDS - 1)
     ranks = by_class(key, order.codes).argsort()
     firsts = order.codes.bincount().cumsum(0)[order.codes] - order.sizes
     lacking = -firsts % FOLDS >= order.sizes
@@ -83,22 +89,31 @@ def around(order: Order, rows: Tensor) -> Tensor:
     return beside | ((shares > shares[rows] - widths) & (shares < shares[rows] + widths))
 
 
-def _fold(order: Order, i: int) -> Fold:
-    _, places, sizes, reach = order
+def _runs(order: Order, i: int) -> Fold:
+    """Fifth `i` of each stretch of a class. Many stretches put every part of a long class in every fold."""
+    stretches = (order.sizes // (FOLDS * _RUN * order.reach)).clamp(min=1)
+    places, sizes = order.places * stretches, order.sizes  # scaled so that a stretch is `sizes` long
     start, end = sizes * i // FOLDS, sizes * (i + 1) // FOLDS
-    gaps = (sizes // FOLDS).clamp(max=reach)  # two fifths are always left to fit
-    return Fold(
-        (sizes == 1) | (places < start - gaps) | (places >= end + gaps),
-        (sizes > 1) & (places >= start) & (places < end),
-    )
+    gaps = (sizes // FOLDS).minimum(order.reach * stretches)  # two fifths are always left to fit
+    past = (places - start + gaps) % sizes  # the start of the last gap
+    in_class = (places - past + gaps >= 0) & (places - past + gaps < sizes * stretches)  # is the run after that gap
+    near, held = in_class & (past < end - start + 2 * gaps), (past >= gaps) & (past < end - start + gaps)
+    return Fold((sizes == 1) | ~near, (sizes > 1) & held)
 
 
-def _sketches(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Random projections of the rows, and the ranks of their sums and lengths.
+def _sorted_columns(x: Tensor, codes: Tensor, rows: Tensor) -> Tensor:
+    """The mask of those that only rise or only fall along each class. Sorting by one relates no rows."""
+    pairs = rows.unfold(0, 2, max(1, len(rows) // _PAIRS))
+    earlier, later = x[pairs[codes[pairs[:, 0]] == codes[pairs[:, 1]]].T]
+    return (earlier < later).any(0) != (earlier > later).any(0)
+
+
+def _sketches(x: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Random projections of these `columns` of the rows, and the ranks of their sums and lengths.
 
     Overlapping windows of a rough signal are shifted copies, which are alike only in the second.
     """
     directions = random.normal(random.key(0, device=x.device), (x.shape[1], _DIRECTIONS), dtype=torch.float64)
-    blocks = centered_blocks(x, column_means(x))
+    blocks = (block.mul_(columns) for block in centered_blocks(x, column_means(x)))
     z, *sizes = concatenated(((block @ directions, block.sum(1), block.norm(dim=1)) for block in blocks), len(x))
     return z, torch.stack([torch.searchsorted(own.sort().values, own) for own in sizes], 1).double()

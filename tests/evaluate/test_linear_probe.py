@@ -188,7 +188,7 @@ def test_fashion_pixels(fashion_folder):
     train, test = fu.data.fashion_mnist(fashion_folder)
     assert linear_probe(KEY, train, test).accuracy == pytest.approx(0.844, abs=0.005)
     few = train.x[:600].flatten(1), train.y[:600]
-    probe = linear_probe(KEY, few, (test.x.flatten(1), test.y))
+    probe = linear_probe(KEY, few, (test.x.flatten(1), test.y), standardize=True)
     assert probe.accuracy == pytest.approx(0.785, abs=0.015)
     expected = peer(few, test.x.flatten(1), probe.penalty, solver="newton-cg")
     assert np.abs(probe.probabilities(test.x).numpy() - expected).max() < 2e-3

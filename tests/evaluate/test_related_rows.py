@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 import fnunsup as fu
 from fnunsup.evaluate import _folds, fine_tune, knn_probe, linear_probe
@@ -83,6 +84,65 @@ def test_independent_rows_lose_none_to_gaps(shape):
 def test_raw_windows_of_white_noise_are_found_to_be_related():
     x = normal(0, 1049).unfold(0, 50, 1)
     assert _folds.order_of(x, torch.arange(1000) // 250 % 2).reach >= 50
+
+
+def test_windows_under_noise_are_found_to_be_related():
+    pairs = (windows(seed, length=50) for seed in SEEDS)
+    assert all(_folds.order_of(x + normal(9, *x.shape), y).reach >= 50 for x, y in pairs)
+
+
+@pytest.mark.parametrize("probe", [linear_probe, knn_probe])
+def test_digits_that_are_sorted_within_their_parity_score_as_if_shuffled(probe):
+    x, digits = map(torch.tensor, load_digits(return_X_y=True))
+
+    def loss(seed):
+        rows, others = fu.random.permutation(fu.random.key(seed), len(x)).split(1000)
+        trains = ((x[own], digits[own] % 2) for own in (rows, rows[digits[rows].argsort(stable=True)]))
+        mixed, in_order = (probe(KEY, train, (x[others], digits[others] % 2)).accuracy for train in trains)
+        return mixed - in_order
+
+    assert np.mean([loss(seed) for seed in SEEDS]) < 0.005
+
+
+@pytest.mark.parametrize(("groups", "size", "features"), [(4, 300, 20), (10, 100, 1), (60, 25, 30), (6, 15, 10)])
+def test_rows_that_are_sorted_into_groups_are_not_related(groups, size, features):
+    group = torch.arange(groups * size) // size
+    tables = (normal(seed, len(group), features) + 3 * normal(seed + 50, groups, features)[group] for seed in range(10))
+    assert [_folds.order_of(x, group % 2).reach for x in tables] == [0] * 10
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_rows_that_are_sorted_by_a_column_are_not_related(descending):
+    x = normal(0, 1000, 4) * torch.tensor([100, 1, 1, 1])
+    assert _folds.order_of(x[x[:, 0].argsort(descending=descending)], torch.arange(1000) % 2).reach == 0
+
+
+@pytest.mark.parametrize("rows", [7, 203, 3001])
+def test_runs_cover_a_class_once_with_a_gap_on_each_side(rows):
+    y, places = torch.zeros(rows, dtype=torch.int64), torch.arange(rows)
+    folds = _folds.folds(KEY, _folds.order_of(normal(0, rows, 2), y)._replace(reach=10))
+    assert (sum(fold.held.long() for fold in folds) <= 1).all()
+    for kept, held in folds:
+        gaps = (places[:, None] - places[held]).abs().amin(1)
+        assert torch.equal(kept, gaps > min(10, rows // 5))
+        assert abs(held.sum() - rows / 5) <= 15
+
+
+def test_windows_of_sorted_groups_put_every_group_in_every_fold():
+    group = torch.arange(12_000) // 3000
+    x = windows(0, 12_000, length=5, signal=0)[0] + normal(9, 4, 40)[group]
+    for side in _folds.folds(KEY, _folds.order_of(x, group % 2))[0]:
+        assert group[side].bincount(minlength=4).min() > 300
+
+
+def test_intervals_are_no_wider_for_test_rows_that_are_sorted_into_groups():
+    def width(right):
+        row = fu.evaluate.by_subgroup(torch.ones(len(right), dtype=torch.int64), right.long(), 0 * right).iloc[0]
+        return row.high - row.low
+
+    for seed in SEEDS:
+        right = normal(seed, 2000) < torch.linspace(-0.5, 2, 10).repeat_interleave(200)
+        assert width(right) == pytest.approx(width(right[fu.random.permutation(KEY, 2000)]))
 
 
 def test_intervals_over_related_test_rows_hold_the_true_accuracy():
