@@ -57,8 +57,9 @@ def aligned(x: Any, names: Names | None, argument: str = "x", source: str = "par
     place = {name: i for i, name in enumerate(own)}
     if place.keys() == set(names) and len(place) == len(own) == len(names):
         return x.iloc[:, [place[name] for name in names]]
-    if any(columns == tuple(range(len(columns))) for columns in (own, names)):
-        return x  # pandas numbers the columns of an array that had no names
+    for numbered, other in (own, names), (names, own):  # pandas numbers the columns of an array that had no names
+        if numbered == tuple(range(len(numbered))) and any(isinstance(name, str) for name in other):
+            return x
     faults = {
         "lacks": [name for name in names if name not in place],
         "also has": sorted(place.keys() - set(names), key=place.__getitem__),

@@ -20,6 +20,7 @@ class Watch:
         self._before = tree.paths(params)
         self._paths: dict[int, set[str]] = {}  # by address, which `grad` and `detach` keep
         self._alive: list[Tensor] = []  # so that no other tensor gets one of those addresses
+        self._handed: dict[int, Tensor] = {}
         self._trained: set[str] = set()
         self._stored: set[str] = set()
         self._passes: list[tuple[set[str], list[set[str]]]] = []  # of nets: their weights, and the buffers that moved
@@ -37,15 +38,30 @@ class Watch:
         self._stored.update(path for path, x in new.items() if path in old and not same_tensor(old[path], x))
 
     def note_pass(self, params: Tree, new_params: Tree) -> None:
-        """A net has run in training mode."""
+        """A net has run, and given back `new_params`."""
         new, weights, moved = tree.paths(new_params), set(), []
         for path, x in tree.paths(params).items():
-            places = self._paths.get(_address(x), set()) if isinstance(x, Tensor) else set()
+            if not isinstance(x, Tensor):
+                continue
             if "buffers" not in path.split("/"):
-                weights |= places
-            elif places and path in new and differs(x, new[path]):
+                weights |= self._paths.get(_address(x), set())
+                self._handed[_address(x)] = x
+            elif (
+                path in new
+                and differs(x, new[path])
+                and (places := self._paths.get(_address(x)) or self._like(path, x))
+            ):
                 moved.append(places)
         self._passes.append((weights, moved))
+
+    def handed_through(self, x: object) -> bool:
+        """Whether `x` is a weight that a net was given, and so gave back. It may be a masked or cast form of a leaf."""
+        return isinstance(x, Tensor) and _address(x) in self._handed
+
+    def _like(self, path: str, x: Tensor) -> set[str]:
+        """The leaves of which `x`, at `path` in a net's params, may be a copy."""
+        named = (own for own in self._before if f"/{own}".endswith(f"/{path}"))
+        return {own for own in named if not differs(self._before[own].to(x.dtype), x)}
 
     def check(self, params: Tree) -> None:
         """Refuse the step if it ends with these `params`, and they lack what a net has learnt."""

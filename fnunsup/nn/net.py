@@ -29,9 +29,11 @@ Layer: TypeAlias = Net | Callable[[Tensor], Tensor]
 
 def forward(net: Net, params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
     """The output and new params of any net, with state or without."""
-    if net.update is None or key is None:
-        return net.apply(params, x, key), params
-    return _reported(net.update)(params, x, key)
+    if net.update is not None and key is not None:
+        return _reported(net.update)(params, x, key)
+    if watch := _dropped.current():
+        watch.note_pass(params, params)
+    return net.apply(params, x, key), params
 
 
 def activation(fn: Callable[[Tensor], Tensor]) -> Net:

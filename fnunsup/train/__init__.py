@@ -4,7 +4,8 @@
 - One run's step: `step`, `batches`, `evaluation`. `family` is the same for stacked runs.
 - A call: `api` checks `options`, `configs`, `inputs` and `memory`; `planning` starts the runs; `loop` trains them.
 - Stacked runs in training: a `cohort` takes its steps by one of the `programs`, and notes them in a `ledger`.
-- What can go wrong: `purity` and `python_state` before training, `failures` during it, `likeness` in tables.
+- What can go wrong: `purity` and `python_state` before training; `failures`, `drift` and `salvage` during it;
+  `likeness` in tables.
 - Speed: `tracing`, `compilation`, `cpu`, `cuda`, `hints`. Several processes: `ranks`, `sharing`, `agreement`.
 - Results: `run`, `runs`, `record`, `contrasts`, `labels` and `storage`.
 """

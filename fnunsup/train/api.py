@@ -14,13 +14,14 @@ from fnunsup.random import Key
 from fnunsup.train import configs, ranks
 from fnunsup.train.family import Family, Seats
 from fnunsup.train.inputs import Sources
-from fnunsup.train.loop import Salvage, train
+from fnunsup.train.loop import train
 from fnunsup.train.memory import check_fits
 from fnunsup.train.options import Callback, Options
 from fnunsup.train.planning import Chunk
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.run import Run
 from fnunsup.train.runs import Runs
+from fnunsup.train.salvage import Salvage
 from fnunsup.train.step import run_keys
 from fnunsup.train.stopping import Plateau
 from fnunsup.tree import Tree
@@ -135,7 +136,7 @@ def sweep(
         options = Options(distribute=distribute, **fit_options)
         grid_axes, static_axes = configs.axes("grid", grid), configs.axes("static", static)
         configs.check_names(make, grid_axes, static_axes)
-        configs.check_used(make, grid_axes | static_axes, options, any(map(callable, (data, held_out, params))))
+        configs.check_used(make, grid_axes | static_axes, options, [*filter(callable, (data, held_out, params))])
         batched = configs.product({**grid_axes, "seed": configs.seed_list(seeds)})
         seats = Seats(
             torch.func.vmap(run_keys)(torch.stack([random.key(config["seed"]) for config in batched])),

@@ -40,9 +40,9 @@ class Cohort:
         options: Options,
         metrics: tuple[Info, Info],
         shard: _shards.Shard | None = None,
-        control: Callable[[], object] | None = None,
+        control: tuple[dict[str, Tensor], State] | None = None,
     ) -> None:
-        """`control` takes a step that is known to work. If it still does, an error is due to a run's own values."""
+        """`control` is a grid point and a state that are known to work. An error that they meet too is no run's own."""
         self.family, self.options = family, options
         self.ledger = Ledger(options, *metrics, states)
         self.steps = 0
@@ -67,6 +67,10 @@ class Cohort:
     def done(self) -> bool:
         return self.steps >= self.options.steps or not len(self.live)
 
+    @property
+    def _stack(self) -> Stack:
+        return Stack(self.seats, self.states, self.windows)
+
     def advance(self) -> Tensor | None:
         """One or more steps of every live run, up to a reading or a save. It gives the runs that were read."""
         options = self.options
@@ -78,12 +82,12 @@ class Cohort:
         try:
             with self._stepping():
                 self._program = self._program or self._choose_program(batches[0])
-                stack, started = Stack(self.seats, self.states, self.windows), monotonic()
-                states, history, finite = self._program(stack, self.steps, batches)
+                started = monotonic()
+                states, history, finite = self._program(self._stack, self.steps, batches)
         except failures.ERRORS as error:
             # One run's values, such as a singular matrix, make an operation raise for the whole batch.
             if steps == 1:
-                self._fail_alone(error, "the step", lambda seats: self._step_again(self.family, seats, batches))
+                self._fail_alone(error, "the step", functools.partial(self._step_again, self.family, batches))
             return None
         if not (sound := bool(finite.all())) and steps > 1:
             return None
@@ -139,7 +143,7 @@ class Cohort:
         evals = None
         while evals is None:
             try:
-                evals = tree.take(self._evaluate(range(len(self._owners))), self.seat_of_live)
+                evals = tree.take(self._evaluate(self._stack, range(len(self._owners))), self.seat_of_live)
             except failures.ERRORS as error:
                 self._fail_alone(error, "`evaluate`", self._evaluate)
                 if not len(self.live):
@@ -154,12 +158,12 @@ class Cohort:
             self._end(converged, "converged")
         return read
 
-    def _evaluate(self, chosen: Sequence[int]) -> Info:
+    def _evaluate(self, stack: Stack, chosen: Sequence[int]) -> Info:
         """Held-out metrics by seat, for the `chosen` ones, in one call for each distinct held-out set."""
         evals = {name: x.new_empty(len(self._owners)) for name, x in self.ledger.series.evals.items()}
         held_out = [self.held_out[run] for run in self._seated.tolist()] if evals else []
         for group in grouped(chosen if evals else (), lambda seat: identity(held_out[seat])):
-            seats, params = tree.take((self.seats, self.states.params), torch.tensor(group))
+            seats, params = tree.take((stack.seats, stack.states.params), torch.tensor(group))
             for name, values in self.family.evaluate(seats, params, held_out[group[0]], size=self.size).items():
                 evals[name][group] = values
         return evals
@@ -200,7 +204,7 @@ class Cohort:
         return self._ahead[1][:steps]
 
     def _choose_program(self, index: Tensor) -> Program:
-        stack = Stack(self.seats, self.states, self.windows)
+        stack = self._stack
         if not self.traced:
             return programs.eager(self._step, self.data)
         if not self.live.is_cuda:
@@ -222,10 +226,10 @@ class Cohort:
         with cuda.exact_kernels() if self.live.is_cuda else cpu.fast_products(), _shards.using(self._shard):
             yield
 
-    def _step_again(self, family: Family, seats: Sequence[int], batches: Tensor) -> Info:
+    def _step_again(self, family: Family, batches: Tensor, stack: Stack, seats: Sequence[int]) -> Info:
         """The metrics of the next step of some seats, taken eagerly and then forgotten."""
         chosen = self.live.new_tensor(seats)
-        stack = tree.take(Stack(self.seats, self.states, self.windows), chosen)
+        stack = tree.take(stack, chosen)
         step = functools.partial(family.step, **self._step.keywords)
         with self._stepping():
             return tree.take(programs.eager(step, self.data)(stack, self.steps, batches[:, chosen]).history, 0)
@@ -234,14 +238,20 @@ class Cohort:
         """Why the step that gave `info` and `states` failed in `seats`. Training does not keep the gradients."""
         stages: Info = {}
         with contextlib.suppress(*failures.ERRORS):  # a check that the compiled step leaves out
-            stages = self._step_again(self.family.wrapped(failures.diagnosing), seats.tolist(), batches)
+            stages = self._step_again(self.family.wrapped(failures.diagnosing), batches, self._stack, seats.tolist())
         return dict(zip(seats.tolist(), failures.causes(stages, info, tree.take(states, seats)), strict=True))
 
-    def _fail_alone(self, error: Exception, where: str, attempt: Callable[[Sequence[int]], object]) -> None:
-        """End the runs for which `attempt(seats)` raises because of their own values, or else raise `error`."""
-        control = self._control
-        if not failures.is_numerical(error) and (not control or failures.culprits(lambda _: control(), [0])):
+    def _fail_alone(self, error: Exception, where: str, attempt: Callable[[Stack, Sequence[int]], object]) -> None:
+        """End the runs for which `attempt(stack, seats)` raises because of their own values, or else raise `error`."""
+        if not (self._control or failures.is_numerical(error)):
             raise error
-        if not (errors := failures.culprits(attempt, self.seat_of_live.tolist())):
+        if not (errors := failures.culprits(functools.partial(attempt, self._stack), self.seat_of_live.tolist())):
             raise error
+        if self._control and (doubtful := [seat for seat, own in errors.items() if not failures.is_numerical(own)]):
+            # The same rows and noise with sound values: a bad label, or a fault of the machine, raises again.
+            grid, states = tree.map(lambda x: x.expand(len(self._owners), *x.shape), self._control)
+            if failures.culprits(
+                functools.partial(attempt, Stack(self.seats._replace(grid=grid), states, self.windows)), doubtful
+            ):
+                raise error
         self.fail({seat: failures.raised(where, own) for seat, own in errors.items()})

@@ -70,7 +70,8 @@ def _check_rounding(name: str, values: Sequence[Any], rounded: Tensor) -> None:
             raise ValueError(f"`grid[{name!r}]` has {other} and {value}, which are equal in {rounded.dtype}; {advice}")
         for exact, held in zip(tree.leaves(value), row, strict=True) if other is value else ():
             # 1 − x matters for a decay, and every digit for a whole number that is not a round one.
-            lost = abs(held - exact) > 0.1 * min(abs(exact), abs(1 - exact))
+            complement = abs(1 - exact) if abs(1 - exact) > 1e-14 else 1  # np.linspace may miss 1 by a last digit
+            lost = abs(held - exact) > 0.1 * min(abs(exact), complement)
             if lost or (isinstance(exact, Integral) and exact not in (held, float(f"{held:.6e}"))):
                 raise ValueError(f"`grid[{name!r}]` has {exact}, which would be {held} in {rounded.dtype}; {advice}")
 
@@ -96,19 +97,27 @@ def check_names(make: Callable[..., Any], grid: Iterable[str], static: Iterable[
         ) from None
 
 
-def check_used(make: Callable[..., Any], axes: Mapping[str, Sequence[Any]], options: Any, read_elsewhere: bool) -> None:
-    """Refuse an axis that would label runs with an option that they were not trained with."""
+def check_used(
+    make: Callable[..., Any], axes: Mapping[str, Sequence[Any]], options: Any, inputs: Sequence[Any]
+) -> None:
+    """Refuse an axis that would label runs with an option that they were not trained with.
+
+    `inputs` are the functions of the config, which may be what reads a name.
+    """
+    texts = {x for fn in inputs if inspect.isfunction(fn) for x in fn.__code__.co_consts if isinstance(x, str)}
     for name, values in axes.items():
-        unread = not read_elsewhere and _ignores(make, name)
+        unread = name not in texts and _ignores(make, name)
         given = getattr(options, name, None)
-        if name in ("steps", "batch_size") or (unread and (hasattr(options, name) or _LENGTH.search(name))):
+        if name in ("steps", "batch_size") or (
+            unread and (_LENGTH.search(name) or (hasattr(options, name) and not inputs))
+        ):
             if not all(same(value, given) for value in values):
                 raise ValueError(
                     f"{name!r} in `grid` or `static` only reaches `make`, so it would label the runs without setting "
                     f"how they train: all get steps={options.steps}, batch_size={options.batch_size} and the other "
                     "options of this call. Make one sweep for each value, or rename it if it means something else"
                 )
-        elif unread and len(values) > 1:
+        elif unread and not inputs and len(values) > 1:
             warnings.warn(f"`make` never reads {name!r}, so the runs of its values differ only in label", stacklevel=3)
 
 
@@ -149,7 +158,7 @@ def is_plain(value: Any) -> bool:
 def _values(label: str, values: Iterable[Any]) -> list[Any]:
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         raise TypeError(f"{label} must be a list of values, such as [{values!r}]")
-    listed = [x.item() if isinstance(x, Tensor | np.generic) and x.ndim == 0 else x for x in values]
+    listed = [x.item() if isinstance(x, Tensor | np.ndarray | np.generic) and x.ndim == 0 else x for x in values]
     if not listed:
         raise ValueError(f"{label} is empty; give it at least one value")
     if all(isinstance(x, int | float) for x in listed):

@@ -130,15 +130,16 @@ def checked_result(result: Any) -> tuple[Tensor, Info, Tree]:
 
 def _whole_result(loss: Callable[[Tree], Any], params: Tree, trained: Collection[str]) -> tuple[Tensor, Info, Tree]:
     """`checked_result` of `loss(params)`. The trial step refuses a new value that `descend` would not store."""
-    if not _dropped.current():
+    if not (watch := _dropped.current()):
         return checked_result(loss(params))
     given, replaced = tree.edit(params)
     result = checked_result(loss(params))
     new, assigned = tree.paths(result[2]), tree.paths(params)
     untrained = [path for path in given if path not in trained and path not in new]
-    if wrong := [path for path in untrained if _dropped.differs(given[path], assigned.get(path, given[path]))]:
+    if wrong := [path for path in untrained if assigned.get(path, given[path]) is not given[path]]:
         raise ValueError(f"`loss` assigns to {wrong} in its params, which has no effect; return (losses, info, params)")
     remade = [path for path in trained if path in new and not _dropped.same_tensor(given[path], new[path])]
+    remade = [path for path in remade if not watch.handed_through(new[path])]
     wrong = [path for path in remade if _dropped.differs(given[path], new[path])]
     if remade and not wrong:
         # An average that starts at its target has not moved yet. On other params it differs from a mere copy.

@@ -33,6 +33,11 @@ def losses(info: Info) -> Info:
     return {name: x for name, x in info.items() if name.rpartition("/")[2] == "loss"}
 
 
+def reading(history: Info, values: Tensor, axis: int) -> Tensor:
+    """The mean of a metric's `values`. NaN is skipped only beside a loss, or the metric may be the objective."""
+    return values.double().nanmean(axis) if losses(history) else values.double().mean(axis)
+
+
 def is_numerical(error: BaseException) -> bool:
     """Whether torch raised `error` for a singular matrix or for a distribution's invalid arguments."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)

@@ -55,6 +55,7 @@ class Sources:
                 store.check_alike(data, held_out)
             prints, columns = data.fingerprints | held_out.fingerprints, params.columns | data.columns
             loaded.append(Inputs(data.value, held_out.value, params.value, prints, columns))
+        store.check_maps()
         return loaded
 
     def _one(self, name: str, config: Config, store: "_Store", columns: Columns) -> "_Stored":
@@ -115,6 +116,12 @@ class _Store:
             self._checked.add((name, *prints))
         return _Stored(value, dict(zip(labels, prints, strict=True)) if self._hashed else {}, columns)
 
+    def check_maps(self) -> None:
+        """A function may have written each run's rows to the same file, of which we hold no copy."""
+        maps = [(x, self._print_at[_place(x, False)]) for x in self._originals]
+        if len(maps) > 1 and any(fingerprint(x) != digest for x, digest in maps):
+            raise ValueError("a function of the config wrote over a file that another run maps; give each its own file")
+
     def check_alike(self, data: _Stored, held_out: _Stored) -> None:
         if (pair := (identity(data.value), identity(held_out.value))) not in self._checked:
             _check_alike(data, held_out)
@@ -125,7 +132,7 @@ class _Store:
         if self._device is None:
             check_device(label, x.device)
         copy = self._copies and not (isinstance(array, np.memmap) and not array.flags.writeable)
-        place = (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device, copy)
+        place = _place(x, copy)
         digest = self._print_at.get(place)
         if digest is None or (copy and not torch.equal(x.to(self._device), self._by_print[digest])):
             digest = self._print_at[place] = fingerprint(x) if self._hashed else str(place)
@@ -133,6 +140,10 @@ class _Store:
         if digest not in self._by_print:
             self._by_print[digest] = x.to(self._device, copy=copy)
         return digest
+
+
+def _place(x: Tensor, copied: bool) -> Hashable:
+    return x.data_ptr(), x.shape, x.stride(), x.dtype, x.device, copied
 
 
 def pool(datasets: Sequence[Tree]) -> tuple[Tree, Window]:

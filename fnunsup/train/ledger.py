@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _columns, tree
+from fnunsup.train import failures
 from fnunsup.train.configs import Config
 from fnunsup.train.failures import Failure
 from fnunsup.train.options import Options
@@ -89,7 +90,8 @@ class Ledger:
         """Of every run, after `steps` steps."""
         if metric in self.series.evals:
             return self.series.evals[metric][self._readings(steps) - 1]
-        return self.series.history[metric][max(0, steps - self.options.interval) : steps].double().nanmean(0)
+        history = self.series.history
+        return failures.reading(history, history[metric][max(0, steps - self.options.interval) : steps], 0)
 
     def set(self, runs: Tensor, status: str, steps: int, states: State, seats: Tensor) -> None:
         """Note where `runs` stand. They are at `seats` in `states`."""

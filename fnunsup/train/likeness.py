@@ -25,8 +25,8 @@ def check_alike(setting: Config, runs: Sequence[Run]) -> None:
         listed = "".join(f"\n- {name}: {shown}" for name, shown in differences.items())
         raise ValueError(
             f"the runs of {setting} are not seeds of one experiment, so they cannot be pooled. Summarise each sweep "
-            "alone, or pass one as the `baseline` of `compare`; for data that depends on the seed, give `sweep` a "
-            f"function. They differ in:{listed}"
+            "alone, or pass one as the `baseline` of `compare`. For data that depends on the seed, give `sweep` a "
+            f"function; to pool them all the same, take fu.stats.mean(runs.scores(metric)). They differ in:{listed}"
         )
 
 
@@ -39,9 +39,10 @@ def _facts(record: dict[str, Any]) -> Iterator[tuple[tuple[str, str], Any]]:
         yield ("`every`", ""), record["every"]
     if "per_run" not in record:  # a record of format 1 does not say which inputs may differ by seed
         return
-    names, _, numbers = record["constants"].partition(":")
-    yield ("the numbers that the algorithm closes over", names), numbers
-    if not record["per_run"]:
+    for name, value in (constants := record["constants"] or {}).items():
+        if name:
+            yield (f"the algorithm's {name}", constants[""]), value
+    if "data" not in record["per_run"]:
         yield ("the shapes of the params", ""), record["shapes"]
     yield ("the starting `params`", ""), "for each run" if "params" in record["per_run"] else record["start"]
     for name in ("data", "held_out"):

@@ -3,49 +3,28 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train import agreement, compilation, cpu, failures, hints, python_state, sharing, signals, turns
+from fnunsup.train import agreement, compilation, cpu, failures, hints, sharing, signals, turns
 from fnunsup.train.cohort import Cohort
 from fnunsup.train.configs import Config
-from fnunsup.train.family import Family
+from fnunsup.train.drift import Guard
 from fnunsup.train.inputs import Device, Inputs, Sources, own_device
 from fnunsup.train.ledger import Ledger
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, Plan, check_pure, plan
 from fnunsup.train.progress import Progress
 from fnunsup.train.ranks import Team
-from fnunsup.train.record import records
+from fnunsup.train.record import constants, records
 from fnunsup.train.run import Run
-from fnunsup.train.runs import Runs
+from fnunsup.train.salvage import Salvage
 from fnunsup.train.storage import checkpoints, identity
 from fnunsup.train.storage.saving import storable
-
-
-class Salvage:
-    """An exception that leaves this context gets `.runs`: those that `so_far` gives."""
-
-    def __init__(self) -> None:
-        self.so_far: Callable[[], list[Run]] = list
-
-    def __enter__(self) -> "Salvage":
-        return self
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error is None:
-            return
-        runs = vars(error)["runs"] = Runs(self.so_far())
-        if runs:
-            ended = sum(run.status != "unfinished" for run in runs)
-            error.add_note(
-                f"This exception's `.runs` holds the runs so far: {ended} ended and {len(runs) - ended} unfinished. "
-                "Catch it, or in an interactive session take sys.last_value.runs."
-            )
 
 
 @torch.no_grad()  # torch.func.grad is unaffected, and closed-over modules build no graph
@@ -53,20 +32,22 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
     """Check and start every run, then train this rank's cohorts one after another."""
     cpu.keep_freed_memory()
     plans, fingerprints, identities = [], [], []
-    as_python: dict[int, bool] = {}  # for each family
+    verdicts: dict[int, dict[str, Any]] = {}  # for each family
     for chunk in chunks:
         inputs = sources.load(chunk.configs)
         with turns.exclusive():
             plans.append(plan(chunk, inputs, options))
             for own in plans[-1]:
-                if not own.errors and id(chunk.family) not in as_python:
-                    programs = max(len(chunks), len(plans[-1]))
-                    as_python[id(chunk.family)] = check_pure(chunk, own, inputs, options, programs)
+                if not own.errors and id(chunk.family) not in verdicts:
+                    as_python = check_pure(chunk, own, inputs, options, max(len(chunks), len(plans[-1])))
+                    algorithm = chunk.family.algorithm(tree.take(own.seats.grid, own.tried))
+                    found = constants(algorithm, own.seats.grid, own.moved)
+                    verdicts[id(chunk.family)] = {"as_python": as_python, "constants": found}
             if options.checkpoint is not None:
                 identities += [identity.of_cohort(chunk, own, inputs, options) for own in plans[-1]]
         fingerprints += [own.fingerprints for own in inputs]
         team.beat()
-    if not as_python:  # no run can take a step
+    if not verdicts:  # no run can take a step
         raise plans[0][0].errors[0]
     if options.compile and tree.leaves(inputs[0].data)[0].is_cpu and not compilation.has_compiler():
         hints.say_once(f"`compile=True` needs {compilation.missing_tool()}, and found none; running eagerly")
@@ -86,7 +67,7 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
             if len(chunks) > 1:  # only one chunk's own inputs are held at a time
                 inputs = sources.reload(chunk.configs, fingerprints[first : first + len(chunk.configs)])
             while waiting:  # a plan's states are freed once it has trained
-                trainer.train(chunk, waiting.pop(0), inputs, first, as_python.get(id(chunk.family), False))
+                trainer.train(chunk, waiting.pop(0)._replace(**verdicts.get(id(chunk.family), {})), inputs, first)
             first += len(chunk.configs)
         return trainer.results.collect()
 
@@ -103,14 +84,15 @@ class _Trainer:
         self.dealt = enumerate(dealt)
         self.results = sharing.Results(configs, Team() if options.shares_batches else team)
         share = sum(len(piece.runs) for pieces in dealt for piece in pieces if piece.mine)
+        self.waiting = share  # the runs that this rank has yet to start
         self.progress = Progress(share, options, shown=team.rank == 0)
 
-    def train(self, chunk: Chunk, whole: Plan, inputs: list[Inputs], first: int, as_python: bool) -> None:
+    def train(self, chunk: Chunk, whole: Plan, inputs: list[Inputs], first: int) -> None:
         """`first` is the place of the chunk's first run in the sweep."""
         options, team, (number, pieces) = self.options, self.team, next(self.dealt)
         # A single fit shows an error where it happens, and an error in one rank's rows is not one in the others'.
-        isolated = chunk.family.batched and not options.shares_batches
-        control = functools.partial(whole.step_again, chunk.family, inputs, options) if isolated else None
+        isolated = chunk.family.batched and not options.shares_batches and not whole.errors
+        control = tree.take((whole.seats.grid, whole.states), whole.tried) if isolated else None
         if options.shares_batches:
             agreement.check_same_step(team, chunk.family, whole, inputs, options)
             whole, inputs = _moved(whole, inputs, options.device)
@@ -126,14 +108,16 @@ class _Trainer:
             cohort = Cohort(chunk.family, own.seats, own.states, own_inputs, options, own.metrics, shard, control)
             if own.errors:
                 cohort.fail({i: failures.raised("the trial step", error) for i, error in own.errors.items()})
-            if as_python:
+            if own.as_python:
                 cohort.run_as_python()
             who = {"places": places, "configs": [self.stored_configs[place] for place in places], "records": notes}
             slot = checkpoints.Slot(options.folder, number, piece.runs, who) if options.folder else None
             if slot:
                 slot.resume(cohort)
             try:
-                guard = _callback_guard(cohort, chunk.family, whole, inputs)
+                self.waiting -= len(places)
+                probe = functools.partial(whole.probe, chunk.family, inputs, options)
+                guard = Guard(cohort, probe, counts=bool(own.moved), last=not self.waiting)
                 _run(cohort, [self.configs[place] for place in places], self.progress, slot, team, guard)
                 self.results.offer(places, cohort.ledger, notes)
             except BaseException:
@@ -153,30 +137,8 @@ def _moved(plan: Plan, inputs: list[Inputs], device: Device) -> tuple[Plan, list
     return plan._replace(seats=seats, states=states, metrics=metrics), inputs
 
 
-_Guard = Callable[[], contextlib.AbstractContextManager[None]]
-
-
-def _callback_guard(cohort: Cohort, family: Family, plan: Plan, inputs: list[Inputs]) -> _Guard:
-    """A context for callbacks. If they set a variable that a traced step has frozen, it goes on as Python."""
-    if not (cohort.options.callback and cohort.traced) or cohort.done:
-        return contextlib.nullcontext
-    with turns.exclusive():
-        probe, code = plan.probe(family, inputs, cohort.options), family.code(plan.seats)
-
-    @contextlib.contextmanager
-    def guard() -> Iterator[None]:
-        before = python_state.snapshot(code)
-        yield
-        with turns.exclusive():
-            if cohort.traced and (names := probe.outdated(code, before)):
-                hints.say_once(f"`callback` sets {names[:4]}, which a trace would freeze; the step runs uncompiled")
-                cohort.run_as_python()
-
-    return guard
-
-
 def _run(
-    cohort: Cohort, configs: list[Config], progress: Progress, slot: checkpoints.Slot | None, team: Team, guard: _Guard
+    cohort: Cohort, configs: list[Config], progress: Progress, slot: checkpoints.Slot | None, team: Team, guard: Guard
 ) -> None:
     """Train a cohort to its end. With a `slot`, save to it."""
     options = cohort.options
@@ -193,8 +155,10 @@ def _run(
                 agreement.check_same_state(team, cohort.states)
             interrupted = held and held.waiting
             if slot and (interrupted or (cohort.steps > before and cohort.steps % options.save_interval == 0)):
+                guard.before_save()
                 slot.save(cohort)
-            _report(cohort, configs, read, guard)
+            if _report(cohort, configs, read):
+                guard.after_callback()
             if held and interrupted:
                 held.deliver()
             team.beat()
@@ -203,16 +167,20 @@ def _run(
         with turns.exclusive():
             read = cohort.close()
         if slot:
+            guard.before_save()
             slot.save(cohort, resume)
-        _report(cohort, configs, read, contextlib.nullcontext)
+        _report(cohort, configs, read)
+    guard.at_end()
     progress.skip((options.steps - cohort.steps) * len(configs))
 
 
-def _report(cohort: Cohort, configs: list[Config], read: Tensor | None, guard: _Guard) -> None:
-    """Hand the latest reading of the runs in `read` to the callback."""
+def _report(cohort: Cohort, configs: list[Config], read: Tensor | None) -> bool:
+    """Hand the latest reading of the runs in `read` to the callback, and say if it was called."""
     callback, ledger = cohort.options.callback, cohort.ledger
-    if callback and configs and read is not None and len(read):
-        readings = {name: ledger.reading(name, cohort.steps).tolist() for names in ledger.series for name in names}
-        with guard(), torch.enable_grad():  # a callback may train a probe
-            for run in read.tolist():
-                callback(dict(configs[run]), cohort.steps, {name: values[run] for name, values in readings.items()})
+    if not (callback and configs and read is not None and len(read)):
+        return False
+    readings = {name: ledger.reading(name, cohort.steps).tolist() for names in ledger.series for name in names}
+    with torch.enable_grad():  # a callback may train a probe
+        for run in read.tolist():
+            callback(dict(configs[run]), cohort.steps, {name: values[run] for name, values in readings.items()})
+    return True

@@ -38,13 +38,11 @@ class Plan(NamedTuple):
     metrics: tuple[Info, Info]  # its training and held-out metrics
     errors: dict[int, Exception]  # of every run, if no first step works
     moved: Sequence[str] = ()  # the Python variables that starting and trying the runs has changed
+    as_python: bool = False  # whether the step must not be traced
+    constants: dict[str, str] | None = None  # for the record
 
     def trial(self, inputs: Sequence[Inputs]) -> Trial:
         return _trial(self.seats, self.states, self.tried, inputs[self.members[self.tried]].data)
-
-    def step_again(self, family: Family, inputs: Sequence[Inputs], options: Options) -> None:
-        own = inputs[self.members[self.tried]]
-        _first_metrics(family, self.trial(inputs), [own], options)
 
     def probe(self, family: Family, inputs: Sequence[Inputs], options: Options) -> purity.Probe:
         trial = self.trial(inputs)
@@ -94,14 +92,15 @@ def check_pure(chunk: Chunk, plan: Plan, inputs: Sequence[Inputs], options: Opti
         "with a `grid`, `make` starts it afresh or shares it between the runs at every step": chunk.seats.grid,
         "`compile` would freeze it at one value": options.compile,
         "a `checkpoint` would not hold it": options.checkpoint is not None,
-        "the runs that train later would not start from the same value": programs > 1 and plan.moved,
+        purity.SHARED: programs > 1 and plan.moved,
     }
     because = next((text for text, applies in hazards.items() if applies), None)
     if not (because or traced):
         return False
     probe = plan.probe(chunk.family, inputs, options)
-    same, names = probe.repeats()
-    if because and not same:
+    same, names, numbers = probe.repeats()
+    # A number that lives inside `make` is no tally for the caller, so it is there to be read.
+    if because and (not same or (chunk.seats.grid and set(numbers) - set(plan.moved))):
         raise purity.refusal(names, because)
     if chunk.seats.grid:
         probe.check_make()

@@ -6,7 +6,7 @@ another share any counter.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from fnunsup.train.family import Family, Trial
 from fnunsup.train.protocol import Algorithm
 from fnunsup.tree import Tree
 
+SHARED = "the runs that train later would not start from the same value"
+
 _MAKES = 16  # so that a random choice between two values does not pass by chance
 _VALUES = 1024  # of a tensor that the step closes over, by which it is told from another
 
@@ -31,22 +33,26 @@ class Probe:
     def __init__(self, family: Family, trial: Trial, *, size: int, shuffle: bool) -> None:
         self._family, self._trial, self._size, self._shuffle = family, trial, size, shuffle
         self._algorithm = self._make()
+        self._code = family.code(trial.seat)
+        self._seen = python_state.snapshot(self._code)
         self._first = self._operations(self._algorithm)
 
-    def repeats(self) -> tuple[bool, list[str]]:
-        """Whether a second step does what the first did, and the variables that it changes."""
-        second, names = self._step_again()
+    def repeats(self) -> tuple[bool, list[str], list[str]]:
+        """Whether a second step does what the first did, the variables that it changes, and the numbers among them."""
+        second, names, _ = self._step_again()
         if second == self._first and not names:
-            return True, []
-        third, names = self._step_again()  # the first step may only have filled a cache
-        return third == second and (second == self._first or not names), names
+            return True, [], []
+        third, names, numbers = self._step_again()  # the first step may only have filled a cache
+        return third == second and (second == self._first or not names), names, numbers
 
     def check_make(self) -> None:
         """Refuse a `make` that gives another algorithm when it gets the same values again."""
         made = [self._make() for _ in range(_MAKES)]
         first, *others = map(python_state.snapshot, made)
         suspects = [
-            own for own, state in zip(made[1:], others, strict=True) if python_state.changed(first, state, "value")
+            own
+            for own, state in zip(made[1:], others, strict=True)
+            if python_state.changed(first, state, "value", "code")
         ]
         if not suspects and self._operations(self._make()) == self._first:
             return
@@ -58,15 +64,19 @@ class Probe:
                 "at every step, once for all runs; draw the settings beforehand and put them in `grid` or `static`"
             )
 
-    def outdated(self, root: Callable[..., Any], before: python_state.Snapshot) -> list[str]:
-        """The variables that have changed since the snapshot `before` of `root`, if the step now does other things."""
-        names = python_state.changed(before, python_state.snapshot(root))
-        return names if names and self._operations(self._make()) != self._first else []
+    def drift(self) -> list[str]:
+        """If the step no longer does what it first did, the variables that have changed since it last did."""
+        now = python_state.snapshot(self._code)
+        if (names := python_state.changed(self._seen, now)) and self._operations(self._make()) != self._first:
+            return names
+        self._seen = now
+        return []
 
-    def _step_again(self) -> tuple[list[str], list[str]]:
+    def _step_again(self) -> tuple[list[str], list[str], list[str]]:
         before, operations = python_state.snapshot(self._algorithm), self._operations(self._algorithm)
         after = python_state.snapshot(self._algorithm)
-        return operations, python_state.changed(before, after, "value", "size", "generator")
+        numbers = python_state.changed(before, {key: after.get(key, x) for key, x in before.items()}, "value")
+        return operations, python_state.changed(before, after, "value", "size", "generator"), numbers
 
     def _make(self) -> Algorithm:
         return self._family.algorithm(tree.take(self._trial.seat.grid, 0))

@@ -2,49 +2,59 @@
 
 import argparse
 import contextlib
+import dis
 import functools
+import itertools
 import operator
 import random
 import sys
 import types
-from collections import Counter, deque
+from collections import Counter, UserDict, deque
 from collections.abc import Hashable, Iterable, Iterator
-from numbers import Number
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-_WIDEST = 1000  # a larger container is data, and only its length is noted
+# Nearer values are found first. Beyond these numbers lies data, of which a container's length is noted.
+_WIDEST, _MOST = 256, 10_000
 
 
 class Noted(NamedTuple):
-    kind: str  # "value", "generator", "size" or "tensor"
+    kind: str  # "value", "code", "generator", "size" or "tensor"
     value: Hashable
+    users: bool = False  # whether the user's own code refers to it
 
 
 # By a variable's name, and the number of those with that name that were found before it.
 Snapshot: TypeAlias = dict[tuple[str, int], Noted]
 
 
-def snapshot(root: Any, *, constants_only: bool = False) -> Snapshot:
+def snapshot(root: Any, *, settings_only: bool = False) -> Snapshot:
     """What `root` closes over, and what the user's own functions and objects among that refer to.
 
-    With `constants_only` it stays out of the user's lists, dicts and objects, which may hold anything.
+    With `settings_only` it leaves out what may be a log or be unused: the user's lists, and the entries and
+    attributes that the user's function does not name.
     """
     found: Snapshot = {}
     counts, seen = Counter[str](), {}
-    waiting = deque([("", root, False)])
-    while waiting:
-        name, value, users = waiting.popleft()
-        if noted := _noted(value):
-            found[name, counts[name]] = noted
+    waiting: deque[tuple[str, Any, frozenset[str] | None]] = deque([("", root, None)])
+    for _ in range(_MOST):
+        if not waiting:
+            break
+        name, value, words = waiting.popleft()  # `words` are those of the user's function that refers to it
+        if noted := _noted(value, settings_only):
+            found[name, counts[name]] = noted._replace(users=words is not None or noted.users)
             counts[name] += 1
-        if id(value) in seen or (constants_only and users and not isinstance(value, _IMMUTABLE)):
+        if id(value) in seen or (settings_only and isinstance(value, torch.nn.Module)):
             continue
-        seen[id(value)] = value
-        users = _is_users(value.__globals__.get("__name__")) if isinstance(value, types.FunctionType) else users
-        waiting.extend((*part, users) for part in _parts(name, value))
+        seen[id(value)], parts = value, _parts(name, value)
+        if isinstance(value, types.FunctionType):
+            words = _words(value.__code__) if _is_users(value.__globals__.get("__name__")) else None
+        elif settings_only and words is not None and not isinstance(value, tuple | functools.partial):
+            parts = [part for part in parts if part[0].rstrip("']").replace("['", ".").rpartition(".")[2] in words]
+        waiting.extend((*part, words) for part in parts)
     return found
 
 
@@ -54,18 +64,24 @@ def changed(before: Snapshot, after: Snapshot, *kinds: str) -> list[str]:
     return list(dict.fromkeys(name for name, noted in differing if not kinds or noted.kind in kinds))
 
 
-_IMMUTABLE = (types.FunctionType, functools.partial, tuple)
-
-
-def _noted(value: Any) -> Noted | None:
-    if isinstance(value, Number | str | np.generic | None):
+def _noted(value: Any, settings_only: bool) -> Noted | None:
+    if isinstance(value, Real):
+        return Noted("value", str(value).removesuffix(".0"))
+    if isinstance(value, str | np.generic | None):
         return Noted("value", str(value))
     if isinstance(value, types.BuiltinFunctionType):
-        return Noted("value", value.__name__)
+        return Noted("code", value.__name__)
+    if isinstance(value, types.FunctionType):
+        users = _is_users(value.__globals__.get("__name__"))
+        return Noted("code", _listing(value.__code__) if users else value.__code__.co_name, users)
+    if isinstance(value, torch.nn.Module) and settings_only:
+        return Noted("code", repr(value))
     if isinstance(value, torch.Tensor):
         return Noted("tensor", id(value))
+    if hasattr(type(value), "iloc") and value.ndim == 1:
+        value = value.to_numpy()
     if isinstance(value, np.ndarray):
-        return Noted("value", value.tobytes()) if value.size <= _WIDEST else None
+        return Noted("tensor" if value.dtype.hasobject else "value", value.flat[:: 1 + value.size // 4096].tobytes())
     if isinstance(value, np.random.Generator):
         return Noted("generator", repr(value.bit_generator.state))
     if isinstance(value, np.random.RandomState):
@@ -90,8 +106,8 @@ def _parts(name: str, value: Any) -> Iterable[tuple[str, Any]]:
         return [(name, value.__self__), (name, getattr(value, "__func__", None))]
     if isinstance(value, types.GeneratorType):
         return list(value.gi_frame.f_locals.items()) if value.gi_frame else []
-    if isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
+    if isinstance(value, list | tuple | dict | UserDict):
+        items = value.items() if isinstance(value, dict | UserDict) else enumerate(value)
         return [(f"{name}[{key!r}]", x) for key, x in list(items)] if len(value) <= _WIDEST else []
     if isinstance(value, type):
         own = [kind for kind in value.__mro__ if _is_users(kind.__module__)]
@@ -99,33 +115,53 @@ def _parts(name: str, value: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(value, types.SimpleNamespace | argparse.Namespace | torch.nn.Module) or _is_users(
         type(value).__module__
     ):
-        attributes = getattr(value, "__dict__", {}).items()
-        return [(name, type(value)), *((f"{name}.{key}", x) for key, x in list(attributes))]
+        slots = [key for key, own in vars(type(value)).items() if isinstance(own, types.MemberDescriptorType)]
+        attributes = {key: getattr(value, key, None) for key in slots if key != "__dict__"}
+        attributes |= getattr(value, "__dict__", {})
+        return [(name, type(value)), *((f"{name}.{key}", x) for key, x in attributes.items())]
     return []
 
 
 def _variables(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+    code, defaults = fn.__code__, fn.__defaults__ or ()
+    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable has no value yet
             yield name, cell.cell_contents
-    yield fn.__name__, (fn.__defaults__, tuple((fn.__kwdefaults__ or {}).values()))
+    yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
+    yield from (fn.__kwdefaults__ or {}).items()
     if not _is_users(fn.__globals__.get("__name__")):
         return
-    names = list(dict.fromkeys(_names(fn.__code__)))
     yield from ((f"{fn.__name__}.{name}", x) for name, x in list(vars(fn).items()))
-    for name in filter(fn.__globals__.__contains__, names):
+    for name in filter(fn.__globals__.__contains__, _globals(code)):
         value = fn.__globals__[name]
         if not isinstance(value, types.ModuleType):
             yield name, value
         elif _is_users(value.__name__):
-            yield from ((f"{name}.{key}", vars(value)[key]) for key in names if key in vars(value))
+            yield from ((f"{name}.{key}", vars(value)[key]) for key in sorted(_words(code) & vars(value).keys()))
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner)
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
+    """Those of `code` and of the functions that it defines, with their arguments."""
+    own = [(step.opname, step.argval) for step in dis.get_instructions(code)]
+    inner = (_instructions(x) if isinstance(x, types.CodeType) else [(name, x)] for name, x in own)
+    return list(itertools.chain.from_iterable(inner))
+
+
+def _globals(code: types.CodeType) -> list[str]:
+    return list(dict.fromkeys(x for name, x in _instructions(code) if name.endswith("_GLOBAL")))
+
+
+def _words(code: types.CodeType) -> frozenset[str]:
+    """The names and texts in it."""
+    return frozenset(x for _, x in _instructions(code) if isinstance(x, str))
+
+
+def _listing(code: types.CodeType) -> str:
+    """What it does, whatever its layout, its comments and the names of its variables."""
+    shown = ("CONST", "ATTR", "METHOD", "_OP", "SMALL_INT")
+    steps = [(name, x) for name, x in _instructions(code) if name != "NOP" and not isinstance(x, frozenset)]
+    return str([(name, x) if name.endswith(shown) else name for name, x in steps])
 
 
 @functools.cache

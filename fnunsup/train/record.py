@@ -24,14 +24,19 @@ from fnunsup.train.planning import Chunk, Plan
 from fnunsup.train.protocol import Algorithm
 from fnunsup.version import __version__
 
+_LISTED = 32  # constants
+
 
 def records(
     chunk: Chunk, plan: Plan, inputs: list[Inputs], options: Options, ranks: int, per_run: list[str]
 ) -> list[dict[str, Any]]:
     """One for each run of the plan. `per_run` names the inputs that were functions."""
+    if not chunk.family.batched and inputs[0].params is not None:
+        per_run = ["params"]  # in a loop of fits, each seed may have its own start
     start = None if "params" in per_run else inputs[0].params
     shared = {
         "shapes": {path: list(x.shape[1:]) for path, x in tree.paths(plan.states.params).items()},
+        "constants": plan.constants,
         "per_run": per_run,
         "start": None if start is None else _digest(map(fingerprint, tree.leaves(start))),
         "steps": int(options.steps),
@@ -40,20 +45,19 @@ def records(
         "versions": versions(),
         "hardware": _hardware(plan.seats.keys.init.device) | {"ranks": ranks},
     }
-    by_setting: dict[Hashable, dict[str, str]] = {}
+    by_setting: dict[Hashable, str] = {}
 
-    def described(position: int) -> dict[str, str]:
+    def description(position: int) -> str:
         config = chunk.configs[plan.members[position]]
         if (setting := tuple(id(config[name]) for name in plan.seats.grid)) not in by_setting:
-            algorithm = chunk.family.algorithm(tree.take(plan.seats.grid, position))
-            by_setting[setting] = {"algorithm": algorithm.description, "constants": _constants(algorithm, plan.moved)}
+            by_setting[setting] = chunk.family.algorithm(tree.take(plan.seats.grid, position)).description
         return by_setting[setting]
 
     return [
         {
             "seed": chunk.configs[member]["seed"],
             "config": {name: label(value) for name, value in chunk.configs[member].items()},
-            **described(position),
+            "algorithm": description(position),
             "data_shapes": _shapes({"data": inputs[member].data, "held_out": inputs[member].held_out}),
             "fingerprints": inputs[member].fingerprints,
             "columns": list(inputs[member].columns.get(FEATURES, ())) or None,
@@ -64,12 +68,28 @@ def records(
     ]
 
 
-def _constants(algorithm: Algorithm, moved: Collection[str]) -> str:
-    """A hash of the names that the algorithm's functions close over, and one of the numbers that they stand for."""
-    found = python_state.snapshot(algorithm._replace(description=""), constants_only=True).items()
-    fixed = {name: own.value for name, own in found if own.kind == "value" and name[0] not in moved}
-    # Text may be a description, with an address in it.
-    return f"{_digest(fixed)}:{_digest(x for x in fixed.values() if '0x' not in str(x))}"
+def constants(algorithm: Algorithm, grid: Iterable[str], moved: Collection[str]) -> dict[str, str]:
+    """The plain values and the code that make up an algorithm, by which a table tells it from another.
+
+    Those that the user's functions refer to are listed, and the rest share one hash. They compare only within
+    one scope, whose name is "", since a `grid` or another release of the library or of Python gives other closures.
+    """
+    found = python_state.snapshot(algorithm._replace(description=""), settings_only=True)
+    by_name: dict[str, set[str]] = {}
+    for (name, _), (kind, value, users) in found.items():
+        if kind in ("value", "code") and name not in moved and " at 0x" not in str(value):
+            listed = users and (name in by_name or len(by_name) < _LISTED)
+            by_name.setdefault(name if listed else "other settings", set()).add(str(value if listed else (name, value)))
+    texts = {name: ", ".join(sorted(values)) for name, values in by_name.items()}
+    scope = _digest([_library(), sys.version_info[:2], str(torch.__version__), sorted(grid)])
+    return {name: text if len(text) <= 24 else f"#{_digest([text])}" for name, text in texts.items()} | {"": scope}
+
+
+@functools.cache
+def _library() -> str:
+    return _digest(
+        hashlib.sha256(path.read_bytes()).digest() for path in sorted(Path(__file__).parents[1].rglob("*.py"))
+    )
 
 
 def _digest(parts: Iterable[Any]) -> str:

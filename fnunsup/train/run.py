@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup.train.configs import Config
-from fnunsup.train.failures import Failure
+from fnunsup.train.failures import Failure, reading
 from fnunsup.train.protocol import Info, State
 from fnunsup.train.stopping import check_metric, sign
 from fnunsup.tree import Tree
@@ -54,14 +54,17 @@ class Run:
     def curve(self, metric: str) -> tuple[Tensor, Tensor]:
         """The steps at which `metric` was read, and the readings.
 
-        A training metric is read as its mean over the last `every` steps, without those in which it is NaN.
+        A training metric is read as its mean over the last `every` steps.
         """
+        if self.status == "diverged" and not self.metrics:  # its first step raised
+            return torch.zeros(0, dtype=torch.int64), torch.zeros(0, dtype=torch.float64)
         check_metric("metric", metric, self.metrics)
         if metric in self.evals:
             return self.eval_steps, self.evals[metric]
-        values, every, steps = self.history[metric].double(), self.record["every"], self._reading_steps()
+        values, every, steps = self.history[metric], self.record["every"], self._reading_steps()
         whole = len(values) // every
-        means = torch.cat([values[: whole * every].view(whole, every).nanmean(1), values[-every:].nanmean()[None]])
+        windows = values[: whole * every].view(whole, every), values[None, -every:]
+        means = torch.cat([reading(self.history, window, 1) for window in windows])
         return steps, means[: len(steps)]
 
     def final(self, metric: str) -> float:

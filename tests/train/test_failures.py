@@ -1,6 +1,7 @@
 """Nothing is lost: exceptions carry the runs, one run's error stays its own, and a failure says why."""
 
 import functools
+import pickle
 import sys
 
 import pytest
@@ -130,6 +131,7 @@ def test_failures_from_the_first_step_on_are_saved_and_resumed(kind, tmp_path):
         assert runs.summary("val/m").failures.tolist() == [1, 1, 0]
     assert "LinAlgError" in first[0].failure.cause
     assert longer[2].params["w"] == 6
+    assert fu.plot.curves(longer, "val/m").lines
 
 
 def test_an_error_that_no_run_causes_is_raised():
@@ -144,6 +146,28 @@ def test_an_error_that_no_run_causes_is_raised():
     with pytest.raises(RuntimeError, match="licence") as caught:
         sweep(lambda: rising(extra), steps=9)
     assert caught.value.runs[0].status == "unfinished"
+
+
+def test_a_bad_row_is_no_divergence():
+    labels = torch.zeros(400, dtype=torch.int64).index_fill(0, torch.tensor(7), 9)
+    algorithm = fu.descend(lambda w, key, y: (w.gather(0, y), {}), lambda key, y: torch.ones(5), fu.optim.sgd(0.1))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        fu.sweep(lambda: algorithm, labels, seeds=6, steps=20, batch_size=8, progress=False)
+
+
+def test_the_exception_of_a_worker_process_can_be_pickled():
+    with pytest.raises(ZeroDivisionError) as caught:
+        sweep(static={"lr": [lambda count: 0.1]}, callback=lambda config, step, metrics: 1 / (step - 2))
+    (run,) = pickle.loads(pickle.dumps(caught.value)).runs
+    assert_equal(run.state, caught.value.runs[0].state)
+
+
+def test_without_a_loss_no_reading_hides_a_nan():
+    def step(key, state, x):
+        return fu.State(state.params + 1, ()), {"nll": (3 - state.params).sqrt()}
+
+    runs = sweep(lambda: fu.Algorithm(lambda key, x, params=None: fu.State(torch.zeros(()), ()), step), every=3)
+    assert runs.summary("nll").failures.tolist() == [1]
 
 
 def test_a_single_fit_shows_an_error_unless_it_is_numerical():

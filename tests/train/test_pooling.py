@@ -1,5 +1,6 @@
 """Runs are pooled only as seeds of one experiment, however it was split, and ranked by the params that they kept."""
 
+import copy
 import itertools
 
 import pytest
@@ -12,6 +13,7 @@ from fnunsup.models import vae
 from tests.helpers import assert_close, mean_finder, normal
 
 X = normal(0, 40, 2)
+LINEAR = torch.nn.Linear(2, 2)
 RATES = [0.1, 0.3, 1e30]
 
 
@@ -49,6 +51,26 @@ def weighted(beta):
     return fu.descend(lambda w, key, x: (beta * w * w, {}), lambda key, x: torch.ones(()), fu.optim.sgd(0.1))
 
 
+def configured(config):
+    return fu.descend(lambda w, key, x: (config["beta"] * w.mean(), {}), lambda key, x: torch.ones(()), fu.optim.sgd(1))
+
+
+def scheduled(rate):
+    return mean_finder(rate)
+
+
+def gaussian(activation):
+    return vae.algorithm(vae.mlp(2, [4], 2, likelihood="gaussian", activation=activation), fu.optim.adam())
+
+
+def dropping(p):
+    module = torch.nn.Sequential(copy.deepcopy(LINEAR), torch.nn.Dropout(p))
+    net = fu.nn.from_module(module, pretrained=True)
+    return fu.descend(
+        lambda w, key, x: (net.apply(w, x, key).sum(1), {}), lambda key, x: net.init(key), fu.optim.sgd(1)
+    )
+
+
 @pytest.mark.parametrize(
     ("first", "second", "fact"),
     [
@@ -61,7 +83,11 @@ def weighted(beta):
         ({}, {"stop": fu.plateau("loss", "min", tol=0)}, "`stop`"),
         ({}, {"params": {"mean": X[0]}}, "the starting `params`"),
         ({}, {"make": lambda: mean_finder(0.2)}, "`algorithm`"),
-        ({"make": lambda: weighted(1)}, {"make": lambda: weighted(4)}, "the numbers that the algorithm closes over"),
+        ({"make": lambda: weighted(1)}, {"make": lambda: weighted(4)}, "the algorithm's beta: '1' against '4'"),
+        ({"make": lambda: configured({"beta": 1})}, {"make": lambda: configured({"beta": 4})}, r".*config\['beta'\]"),
+        ({"make": lambda: scheduled(lambda t: 0.1)}, {"make": lambda: scheduled(lambda t: 0.2)}, "the algorithm's "),
+        ({"make": lambda: gaussian(torch.tanh)}, {"make": lambda: gaussian(fu.nn.silu)}, "the algorithm's "),
+        ({"make": lambda: dropping(0.1)}, {"make": lambda: dropping(0.9)}, "the algorithm's "),
     ],
 )
 def test_unlike_runs_are_not_pooled(first, second, fact, tmp_path):
@@ -74,10 +100,19 @@ def test_unlike_runs_are_not_pooled(first, second, fact, tmp_path):
 
 def test_fits_and_a_sweep_of_a_model_that_is_built_anew_are_pooled():
     def make():
-        return vae.algorithm(vae.mlp(2, [4], 2, likelihood="gaussian"), fu.optim.adam())
+        return gaussian(torch.tanh)
 
     fits = [fu.fit(fu.random.key(seed), make(), X, steps=3, batch_size=8, progress=False) for seed in (2, 3)]
     assert fu.Runs([*sweep(make), *fits]).summary("elbo").runs.tolist() == [4]
+
+
+def test_values_that_the_algorithm_does_not_read_may_differ(monkeypatch):
+    parts = []
+    for seed, beta in enumerate([1, 1.0]):
+        monkeypatch.setitem(globals(), "mean", seed)  # the name of a method that the loss calls
+        algorithm = configured({"beta": beta, "seed": seed})
+        parts.append(fu.fit(fu.random.key(seed), algorithm, X, steps=2, params=normal(seed), progress=False))
+    assert fu.Runs(parts).summary("loss").runs.tolist() == [2]
 
 
 @pytest.mark.parametrize("every", [1, 2])

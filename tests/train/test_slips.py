@@ -119,6 +119,19 @@ def test_constant_buffers_and_inference_need_no_third_result(call):
     assert call(descent(loss, lambda key: [constant.init(key), norm.init(key)]))
 
 
+def test_copies_hide_no_forgotten_state_and_are_no_new_values():
+    net = STATEFUL["batch norm"]()
+
+    def loss(params, key, x, returns):
+        masked = [fu.tree.map(lambda w: w * torch.tensor([1, 0.5]), params[0]), fu.tree.map(torch.clone, params[1])]
+        y, new = fu.nn.forward(net, masked, x, key)
+        return (y.square().sum(1), {}, new)[:returns]
+
+    assert fit(descent(lambda *args: loss(*args, 3), net.init)).params[1]["buffers"]["mean"].abs().min() > 0
+    with pytest.raises(ValueError, match="dropped its new state"):
+        fit(descent(lambda *args: loss(*args, 2), net.init))
+
+
 def with_average(new, **options):
     def loss(params, key, x):
         return (x - params["w"]).square().sum(1), {}, new(params)
@@ -143,7 +156,7 @@ def test_a_new_value_outside_wrt_is_stored_and_a_mere_copy_passes():
 
 def test_an_assignment_to_the_params_is_refused():
     with pytest.raises(ValueError, match=r"assigns to \['ema'\]"):
-        fit(with_average(lambda p: p.update(ema=p["ema"] + 1) or {}, wrt="w"))
+        fit(with_average(lambda p: p.update(ema=0.9 * p["ema"] + 0.1 * p["w"]) or {}, wrt="w"))
 
 
 def test_complex_weights_are_refused_and_not_left_untrained():
@@ -211,6 +224,35 @@ def test_a_python_counter_is_refused_where_it_would_be_misread(options, message,
     with pytest.raises(ValueError, match=rf"not pure.*\['calls'\].*{message}"):
         sweep(lambda: counting(float), **options)
     assert (fit(counting(float)).history["weight"].diff() == 1).all()
+
+
+def test_a_counter_that_acts_only_later_misleads_no_other_run(tmp_path):
+    def late():
+        return counting(lambda calls: float(calls > 20))
+
+    with pytest.raises(ValueError, match=r"\['calls'\], and with a `grid`"):
+        sweep(lambda scale: counting(lambda calls: scale * (calls > 20)), grid={"scale": [1, 2]})
+    with pytest.raises(ValueError, match="train later") as caught:
+        sweep(late, steps=30, chunk=1)
+    assert [run.status for run in caught.value.runs] == ["finished"]
+    fit(late(), steps=10, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="from which this call resumed"):
+        fit(late(), steps=40, checkpoint=tmp_path)
+
+
+def test_a_variable_that_a_callback_sets_misleads_no_later_run():
+    settings = {"weight": 0}
+
+    def make(lr):
+        return descent(lambda w, key, x: (lr * settings["weight"] * w, {}), lambda key: torch.ones(()))
+
+    with pytest.raises(ValueError, match=r"settings\['weight'\].*train later"):
+        sweep(make, static={"lr": [1, 2]}, callback=lambda config, step, metrics: settings.update(weight=step))
+
+
+def test_a_tally_that_the_step_does_not_read_is_allowed(tmp_path):
+    for steps in 2, 4:
+        assert len(sweep(lambda: counting(lambda calls: 0.0), steps=steps, chunk=1, checkpoint=tmp_path)) == 2
 
 
 def test_a_cache_that_the_first_step_fills_is_no_impurity():
@@ -302,6 +344,30 @@ def test_inputs_from_one_reused_buffer_stay_apart(wrap, chunk):
     assert [run.params["mean"][0] for run in runs] == [0, 1, 0]
     assert [run.history["loss"][0] for run in runs] == [0, 4, 4]
     assert runs.scores("val/loss") == [100] * 3
+
+
+def test_a_file_that_is_written_over_for_each_run_is_refused(tmp_path):
+    def mapped(config):
+        np.save(tmp_path / "rows.npy", np.full((8, 2), config["seed"], "f4"))
+        return np.load(tmp_path / "rows.npy", mmap_mode="r")
+
+    with pytest.raises(ValueError, match="its own file"):
+        sweep(data=mapped)
+
+
+def test_the_tables_of_a_dict_are_matched_by_path():
+    table = pd.DataFrame(X.numpy(), columns=["a", "b"])
+    gap = descent(lambda w, key, b: (0 * w + (b["u"] - b["v"]).square().sum(1), {}), lambda key: torch.zeros(()))
+    for v in table, table.set_axis(["c", "d"], axis=1):
+        run = fit(gap, {"u": table, "v": v}, held_out={"v": v, "u": table[["b", "a"]]})
+        assert run.final("val/loss") == 0
+    numbered = pd.DataFrame(normal(0, 9, 3).numpy())
+    with pytest.raises(ValueError, match=r"lacks \[0\]"):
+        fit(mean_finder(), numbered[[0, 1]], held_out=numbered[[1, 2]])
+
+
+def test_a_grid_may_miss_one_by_a_last_digit():
+    assert len(sweep(grid={"lr": np.linspace(0.1, 1.9, 19)})) == 38
 
 
 def test_a_large_grid_value_leaves_the_others_as_they_were():

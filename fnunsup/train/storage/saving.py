@@ -27,13 +27,7 @@ def save(path: str | PathLike[str], value: Any) -> None:
     if not isinstance(value, Run | Runs):
         files.write(path, "tree", value)
         return
-    runs = [value] if isinstance(value, Run) else value
-    fields = [field.name for field in dataclasses.fields(Run)]
-    stored = [
-        {name: getattr(run, name) for name in fields} | {"config": config}
-        for run, config in zip(runs, storable([run.config for run in runs]), strict=True)
-    ]
-    files.write(path, *(("run", stored[0]) if isinstance(value, Run) else ("runs", stored)))
+    files.write(path, *(("run", as_stored([value])[0]) if isinstance(value, Run) else ("runs", as_stored(value))))
 
 
 @uncollected()
@@ -56,6 +50,14 @@ def load(path: str | PathLike[str]) -> Any:
             case "call" | "cohort" | "rows", _:
                 raise files.UnreadableError(f"{path} is one part of a checkpoint; load its folder")
         raise ValueError("it holds neither params nor runs")
+
+
+def as_stored(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    fields = [field.name for field in dataclasses.fields(Run)]
+    return [
+        {name: getattr(run, name) for name in fields} | {"config": config}
+        for run, config in zip(runs, storable([run.config for run in runs]), strict=True)
+    ]
 
 
 def storable(configs: Sequence[Config]) -> list[Config]:
