@@ -36,7 +36,7 @@ class _Table(NamedTuple):
     values: np.ndarray  # [rows, columns], NaN where there is no number
     lines: np.ndarray
     says_total: np.ndarray
-    says_mean: np.ndarray
+    says_mean: np.ndarray  # or total, as a pivot table of means calls its last row
     blank: np.ndarray  # in a column that is mostly filled
     unit: np.ndarray  # of each column: its usual last decimal place
     step: np.ndarray  # the multiple of that in which it moves
@@ -47,11 +47,13 @@ def check(cells: "DataFrame", labels: "DataFrame", values: np.ndarray) -> None:
     if len(cells) < 2 or not values.size:
         return
     with np.errstate(all="ignore"):
-        table = _table(cells, labels, values)
-        upside_down = _Table._make([*(rows[::-1] for rows in table[:-2]), *table[-2:]])
-        if not (found := _search(table, 0)).any():
-            found = _search(upside_down, log(10))[::-1]
-    if lines := table.lines[found].tolist():
+        codes, says = _labels(labels)
+        found = _above_or_below(_table(cells, values, says[:, codes].any(2)))
+        # "Average" beside "Poor" and "Good" is a category: most of its rows do not add up, and a few do by chance.
+        uses, hits = (np.bincount(own.ravel(), minlength=says.shape[1]) for own in (codes, codes[found]))
+        if found.any() and (categories := says & (uses > 1) & (2 * hits < uses)).any():
+            found = _above_or_below(_table(cells, values, (says & ~categories)[:, codes].any(2)))
+    if lines := cells.index[found].tolist():
         subject = f"line {lines[0]} is" if len(lines) == 1 else f"line {lines[0]} and {len(lines) - 1} more are"
         raise ValueError(
             f"{subject} the total or the mean of other lines, by the look of it; pass skip={lines}, "
@@ -59,13 +61,17 @@ def check(cells: "DataFrame", labels: "DataFrame", values: np.ndarray) -> None:
         )
 
 
-def _table(cells: "DataFrame", labels: "DataFrame", values: np.ndarray) -> _Table:
+def _labels(labels: "DataFrame") -> tuple[np.ndarray, np.ndarray]:
+    """A code for each cell, and for each code whether it says total, and whether it says mean."""
     import pandas
 
     codes, texts = pandas.factorize(labels.to_numpy().ravel())
     texts = [text[:100].lower().replace("_", " ") for text in texts]
-    says = [np.array([bool(word.search(text)) for text in texts], bool) for word in (_TOTAL, _MEAN)]
-    says_total, says_mean = (own[codes].reshape(labels.shape).any(1) for own in says)
+    says = np.array([[bool(word.search(text)) for text in texts] for word in (_TOTAL, _MEAN)], bool)
+    return codes.reshape(labels.shape), says
+
+
+def _table(cells: "DataFrame", values: np.ndarray, says: np.ndarray) -> _Table:
     empty = cells.to_numpy() == ""
     blank = empty[:, empty.mean(0) <= 1 / 3].any(1)
 
@@ -74,7 +80,7 @@ def _table(cells: "DataFrame", labels: "DataFrame", values: np.ndarray) -> _Tabl
     places = np.sort(np.where(sample == 0, np.inf, _last_place(sample)), 0)
     unit = places[np.maximum((sample != 0).sum(0) - 1, 0) // 2, np.arange(sample.shape[1])].clip(max=1)
     step = unit * np.gcd.reduce((sample / unit).round().clip(-(2**62), 2**62).astype(np.int64)).clip(min=1)
-    return _Table(values, cells.index.to_numpy(), says_total, says_mean, blank, unit, step)
+    return _Table(values, cells.index.to_numpy(), says[0], says.any(0), blank, unit, step)
 
 
 def _last_place(values: np.ndarray) -> np.ndarray:
@@ -84,6 +90,12 @@ def _last_place(values: np.ndarray) -> np.ndarray:
     for digits in range(12, -1, -1):
         place = np.where(np.abs(values - values.round(digits)) <= noise, 10.0**-digits, place)
     return np.maximum(place, noise)
+
+
+def _above_or_below(table: _Table) -> np.ndarray:
+    upside_down = _Table._make([*(rows[::-1] for rows in table[:-2]), *table[-2:]])
+    found = _search(table, 0)
+    return found if found.any() else _search(upside_down, log(10))[::-1]
 
 
 def _search(table: _Table, handicap: float) -> np.ndarray:
@@ -110,7 +122,7 @@ def _search(table: _Table, handicap: float) -> np.ndarray:
 
 def _block_starts(table: _Table, found: np.ndarray) -> np.ndarray:
     """For each row, the first row of the block that ends just above it."""
-    ends = (found | table.says_total | table.says_mean)[:-1] | (np.abs(np.diff(table.lines)) > 1)
+    ends = (found | table.says_mean)[:-1] | (np.abs(np.diff(table.lines)) > 1)
     starts = np.maximum.accumulate(np.where(np.r_[True, ends], np.arange(len(found)), 0))
     return np.r_[0, starts[:-1]]
 
@@ -123,7 +135,8 @@ def _sum_odds(table: _Table, starts: np.ndarray, tried: np.ndarray) -> np.ndarra
     near = np.abs(x - sums) <= np.maximum(tolerance, (x == x.round()) / 2)
     if table.says_total[-1] and table.says_total.sum() == 1:  # it may count rows that are left out
         near[-1] |= (rows[-1] == len(starts) - 1) & (x[-1] > sums[-1]) & (sums[-1] > 0) & (rows[-1] > 1)
-    some = (near & (sums != 0)).any(1)
+    balanced = table.says_total[rows, None] & (_sums(terms != 0, starts, rows) > 0)
+    some = (near & ((sums != 0) | balanced)).any(1)
     rows, x, sums, near = rows[some], x[some], sums[some], near[some]
 
     named, size = table.says_total[rows], rows - starts[rows]
@@ -150,7 +163,7 @@ def _mean_odds(table: _Table, starts: np.ndarray, tried: np.ndarray) -> np.ndarr
     error, place = np.abs(x - middle - means), _last_place(x)
     width = 2 * error + np.where(place < table.unit, place, table.step)
     column_odds = np.where((x != middle) | (len(starts) < 10), np.log(spread / width).clip(min=0), 0)
-    near = error <= (place + table.unit) / 2 + 1e-6 * np.abs(x)
+    near = error <= (place + table.unit / np.sqrt(counts)) / 2 + 1e-6 * np.abs(x)
     joined = _joined(column_odds, near, x) + np.where(named, 2 * _NAMED, _BLANK * table.blank[rows])
     odds[rows] = np.where((near & (spread > 0)).any(1), joined, -np.inf)
     return odds

@@ -41,6 +41,8 @@ def test_a_total_is_refused_whatever_its_label(read, label, options):
         (ROWS + "x,9,13\ns,2,2\nt,4,5\nu,1,1\ny,7,8", [5, 9]),
         ("p,1,2\nq,3,5\nx,4,7\ns,2,2\nt,7,5\ny,9,7\nz,13,14", [4, 7, 8]),
         (ROWS + "Mean,3,4.33", [5]),
+        (ROWS + "Grand Total,3,4.33", [5]),
+        ("p,-123,5\nq,341,-9\nr,-218,4\nTotal,0,0", [5]),
         (ROWS + "Total,9,13\nMittelwert,3,4.3", [5, 6]),
         (ROWS + "s,4,1\nt,8,9\nu,2,3\nx,3.8333,4.3333", [8]),
     ],
@@ -88,6 +90,18 @@ def test_rows_that_add_up_by_chance_are_data(read, x):
 
 def test_a_name_alone_makes_no_total(read):
     assert len(read("firm,a,b\nShell,51,7\nBP,32,9\nTotal,40,6\n", text="firm")) == 3
+    assert len(read("sector,a\nRetail,38\nFood,24\nMedia,30\nEnergy,12\n", text="sector")) == 4
+
+
+@pytest.mark.parametrize("kinds", [["Poor", "Average", "Good"], ["Shell", "Total", "BP"]])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_category_that_sounds_like_a_total_is_data(read, kinds, seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame({"kind": rng.choice(kinds, 300), "a": rng.integers(0, 100, 300)})
+    content = table.to_csv(index=False)
+    assert len(read(content, text="kind")) == 300
+    with refused([302]):
+        read(f"{content}Sum,{table['a'].sum()}\n", text="kind")
 
 
 @pytest.mark.parametrize("seed", range(10))
