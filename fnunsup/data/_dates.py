@@ -18,6 +18,8 @@ _COUNT = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d\d?)?")
 _NO_TIME = -(2**63)
 _SHORTHANDS = {"c": "abdHMSY", "x": "mdy", "X": "HMS"}
 _PERIODS = {"mbBj": "365D", "d": "31D", "HI": "1D", "M": "1h", "S": "1min"}  # after which a format's fields start anew
+_LADDER = "YyG", "mbBjUWV", "djUWV", "HI", "M", "S"  # the letters that give the year, the month and so on
+_WEEKDAY = r"(?i)\b(mon|tue|wed|thu|fri|sat|sun)(?:s|day|sday|nesday|rsday|urday)?\b"
 _ZONE_NAME = r"(?<![A-Za-z])(?:UTC|GMT|[CEMW]ET|[EHM]ST|[A-Z][A-Za-z]+/[A-Z])"
 _STANDARD_TIMES = {
     **{"WET": "Europe/Lisbon", "CET": "Europe/Paris", "MET": "Europe/Paris", "EET": "Europe/Athens"},
@@ -129,7 +131,10 @@ def _formatted(column: "Series", time_format: str, first_year: int | None) -> "S
         _check_standard_time(column, times)
     if "y" in fields:
         times = _in_century(column, times, first_year)
-    if not fields & set("YyG"):
+    if fields & set("YyG"):
+        if fields & set("aA") and not fields & set("zZ"):
+            _check_weekdays(column, times)
+    else:
         period = next(length for own, length in _PERIODS.items() if fields & set(own))
         _check_no_rollover(column, times, period)
         if fields & set("mbB") and times.min().month < 3:
@@ -152,6 +157,12 @@ def _fields(time_format: str) -> set[str]:
         raise ValueError(
             f"`time_format` {time_format!r} would take the afternoon for the morning; use %I with %p, or %H without it"
         )
+    given = "".join("x" if fields & set(own) else " " for own in _LADDER)
+    if " " in given.strip() or (fields & set("aAuw") and given[2] == " "):
+        raise ValueError(
+            f"`time_format` {time_format!r} skips a field that the others need, such as the day for a weekday; "
+            "%m is the month, and %M the minute"
+        )
     return fields
 
 
@@ -163,12 +174,22 @@ def _check_standard_time(column: "Series", times: "Series") -> None:
         _refuse(column[own.index], summer, "names winter time in summer; write its offset, such as +01:00, and use %z")
 
 
+def _check_weekdays(column: "Series", times: "Series") -> None:
+    """pandas passes over a weekday, though a wrong one shows that the day, the month or the century is misread."""
+    written = column.str.extract(_WEEKDAY)[0].dropna().str.lower()
+    own = times[written.index]
+    wrong = own.notna() & (own.dt.day_name().str[:3].str.lower() != written)
+    _refuse(column[written.index], wrong, "is not on that day of the week; correct it, `time_format` or `first_year`")
+
+
 def _check_no_rollover(column: "Series", times: "Series", period: str) -> None:
-    """Without its date, a clock that falls back by over half of its `period` has probably gone round."""
+    """Without its date, a clock that turns back by over half of its `period` has probably gone round."""
     import pandas
 
-    falls = times.diff() < -pandas.Timedelta(period) / 2
-    _refuse(column, falls, "may follow the line above, but has no whole date to say so; add the day or the year")
+    steps = times.diff() / pandas.Timedelta(period)
+    newest_first = (steps < 0).sum() > (steps > 0).sum()
+    turns = (steps < -0.5) | (newest_first & (steps > 0.5))
+    _refuse(column, turns, "may follow the line above, but has no whole date to say so; add the day or the year")
 
 
 def _in_century(column: "Series", times: "Series", first_year: int | None) -> "Series":
@@ -202,10 +223,12 @@ def _any_spelling(column: "Series", style: Style) -> "Series":
     if zoned.any():
         _check_not_ranges(column)
     times = _converted(text, format="mixed")
-    if (text == column).all():  # no year was completed
-        return times
-    short = column.str.match(_SHORT_YEAR) | column.str.match(_SHORT_YEAR_LAST)
-    return times.mask(short, _in_century(column, times.where(short), style.first_year)) if short.any() else times
+    if (text != column).any():  # a year may have been completed
+        short = column.str.match(_SHORT_YEAR) | column.str.match(_SHORT_YEAR_LAST)
+        times = times.mask(short, _in_century(column, times.where(short), style.first_year)) if short.any() else times
+    if not zoned.any() and column.iloc[0][:1].isalpha():
+        _check_weekdays(column, times)
+    return times
 
 
 def _check_not_ranges(column: "Series") -> None:

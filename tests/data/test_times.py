@@ -33,6 +33,11 @@ def test_no_time_is_read_off_the_clock(read, word, first, time_format):
         (["2024-03-31 02:30 Europe/Berlin"], ZONED, "skips or repeats"),
         (["2024-10-27 02:30 Europe/Berlin"], ZONED, "skips or repeats"),
         (["23:59", "00:01"], "%H:%M", "line 3.*no whole date"),
+        (["00:10", "00:05", "23:55", "23:50"], "%H:%M", "line 4.*no whole date"),
+        (["Mon 10:00", "Tue 11:00"], "%a %H:%M", "skips a field"),
+        (["2024-02-05"], "%Y-%M-%d", "skips a field"),
+        (["Thu 01/02/2024"], "%a %m/%d/%Y", "not on that day of the week"),
+        (["Tuesday, 13 Feb 2024", "Monday, 14 Feb 2024"], None, "line 3.*not on that day of the week"),
         (["Dec 31", "Jan 01"], "%b %d", "line 3.*no whole date"),
         (["Feb 28", "Mar 01"], "%b %d", "line 3.*29 February"),
         (["2024111"], "%Y%m%d", "not a date"),
@@ -113,3 +118,19 @@ def test_later_rows_never_change_a_segment(steps, repeats):
 )
 def test_an_early_gap_ends_a_segment_as_soon_as_it_shows(time, expected):
     assert segments(time).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("time", "time_format"),
+    [
+        ("Thu 01/02/2024", "%a %d/%m/%Y"),
+        ("Thursday, 1 Feb 2024", None),
+        ("Feb 1, 2024", None),
+        ("Wed, 31 Jan 2024 23:00 -0100", None),
+        ("2024 032", "%Y %j"),
+        ("2024-W05-4", "%G-W%V-%u"),
+        ("2024-02", "%Y-%m"),
+    ],
+)
+def test_weekdays_and_weeks_that_fit_are_read(read, time, time_format):
+    assert read(table([time]), time="t", time_format=time_format)["t"][0] == pd.Timestamp("2024-02-01")
