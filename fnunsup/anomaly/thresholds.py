@@ -5,7 +5,8 @@
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,6 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.anomaly import _series
-
-
-class _ByColumns(dict[Hashable, float]):
-    """Thresholds that know which columns the parts of their keys came from."""
-
-    def __init__(self, columns: Iterable[Any]) -> None:
-        self.columns = list(columns)
 
 
 def k_sigma(scores: Any, k: float = 3.0) -> float:
@@ -71,7 +65,8 @@ def per_group(rule: Callable[..., float], by: Any, *columns: Any, **options: Any
     codes, names = _series.groups(by, len(arrays[0]))
     found: dict[Hashable, float] = {}
     if names.nlevels > 1:
-        found = _ByColumns(names.names)
+        found = OrderedDict()  # it takes an attribute, and unlike a class of ours it is a tree and torch.load reads it
+        vars(found)["columns"] = list(names.names)
     for name, rows in zip(names, _series.members(codes), strict=True):
         try:
             found[name] = rule(*(array[rows] for array in arrays), **options)
@@ -93,7 +88,7 @@ def for_rows(thresholds: Mapping[Any, float], by: Any) -> Tensor:
 
 def in_key_order(thresholds: Mapping[Any, float], columns: list[Any]) -> list[Any]:
     """`columns` in the order that `per_group` had them in, if they are the same ones."""
-    own = thresholds.columns if isinstance(thresholds, _ByColumns) else columns
+    own = getattr(thresholds, "columns", columns)
     return own if set(own) == set(columns) else columns
 
 

@@ -64,3 +64,14 @@ def test_thresholds_by_two_columns_take_them_in_any_order():
     queue = pd.DataFrame({"machine": ["0"], "regime": ["1"], "peak": [9.0], "verdict": ["false alarm"]})
     raised = review.next_thresholds(queue, limits, swapped, miss=1, false_alarm=1)
     assert thresholds.for_rows(raised, by[swapped]).tolist() == [1, 9, 3, 4]
+
+
+def test_thresholds_by_two_columns_are_a_tree_and_can_be_stored(tmp_path):
+    by = pd.DataFrame({"machine": [0, 1] * 4, "regime": [0] * 4 + [1] * 4})
+    found = anomaly.thresholds.per_group(anomaly.thresholds.k_sigma, by, np.arange(8.0), k=0)
+    assert fu.tree.map(lambda x: 2 * x, found) == {(0, 0): 2, (1, 0): 4, (0, 1): 10, (1, 1): 12}
+    fu.save(tmp_path / "thresholds.safetensors", found)
+    assert fu.load(tmp_path / "thresholds.safetensors") == found
+    torch.save(found, tmp_path / "thresholds.pt")
+    rows = anomaly.thresholds.for_rows(torch.load(tmp_path / "thresholds.pt"), by[["regime", "machine"]])
+    assert rows.tolist() == [1, 2, 1, 2, 5, 6, 5, 6]
