@@ -65,6 +65,24 @@ def test_weights_in_one_place_in_memory_are_refused():
         from_module(module)
 
 
+def test_weights_may_be_parts_of_one_tensor_unless_they_overlap():
+    def halves(a, b):
+        return from_module(Custom(None, a=nn.Parameter(a), b=nn.Parameter(b)), pretrained=True).init(KEY)
+
+    whole = torch.arange(8.0).view(4, 2)
+    for a, b in (whole[:2], whole[2:]), whole.unbind(1):
+        assert_equal(halves(a, b), {"a": a, "b": b})
+    with pytest.raises(ValueError, match="'a' and 'b' in one place"):
+        halves(whole[:3], whole[2:])
+
+
+def test_a_hook_that_a_function_attached_writes_to_the_module_that_runs():
+    model = Custom(lambda self, x: self.layer(x) + self.seen["h"], layer=nn.Linear(4, 2), seen={"h": 0})
+    model.layer.register_forward_hook(lambda layer, x, y: model.seen.update(h=y))
+    net = from_module(model, pretrained=True)
+    assert_close(net.apply(net.init(KEY), ROWS), model(ROWS))
+
+
 def test_tensors_that_do_not_follow_params_are_refused():
     layer, attention = nn.Linear(4, 4), nn.MultiheadAttention(4, 1)
     prune.l1_unstructured(attention.out_proj, "weight", 0.5)  # its hook never runs

@@ -63,7 +63,7 @@ def _rebound(fn: FunctionType, copies: dict[Any, Any]) -> FunctionType:
     def own(name: str, cell: CellType) -> CellType:
         if cell == CellType() or id(x := cell.cell_contents) not in copies:
             return cell
-        has_weights = isinstance(x, Module) and any(weight.requires_grad for weight in x.parameters())
+        has_weights = isinstance(x, Module) and any(weight.requires_grad for weight in x.parameters(recurse=False))
         return cell if has_weights and name != "self" else CellType(copies[id(x)])  # `Guard` refuses such weights
 
     cells = tuple(map(own, fn.__code__.co_freevars, fn.__closure__ or ()))

@@ -1,5 +1,6 @@
 """Errors that name the layer of a module which cannot work, or which failed."""
 
+import itertools
 import traceback
 
 import torch
@@ -10,11 +11,13 @@ def refuse_what_cannot_work(module: nn.Module) -> None:
     for name, layer in module.named_modules():
         if reason := _obstacle(layer):
             raise ValueError(f"`from_module` cannot use {_label(name, layer)}: {reason}")
-    starts: dict[int, str] = {}
-    for name, x in module.named_parameters():
-        if x.requires_grad and x.numel() and (first := starts.setdefault(x.data_ptr() or id(x), name)) != name:
+    trained = {name: x for name, x in module.named_parameters() if x.requires_grad and x.numel() and x.data_ptr()}
+    for first, second in itertools.pairwise(sorted(trained, key=lambda name: trained[name].data_ptr())):
+        x = trained[first]
+        # Columns of one matrix lie between each other, and share nothing.
+        if trained[second].data_ptr() < x.data_ptr() + (x.nbytes if x.is_contiguous() else 1):
             raise ValueError(
-                f"`from_module` cannot keep {first!r} and {name!r} in one place in memory; "
+                f"`from_module` cannot keep {first!r} and {second!r} in one place in memory; "
                 "to tie them, use one Parameter for both, and to keep them apart, clone one"
             )
 

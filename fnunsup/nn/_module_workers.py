@@ -87,7 +87,7 @@ class Worker:
         return result, {name: ops.latest(left[name]) for name in carried}
 
     def forget(self, call: Call, x: Any) -> None:
-        """Undo what a call did to plain attributes. That is right for a cache or a log, and refused for state."""
+        """Undo what a call did to plain attributes. That is right for a cache or a record, and refused for state."""
         while self._unchecked:
             part, before = self._unchecked.pop()
             if pickle.dumps(part) != before:
@@ -138,7 +138,7 @@ class Worker:
 def _kept_state(names: list[str]) -> str:
     return (
         f"the module keeps state between calls in plain attributes {names[:3]}, which params cannot carry; "
-        "keep it in a tensor from `register_buffer`, and draw with torch.rand or torch.randn"
+        "keep it in a tensor from `register_buffer`, draw with torch.rand or torch.randn, or remove a mere log"
     )
 
 
