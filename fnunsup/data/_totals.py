@@ -48,11 +48,11 @@ def check(cells: "DataFrame", labels: "DataFrame", values: np.ndarray) -> None:
         return
     with np.errstate(all="ignore"):
         codes, says = _labels(labels)
-        found = _above_or_below(_table(cells, values, says[:, codes].any(2)))
+        found = _above_or_below(_table(cells, values, says[:, codes]))
         # "Average" beside "Poor" and "Good" is a category: most of its rows do not add up, and a few do by chance.
         uses, hits = (np.bincount(own.ravel(), minlength=says.shape[1]) for own in (codes, codes[found]))
         if found.any() and (categories := says & (uses > 1) & (2 * hits < uses)).any():
-            found = _above_or_below(_table(cells, values, (says & ~categories)[:, codes].any(2)))
+            found = _above_or_below(_table(cells, values, (says & ~categories)[:, codes]))
     if lines := cells.index[found].tolist():
         subject = f"line {lines[0]} is" if len(lines) == 1 else f"line {lines[0]} and {len(lines) - 1} more are"
         raise ValueError(
@@ -72,6 +72,7 @@ def _labels(labels: "DataFrame") -> tuple[np.ndarray, np.ndarray]:
 
 
 def _table(cells: "DataFrame", values: np.ndarray, says: np.ndarray) -> _Table:
+    says_total, says_mean = says.sum(2) > 0
     empty = cells.to_numpy() == ""
     blank = empty[:, empty.mean(0) <= 1 / 3].any(1)
 
@@ -80,7 +81,7 @@ def _table(cells: "DataFrame", values: np.ndarray, says: np.ndarray) -> _Table:
     places = np.sort(np.where(sample == 0, np.inf, _last_place(sample)), 0)
     unit = places[np.maximum((sample != 0).sum(0) - 1, 0) // 2, np.arange(sample.shape[1])].clip(max=1)
     step = unit * np.gcd.reduce((sample / unit).round().clip(-(2**62), 2**62).astype(np.int64)).clip(min=1)
-    return _Table(values, cells.index.to_numpy(), says[0], says.any(0), blank, unit, step)
+    return _Table(values, cells.index.to_numpy(), says_total, says_total | says_mean, blank, unit, step)
 
 
 def _last_place(values: np.ndarray) -> np.ndarray:
