@@ -140,19 +140,24 @@ def _whole_result(loss: Callable[[Tree], Any], params: Tree, trained: Collection
         raise ValueError(f"`loss` assigns to {wrong} in its params, which has no effect; return (losses, info, params)")
     remade = [path for path in trained if path in new and not _dropped.same_tensor(given[path], new[path])]
     remade = [path for path in remade if not watch.handed_through(new[path])]
-    wrong = [path for path in remade if _dropped.differs(given[path], new[path])]
+    wrong = [path for path in remade if not _is_copy(given[path], new[path])]
     if remade and not wrong:
         # An average that starts at its target has not moved yet. On other params it differs from a mere copy.
         shifted = {path: given[path] + (i + 1) / 16 for i, path in enumerate(trained)}
         with contextlib.suppress(*failures.ERRORS):
             new = tree.paths(checked_result(loss(replaced(shifted)))[2])
-            wrong = [path for path in remade if _dropped.differs(shifted[path], new[path])]
+            wrong = [path for path in remade if not _is_copy(shifted[path], new[path])]
     if wrong:
         raise ValueError(
             f"`loss` returns new values for {wrong[:4]}, but the optimizer trains those leaves, so the values would be "
             "dropped; put them under a 'buffers' key or leave them out of `wrt`, or change them with fu.map_params"
         )
     return result
+
+
+def _is_copy(old: Tensor, new: Tensor) -> bool:
+    """Also by way of half precision."""
+    return not all(_dropped.differs(old.to(dtype), new) for dtype in (old.dtype, torch.bfloat16, torch.float16))
 
 
 def _rounded(value: Any, dtype: torch.dtype) -> Any:

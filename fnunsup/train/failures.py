@@ -30,7 +30,8 @@ class Failure(NamedTuple):
 
 def losses(info: Info) -> Info:
     """The metrics that must stay finite. The others are only logged."""
-    return {name: x for name, x in info.items() if name.rpartition("/")[2] == "loss"}
+    whole = {name: x for name, x in info.items() if name in ("loss", "val/loss")}
+    return whole or {name: x for name, x in info.items() if name.endswith("/loss")}  # those of the parts
 
 
 def reading(history: Info, values: Tensor, axis: int) -> Tensor:

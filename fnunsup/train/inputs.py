@@ -12,6 +12,7 @@ from fnunsup import _columns, tree
 from fnunsup.data import as_tensors
 from fnunsup.data._features import Columns, columns_of, fitted_columns, in_order
 from fnunsup.data.arrays import fingerprint, to_tensor
+from fnunsup.train import python_state
 from fnunsup.train.configs import Config
 from fnunsup.train.options import check_device
 from fnunsup.train.step import Window
@@ -37,12 +38,21 @@ class Sources:
     def __init__(self, data: Any, held_out: Any, params: Any, *, hashed: bool = True, device: Device = None) -> None:
         self._given, self._device = {"data": data, "held_out": held_out, "params": params}, own_device(device)
         self._shared = _Store(self._device, hashed)
+        self._first_settings = self._settings()
         self._fixed: dict[Hashable, _Stored] = {}  # by argument, and the order that its columns were put in
 
     @property
     def per_run(self) -> list[str]:
         """The arguments that are functions."""
         return [name for name, given in self._given.items() if callable(given)]
+
+    def settings(self) -> list[tuple[str, python_state.Noted]]:
+        """The code of the functions and what it refers to, apart from what calling them changes, such as a buffer."""
+        kept = [(name, x) for (name, i), x in self._settings().items() if self._first_settings.get((name, i)) == x]
+        return [(f"{name} in the inputs".lstrip(), x) for name, x in kept if x.users and x.kind != "size"]
+
+    def _settings(self) -> python_state.Snapshot:
+        return python_state.snapshot({name: self._given[name] for name in self.per_run}, settings_only=True)
 
     def load(self, configs: Sequence[Config]) -> list[Inputs]:
         """The inputs of some runs. Per-run arrays are freed when the result is dropped."""

@@ -41,7 +41,7 @@ def _facts(record: dict[str, Any]) -> Iterator[tuple[tuple[str, str], Any]]:
         return
     for name, value in (constants := record["constants"] or {}).items():
         if name:
-            yield (f"the algorithm's {name}", constants[""]), value
+            yield (f"the code or value of {name}", constants[""]), value
     if "data" not in record["per_run"]:
         yield ("the shapes of the params", ""), record["shapes"]
     yield ("the starting `params`", ""), "for each run" if "params" in record["per_run"] else record["start"]

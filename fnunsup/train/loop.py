@@ -41,7 +41,7 @@ def train(chunks: Sequence[Chunk], sources: Sources, options: Options, team: Tea
                 if not own.errors and id(chunk.family) not in verdicts:
                     as_python = check_pure(chunk, own, inputs, options, max(len(chunks), len(plans[-1])))
                     algorithm = chunk.family.algorithm(tree.take(own.seats.grid, own.tried))
-                    found = constants(algorithm, own.seats.grid, own.moved)
+                    found = constants(algorithm, own.seats.grid, own.moved, sources)
                     verdicts[id(chunk.family)] = {"as_python": as_python, "constants": found}
             if options.checkpoint is not None:
                 identities += [identity.of_cohort(chunk, own, inputs, options) for own in plans[-1]]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fnunsup import tree
+from fnunsup import _checks, tree
 from fnunsup.train import turns
 from fnunsup.tree import Tree
 
@@ -31,8 +31,8 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        for address, storage in _storages(result).items():
+        given = {storage.data_ptr() for storage in storages((args, kwargs))}
+        for address, storage in {own.data_ptr(): own for own in storages(result)}.items():
             if address not in given:  # not a view, and not in place
                 self._count(storage.nbytes())
                 weakref.finalize(storage, self._count, -storage.nbytes())
@@ -43,7 +43,7 @@ class Meter(TorchDispatchMode):
         self.peak = max(self.peak, self._now)
 
 
-def _storages(values: Tree) -> dict[int, torch.UntypedStorage]:
-    tensors = [x for x in tree.leaves(values) if isinstance(x, Tensor) and x.layout == torch.strided]
-    storages = [x.untyped_storage() for x in tensors]
-    return {own.data_ptr(): own for own in storages if own.device.type != "meta"}  # a tracer's stand-ins take no room
+def storages(values: Tree) -> list[torch.UntypedStorage]:
+    """Those of the dense tensors among `values`. A tracer's stand-ins have none that takes room."""
+    tensors = [_checks.plain(x) for x in tree.leaves(values) if isinstance(x, Tensor) and x.layout == torch.strided]
+    return [own for x in tensors if (own := x.untyped_storage()).device.type != "meta"]

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fnunsup import _checks, tree
 from fnunsup.train import python_state
 from fnunsup.train.family import Family, Trial
+from fnunsup.train.meter import storages
 from fnunsup.train.protocol import Algorithm
 from fnunsup.tree import Tree
 
@@ -106,24 +107,20 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Tree) -> None:
         super().__init__()
         self.log: list[str] = []
-        self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet(_storages(inputs))
+        self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet(storages(inputs))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.log.append(f"{func}{[self._shown(x) for x in tree.leaves((args, kwargs))]}")
-        self._own.update(set(_storages(result)) - set(_storages((args, kwargs))))
+        self._own.update(set(storages(result)) - set(storages((args, kwargs))))
         return result
 
     def _shown(self, x: Any) -> object:
         if not isinstance(x, Tensor):
             return x if isinstance(x, int | float | complex | str | np.generic) else type(x)
-        if all(storage in self._own for storage in _storages(x)) or x.is_meta:
+        if all(storage in self._own for storage in storages(x)):
             return None
         return x.detach().reshape(-1)[:: max(1, x.numel() // _VALUES)].tolist()
-
-
-def _storages(values: Tree) -> list[torch.UntypedStorage]:
-    return [x.untyped_storage() for x in tree.leaves(values) if type(x) is Tensor and x.layout == torch.strided]
 
 
 class _NoCollectives(TorchFunctionMode):

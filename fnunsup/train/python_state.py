@@ -17,8 +17,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from fnunsup import _checks
+
 # Nearer values are found first. Beyond these numbers lies data, of which a container's length is noted.
 _WIDEST, _MOST = 256, 10_000
+_SAMPLE = 512  # values of an array
 
 
 class Noted(NamedTuple):
@@ -44,7 +47,7 @@ def snapshot(root: Any, *, settings_only: bool = False) -> Snapshot:
         if not waiting:
             break
         name, value, words = waiting.popleft()  # `words` are those of the user's function that refers to it
-        if noted := _noted(value, settings_only):
+        if noted := _noted(value, settings_only, words is not None):
             found[name, counts[name]] = noted._replace(users=words is not None or noted.users)
             counts[name] += 1
         if id(value) in seen or (settings_only and isinstance(value, torch.nn.Module)):
@@ -64,7 +67,7 @@ def changed(before: Snapshot, after: Snapshot, *kinds: str) -> list[str]:
     return list(dict.fromkeys(name for name, noted in differing if not kinds or noted.kind in kinds))
 
 
-def _noted(value: Any, settings_only: bool) -> Noted | None:
+def _noted(value: Any, settings_only: bool, users: bool) -> Noted | None:
     if isinstance(value, Real):
         return Noted("value", str(value).removesuffix(".0"))
     if isinstance(value, str | np.generic | None):
@@ -72,16 +75,16 @@ def _noted(value: Any, settings_only: bool) -> Noted | None:
     if isinstance(value, types.BuiltinFunctionType):
         return Noted("code", value.__name__)
     if isinstance(value, types.FunctionType):
-        users = _is_users(value.__globals__.get("__name__"))
-        return Noted("code", _listing(value.__code__) if users else value.__code__.co_name, users)
+        own = _is_users(value.__globals__.get("__name__"))
+        return Noted("code", _listing(value.__code__) if own else value.__code__.co_name, own)
     if isinstance(value, torch.nn.Module) and settings_only:
         return Noted("code", repr(value))
     if isinstance(value, torch.Tensor):
-        return Noted("tensor", id(value))
-    if hasattr(type(value), "iloc") and value.ndim == 1:
-        value = value.to_numpy()
+        return Noted("tensor", _sample(value) if settings_only and users else id(value))
+    if hasattr(type(value), "iloc"):
+        return Noted("value", str(value.iloc[:: 1 + value.size // _SAMPLE].to_numpy().tolist()))
     if isinstance(value, np.ndarray):
-        return Noted("tensor" if value.dtype.hasobject else "value", value.flat[:: 1 + value.size // 4096].tobytes())
+        return Noted("value", str(value.flat[:: 1 + value.size // _SAMPLE].tolist()))
     if isinstance(value, np.random.Generator):
         return Noted("generator", repr(value.bit_generator.state))
     if isinstance(value, np.random.RandomState):
@@ -95,6 +98,12 @@ def _noted(value: Any, settings_only: bool) -> Noted | None:
     if type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
         return Noted("size", (repr(value), operator.length_hint(value)))
     return None
+
+
+def _sample(x: torch.Tensor) -> str:
+    if x.layout != torch.strided or x.is_meta or not x.numel() or _checks.plain(x) is not x:
+        return str(x.shape)
+    return str(x.detach().take(torch.arange(0, x.numel(), 1 + x.numel() // _SAMPLE, device=x.device)).tolist())
 
 
 def _parts(name: str, value: Any) -> Iterable[tuple[str, Any]]:

@@ -17,7 +17,7 @@ from fnunsup import tree
 from fnunsup.data._features import CONDITION, FEATURES
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train import python_state
-from fnunsup.train.inputs import Inputs
+from fnunsup.train.inputs import Inputs, Sources
 from fnunsup.train.labels import label
 from fnunsup.train.options import Options
 from fnunsup.train.planning import Chunk, Plan
@@ -68,18 +68,21 @@ def records(
     ]
 
 
-def constants(algorithm: Algorithm, grid: Iterable[str], moved: Collection[str]) -> dict[str, str]:
-    """The plain values and the code that make up an algorithm, by which a table tells it from another.
+def constants(algorithm: Algorithm, grid: Iterable[str], moved: Collection[str], sources: Sources) -> dict[str, str]:
+    """The plain values and the code of an algorithm and of per-run inputs, by which a table tells it from another.
 
     Those that the user's functions refer to are listed, and the rest share one hash. They compare only within
     one scope, whose name is "", since a `grid` or another release of the library or of Python gives other closures.
     """
-    found = python_state.snapshot(algorithm._replace(description=""), settings_only=True)
+    # A tensor in an algorithm may be a grid value, of whichever run came first.
+    own = python_state.snapshot(algorithm._replace(description=""), settings_only=True).items()
+    found = [(name, x) for (name, _), x in own if x.kind in ("value", "code") and name not in moved]
     by_name: dict[str, set[str]] = {}
-    for (name, _), (kind, value, users) in found.items():
-        if kind in ("value", "code") and name not in moved and " at 0x" not in str(value):
-            listed = users and (name in by_name or len(by_name) < _LISTED)
-            by_name.setdefault(name if listed else "other settings", set()).add(str(value if listed else (name, value)))
+    for name, (_, value, users) in [*found, *sources.settings()]:
+        if users and (name in by_name or len(by_name) < _LISTED):
+            by_name.setdefault(name, set()).add(str(value))
+        elif " at 0x" not in str(value):  # the keys of a dict may be addresses too
+            by_name.setdefault("other settings", set()).add(f"{name.partition('[')[0]}={value}")
     texts = {name: ", ".join(sorted(values)) for name, values in by_name.items()}
     scope = _digest([_library(), sys.version_info[:2], str(torch.__version__), sorted(grid)])
     return {name: text if len(text) <= 24 else f"#{_digest([text])}" for name, text in texts.items()} | {"": scope}

@@ -21,8 +21,11 @@ def sweep(make=mean_finder, data=X, **options):
     return fu.sweep(make, data, **{"seeds": 2, "steps": 3, "batch_size": 8, "progress": False, **options})
 
 
-def resampled(config):
-    return X[config["seed"] :]
+def resampling(x):
+    return lambda config: x[config["seed"] :]
+
+
+resampled = resampling(X)
 
 
 @pytest.fixture(scope="module")
@@ -78,16 +81,21 @@ def dropping(p):
         ({}, {"data": X[1:], "fingerprint": False}, "`data`"),
         ({}, {"data": resampled}, "`data`"),
         ({"held_out": X}, {"held_out": X + 1}, "the values of `held_out`"),
+        ({"data": resampling(X)}, {"data": resampling(X + 1)}, "the code or value of x in the inputs"),
         ({}, {"steps": 4}, "`steps`: 3 against 4"),
         ({"data": resampled}, {"data": resampled, "batch_size": 4}, "`batch_size`"),
         ({}, {"stop": fu.plateau("loss", "min", tol=0)}, "`stop`"),
         ({}, {"params": {"mean": X[0]}}, "the starting `params`"),
         ({}, {"make": lambda: mean_finder(0.2)}, "`algorithm`"),
-        ({"make": lambda: weighted(1)}, {"make": lambda: weighted(4)}, "the algorithm's beta: '1' against '4'"),
+        ({"make": lambda: weighted(1)}, {"make": lambda: weighted(4)}, "the code or value of beta: '1' against '4'"),
         ({"make": lambda: configured({"beta": 1})}, {"make": lambda: configured({"beta": 4})}, r".*config\['beta'\]"),
-        ({"make": lambda: scheduled(lambda t: 0.1)}, {"make": lambda: scheduled(lambda t: 0.2)}, "the algorithm's "),
-        ({"make": lambda: gaussian(torch.tanh)}, {"make": lambda: gaussian(fu.nn.silu)}, "the algorithm's "),
-        ({"make": lambda: dropping(0.1)}, {"make": lambda: dropping(0.9)}, "the algorithm's "),
+        (
+            {"make": lambda: scheduled(lambda t: 0.1)},
+            {"make": lambda: scheduled(lambda t: 0.2)},
+            "the code or value of ",
+        ),
+        ({"make": lambda: gaussian(torch.tanh)}, {"make": lambda: gaussian(fu.nn.silu)}, "the code or value of "),
+        ({"make": lambda: dropping(0.1)}, {"make": lambda: dropping(0.9)}, "the code or value of "),
     ],
 )
 def test_unlike_runs_are_not_pooled(first, second, fact, tmp_path):

@@ -255,6 +255,13 @@ def test_a_tally_that_the_step_does_not_read_is_allowed(tmp_path):
         assert len(sweep(lambda: counting(lambda calls: 0.0), steps=steps, chunk=1, checkpoint=tmp_path)) == 2
 
 
+def test_a_loss_may_read_the_data_attribute_of_a_tensor():
+    def make(lr):
+        return fu.descend(lambda w, key, x: ((x.data - w).square().mean(), {}), lambda *_: X[0, 0], fu.optim.sgd(lr))
+
+    assert sweep(make, grid={"lr": [0.5]})[0].params == pytest.approx(X.mean())
+
+
 def test_a_cache_that_the_first_step_fills_is_no_impurity():
     def make(lr):
         cache = {}
