@@ -13,7 +13,7 @@ from fnunsup._numerics import centered_blocks, lower_median, row_blocks, running
 
 _REACH = 8  # the most standard units that a nearly constant feature spans
 _RESTING = 0.9  # the share of its values that such a feature has at one end of its range
-_FEWEST_PIXELS, _MOST_LEVELS = 16, 256
+_FEWEST_PIXELS, _MOST_LEVELS = 16, 512
 
 
 class Units(NamedTuple):
@@ -37,7 +37,7 @@ def fit(x: Tensor) -> Units:
         (block == ends).sum([axis + 1 for axis in axes], keepdim=True)[:, 0] for block in row_blocks(x)
     )
     own_range = torch.where(at_ends.amax(0) >= _RESTING * count, high - low, 0)
-    least_scale = own_range.maximum(_range_of_pixels(low, high, graded=at_ends.sum(0) < count)) / _REACH
+    least_scale = own_range.maximum(_range_of_pixels(low, mean, high, graded=at_ends.sum(0) < count)) / _REACH
     return Units(mean, (squares / count).sqrt().maximum(least_scale), low, high)
 
 
@@ -51,15 +51,18 @@ def restored(units: Units, z: Tensor) -> Tensor:
     return z.double() * torch.where(units.low == units.high, 0, units.scale) + units.mean
 
 
-def _range_of_pixels(low: Tensor, high: Tensor, graded: Tensor) -> Tensor:
+def _range_of_pixels(low: Tensor, mean: Tensor, high: Tensor, graded: Tensor) -> Tensor:
     """The range that the features share if they are pixels, and else 0. In new rows a pixel may cover all of it.
 
     Most pixels have about the same ends and shades between them, which the flags of a table lack. The others
-    rest on one of those ends, and change by a shade at least, if at all.
+    rest on one of those ends, or just off it if they are dequantised, and change by half a shade at least, if at all.
     """
     black, white = lower_median(low, 0), lower_median(high, 0)
     span = white - black
     typical = (graded & ((low - black).abs().maximum((high - white).abs()) <= span / 8)).sum()
     is_image = (typical >= _FEWEST_PIXELS) & (2 * typical > len(low))
     in_shades = (low == high) | ((high - low) * _MOST_LEVELS >= span)
-    return torch.where(is_image & ((low == black) | (high == white)) & in_shades, span, 0)
+    rests = (low == black) | (high == white)
+    dequantized = 2 * rests.sum() <= len(low)
+    rests |= dequantized & ((mean - black).abs().minimum((mean - white).abs()) <= span / 32)
+    return torch.where(is_image & rests & in_shades, span, 0)

@@ -107,6 +107,12 @@ def test_nearly_constant_pixels_are_not_magnified_even_in_new_rows(units):
     assert (diffusion.restore(params, z[-1:])[0, 0] == units(x)[0, 0]).all()  # a pixel that was constant
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_dequantised_pixels_are_not_magnified(sign):
+    x = sign * (255 * fu.data.digits().x + fu.random.uniform(KEY, (1797, 64))) / 256
+    assert diffusion.standardize(diffusion.init(diffusion.mlp(64, [4]), KEY, x[:500]), x).abs().max() < 12
+
+
 @pytest.mark.parametrize("others", [normal(0, 1000, 30), (normal(0, 1000, 30) > 0).float(), fu.data.digits().x[:1000]])
 def test_columns_in_small_units_keep_their_own(others):
     noise = normal(1, 1000)
