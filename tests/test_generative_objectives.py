@@ -154,3 +154,19 @@ def test_true_samples_are_within_three_sigmas_as_often_as_the_chi_square_says():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("rows", [8, 12, 48, 96])
+def test_a_penalty_refuses_minibatch_deviation_among_rows_a_stride_apart(rows):
+    def critic(x):
+        return x.sum(1) + x.view(4, -1, 3).std(0).mean(1).repeat(4)
+
+    with pytest.raises(ValueError, match="couples the rows"):
+        r1_penalty(critic, fu.random.normal(fu.random.key(0), (rows, 3)))
+
+
+def test_a_penalty_takes_a_critic_whose_rows_meet_only_in_rounding():
+    x = fu.random.normal(fu.random.key(0), (64, 4))
+    for rows in x, x.flip(0), x.roll(1, 0):
+        penalty = r1_penalty(lambda x: (x - x.max()).exp().sum(1).log() + x.max(), rows)
+        torch.testing.assert_close(penalty, rows.softmax(1).square().sum(1) / 2, atol=1e-4, rtol=0)

@@ -8,17 +8,21 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._numerics import epsilon
 
+_GOLDEN = (5**0.5 - 1) / 2
 _refusal: ContextVar[str | None] = ContextVar("refusal", default=None)
 
 
 def check_slopes(name: str, result: Tensor, pull_back: Callable[[Tensor], Sequence[Tensor]]) -> None:
-    """The `result` of every third row must send no gradient to the inputs of the others."""
+    """The `result` of half of the rows must send no gradient to the inputs of the others, beyond rounding."""
     if not _checks.readable():
         return
-    chosen = torch.arange(len(result), device=result.device) % 3 == 0
+    # With no period, since minibatch deviation couples only rows that are a fixed stride apart.
+    chosen = torch.arange(len(result), dtype=torch.float64, device=result.device).square() * _GOLDEN % 1 < 0.5
     (slopes,) = pull_back(chosen.to(result.dtype).view(-1, *[1] * (result.ndim - 1)).expand_as(result))
-    if _checks.anywhere((slopes.detach().abs() > 0).reshape(len(chosen), -1).any(1) & ~chosen):
+    sizes = slopes.detach().abs().reshape(len(chosen), -1).amax(1)
+    if _checks.anywhere((sizes > min(1e-3, 1e3 * epsilon(slopes)) * sizes.max()) & ~chosen):
         raise ValueError(
             f"`{name}` couples the rows of a batch, as batch norm does in training, so a row has no slope of its own; "
             "run it in inference mode, or give it layer norm"
