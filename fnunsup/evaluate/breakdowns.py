@@ -117,7 +117,7 @@ def sensitive_probe(
     probe_key, *shuffle_keys = random.split(key, 1 + _checks.count("permutations", permutations))
     (x, known), (test_x, hidden) = _labelled.unpacked(train, "train"), _labelled.unpacked(test, "test")
     test_x = as_array(_columns.aligned(test_x, _columns.names_of(x), "test", "train"), "test").detach()
-    x = as_array(x, "train").detach()
+    x = with_columns(as_array(x, "train").detach(), _columns.names_of(x))
     known, hidden = by_name(known, "attribute"), by_name(hidden, "attribute")
     if known.keys() != hidden.keys():
         raise ValueError(f"`train` has the attributes {list(known)}, but `test` has {list(hidden)}; give both the same")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random, stats
+from fnunsup.data.arrays import with_columns
 from fnunsup.data.columns import encode
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import Pair
@@ -69,7 +70,8 @@ def label_curve(
 
     def scores(count: int, rows_key: Key, probe_key: Key) -> tuple[float, float]:
         chosen = slice(None) if count == len(rows.x) else stratified_rows(rows_key, rows.codes, count).cpu().numpy()
-        result = probe(probe_key, (rows.x[chosen], _labelled.decoded(rows.codes[chosen], classes)), test)
+        drawn = with_columns(rows.x[chosen], rows.columns), _labelled.decoded(rows.codes[chosen], classes)
+        result = probe(probe_key, drawn, test)
         return result.accuracy, result.balanced_accuracy
 
     table = []

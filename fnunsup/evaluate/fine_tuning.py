@@ -12,6 +12,7 @@ from fnunsup import _checks, _columns, nn, optim, random
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.models import classifier
+from fnunsup.models._encoders import encoder_params
 from fnunsup.random import Key
 from fnunsup.train.api import fit
 from fnunsup.train.run import Run
@@ -64,17 +65,20 @@ def fine_tune(
     """Train `encoder` and a linear head on `train`, and score them on `test`, each a pair (inputs, labels).
 
     Args:
-        params: The encoder's pretrained params. Without them it trains from scratch.
+        params: The encoder's pretrained params, or a method's whole params, which also match a DataFrame's columns to
+            those of the pretraining. Without them it trains from scratch.
         divide_by: That of its pretraining, such as 255 for uint8 images.
         validation: The rows on which the best of ten readings is chosen, by accuracy with the class weights. By
             default they are a stratified fifth of `train`, which is then not trained on. If consecutive rows are
-            related, they are the last of each class, and a second run takes the chosen number of steps on all rows.
+            related, they are runs of each class, and a second run takes the chosen number of steps on all rows.
         class_weights: "balanced", or a weight for each label.
         optimizer: By default Adam at 1e-3. The options that follow are those of `classifier.algorithm` and `fit`.
     """
     every = max(1, _checks.count("steps", steps) // 10)
     _checks.count("batch_size", batch_size)
-    rows, classes = _labelled.training(train)
+    inputs, labels = _labelled.unpacked(train, "train")
+    rows, classes = _labelled.training((_columns.aligned(inputs, _columns.names_of(params), "train"), labels))
+    rows = rows._replace(columns=rows.columns or _columns.names_of(params))
     fold_key, init_key, fit_key = random.split(key, 3).to(rows.x.device)
     tested = _labelled.held_out(test, "test", rows, classes)
     data, held_out, related = (rows.x, rows.codes), None, False
@@ -84,7 +88,8 @@ def fine_tune(
         data, held_out = ((rows.x[side], rows.codes[side]) for side in fold)
         related = order.reach > 0
 
-    params = encoder.init(random.fold_in(init_key, 0)) if params is None else params
+    encoder_key = random.fold_in(init_key, 0)
+    params = encoder.init(encoder_key) if params is None else encoder_params(encoder, encoder_key, params)
     code = encoder.apply(params, rows.x[:2] if divide_by == 1 else rows.x[:2] / divide_by)
     head = nn.sequential(
         lambda code: code.reshape(len(code), -1), nn.linear(code[0].numel(), len(classes), dtype=code.dtype)

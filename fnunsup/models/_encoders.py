@@ -78,3 +78,8 @@ def encode(model: Networks, params: Tree, x: Any) -> Tensor:
     return blockwise(
         lambda x: model.encoder.apply(params.encoder, scaled(model, x)), as_array(x, "x"), rows=ROWS_AT_ONCE
     )
+
+
+def encoder_params(encoder: nn.Net, key: Key, params: Tree) -> Tree:
+    """Those of `encoder`, from its own or from the whole params of a method."""
+    return params.encoder if hasattr(params, "encoder") and not hasattr(encoder.init(key), "encoder") else params

@@ -17,7 +17,7 @@ from fnunsup.data import as_tensors
 from fnunsup.data._features import in_fitted_order
 from fnunsup.data.arrays import as_array
 from fnunsup.data.augment import Augmentation
-from fnunsup.models._encoders import ROWS_AT_ONCE, check_model, checked_encoder, on_features
+from fnunsup.models._encoders import ROWS_AT_ONCE, check_model, checked_encoder, encoder_params, on_features
 from fnunsup.models._inputs import (
     augmented,
     blockwise,
@@ -67,8 +67,7 @@ def init(model: Model, key: Key, encoder: Tree = None) -> Params:
     `encoder` may be a method's whole params. The result then keeps their column names.
     """
     names = _columns.names_of(encoder)
-    if hasattr(encoder, "encoder") and not hasattr(model.encoder.init(key), "encoder"):
-        encoder = encoder.encoder
+    encoder = encoder_params(model.encoder, key, encoder)
     key = on_device_of(key, encoder) if encoder is not None and tree.leaves(encoder) else key
     encoder_key, head_key = random.split(key)
     encoder = model.encoder.init(encoder_key) if encoder is None else encoder
