@@ -104,7 +104,7 @@ def _runs(order: Order, i: int) -> Fold:
 def _sorted_columns(x: Tensor, codes: Tensor, rows: Tensor) -> Tensor:
     """The mask of those that only rise or only fall along each class. Sorting by one relates no rows."""
     pairs = rows.unfold(0, 2, max(1, len(rows) // _PAIRS))
-    earlier, later = x[pairs[codes[pairs[:, 0]] == codes[pairs[:, 1]]].T]
+    earlier, later = x[pairs[codes[pairs[:, 0]] == codes[pairs[:, 1]]].T].double()
     return (earlier < later).any(0) != (earlier > later).any(0)
 
 

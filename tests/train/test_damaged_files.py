@@ -36,7 +36,7 @@ CONTENTS = {
     "a run without fields": tree({"dict": []}, "run"),
     "endless runs": tree({"range": [0, 10**12, 1]}, "runs"),
     "deep JSON": tree("@").replace('"@"', "[" * 100_000 + "]" * 100_000),
-    "deep tuples": tree("@").replace('"@"', '{"tuple":[' * 450 + "]}" * 450),
+    "deep tuples": tree("@").replace('"@"', '{"tuple":[' * 900 + "]}" * 900),  # Inductor raises the limit
     "a number of many digits": tree("@").replace('"@"', "9" * 100_000),
     "unknown entry": tree({"pickle": "x"}),
     "missing tensor": tree({"tensor": "y"}),
