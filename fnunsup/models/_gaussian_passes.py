@@ -22,8 +22,8 @@ class Moments(NamedTuple):
     second: Tensor
 
     def moved(self, by: Tensor) -> "Moments":
-        """About the anchors a + `by`."""
-        counts, first, second = self
+        """About the anchors a + `by`. Those may be far nearer to the rows, and then the terms cancel."""
+        counts, first, second = self.guarded()
         new = first - counts[:, None] * by
         return Moments(counts, new, second - outer(by, first, second) - outer(new, by, second))
 
@@ -117,7 +117,7 @@ class Expanded:
             sums, second = products[:, 0], products[:, 1:, 1:]
         else:
             second = sums[:, size:]
-        return Moments(sums[:, 0], sums[:, 1:size], second).guarded().moved(self.offsets)
+        return Moments(sums[:, 0], sums[:, 1:size], second).moved(self.offsets)
 
 
 def passes(gaussian: Gaussian, x: Tensor, expand: bool) -> Centered | Expanded:

@@ -276,6 +276,15 @@ def test_a_component_with_no_rows_stays_finite(expand):
     assert_close(run.params.means[0], X.mean(0))
 
 
+@pytest.mark.parametrize("kind", ["full", "diagonal"])
+@pytest.mark.parametrize("far", [1e3, 1e6])
+def test_stepwise_em_outlasts_a_component_on_one_outlier(kind, far):
+    x = torch.cat([normal(0, 300, 3), 6 + normal(1, 299, 3), torch.full((1, 3), far)]).double()
+    method = gmm.algorithm(4, covariance=kind, rate=0.3)
+    runs = fu.sweep(lambda: method, x, seeds=8, steps=30, batch_size=50, progress=False)
+    assert {run.status for run in runs} == {"finished"}
+
+
 def test_stepwise_em_reaches_the_batch_estimate():
     x = 1e4 + blobs(400, k=2, spread=6.0)[0]
     wanted = gmm.fit(KEY, x, 2, restarts=2)
