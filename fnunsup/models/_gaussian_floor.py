@@ -29,7 +29,7 @@ def variance_floor(x: Tensor, kind: str, scales: Scales, ridge: Scalar | None) -
     if ridge is not None:
         return ridge * scales.local
     x, matrices = x.detach(), kind in ("full", "tied")
-    blocks = x.split(max(1, (1 << 20) // len(x)), 1)
+    blocks = x.split(max(1, (1 << 17) // len(x)), 1)
     levels, densest, largest = concatenated(map(_survey, blocks), x.shape[1])
     local = torch.where(scales.constant, scales.local, scales.local.minimum(densest))
     rounding = (ROUNDING * largest).square().clamp(min=torch.finfo(torch.float64).tiny).minimum(RIDGE * local)
@@ -42,13 +42,13 @@ def variance_floor(x: Tensor, kind: str, scales: Scales, ridge: Scalar | None) -
 
 def _survey(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each column's number of distinct values, the variance of a Gaussian as dense as they get, and their size."""
-    values = _sorted(columns.T.double().contiguous())
-    largest = values[:, [0, -1]].abs().amax(1)
-    repeats = values.diff() <= ROUNDING * values[:, 1:].abs()
+    values = _sorted((columns if columns.dtype == torch.float32 else columns.double()).T.contiguous())
+    largest = values[:, [0, -1]].double().abs().amax(1)
+    repeats = values.diff() <= values[:, 1:].abs().mul_(ROUNDING)
     levels = len(columns) - repeats.sum(1)
-    distinct = _sorted(torch.cat([values[:, :1], values[:, 1:].masked_fill(repeats, torch.inf)], 1))
-    padded = torch.nn.functional.pad(distinct, (0, _SPAN), value=torch.inf)
-    narrowest = (padded[:, _SPAN:] - distinct).nan_to_num(torch.inf, torch.inf).amin(1)
+    values[:, 1:].masked_fill_(repeats, torch.inf)
+    distinct = torch.nn.functional.pad(_sorted(values), (0, _SPAN), value=torch.inf).double()
+    narrowest = (distinct[:, _SPAN:] - distinct[:, :-_SPAN]).nan_to_num_(torch.inf, torch.inf).amin(1)
     return levels, (narrowest * levels / _SPAN).square() / (2 * math.pi), largest
 
 
