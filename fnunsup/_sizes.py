@@ -16,6 +16,11 @@ def check_room(numbers: float, device: torch.device, what: str, remedy: str) -> 
         raise MemoryError(f"{what} needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free; {remedy}")
 
 
+def check_draw(n: int, numbers: float, device: torch.device) -> None:
+    """Each of `n` random rows takes at least this many float64 `numbers`."""
+    check_room(n * numbers, device, f"a draw of {n:,} rows", "lower `n`")
+
+
 def free_bytes(device: torch.device, ranks: int = 1) -> float:
     """What each of `ranks` processes can still allocate, under the limits of its machine, its job and its own."""
     if device.type == "cuda":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import random
+from fnunsup import _checks, random
 from fnunsup.random import Key
 
 ASCENT_STEPS = 30
@@ -36,6 +36,8 @@ def search(key: Key, field: MeanField, count: int) -> Modes:
     scattered = random.bernoulli(state_key, random.uniform(density_key, (count, 1)), shape)
     single = random.permutation(order_key, field.units)[:count, None] == places
     modes = _distinct(*field.ascend(torch.cat([scattered, single, ~single]).double()), 2 * count)
+    if _checks.anywhere(~modes.bounds[0].isfinite()):
+        raise ValueError("`params` must be finite for annealing; if they come from a run, see whether it diverged")
     for parent_key, cross_key, flip_key in rounds:
         odds = (0.5 * modes.bounds).softmax(0).cumsum(0)
         parents = modes.means[picked(odds, random.uniform(parent_key, (2, count), dtype=torch.float64))]

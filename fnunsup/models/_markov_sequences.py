@@ -47,8 +47,8 @@ class Line(NamedTuple):
 
 def pack(x: Any) -> Packed:
     """One sequence, or several of any lengths, as data for `fu.fit` and `fu.sweep`. It keeps column names."""
-    packed = as_line(x).packed
-    return _columns.named(packed, _columns.names_of(x[0] if type(x) in (list, tuple) else x))
+    packed, parts = as_line(x).packed, x if type(x) in (list, tuple) else [x]
+    return _columns.named(packed, next(filter(None, map(_columns.names_of, parts)), None))
 
 
 def as_line(x: Any, name: str = "x", *, finite: bool = True) -> Line:

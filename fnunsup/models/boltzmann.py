@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, optim, random, tree
+from fnunsup._sizes import check_draw
 from fnunsup.data import as_matrix
 from fnunsup.models import _binary_states
 from fnunsup.models import _boltzmann_annealing as annealing
@@ -68,7 +69,8 @@ def transform(params: Params, x: Any) -> Float[Tensor, "rows hidden"]:
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
     """`n` exact and independent draws of the visible units."""
-    return _binary_states.drawn(key, _table(_checked(params)).logsumexp(1), _checks.count("n", n)).double()
+    check_draw(n := _checks.count("n", n), len(params.visible_bias), params.weights.device)
+    return _binary_states.drawn(key, _table(_checked(params)).logsumexp(1), n).double()
 
 
 def gibbs(params: Params, key: Key, states: Any, steps: int = 1) -> Tensor:

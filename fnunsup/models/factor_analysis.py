@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, random, tree
 from fnunsup._numerics import float_dtype
-from fnunsup._sizes import check_room
+from fnunsup._sizes import check_draw, check_room
 from fnunsup.models._axes import restore, signs
 from fnunsup.models._factor_algorithm import FLOOR, algorithm, as_data, infer, known_moments, masked, values_of
 from fnunsup.models._factor_em import Params, Posterior
@@ -95,6 +95,7 @@ def impute(params: Params, x: Any) -> Tensor:
 def sample(params: Params, key: Key, n: int) -> Tensor:
     """`n` rows from the model."""
     key, n, (features, k) = on_device_of(key, params), _checks.count("n", n, 0), params.loadings.shape
+    check_draw(n, k + 2 * features, key.device)
     factors, noise = random.normal(key, (n, k + features), dtype=params.mean.dtype).split([k, features], 1)
     return params.mean + factors @ params.loadings.T + noise * params.noise_variances.sqrt()
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, random
 from fnunsup._numerics import float_dtype
+from fnunsup._sizes import check_draw
 from fnunsup.data import as_matrix
 from fnunsup.models import _gaussians
 from fnunsup.models._gaussian_collapse import owed_to_floor, widened
@@ -72,8 +73,9 @@ def assign(params: Params, x: Any) -> Tensor:
 def sample(params: Params, key: Key, n: int) -> Tensor:
     """`n` rows from the mixture."""
     weights, gaussian = _valid(params)
+    check_draw(n := _checks.count("n", n, 0), 2 * gaussian.means.shape[1], weights.device)
     component_key, noise_key = random.split(on_device_of(key, weights))
-    components = random.categorical(component_key, weights.log(), _checks.count("n", n, 0))
+    components = random.categorical(component_key, weights.log(), n)
     return _gaussians.draw(gaussian, noise_key, components)
 
 

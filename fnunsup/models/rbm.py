@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, optim, random, tree
 from fnunsup._numerics import Scalar, concatenated, float_dtype, widen
-from fnunsup._sizes import check_room
+from fnunsup._sizes import check_draw, check_room
 from fnunsup.data import as_matrix, standardize
 from fnunsup.models import _binary_states
 from fnunsup.models import _boltzmann_annealing as annealing
@@ -83,6 +83,7 @@ def log_prob(params: Machine, x: Any, *, log_z: Scalar | None = None) -> Tensor:
 def sample(params: Machine, key: Key, n: int, *, steps: int = 1000) -> Tensor:
     """`n` independent draws: exact up to `MAX_EXACT_UNITS`, and beyond it from chains annealed for `steps`."""
     n, steps = _checks.count("n", n), _checks.count("steps", steps)
+    check_draw(n, len(params.visible_bias), params.weights.device)
     state_key, visible_key = random.split(on_device_of(key, params))
     if units.enumerated_units(params) <= MAX_EXACT_UNITS:
         states, hidden = _binary_states.drawn(state_key, units.table(params), n), units.enumerates_hidden(params)

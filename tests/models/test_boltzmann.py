@@ -141,6 +141,15 @@ def test_the_path_of_large_machines(params, monkeypatch):
     assert_close(rbm.sample(params, KEY, 1000, steps=100).mean(0), wanted.mean(0), 0, 0.15 * float(wanted.std(0).max()))
 
 
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_ais_refuses_params_that_are_not_finite(value):
+    biases = torch.tensor([value, 0, 0])
+    general = boltzmann.Params(torch.zeros(4, 4), biases, torch.zeros(1))
+    for model, params in (rbm, binary(3, 2, 1.0)._replace(visible_bias=biases)), (boltzmann, general):
+        with pytest.raises(ValueError, match="`params` must be finite"):
+            model.ais(params, KEY)
+
+
 def test_ais_warns_when_it_falls_short():
     with pytest.warns(ConvergenceWarning, match="raise `max_steps`"):
         rbm.ais(binary(30, 10, 2.0), KEY, max_steps=6)

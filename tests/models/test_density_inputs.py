@@ -148,3 +148,10 @@ def test_a_table_with_gaps_keeps_its_columns_in_the_loop():
     assert_equal(run.evals, train(data, held_out=data).evals)
     assert_equal(train(shuffled, params=run.params).params, train(data, params=run.params).params)
     assert_equal(factor_analysis.impute(run.params, shuffled), factor_analysis.impute(run.params, gappy))
+
+
+def test_packed_sequences_keep_the_names_of_any_table_among_them():
+    table = pd.DataFrame(normal(0, 30, 2).numpy(), columns=["a", "b"])
+    params, swapped = hmm.fit(KEY, table, 1, restarts=1), table[["b", "a"]]
+    with pytest.raises(ValueError, match="packed from the columns of `params`"):
+        hmm.log_prob(params, hmm.pack([swapped.to_numpy(), swapped]))

@@ -8,7 +8,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup import evaluate
-from fnunsup.models import _markov_scan, factor_analysis, gmm, hmm, kmeans, likelihood, markov, nmf, rbm
+from fnunsup.models import _markov_scan, boltzmann, factor_analysis, gmm, hmm, kmeans, likelihood, markov, nmf, rbm
 from tests.helpers import assert_close, normal
 from tests.memory import largest_tensor
 
@@ -43,6 +43,13 @@ def test_matrices_of_twenty_thousand_features(call, kind, monkeypatch):
         call(x, kind)
     if kind == "full":
         assert largest_tensor(lambda: call(x, "diagonal"))[1] < 20_000**2 / 10
+
+
+@pytest.mark.parametrize("model", [gmm, factor_analysis, rbm, boltzmann])
+def test_a_draw_too_large_for_memory(model):
+    params = model.fit(KEY, (normal(0, 50, 4) > 0).double(), 1, steps=2)
+    with pytest.raises(MemoryError, match="lower `n`"):
+        model.sample(params, KEY, 10**13)
 
 
 def test_fewer_rows_than_features_determine_no_matrix():
