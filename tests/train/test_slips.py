@@ -413,3 +413,23 @@ def test_static_values_may_be_nan_or_hold_tensors(tmp_path):
     for own in runs, fu.load(tmp_path / "runs"):
         assert own.summary("loss").runs.tolist() == [2] * 4
         assert [len(own.select(extra=value)) for value in values] == [2] * 4
+
+
+@pytest.fixture
+def job_of_one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_a_collective_under_vmap_or_grad_is_refused(job_of_one_rank):
+    def loss(w, key, x):
+        losses = (x - w).square().sum(1)
+        torch.distributed.all_reduce(losses)
+        return losses, {}
+
+    for name in "fit", "sweep":
+        with pytest.raises(ValueError, match=r"torch\.distributed\.all_reduce under vmap or grad.*distribute="):
+            CALLS[name](descent(loss, lambda key: torch.zeros(())))
+    assert fit(mean_finder()).status == "finished"
