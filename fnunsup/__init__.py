@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from fnunsup import data, nn, objectives, optim, random, stats, tree
 from fnunsup.train.api import fit, sweep
+from fnunsup.train.backends.hints import PerformanceWarning
 from fnunsup.train.composition import alternate, map_params, repeat
 from fnunsup.train.descent import descend, mean_gradient
+from fnunsup.train.distributed.ranks import RankError, rank
+from fnunsup.train.engine.step import unroll
 from fnunsup.train.expectation import em
-from fnunsup.train.hints import PerformanceWarning
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.ranks import RankError, rank
-from fnunsup.train.run import Run
-from fnunsup.train.runs import Runs
-from fnunsup.train.step import unroll
+from fnunsup.train.results.run import Run
+from fnunsup.train.results.runs import Runs
 from fnunsup.train.stopping import plateau
 from fnunsup.train.storage.saving import load, save
 from fnunsup.version import __version__

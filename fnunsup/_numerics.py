@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 import torch
@@ -74,10 +74,14 @@ def lower_median(x: Tensor, axis: int) -> Tensor:
     return x.sort(axis).values.narrow(axis, (x.shape[axis] - 1) // 2, 1)
 
 
+def row_slices(rows: int, size: int) -> list[slice]:
+    """Consecutive blocks of `size` rows, of which the last may be short."""
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
 def row_blocks(x: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
     """Consecutive rows of `x` as views of bounded size, for passes that must not copy all of it."""
-    size = max(1, elements // max(1, x[0].numel()))
-    return (x[start : start + size] for start in range(0, len(x), size))
+    return (x[rows] for rows in row_slices(len(x), max(1, elements // max(1, x[0].numel()))))
 
 
 def running_sum(terms: Iterable[Tensor]) -> Tensor:
@@ -105,6 +109,12 @@ def concatenated(blocks: Iterable[Tree], length: int, axis: int = 0) -> Tree:
         start += parts[0].shape[axis]
     assert start == length
     return rebuild(wholes)
+
+
+def map_rows(fn: Callable[[Tree], Tree], x: Tree, size: int) -> Tree:
+    """`fn(x)`, for a function that treats each row alone, from blocks of `size` rows."""
+    rows = tree.rows(x)
+    return concatenated((fn(tree.take(x, block)) for block in row_slices(rows, max(1, size))), rows)
 
 
 def centered_blocks(x: Tensor, mean: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:

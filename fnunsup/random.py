@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from fnunsup import _checks, _shards
+from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar
 
 Key: TypeAlias = Tensor
@@ -67,7 +67,7 @@ def bits(key: Key, shape: Shape = ()) -> Tensor:
     """64 random bits for each element, as int64."""
     sizes = [_checks.count("shape", n, minimum=0) for n in (shape if isinstance(shape, Sequence) else [shape])]
     # XOR, not addition: Inductor miscompiles a product that is linear in `arange` and overflows.
-    return _splitmix(checked(key) ^ _shards.positions(sizes, key.device))
+    return _splitmix(checked(key) ^ _collectives.draw_positions(sizes, key.device))
 
 
 def uniform(

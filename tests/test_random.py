@@ -10,7 +10,7 @@ from torch.func import grad, vmap
 
 import fnunsup as fu
 from fnunsup import random, tree
-from fnunsup.train import compilation
+from fnunsup.train.backends import compilation
 from tests.helpers import assert_equal, mean_finder
 
 KEY = random.key(0)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fnunsup.stats.tables import markdown_text, to_markdown
-from fnunsup.train.run import Run
+from fnunsup.train.results.run import Run
 
 _CLASSIFIER = ("params", "model", "run")  # what a probe's result carries beside its scores and predictions
 

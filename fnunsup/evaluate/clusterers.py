@@ -10,7 +10,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup.models import gmm, kmeans
 from fnunsup.models._kmeans_moves import SEARCH_STOP
-from fnunsup.models._restarts import sweep_that_fits
+from fnunsup.models._shared.restarts import sweep_that_fits
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.stopping import Plateau, plateau

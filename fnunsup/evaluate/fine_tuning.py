@@ -15,7 +15,7 @@ from fnunsup.models import classifier
 from fnunsup.models._encoders import encoder_params
 from fnunsup.random import Key
 from fnunsup.train.api import fit
-from fnunsup.train.run import Run
+from fnunsup.train.results.run import Run
 from fnunsup.tree import Tree
 
 

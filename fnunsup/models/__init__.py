@@ -43,7 +43,7 @@ from fnunsup.models import (
     vae,
     vicreg,
 )
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models._shared.restarts import ConvergenceWarning
 
 __all__ = [
     "ConvergenceWarning",

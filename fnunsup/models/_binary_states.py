@@ -6,7 +6,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import row_blocks
 from fnunsup.random import Key
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
 
 
 def every(units: int, like: Tensor) -> Tensor:

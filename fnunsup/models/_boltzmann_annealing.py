@@ -17,7 +17,7 @@ from fnunsup import _checks, random
 from fnunsup._numerics import sum_by
 from fnunsup.models import _binary_states
 from fnunsup.models._boltzmann_modes import MeanField, Modes, picked, search
-from fnunsup.models._restarts import warn_caller
+from fnunsup.models._shared.restarts import warn_caller
 from fnunsup.random import Key
 
 CHAINS = 512

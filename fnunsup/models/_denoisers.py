@@ -14,7 +14,7 @@ from fnunsup.models import _conditioning, _mirrors, _standard_units, noise_sched
 from fnunsup.models._standard_units import Units
 from fnunsup.objectives.denoising import TARGETS
 from fnunsup.random import Key
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.tree import Tree, summarized
 
 COSINE = noise_schedules.cosine()

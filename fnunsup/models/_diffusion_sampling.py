@@ -12,7 +12,7 @@ from fnunsup.models import _conditioning, _denoisers, _standard_units, samplers
 from fnunsup.models._denoisers import Model, Params
 from fnunsup.models._inputs import blockwise
 from fnunsup.random import Key
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
 
 _SAMPLERS: dict[str, Any] = {"dpm_solver": samplers.dpm_solver, "ddim": samplers.ddim, "ddpm": samplers.ddpm}
 _FLOW_SAMPLERS: dict[str, Any] = {"midpoint": samplers.midpoint, "euler": samplers.euler}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fnunsup.data import as_matrix
-from fnunsup.models._axes import fix_signs
+from fnunsup.models._shared.axes import fix_signs
 
 
 def oriented(y: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from fnunsup.models._inputs import (
 )
 from fnunsup.nn.net import Layer
 from fnunsup.random import Key
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.tree import Tree, summarized
 
 _LEAKY = nn.leaky_relu(0.2)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from fnunsup.models._restarts import all_restarts, warn_caller, warn_unless_converged
+from fnunsup.models._shared.restarts import all_restarts, warn_caller, warn_unless_converged
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm
-from fnunsup.train.runs import Run
+from fnunsup.train.results.runs import Run
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import safe_sqrt
 from fnunsup._operators import per_run
-from fnunsup.models._axes import fix_signs
+from fnunsup.models._shared.axes import fix_signs
 
 _DENSE_ROWS = 500
 _NULL = 1e-12  # of the largest eigenvalue

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _describe, _shards, random, tree
+from fnunsup import _checks, _collectives, _describe, random, tree
 from fnunsup._numerics import Scalar
 from fnunsup._sizes import check_room
 from fnunsup.models import _gaussians, _hmm_emissions
@@ -90,7 +90,7 @@ def algorithm(
     def em_in(frame: Any, arithmetic: Arithmetic) -> Algorithm:
         def e_step(params: Params, key: Key, data: Any) -> tuple[Any, Info]:
             if isinstance(data, Packed):
-                _shards.refuse("packed sequences, which a slice would cut,")
+                _collectives.refuse("packed sequences, which a slice would cut,")
             chain, pieces = _forward(params, family, data, arithmetic)
             firsts = chain.layout.first.flatten().double().split([len(x) for x in pieces])
             parts, moves = chain.smooth(
@@ -135,7 +135,7 @@ def algorithm(
         frame, carry, scaled, *watched = state.carry
         method = em_in(frame, SCALED if len(scaled) else LOG)
         (params, carry), info = method.step(key, State(state.params, carry), batch)
-        watched = [_shards.summed(info["log_likelihood"]) for _ in watched]
+        watched = [_collectives.psum(info["log_likelihood"]) for _ in watched]
         return State(params, (frame, carry, scaled, *watched)), info
 
     def evaluate(params: Params, key: Key, data: Any) -> Info:

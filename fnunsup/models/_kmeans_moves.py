@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _shards
+from fnunsup import _checks, _collectives
 from fnunsup._numerics import sum_by
 from fnunsup.models._kmeans_seeding import new_centers
 from fnunsup.models._kmeans_tally import Tally, farthest, tally
@@ -34,11 +34,11 @@ def repaired(centers: Tensor, x: Tensor, own: Tally, empty: Tensor) -> tuple[Ten
 
 def _of_all_ranks(centers: Tensor, points: Tensor, donors: Tensor) -> tuple[Tensor, Tensor]:
     """The k farthest rows and their labels, of those that each rank has found in its slice."""
-    if not _shards.current():
+    if not _collectives.is_shared():
         return points, donors
     k = len(centers)
-    with _shards.resized(lambda rows: k):
-        points, donors = _shards.gathered(points), _shards.gathered(donors)
+    with _collectives.resized(lambda rows: k):
+        points, donors = _collectives.all_gather(points), _collectives.all_gather(donors)
     distances = torch.where(donors >= 0, (points - centers[donors.clamp(min=0)]).square().sum(1), -1)
     best = distances.argsort(stable=True, descending=True)[:k]
     return points[best], donors[best]

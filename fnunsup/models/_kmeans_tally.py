@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from fnunsup._numerics import sum_by
 from fnunsup._operators import over_runs
 from fnunsup.objectives import _nearest, nearest_center
-from fnunsup.train import cpu
+from fnunsup.train.backends import cpu
 
 
 class Tally(NamedTuple):

@@ -14,7 +14,7 @@ from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import column_order
 from fnunsup.data.rows import column_moments
-from fnunsup.train import cpu
+from fnunsup.train.backends import cpu
 
 _STRIP = 128  # columns of the covariance in one product
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _shards, nn, optim, random
+from fnunsup import _checks, _collectives, nn, optim, random
 from fnunsup._numerics import widen
 from fnunsup.data.augment import Augmentation
 from fnunsup.data.augment.combining import check
@@ -83,7 +83,10 @@ def grouped(batch: Tree) -> tuple[Tensor, Tensor | None]:
 def agreement(z1: Tensor, z2: Tensor) -> Info:
     """The cosine of each example's two codes, and the squared distance of its direction from the batch's mean."""
     first, second = unit_rows(widen(z1.detach())), unit_rows(widen(z2.detach()))
-    return {"similarity": (first * second).sum(1), "spread": (first - _shards.gathered(first).mean(0)).square().sum(1)}
+    return {
+        "similarity": (first * second).sum(1),
+        "spread": (first - _collectives.all_gather(first).mean(0)).square().sum(1),
+    }
 
 
 def descent(

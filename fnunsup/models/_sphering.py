@@ -9,8 +9,8 @@ from torch import Tensor
 from fnunsup import _checks, _columns
 from fnunsup._numerics import centered_blocks, epsilon, running_sum
 from fnunsup.models import pca
-from fnunsup.models._axes import project, restore
-from fnunsup.models._restarts import refuse_transforms
+from fnunsup.models._shared.axes import project, restore
+from fnunsup.models._shared.restarts import refuse_transforms
 from fnunsup.tree import summarized
 
 

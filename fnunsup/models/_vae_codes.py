@@ -19,7 +19,7 @@ from fnunsup.models._inputs import (
 from fnunsup.models._vae_loss import check_values, density, halves, repeated
 from fnunsup.models._vae_nets import Model, Params
 from fnunsup.random import Key
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
 
 
 class Usage(NamedTuple):

@@ -18,8 +18,8 @@ from fnunsup.models._inputs import (
 from fnunsup.models._vae_nets import Model, Params, has_unit_std
 from fnunsup.objectives.variational import Likelihood
 from fnunsup.random import Key
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Info
-from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 

@@ -19,11 +19,11 @@ from fnunsup.models import _binary_states
 from fnunsup.models import _boltzmann_annealing as annealing
 from fnunsup.models._boltzmann_annealing import Estimate
 from fnunsup.models._boltzmann_modes import ASCENT_STEPS, MeanField
-from fnunsup.models._restarts import best_restart
+from fnunsup.models._shared.restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 

@@ -27,8 +27,8 @@ from fnunsup.models._inputs import (
 from fnunsup.objectives.classification import check_labels, class_cross_entropy
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree, summarized
 
 Batch: TypeAlias = tuple[Tensor, Tensor]

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _columns, _shards, nn, optim, random, tree
+from fnunsup import _checks, _collectives, _columns, nn, optim, random, tree
 from fnunsup._numerics import Scalar, cast
 from fnunsup.data.arrays import as_array
 from fnunsup.data.augment import Augmentation
@@ -108,8 +108,8 @@ def algorithm(
         due = old["age"] >= interval
         frozen = tree.map(lambda new, kept: torch.where(due, new.detach(), kept), live, old["frozen"])
         log_q = _log_q(model, frozen[0], frozen[1], x)
-        share = (_shards.whole(len(x)) / old["rows"].double()).clamp(max=1)
-        frequencies = torch.lerp(old["frequencies"], _shards.gathered(log_q).double().exp().mean(0), share)
+        share = (_collectives.total_rows(len(x)) / old["rows"].double()).clamp(max=1)
+        frequencies = torch.lerp(old["frequencies"], _collectives.all_gather(log_q).double().exp().mean(0), share)
         params = params._replace(
             buffers={**old, "frozen": frozen, "age": torch.where(due, 0, old["age"]) + 1, "frequencies": frequencies}
         )

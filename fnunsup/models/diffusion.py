@@ -24,8 +24,8 @@ from fnunsup.models._diffusion_sampling import denoiser, restore, sample, standa
 from fnunsup.models._standard_units import Units
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info
-from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 __all__ = [

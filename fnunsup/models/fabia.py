@@ -21,11 +21,11 @@ from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_moments
 from fnunsup.models import _fabia_spike_slab as spike_slab
 from fnunsup.models._fabia_spike_slab import Posterior, Prior
-from fnunsup.models._restarts import all_restarts, warn_unless_converged
+from fnunsup.models._shared.restarts import all_restarts, warn_unless_converged
 from fnunsup.models.spectral_biclustering import Biclusters
 from fnunsup.random import Key
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 

@@ -13,13 +13,13 @@ from torch import Tensor
 from fnunsup import _checks, _columns, random, tree
 from fnunsup._numerics import float_dtype
 from fnunsup._sizes import check_draw, check_room
-from fnunsup.models._axes import restore, signs
 from fnunsup.models._factor_algorithm import FLOOR, algorithm, as_data, infer, known_moments, masked, values_of
 from fnunsup.models._factor_em import Params, Posterior
 from fnunsup.models._factor_rotation import procrustes_rotation, varimax_rotation
-from fnunsup.models._restarts import all_restarts, best_restart, warn_caller, warn_unless_converged
+from fnunsup.models._shared.axes import restore, signs
+from fnunsup.models._shared.restarts import all_restarts, best_restart, warn_caller, warn_unless_converged
 from fnunsup.random import Key
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
 

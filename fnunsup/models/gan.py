@@ -25,8 +25,8 @@ from fnunsup.objectives.adversarial import LOSSES
 from fnunsup.random import Key
 from fnunsup.train.composition import alternate, map_params, repeat
 from fnunsup.train.descent import descend
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 __all__ = ["Model", "Params", "algorithm", "cnn", "evaluate", "init", "mlp", "sample"]

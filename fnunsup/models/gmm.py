@@ -28,10 +28,10 @@ from fnunsup.models._gaussian_restarts import CollapseWarning, likeliest, warn_o
 from fnunsup.models._gaussian_start import measure
 from fnunsup.models._gmm_algorithm import Params, algorithm, checked, log_marginal, over_log_joint
 from fnunsup.models._gmm_priors import Prior, in_order
-from fnunsup.models._restarts import in_one_order
+from fnunsup.models._shared.restarts import in_one_order
 from fnunsup.random import Key
-from fnunsup.train.runs import Run
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
+from fnunsup.train.results.runs import Run
 
 __all__ = [
     "CollapseWarning",

@@ -28,10 +28,10 @@ from fnunsup.models._hmm_algorithm import Params, algorithm, check_size, checked
 from fnunsup.models._hmm_emissions import Categorical, Poisson
 from fnunsup.models._markov_scan import follow
 from fnunsup.models._markov_sequences import Packed, as_line, pack
-from fnunsup.models._restarts import in_one_order
+from fnunsup.models._shared.restarts import in_one_order
 from fnunsup.random import Key
-from fnunsup.train.runs import Run
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
+from fnunsup.train.results.runs import Run
 
 __all__ = [
     "Categorical",

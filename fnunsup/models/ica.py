@@ -17,8 +17,8 @@ from fnunsup.metrics.independence import negentropy
 from fnunsup.metrics.matching import align_components
 from fnunsup.models import _ica_updates as updates
 from fnunsup.models import _sphering
-from fnunsup.models._axes import signs
-from fnunsup.models._restarts import all_restarts, best_restart, warn_unless_converged
+from fnunsup.models._shared.axes import signs
+from fnunsup.models._shared.restarts import all_restarts, best_restart, warn_unless_converged
 from fnunsup.models._sphering import Params, inverse_transform, transform
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State

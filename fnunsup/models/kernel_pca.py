@@ -17,10 +17,10 @@ from fnunsup._numerics import Scalar, concatenated, epsilon, float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.models import _gram, _pca_summary
 from fnunsup.models import _kernel_pca_kernels as kernels
-from fnunsup.models._axes import signs
 from fnunsup.models._kernel_pca_kernels import RBF as RBF
 from fnunsup.models._kernel_pca_kernels import Kernel
 from fnunsup.models._kernel_pca_kernels import Polynomial as Polynomial
+from fnunsup.models._shared.axes import signs
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 

@@ -15,19 +15,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _columns, _describe, _shards, objectives, random
+from fnunsup import _checks, _collectives, _columns, _describe, objectives, random
 from fnunsup._numerics import float_dtype, row_blocks, running_sum, widen
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import as_array
 from fnunsup.models import _kmeans_moves as moves
 from fnunsup.models._kmeans_seeding import new_centers
 from fnunsup.models._kmeans_tally import tally
-from fnunsup.models._restarts import all_restarts, in_one_order, warn_unless_converged
+from fnunsup.models._shared.restarts import all_restarts, in_one_order, warn_unless_converged
 from fnunsup.optim.schedules import Rate, Schedule, value_at
 from fnunsup.random import Key
 from fnunsup.train import api
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.runs import Run, Runs
+from fnunsup.train.results.runs import Run, Runs
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 
@@ -84,7 +84,7 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
     def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
         carry, dtype = state.carry, state.params.centers.dtype
         centers = state.params.centers.double() + carry["rounding"]
-        own, size = _shards.summed(tally(centers, x)), _shards.whole(len(x))
+        own, size = _collectives.psum(tally(centers, x)), _collectives.total_rows(len(x))
         if rate is None:
             _checks.all_rows(size, len(carry["rows"]), "use `kmeans.online`, or give `kmeans.algorithm` a `rate`")
             centers, own = moves.repaired(centers, x, own, own.counts == 0)
@@ -123,7 +123,7 @@ def split_merge(k: int) -> Algorithm:
         return State(_starting(key, x, k, params), {"rows": torch.empty(len(x), 0, device=x.device)})
 
     def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
-        _shards.refuse("the split-merge search")
+        _collectives.refuse("the split-merge search")
         _checks.all_rows(len(x), len(state.carry["rows"]))
         old = state.params.centers
         new = moves.proposal(key, old.double(), x).to(old.dtype)

@@ -17,13 +17,13 @@ from fnunsup import _checks, _describe, random, tree
 from fnunsup._sizes import check_room
 from fnunsup.data import as_tensors
 from fnunsup.models import _likelihood_newton as newton
-from fnunsup.models._restarts import all_restarts, warn_caller
+from fnunsup.models._shared.restarts import all_restarts, warn_caller
 from fnunsup.random import Key
 from fnunsup.stats.densities import LogDensity, flat, in_float64, log_densities
-from fnunsup.train import turns
+from fnunsup.train.backends import turns
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.runs import Run, Runs
-from fnunsup.train.step import on_device_of
+from fnunsup.train.results.runs import Run, Runs
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
 

@@ -15,8 +15,8 @@ from fnunsup import _checks, _columns, random
 from fnunsup._numerics import concatenated, float_dtype
 from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
-from fnunsup.models._axes import fix_signs
 from fnunsup.models._neighbor_graph import DisconnectedGraphError, check_connected, neighbor_graph
+from fnunsup.models._shared.axes import fix_signs
 from fnunsup.tree import summarized
 
 if TYPE_CHECKING:

@@ -24,8 +24,8 @@ from fnunsup.models._inputs import (
 from fnunsup.objectives.pretext import masked_cross_entropy, masked_mean
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info
-from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree, summarized
 
 

@@ -18,11 +18,11 @@ from fnunsup.models import _max_entropy_dual as dual
 from fnunsup.models._max_entropy_dual import Features, Model, Params
 from fnunsup.models._max_entropy_quadrature import CELLS, Interval, focused
 from fnunsup.models._max_entropy_quadrature import Window as Window
-from fnunsup.models._restarts import refuse_transforms
+from fnunsup.models._shared.restarts import refuse_transforms
 from fnunsup.random import Key
 from fnunsup.train import api
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.step import on_device_of
 from fnunsup.train.stopping import plateau
 
 _LENGTHS = (1, 2, 0, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, 12, 16, 24)))

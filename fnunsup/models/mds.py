@@ -18,7 +18,7 @@ from fnunsup.data.arrays import column_order, rows_as_columns
 from fnunsup.models import _gram
 from fnunsup.models import _mds_isotonic as isotonic
 from fnunsup.models._embedding import oriented, points_of, start_from
-from fnunsup.models._restarts import best_restart
+from fnunsup.models._shared.restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau

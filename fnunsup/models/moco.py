@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _shards, nn, objectives, optim, random, tree
+from fnunsup import _checks, _collectives, nn, objectives, optim, random, tree
 from fnunsup._numerics import Scalar
 from fnunsup.models import _encoders, _siamese
 from fnunsup.models._encoders import encode
@@ -89,7 +89,7 @@ def loss(
     first, second = _siamese.views(model, augment, view_key, x)
     splits = _checks.count("splits", splits) if training else 1  # inference takes no statistics from the batch
     if splits > 1:
-        _shards.refuse("MoCo with `splits` above 1")
+        _collectives.refuse("MoCo with `splits` above 1")
     if splits > len(x):
         raise ValueError(f"`splits` is {splits}, but the batch has {len(x)} rows; lower it")
     queries, online = _in_parts(model, params, first, query_key if training else None, splits)
@@ -99,7 +99,7 @@ def loss(
     queue, queued = params.buffers["queue"], params.buffers["groups"]
     groups = _hashed_rows(x) if groups is None else groups
     losses = objectives.info_nce(queries, keys, queue, temperature, groups=groups, negative_groups=queued)
-    queue, queued = push(queue, _shards.gathered(keys)), push(queued, _shards.gathered(groups))
+    queue, queued = push(queue, _collectives.all_gather(keys)), push(queued, _collectives.all_gather(groups))
     buffers = {**params.buffers, "target": target, "queue": queue, "groups": queued}
     return losses, _siamese.agreement(queries, keys), Params(*online, buffers)
 

@@ -15,12 +15,12 @@ from fnunsup import _checks, _columns, _describe, random
 from fnunsup._numerics import float_dtype
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
-from fnunsup.models._axes import restore
 from fnunsup.models._nmf_updates import LOSSES
-from fnunsup.models._restarts import best_restart
+from fnunsup.models._shared.axes import restore
+from fnunsup.models._shared.restarts import best_restart
 from fnunsup.random import Key
+from fnunsup.train.engine.step import unroll
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.step import unroll
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 

@@ -19,8 +19,8 @@ from fnunsup._numerics import centered_blocks, float_dtype
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.models import _pca_summary
-from fnunsup.models._axes import fix_signs, project, restore
 from fnunsup.models._pca_summary import Columns, Summary, columns, summarize, without_noise
+from fnunsup.models._shared.axes import fix_signs, project, restore
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State

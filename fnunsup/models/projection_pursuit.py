@@ -14,8 +14,8 @@ from fnunsup import _checks, _columns, _describe, random
 from fnunsup.data import as_matrix
 from fnunsup.metrics.independence import negentropy
 from fnunsup.models import _sphering
-from fnunsup.models._axes import signs
-from fnunsup.models._restarts import best_restart
+from fnunsup.models._shared.axes import signs
+from fnunsup.models._shared.restarts import best_restart
 from fnunsup.models._sphering import Params, inverse_transform, orthonormal, transform
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State

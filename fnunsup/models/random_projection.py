@@ -14,7 +14,7 @@ from fnunsup import _checks, _columns, random
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_means
-from fnunsup.models._axes import project, restore
+from fnunsup.models._shared.axes import project, restore
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 

@@ -24,12 +24,12 @@ from fnunsup.models import _rbm_paths as paths
 from fnunsup.models import _rbm_units as units
 from fnunsup.models._boltzmann_annealing import Estimate
 from fnunsup.models._rbm_units import GaussianParams, Machine, Params
-from fnunsup.models._restarts import refuse_transforms
+from fnunsup.models._shared.restarts import refuse_transforms
 from fnunsup.random import Key
 from fnunsup.train import api
 from fnunsup.train.descent import descend
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.step import on_device_of
 
 MAX_EXACT_UNITS = 20
 _MAX_EVALUATED_UNITS = 12  # `evaluate` runs often

@@ -21,7 +21,7 @@ from fnunsup._numerics import Scalar, concatenated, safe_sqrt
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.models import _som_grid as grid
-from fnunsup.models._restarts import best_restart
+from fnunsup.models._shared.restarts import best_restart
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State

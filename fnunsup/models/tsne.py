@@ -18,7 +18,7 @@ from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.models import pca
 from fnunsup.models._embedding import oriented, start_from
-from fnunsup.models._restarts import ConvergenceWarning, all_restarts
+from fnunsup.models._shared.restarts import ConvergenceWarning, all_restarts
 from fnunsup.models._tsne_affinities import Affinities, affinities
 from fnunsup.models._tsne_repulsion import repulsion
 from fnunsup.random import Key

@@ -33,8 +33,8 @@ from fnunsup.models._vae_nets import Model, Params, check_settings, cnn, init, m
 from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info
-from fnunsup.train.step import on_device_of
 from fnunsup.tree import Tree
 
 __all__ = [

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnunsup import _checks, _shards
+from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.nn._arguments import check_channels, check_width, planes
 from fnunsup.nn._standardize import OverBatch, OverGroups, standardize
@@ -97,7 +97,7 @@ def batch_norm(channels: int, *, momentum: Scalar = 0.1, eps: float = 1e-5, dtyp
 
 def with_own_statistics(x: Tensor, scale: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, dict[str, Tensor]]:
     """Batch norm in training, and the mean and unbiased variance of each channel."""
-    if _shards.current():
+    if _collectives.is_shared():
         return _with_statistics_of_all_ranks(x, scale, bias, eps)
     if x.numel() < 2 * x.shape[1]:
         raise ValueError(
@@ -112,9 +112,9 @@ def _with_statistics_of_all_ranks(
     x: Tensor, scale: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     by_channel = widen(x).movedim(1, 0).flatten(1)
-    total, count = _shards.summed((by_channel.sum(1), torch.full_like(by_channel[0, 0], by_channel.shape[1])))
+    total, count = _collectives.psum((by_channel.sum(1), torch.full_like(by_channel[0, 0], by_channel.shape[1])))
     mean = total / count
-    squares = _shards.summed((by_channel - mean[:, None]).square().sum(1))
+    squares = _collectives.psum((by_channel - mean[:, None]).square().sum(1))
     y = with_statistics(x, mean, squares / count, scale, bias, eps)
     return y.to(x.dtype), {"mean": mean, "variance": squares / (count - 1)}
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fnunsup import _checks, _shards
+from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, cast, float_dtype
 from fnunsup.objectives import _arguments, _codes
 from fnunsup.objectives._blockwise import blockwise
@@ -31,13 +31,14 @@ def nt_xent(
     other's negatives, nor are they positives.
     """
     z = _codes.unit_rows(torch.cat(_codes.pair(z1=z1, z2=z2)))
-    rows, first = len(z1), shard.rows.start if (shard := _shards.current()) else 0
+    rows = len(z1)
     if groups is None:
+        first = _collectives.own_rows(rows).start
         groups = torch.arange(first, first + rows, device=z.device)
     _checked_groups("groups", groups, rows)
     # When ranks share a batch, the negatives are those of all of them.
-    negatives = _shards.gathered(z.unflatten(0, (2, rows)).movedim(0, 1)).movedim(1, 0).flatten(0, 1)
-    both = groups.repeat(2), _shards.gathered(groups).repeat(2)
+    negatives = _collectives.all_gather(z.unflatten(0, (2, rows)).movedim(0, 1)).movedim(1, 0).flatten(0, 1)
+    both = groups.repeat(2), _collectives.all_gather(groups).repeat(2)
     losses = _cross_entropy(z, z.roll(rows, 0), negatives, temperature, *both)
     return 0.5 * (losses[:rows] + losses[rows:])
 

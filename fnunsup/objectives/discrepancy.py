@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _shards
+from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, float_dtype, lower_median
 from fnunsup._sizes import check_room
 from fnunsup.objectives import _arguments
@@ -41,7 +41,7 @@ def mmd(
     similarity = radial_kernel(kernel, bandwidth)
     if x.shape[1:] != y.shape[1:] or 0 in (x.ndim, y.ndim):
         raise ValueError(f"`x` and `y` must have rows of one shape, but are {tuple(x.shape)} and {tuple(y.shape)}")
-    x, y = _shards.gathered(x), _shards.gathered(y)
+    x, y = _collectives.all_gather(x), _collectives.all_gather(y)
     if min(len(x), len(y)) <= unbiased:
         raise ValueError(f"`x` and `y` need {1 + unbiased} or more rows each, not {len(x)} and {len(y)}")
     rows = max(len(x), len(y))

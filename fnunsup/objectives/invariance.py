@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _shards
+from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, cast
 from fnunsup.objectives import _arguments, _codes
 
@@ -73,7 +73,7 @@ def barlow_twins(
 
 
 def _batches(z1: Tensor, z2: Tensor) -> tuple[Tensor, Tensor]:
-    z1, z2 = map(_shards.gathered, _codes.pair(z1=z1, z2=z2))
+    z1, z2 = map(_collectives.all_gather, _codes.pair(z1=z1, z2=z2))
     if len(z1) < 2:
         raise ValueError("`z1` and `z2` have one row, which has no variance; use a batch of two or more")
     return z1, z2

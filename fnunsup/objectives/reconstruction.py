@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _shards
+from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, row_sums, widen
 from fnunsup.objectives import _arguments, _coupling
 
@@ -44,7 +44,7 @@ def kl_sparsity(code: Float[Tensor, "rows *units"], target: Scalar) -> Tensor:
     _arguments.tensors(code=code)
     _arguments.one_number("target", target)
     _checks.within("target", target, 0, 1, open_low=True)
-    code = _shards.gathered(widen(code))
+    code = _collectives.all_gather(widen(code))
     _arguments.unit_range("code", code, "a target activity", "end the encoder with a sigmoid, or use the L1 penalty")
     target = torch.as_tensor(target, dtype=code.dtype, device=code.device)
     # The floor keeps the value and gradient of a saturated unit finite.

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _shards
+from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, cast, row_sums, widen
 from fnunsup.objectives import _arguments, _coupling
 
@@ -67,7 +67,7 @@ def importance_weighted_bound(
     rows, samples = noise.shape[:2]
     noise, spread = widen(noise), widen(log_variance)[:, None]
     z = mean[:, None] + (0.5 * spread).exp() * noise
-    with _shards.resized(lambda rows: rows * samples):  # or dropout would take the samples for views of the batch
+    with _collectives.resized(lambda rows: rows * samples):  # or dropout would take the samples for views of the batch
         output = decode(z.flatten(0, 1).to(mean.dtype))
     reconstruction = log_likelihood(output, x.repeat_interleave(samples, 0), likelihood).reshape(rows, samples)
     log_ratio = 0.5 * (noise.square() + spread - z.square()).reshape(rows, samples, -1).sum(2)
@@ -97,7 +97,7 @@ def free_bits_kl(
     _coupling.declare("free_bits")
     kl = kl_per_dimension(mean, log_variance)
     floor = cast(floor, kl)
-    return row_sums(torch.where(_shards.gathered(kl.detach()).mean(0) < floor, floor, kl))
+    return row_sums(torch.where(_collectives.all_gather(kl.detach()).mean(0) < floor, floor, kl))
 
 
 def log_likelihood(output: Tensor, x: Float[Tensor, "rows *features"], likelihood: Likelihood) -> Tensor:

@@ -14,7 +14,7 @@ from fnunsup.per_example._independence import check_rows_apart
 from fnunsup.per_example._jacobian import Dense, General, Leaves, jacobian, squared_norm
 from fnunsup.random import Key
 from fnunsup.train.descent import Loss, trained_leaves
-from fnunsup.train.step import on_device_of
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.tree import Tree
 
 Paths: TypeAlias = str | Sequence[str] | None

@@ -7,9 +7,9 @@ import numpy as np
 
 from fnunsup import stats
 from fnunsup.plot import _style
-from fnunsup.train.configs import Config
-from fnunsup.train.contrasts import contrasts
-from fnunsup.train.runs import Metric, Runs
+from fnunsup.train.engine.configs import Config
+from fnunsup.train.results.contrasts import contrasts
+from fnunsup.train.results.runs import Metric, Runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,7 +9,7 @@ from torch import Tensor
 from fnunsup import _checks, tree
 from fnunsup.testing._trial import Trial
 from fnunsup.testing._verdicts import difference, must_run, require_close
-from fnunsup.train.runs import Runs
+from fnunsup.train.results.runs import Runs
 from fnunsup.tree import Tree
 
 _FOUR_DIGITS = 2.5e-4

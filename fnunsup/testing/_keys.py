@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup.train import turns
+from fnunsup.train.backends import turns
 
 # These call a loss or an E-step again under its key on purpose, as for a gradient taken in chunks.
 _REPLAYERS = ("fnunsup.train.", "fnunsup.per_example", "fnunsup.nn._module_workers", "torch._functorch.")

@@ -7,9 +7,10 @@ from fnunsup import tree
 from fnunsup.random import Key
 from fnunsup.testing._trial import ROUNDING, SEEDS, Trial, outcome
 from fnunsup.testing._verdicts import must_run, require_close
-from fnunsup.train import compilation, configs, tracing
+from fnunsup.train.backends import compilation, tracing
+from fnunsup.train.engine import configs
+from fnunsup.train.engine.step import unroll
 from fnunsup.train.protocol import State, averaged
-from fnunsup.train.step import unroll
 from fnunsup.tree import Tree
 
 

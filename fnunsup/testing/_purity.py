@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnunsup import tree
 from fnunsup.testing._verdicts import require_close
-from fnunsup.train import generators
+from fnunsup.train.engine import generators
 from fnunsup.tree import Tree
 
 

@@ -10,10 +10,10 @@ from fnunsup.random import Key
 from fnunsup.testing._purity import copied
 from fnunsup.testing._verdicts import must_run
 from fnunsup.train.api import sweep
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, State
-from fnunsup.train.run import Run
-from fnunsup.train.runs import Runs
-from fnunsup.train.step import on_device_of
+from fnunsup.train.results.run import Run
+from fnunsup.train.results.runs import Runs
 from fnunsup.tree import Tree
 
 SEEDS = [3, 7]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, tree
-from fnunsup.train import turns
+from fnunsup.train.backends import turns
 from fnunsup.tree import Tree
 
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from fnunsup.testing._keys import keys_used_once
 from fnunsup.testing._purity import copied, globals_untouched, require_pure
 from fnunsup.testing._trial import ROUNDING, SEEDS, Trial, outcome
 from fnunsup.testing._verdicts import Names, must_run, require_close, run_checks
-from fnunsup.train import configs, failures
 from fnunsup.train.api import fit
+from fnunsup.train.engine import configs, failures
+from fnunsup.train.engine.step import check_batch_size, run_keys
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.step import check_batch_size, run_keys
 from fnunsup.tree import Tree
 
 _SOUND_STEPS = 2  # before a run is made to fail

@@ -11,18 +11,19 @@ import torch
 
 from fnunsup import _checks, random, tree
 from fnunsup.random import Key
-from fnunsup.train import configs, ranks
-from fnunsup.train.family import Family, Seats
-from fnunsup.train.inputs import Sources
-from fnunsup.train.loop import train
-from fnunsup.train.memory import check_fits
-from fnunsup.train.options import Callback, Options
-from fnunsup.train.planning import Chunk
+from fnunsup.train.distributed import ranks
+from fnunsup.train.engine import configs
+from fnunsup.train.engine.family import Family, Seats
+from fnunsup.train.engine.inputs import Sources
+from fnunsup.train.engine.loop import train
+from fnunsup.train.engine.memory import check_fits
+from fnunsup.train.engine.options import Callback, Options
+from fnunsup.train.engine.planning import Chunk
+from fnunsup.train.engine.salvage import Salvage
+from fnunsup.train.engine.step import run_keys
 from fnunsup.train.protocol import Algorithm
-from fnunsup.train.run import Run
-from fnunsup.train.runs import Runs
-from fnunsup.train.salvage import Salvage
-from fnunsup.train.step import run_keys
+from fnunsup.train.results.run import Run
+from fnunsup.train.results.runs import Runs
 from fnunsup.train.stopping import Plateau
 from fnunsup.tree import Tree
 

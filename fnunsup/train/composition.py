@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from fnunsup import _checks, _describe, _shards, random, tree
+from fnunsup import _checks, _collectives, _describe, random, tree
 from fnunsup.random import Key
-from fnunsup.train import failures
-from fnunsup.train.evaluation import in_parts
+from fnunsup.train.engine import failures
+from fnunsup.train.engine.evaluation import in_parts
 from fnunsup.train.protocol import Algorithm, Info, Init, State, averaged, starting_params
 from fnunsup.tree import Tree
 
@@ -65,7 +65,7 @@ def repeat(algorithm: Algorithm, times: int, *, split: bool = False) -> Algorith
             raise ValueError(f"cannot split a batch of {rows} rows {times} `times`; raise `batch_size`")
         infos = []
         for i, own_key in enumerate(random.split(key, times)):
-            with _shards.resized(functools.partial(rows_of, i)):
+            with _collectives.resized(functools.partial(rows_of, i)):
                 state, info = algorithm.step(own_key, state, tree.take(batch, slices(rows)[i]) if split else batch)
             infos.append(averaged(info))
         return state, tree.map(torch.mean, tree.stack(infos))

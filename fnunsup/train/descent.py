@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup import _describe, _dropped, _shards, tree
+from fnunsup import _collectives, _describe, _dropped, tree
 from fnunsup.optim import Optimizer, apply_updates
 from fnunsup.optim.optimizer import compensated
 from fnunsup.random import Key
-from fnunsup.train import failures
+from fnunsup.train.engine import failures
 from fnunsup.train.protocol import Algorithm, Evaluate, Info, Init, State, as_info, averaged, per_row, starting_params
 from fnunsup.tree import Tree
 
@@ -24,10 +24,10 @@ def mean_gradient(loss: Loss, params: Tree, key: Key, batch: Tree) -> tuple[Tree
 
     def mean_loss(params: Tree) -> tuple[Tensor, tuple[Any, ...]]:
         result = loss(params, key, batch)
-        return _shards.weighted(result[0].mean()), result
+        return _collectives.weighted(result[0].mean()), result
 
     grads, result = torch.func.grad(mean_loss, has_aux=True)(params)
-    return _shards.summed(grads), result
+    return _collectives.psum(grads), result
 
 
 def descend(
@@ -69,10 +69,10 @@ def descend(
             watch.note_params(leaves, trained)
 
         def trained_loss(leaves: Tree, key: Key, batch: Tree) -> tuple[Tensor, Info, Tree]:
-            with _shards.in_loss():
+            with _collectives.drawing_by_row():
                 losses, info, new = _whole_result(lambda p: loss(p, key, batch, **scheduled), replaced(leaves), trained)
             if losses.ndim == 0 or gradient is not mean_gradient:
-                _shards.refuse("a loss of the whole batch, or a `gradient` other than the mean,")
+                _collectives.refuse("a loss of the whole batch, or a `gradient` other than the mean,")
             return losses, info, {path: x for path, x in tree.paths(new).items() if path not in trained}
 
         trained_loss.count = carry["count"]  # type: ignore[attr-defined]  # so that a `gradient` can check a loss once

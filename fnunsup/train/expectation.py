@@ -6,11 +6,11 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _describe, _shards, random, tree
+from fnunsup import _checks, _collectives, _describe, random, tree
 from fnunsup._numerics import cast, widen
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
-from fnunsup.train.evaluation import in_parts
+from fnunsup.train.engine.evaluation import in_parts
 from fnunsup.train.protocol import Algorithm, Evaluate, Info, Init, State, averaged, per_row, starting_params
 from fnunsup.tree import Tree
 
@@ -51,7 +51,7 @@ def em(
 
     def full_step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         rows = len(state.carry["rows"])
-        _checks.all_rows(_shards.whole(tree.rows(batch)), rows, "give the algorithm a `rate` for stepwise EM")
+        _checks.all_rows(_collectives.total_rows(tree.rows(batch)), rows, "give the algorithm a `rate` for stepwise EM")
         statistics, info = _summed(e_step, state.params, key, batch, block)
         params = m_step(state.params, statistics, torch.full((), rows, device=key.device))
         return State(params, state.carry), info
@@ -61,7 +61,7 @@ def em(
         rows, count = state.carry["rows"], state.carry["count"]
         new, info = _summed(e_step, state.params, key, batch, block)
         share = torch.where(count == 0, 1, value_at(rate, count) * torch.ones_like(count, dtype=torch.float64))
-        scale = share * rows / _shards.whole(tree.rows(batch))
+        scale = share * rows / _collectives.total_rows(tree.rows(batch))
         statistics = tree.map(
             lambda old, new: cast(1 - share, old) * old + cast(scale, old) * new, state.carry["statistics"], new
         )
@@ -83,9 +83,9 @@ def _blocks(rows: int, block: int | None) -> list[slice]:
 
 def _summed(e_step: EStep, params: Tree, key: Key, batch: Tree, block: int | None) -> tuple[Tree, Info]:
     """The statistics of the batch, which other ranks may hold parts of, and the info of this rank's rows."""
-    with _shards.in_loss():
+    with _collectives.drawing_by_row():
         statistics, info = _in_blocks(e_step, params, key, batch, block)
-    return _shards.summed(statistics), info
+    return _collectives.psum(statistics), info
 
 
 def _in_blocks(e_step: EStep, params: Tree, key: Key, batch: Tree, block: int | None) -> tuple[Tree, Info]:
@@ -95,8 +95,8 @@ def _in_blocks(e_step: EStep, params: Tree, key: Key, batch: Tree, block: int | 
         statistics, info = e_step(params, key, batch)
         return statistics, averaged(info)
     blocks, total = _blocks(rows, block), None
-    if shard := _shards.current():
-        key = random.fold_in(key, shard.rank)
+    if _collectives.is_shared():
+        key = random.fold_in(key, _collectives.axis_index())
     for own_rows, own_key in zip(blocks, random.split(key, len(blocks)), strict=True):
         part = tree.take(batch, own_rows)
         statistics, info = e_step(params, own_key, part)

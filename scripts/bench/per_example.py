@@ -17,7 +17,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup import per_example
-from fnunsup.train import cpu
+from fnunsup.train.backends import cpu
 
 SIZES, NOISE, KEY = [784, 256, 32, 256, 784], 1.0, fu.random.key(0)
 NET = fu.nn.mlp(SIZES)

@@ -85,7 +85,7 @@ def module_loop(case, x, device, *, fused=None, products=contextlib.nullcontext)
 
 def tuned_loop(case, x, device):
     """Fused Adam, and the matrix kernels that `sweep` selects if the products repay their overhead."""
-    from fnunsup.train.cpu import fast_products
+    from fnunsup.train.backends.cpu import fast_products
 
     large = case.batch * case.features * case.hidden > 1 << 21
     return module_loop(case, x, device, fused=True, products=fast_products if large else contextlib.nullcontext)
@@ -148,7 +148,7 @@ def matrix_peak(device: str) -> float:
     """FLOP/s of the best of 30 large float32 products, with the kernels that `sweep` selects."""
     import torch
 
-    from fnunsup.train.cpu import fast_products
+    from fnunsup.train.backends.cpu import fast_products
 
     size = 1024 if device == "cpu" else 8192
     a = torch.randn(2, size, size, device=device)

@@ -12,7 +12,7 @@ from fnunsup import models as m
 from tests.helpers import blobs
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::fnunsup.models._restarts.ConvergenceWarning"
+    "ignore::fnunsup.models._shared.restarts.ConvergenceWarning"
 )  # a few steps do not converge
 
 KEY, SGD = fu.random.key(0), fu.optim.sgd(0.01)

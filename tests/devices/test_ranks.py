@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 
 import fnunsup as fu
-from fnunsup.train import ranks
+from fnunsup.train.distributed import ranks
+from tests.train.distributed.test_ranks import SHARED_BATCHES, ablation, assert_same_runs, on_batches
 from tests.train.job import finish
-from tests.train.test_ranks import SHARED_BATCHES, ablation, assert_same_runs, on_batches
 
 
 def two_ranks(folder):

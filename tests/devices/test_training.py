@@ -8,7 +8,8 @@ import torch
 import fnunsup as fu
 from fnunsup import tree
 from fnunsup.models import vae
-from fnunsup.train import configs, cuda, hints, tracing
+from fnunsup.train.backends import cuda, hints, tracing
+from fnunsup.train.engine import configs
 from tests.laws.test_laws import CASES
 from tests.train.job import finish
 

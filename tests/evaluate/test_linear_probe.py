@@ -8,7 +8,7 @@ from sklearn.preprocessing import StandardScaler
 
 import fnunsup as fu
 from fnunsup.evaluate import _folds, _logistic, features, linear_probe
-from fnunsup.models._restarts import ConvergenceWarning
+from fnunsup.models._shared.restarts import ConvergenceWarning
 from tests.helpers import assert_equal, blobs, normal
 
 KEY = fu.random.key(0)

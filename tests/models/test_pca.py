@@ -7,7 +7,7 @@ from torch.func import grad, vmap
 
 import fnunsup as fu
 from fnunsup.models import _pca_summary, ica, pca, random_projection
-from fnunsup.models._axes import fix_signs
+from fnunsup.models._shared.axes import fix_signs
 from tests.helpers import assert_close, normal
 
 KEY = fu.random.key(0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup import _shards, nn
+from fnunsup import _collectives, nn
 from fnunsup.data import augment
 from fnunsup.models import (
     autoencoder,
@@ -42,7 +42,7 @@ def on_ranks(fn):
             return total
 
         try:
-            with _shards.using(_shards.Shard(SIZES, rank, add)):
+            with _collectives.bound(_collectives.Axis(SIZES, rank, add)):
                 return fn()
         except Exception:
             barrier.abort()

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fnunsup as fu
 from fnunsup import per_example
-from fnunsup.train.tracing import trace
+from fnunsup.train.backends.tracing import trace
 from tests.helpers import assert_close, normal
 from tests.per_example import losses
 from tests.per_example.losses import ALONG, APART, KEY, NOT_PROVEN, PARAMS, N, X, as_loss, clipped_mean, flat, looped

@@ -9,7 +9,7 @@ import fnunsup as fu
 from fnunsup import _checks
 from fnunsup.testing import check_algorithm
 from fnunsup.testing.algorithm import _CHECKS
-from fnunsup.train import compilation
+from fnunsup.train.backends import compilation
 from tests.helpers import assert_equal, blobs, mean_finder
 
 X = blobs(12, 2)[0]

@@ -20,7 +20,7 @@ import fnunsup as fu
 from fnunsup.data.arrays import fingerprint
 from fnunsup.models import gmm, kmeans, pca, vae
 from fnunsup.testing import check_algorithm, check_objective
-from fnunsup.train import compilation
+from fnunsup.train.backends import compilation
 from tests.helpers import blobs, mean_finder, normal
 
 X = normal(0, 512, 96).sigmoid()  # large enough for oneDNN, and for kernels that use several threads

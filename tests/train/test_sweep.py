@@ -10,7 +10,7 @@ from scipy import stats
 
 import fnunsup as fu
 from fnunsup.models import gmm, kmeans, vae
-from fnunsup.train import cohort
+from fnunsup.train.engine import cohort
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
 X = normal(0, 40, 2)

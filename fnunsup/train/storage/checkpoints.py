@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from fnunsup import tree
-from fnunsup.train.cohort import Cohort
-from fnunsup.train.failures import Failure
-from fnunsup.train.ledger import Series, Standing, as_runs
-from fnunsup.train.run import Run
-from fnunsup.train.runs import Runs
+from fnunsup.train.engine.cohort import Cohort
+from fnunsup.train.engine.failures import Failure
+from fnunsup.train.engine.ledger import Series, Standing, as_runs
+from fnunsup.train.results.run import Run
+from fnunsup.train.results.runs import Runs
 from fnunsup.train.storage import files, identity, lock
 
 _CALL = "call.safetensors"

@@ -10,13 +10,13 @@ from typing import Any
 
 from fnunsup import tree
 from fnunsup.data.arrays import fingerprint
-from fnunsup.train import tracing
-from fnunsup.train.configs import Config, is_plain
-from fnunsup.train.inputs import Inputs
-from fnunsup.train.labels import label
-from fnunsup.train.options import Options
-from fnunsup.train.planning import Chunk, Plan
-from fnunsup.train.record import versions
+from fnunsup.train.backends import tracing
+from fnunsup.train.engine.configs import Config, is_plain
+from fnunsup.train.engine.inputs import Inputs
+from fnunsup.train.engine.options import Options
+from fnunsup.train.engine.planning import Chunk, Plan
+from fnunsup.train.results.labels import label
+from fnunsup.train.results.record import versions
 from fnunsup.tree import Tree
 
 

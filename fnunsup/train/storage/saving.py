@@ -6,10 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fnunsup.train.configs import Config
-from fnunsup.train.labels import Labels
-from fnunsup.train.run import Run
-from fnunsup.train.runs import Runs
+from fnunsup.train.engine.configs import Config
+from fnunsup.train.results.labels import Labels
+from fnunsup.train.results.run import Run
+from fnunsup.train.results.runs import Runs
 from fnunsup.train.storage import checkpoints, codec, files
 from fnunsup.train.storage.garbage import uncollected
 

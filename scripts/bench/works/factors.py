@@ -63,7 +63,7 @@ def scikit_learn_ica(loaded, tol):
 def load_pupils(resamples):
     """The scores, and the resamples that `bootstrap` draws from key 0, for the peer to fit too."""
     import fnunsup as fu
-    from fnunsup.train.step import run_keys
+    from fnunsup.train.engine.step import run_keys
 
     table = Path(os.environ["FNUNSUP_DATA"]) / "tables" / "hs1939.csv"
     x = np.loadtxt(table, delimiter=",", skiprows=1, usecols=range(6, 15))

@@ -1,0 +1,116 @@
+"""The restarts behind each classical method's one-line `fit`."""
+
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fnunsup import _checks, _columns, random, tree
+from fnunsup.random import Key
+from fnunsup.train.api import sweep
+from fnunsup.train.protocol import Algorithm
+from fnunsup.train.results.runs import Run, Runs
+from fnunsup.train.stopping import Plateau
+from fnunsup.tree import Tree
+
+
+class ConvergenceWarning(UserWarning):
+    """A method ended before it had converged. The message says what to change."""
+
+
+def best_restart(
+    key: Key,
+    algorithm: Algorithm,
+    data: Tree,
+    *,
+    restarts: int,
+    steps: int,
+    stop: Plateau,
+    score: Callable[[Tree], Tensor],
+    **options: Any,
+) -> Tree:
+    """The params with the best `score`, in the mode of `stop`, of restarts that train as one sweep.
+
+    The history is half a step behind the params, so the score is taken afresh.
+    """
+    runs = all_restarts(key, algorithm, data, restarts=restarts, steps=steps, stop=stop, **options)
+    best = runs.best(lambda run: score(run.params), stop.mode)
+    warn_unless_converged(best)
+    return best.params
+
+
+def all_restarts(
+    key: Key, algorithm: Algorithm, data: Tree, *, restarts: int, starts: Sequence[Tree] | None = None, **options: Any
+) -> Runs:
+    """One sweep of `restarts` runs, or in their place one run from each of the params in `starts`."""
+    refuse_transforms((key, data))
+    seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
+    if starts is not None:
+        options["params"] = lambda config: starts[seeds.index(config["seed"])]
+    return sweep_that_fits(algorithm, data, seeds, "`restarts`", **{"fingerprint": False, **options})
+
+
+def sweep_that_fits(algorithm: Algorithm, data: Any, seeds: list[int], repeats: str, **options: Any) -> Runs:
+    """A sweep for a caller who has no `chunk` to pass, in chunks that are cut until they fit in memory.
+
+    `repeats` is the caller's argument that sets the number of runs.
+    """
+    options = {"progress": False, "distribute": None, **options}
+    while True:
+        try:
+            return sweep(lambda: algorithm, data, seeds=seeds, **options)
+        except MemoryError as error:
+            shortage, _, advice = str(error).partition("; ")
+            if "chunk" not in advice:  # not from the estimate that comes before training
+                raise
+        if (size := min(options.get("chunk") or len(seeds), len(seeds))) == 1:
+            raise MemoryError(
+                f"even with one run at a time, {shortage}; lower {repeats}, or use a smaller model or less data"
+            )
+        options["chunk"] = max(1, size // 4)
+
+
+def in_one_order(x: Any, init: Any, name: str = "init") -> tuple[Any, Any, _columns.Names | None]:
+    """`x` and `init`, each of which may be a list, with their tables in one order of columns, and that order.
+
+    As in `fu.fit`, params that have names set it.
+    """
+    tables, starts = (
+        own if isinstance(own, list | tuple) and not hasattr(own, "_fields") else [own] for own in (x, init)
+    )
+    fitted = {_columns.names_of(start) for start in starts if hasattr(start, "_fields")} - {None}
+    if len(fitted) > 1:
+        raise ValueError("`init` holds params with different columns; fit them all on the same columns, in one order")
+    names = next(filter(None, [*fitted, *map(_columns.names_of, tables)]), None)
+
+    if any(hasattr(own, "_fields") and _columns.names_of(own) not in (None, names) for own in tables):
+        raise ValueError(f"`x` must be packed from the columns of `{name}`, in their order; or pass its DataFrames")
+
+    def ordered(value: Any, parts: Sequence[Any], argument: str, source: str) -> Any:
+        own = [_columns.aligned(part, names, argument, source) for part in parts]
+        return own if parts is value else own[0]
+
+    return ordered(x, tables, "x", name if fitted else "x[0]"), ordered(init, starts, name, "x"), names
+
+
+def refuse_transforms(inputs: Tree) -> None:
+    if any(_checks.plain(x) is not x for x in tree.leaves(inputs) if isinstance(x, Tensor)):
+        raise ValueError("`fit` cannot run under vmap or grad; pass the method's `algorithm` to fu.sweep or fu.unroll")
+
+
+def warn_unless_converged(*runs: Run) -> None:
+    if slow := sum(run.status != "converged" for run in runs):
+        share = f"{slow} of {len(runs)} runs " if len(runs) > 1 else ""
+        warn_caller(f"{share}not converged after {runs[0].record['steps']} steps; raise `steps`")
+
+
+def warn_caller(message: str, category: type[Warning] = ConvergenceWarning) -> None:
+    """Warn at the line that called the library, however many of its functions and decorators lie between."""
+    frame = inspect.currentframe()
+    for level in itertools.count(1):
+        if frame is None or not frame.f_globals.get("__name__", "").startswith("fnunsup."):
+            return warnings.warn(message, category, stacklevel=level)
+        frame = frame.f_back

@@ -1,0 +1,160 @@
+"""Ways to take several steps of stacked runs: eagerly, compiled in groups, or replayed as a CUDA graph."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fnunsup import tree
+from fnunsup.train.backends import compilation, cpu, hints, tracing
+from fnunsup.train.backends.meter import Meter
+from fnunsup.train.engine import failures
+from fnunsup.train.engine.family import Seats
+from fnunsup.train.engine.step import Window
+from fnunsup.train.protocol import Info, State
+from fnunsup.tree import Tree
+
+# `Family.step`: (seats, states, windows, step, data, index) -> (states, info, a sum of each run's values)
+Step: TypeAlias = Callable[..., tuple[State, Info, Tensor]]
+
+
+class Stack(NamedTuple):
+    """Every tensor has a first axis of runs."""
+
+    seats: Seats
+    states: State
+    windows: Window
+
+
+class Stretch(NamedTuple):
+    """Steps in a row. If some run did not come out of one with finite values, what follows it is missing or void."""
+
+    states: State
+    history: Info  # [steps, runs]
+    finite: Tensor  # [steps, runs]
+
+
+# (stack, the number of the first step, the batch indices of each step and run); it leaves the stack as it was.
+Program: TypeAlias = Callable[[Stack, int, Tensor], Stretch]
+
+
+def eager(step: Step, data: Tree) -> Program:
+    """One step at a time."""
+
+    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
+        states, info, sums = step(*stack, _counter(stack, first), data, batches[0])
+        return Stretch(states, {name: x[None] for name, x in info.items()}, _checked(sums, states, lambda: info)[None])
+
+    return run
+
+
+def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
+    """For a CPU. Each thread takes one group of runs at a time through all the steps, so it stays in the cache."""
+    runs = tree.rows(stack)
+    with Meter() as meter:
+        step(*tree.take(stack, slice(1)), _counter(stack, 0), data, index[:1])
+    threads, size = cpu.layout(runs, meter.peak)
+    spread = cpu.workers(threads)
+
+    def arguments(stack: Stack, start: int, first: int) -> tuple[Any, ...]:
+        return *_copy(tree.take(stack, slice(start, start + size))), _counter(stack, first), data
+
+    with cpu.single_thread(threads > 1):
+        program = compilation.compiled(
+            _in_place(step), *arguments(stack, 0, 0), index[:size].clone(), threaded=threads > 1, one_run=size == 1
+        )
+
+    def run_group(stack: Stack, first: int, batches: Tensor, stepped: State, seat: int) -> tuple[Info, Tensor]:
+        start = min(seat, runs - size)  # the last group reaches back to be full, so that one program serves all
+        own, kept = arguments(stack, start, first), slice(seat - start, None)
+        states, leaves, results = own[1], tree.leaves(own), []
+        for index in batches[:, start : start + size]:
+            *metrics, sums = flat = program.flat(*leaves, index)
+            results.append([*metrics, _checked(sums, states, lambda flat=flat: program.rebuild(flat)[0])])
+            if not results[-1][-1].all():
+                break
+        tree.map(lambda whole, part: whole[seat : start + size].copy_(part[kept]), stepped, states)
+        return program.rebuild([torch.stack(column)[:, kept] for column in zip(*results, strict=True)])
+
+    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
+        stepped = tree.map(lambda x: x.new_empty(x.shape), stack.states)
+        parts = list(spread(functools.partial(run_group, stack, first, batches, stepped), range(0, runs, size)))
+        taken = min(len(finite) for _, finite in parts)
+        return Stretch(stepped, *tree.map(lambda *xs: torch.cat([x[:taken] for x in xs], 1), *parts))
+
+    return run
+
+
+def replayed(
+    step: Step, stack: Stack, data: Tree, index: Tensor, *, compile: bool, capture: Callable[..., Any]
+) -> Program:
+    """For a GPU, with no wait for the host. `capture(fn)` gives a function that runs `fn`'s kernels again, if any."""
+    own, counter, index = _copy(stack), _counter(stack, 0), index.clone()
+
+    def guarded(*arguments: Any) -> tuple[State, Info, Tensor]:
+        # The host does not look in between, and a NaN that became an index would end the process.
+        new, info, _ = step(*arguments)
+        return tree.map(lambda x: x.nan_to_num(0, 0, 0), new), info, all_finite((new, failures.losses(info)))
+
+    arguments = *own, counter, data, index
+    try:
+        program = (compilation.compiled if compile else tracing.traced)(_in_place(guarded), *arguments)
+        take_step = functools.partial(program.flat, *tree.leaves(arguments))
+        replay = capture(take_step)
+    except (tracing.Untraceable, RuntimeError):  # the tracer's own error, for a value that torch's C++ reads
+        if compile:
+            raise
+        replay = None
+    if replay is None:
+        hints.say_once("this step waits for the host, so it cannot be replayed as a CUDA graph")
+        if not compile:
+            return eager(step, data)  # its shapes may depend on its values, which the trace has frozen
+        replay = take_step
+
+    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
+        tree.map(Tensor.copy_, own, stack)
+        counter.fill_(first)
+        results = []
+        for batch in batches:
+            index.copy_(batch)
+            results.append([x.clone() for x in replay()])
+        return Stretch(_copy(own.states), *program.rebuild([torch.stack(x) for x in zip(*results, strict=True)]))
+
+    return run
+
+
+def all_finite(stacked: Tree) -> Tensor:
+    """For each run, whether all its values are finite."""
+    leaves = [x.unsqueeze(-1).flatten(1) for x in tree.leaves(stacked)]
+    # The largest magnitude is NaN if any value is, and takes one pass where `isfinite` takes four.
+    largest = [torch.linalg.vector_norm(x, torch.inf, 1) for x in leaves if x.is_floating_point() and x.numel()]
+    return functools.reduce(torch.maximum, largest, leaves[0].new_zeros(len(leaves[0]), dtype=torch.float32)).isfinite()
+
+
+def _in_place(step: Step) -> Callable[..., tuple[Info, Tensor]]:
+    """The step, writing over its states and counting itself."""
+
+    def advance(seats: Seats, states: State, windows: Window, counter: Tensor, *rows: Tree) -> tuple[Info, Tensor]:
+        # Copies, which the compiler drops: a result may be another leaf of the old state, about to be overwritten.
+        new, info, check = tree.map(torch.clone, step(seats, states, windows, counter, *rows))
+        tree.map(Tensor.copy_, states, new)
+        counter.add_(1)
+        return info, check
+
+    return advance
+
+
+def _checked(sums: Tensor, states: State, info: Callable[..., Info]) -> Tensor:
+    """A sum may merely have overflowed, or hold a metric that is only logged, so then look at the values."""
+    finite = sums.isfinite()
+    return finite if finite.all() else all_finite((states, failures.losses(info())))
+
+
+def _copy(values: Tree) -> Tree:
+    return tree.map(lambda x: x.clone(memory_format=torch.contiguous_format), values)
+
+
+def _counter(stack: Stack, step: int) -> Tensor:
+    return stack.windows.rows.new_full((), step)

@@ -1,0 +1,1 @@
+"""How `fit` and `sweep` train."""

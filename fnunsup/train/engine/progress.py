@@ -1,0 +1,49 @@
+"""The progress bar, and the hint that compiling would pay."""
+
+import sys
+from time import monotonic
+
+from tqdm import tqdm
+
+from fnunsup.train.backends import compilation, hints, turns
+from fnunsup.train.engine.options import Options
+
+_WORTH_COMPILING = 120.0  # seconds of eager training: a few times what a cold compilation takes
+_WATCH = 3.0  # seconds before the pace is trusted
+
+
+class Progress:
+    """Counts steps, each weighted by the share of all runs that takes it."""
+
+    def __init__(self, runs: int, options: Options, *, shown: bool = True) -> None:
+        self._runs, self._steps = max(1, runs), options.steps
+        self._done = self._skipped = 0
+        self._may_hint = shown and not options.compile and not options.shares_batches
+        self._start = monotonic()
+        label = f"{runs} runs" if runs > 1 else None
+        pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every refresh
+        hidden = not (shown and options.progress)
+        with turns.exclusive():  # or a fork could copy tqdm's lock while it is held
+            self._bar = tqdm(total=options.steps, desc=label, unit="step", mininterval=pause, disable=hidden)
+        self._may_project = options.stop is None
+
+    def skip(self, run_steps: int) -> None:
+        """Count steps that cost no time: those in a checkpoint, or after a run's end."""
+        self._skipped += run_steps
+        self.add(run_steps)
+
+    def add(self, run_steps: int) -> None:
+        self._done += run_steps
+        with turns.exclusive():
+            self._bar.update(self._done // self._runs - self._bar.n)
+        if self._may_hint and (elapsed := monotonic() - self._start) > _WATCH:
+            share = (self._done - self._skipped) / max(1, self._runs * self._steps - self._skipped)
+            expected = elapsed / share if self._may_project and share else elapsed
+            if expected > _WORTH_COMPILING:
+                self._may_hint = False
+                if compilation.has_compiler():
+                    hints.say_once("this is a long eager run; `compile=True` would probably make it faster")
+
+    def close(self) -> None:
+        with turns.exclusive():
+            self._bar.close()

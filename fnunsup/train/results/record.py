@@ -1,0 +1,131 @@
+"""The facts of how a run was made, as plain data, for an audit."""
+
+import functools
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Collection, Hashable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fnunsup import tree
+from fnunsup.data._features import CONDITION, FEATURES
+from fnunsup.data.arrays import fingerprint
+from fnunsup.train.engine import python_state
+from fnunsup.train.engine.inputs import Inputs, Sources
+from fnunsup.train.engine.options import Options
+from fnunsup.train.engine.planning import Chunk, Plan
+from fnunsup.train.protocol import Algorithm
+from fnunsup.train.results.labels import label
+from fnunsup.version import __version__
+
+_LISTED = 32  # constants
+
+
+def records(
+    chunk: Chunk, plan: Plan, inputs: list[Inputs], options: Options, ranks: int, per_run: list[str]
+) -> list[dict[str, Any]]:
+    """One for each run of the plan. `per_run` names the inputs that were functions."""
+    if not chunk.family.batched and inputs[0].params is not None:
+        per_run = ["params"]  # in a loop of fits, each seed may have its own start
+    start = None if "params" in per_run else inputs[0].params
+    shared = {
+        "shapes": {path: list(x.shape[1:]) for path, x in tree.paths(plan.states.params).items()},
+        "constants": plan.constants,
+        "per_run": per_run,
+        "start": None if start is None else _digest(map(fingerprint, tree.leaves(start))),
+        "steps": int(options.steps),
+        **options.settings(),
+        **_source(),
+        "versions": versions(),
+        "hardware": _hardware(plan.seats.keys.init.device) | {"ranks": ranks},
+    }
+    by_setting: dict[Hashable, str] = {}
+
+    def description(position: int) -> str:
+        config = chunk.configs[plan.members[position]]
+        if (setting := tuple(id(config[name]) for name in plan.seats.grid)) not in by_setting:
+            by_setting[setting] = chunk.family.algorithm(tree.take(plan.seats.grid, position)).description
+        return by_setting[setting]
+
+    return [
+        {
+            "seed": chunk.configs[member]["seed"],
+            "config": {name: label(value) for name, value in chunk.configs[member].items()},
+            "algorithm": description(position),
+            "data_shapes": _shapes({"data": inputs[member].data, "held_out": inputs[member].held_out}),
+            "fingerprints": inputs[member].fingerprints,
+            "columns": list(inputs[member].columns.get(FEATURES, ())) or None,
+            "condition_columns": list(inputs[member].columns.get(CONDITION, ())) or None,
+            **shared,
+        }
+        for position, member in enumerate(plan.members)
+    ]
+
+
+def constants(algorithm: Algorithm, grid: Iterable[str], moved: Collection[str], sources: Sources) -> dict[str, str]:
+    """The plain values and the code of an algorithm and of per-run inputs, by which a table tells it from another.
+
+    Those that the user's functions refer to are listed, and the rest share one hash. They compare only within
+    one scope, whose name is "", since a `grid` or another release of the library or of Python gives other closures.
+    """
+    # A tensor in an algorithm may be a grid value, of whichever run came first.
+    own = python_state.snapshot(algorithm._replace(description=""), settings_only=True).items()
+    found = [(name, x) for (name, _), x in own if x.kind in ("value", "code") and name not in moved]
+    by_name: dict[str, set[str]] = {}
+    for name, (_, value, users) in [*found, *sources.settings()]:
+        if users and (name in by_name or len(by_name) < _LISTED):
+            by_name.setdefault(name, set()).add(str(value))
+        elif " at 0x" not in str(value):  # the keys of a dict may be addresses too
+            by_name.setdefault("other settings", set()).add(f"{name.partition('[')[0]}={value}")
+    texts = {name: ", ".join(sorted(values)) for name, values in by_name.items()}
+    scope = _digest([_library(), sys.version_info[:2], str(torch.__version__), sorted(grid)])
+    return {name: text if len(text) <= 24 else f"#{_digest([text])}" for name, text in texts.items()} | {"": scope}
+
+
+@functools.cache
+def _library() -> str:
+    return _digest(
+        hashlib.sha256(path.read_bytes()).digest() for path in sorted(Path(__file__).parents[1].rglob("*.py"))
+    )
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:12]
+
+
+def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:
+    return {path: list(x.shape) for path, x in tree.paths(arrays).items() if x is not None}
+
+
+def versions() -> dict[str, str]:
+    python = platform.python_version()
+    return {"fnunsup": __version__, "torch": str(torch.__version__), "numpy": np.__version__, "python": python}
+
+
+def _hardware(device: torch.device) -> dict[str, Any]:
+    return {
+        "platform": platform.platform(),
+        "cpu": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+    }
+
+
+@functools.cache  # the script that is running stays the same, even if its file is edited later
+def _source() -> dict[str, Any]:
+    """The main script, if there is one, and the commit that its folder, or else the current one, is at."""
+    path = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    script = {"name": path.name, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()} if path.is_file() else None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*"]
+    try:
+        commit = subprocess.run(command, cwd=path.parent, capture_output=True, text=True).stdout.strip()
+    except OSError:  # git is not installed
+        commit = ""
+    return {"script": script, "git_commit": commit or None}

@@ -1,0 +1,252 @@
+import os
+import subprocess
+import sys
+import sysconfig
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import fnunsup as fu
+from fnunsup.train.backends import compilation, cpu, hints, tracing
+from fnunsup.train.engine import progress
+from tests.helpers import ROOT, assert_close, mean_finder, normal
+
+X = normal(0, 40, 2)
+
+
+def sweep(make=mean_finder, data=X, **options):
+    return fu.sweep(make, data, **{"seeds": 2, "steps": 4, "progress": False, **options})
+
+
+def assert_compiled_equals_eager(**options):
+    runs = sweep(compile=True, **options), sweep(**options)
+    assert [group[0].record["compile"] for group in runs] == [True, False]
+    assert_close(*(group.map(lambda run: (run.state, run.history)) for group in runs))
+    assert [run.status for run in runs[0]] == [run.status for run in runs[1]]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Every graph that is handed to the compiler. They are run as they are, which is quick."""
+    handed = []
+    monkeypatch.setattr(compilation, "_programs", {})
+    monkeypatch.setattr(compilation, "_compile", lambda graph, *_: handed.append(graph) or graph)
+    return handed
+
+
+def pulled_towards(target):
+    def loss(params, key, x):
+        return (x + target - params).square().sum(1), {}
+
+    return fu.descend(loss, lambda key, x: torch.zeros(2), fu.optim.sgd(0.1))
+
+
+def test_other_seeds_grid_values_data_and_closed_over_tensors_reuse_the_program(graphs):
+    def check(i):
+        target, options = torch.full((2,), float(i)), {"seeds": [i, 5], "grid": {"scale": [i + 0.5]}, "steps": 3 + i}
+        assert_compiled_equals_eager(make=lambda scale: pulled_towards(scale * target), data=X + i, **options)
+
+    check(0)
+    check(1)
+    assert len(graphs) == 1
+
+
+def test_another_constant_batch_size_or_dtype_is_another_program(graphs):
+    for target, batch_size, data in (1.0, 8, X), (2.0, 8, X), (2.0, 9, X), (2.0, 9, X.double()):
+        assert_compiled_equals_eager(make=pulled_towards, static={"target": [target]}, batch_size=batch_size, data=data)
+    assert len(graphs) == 4
+
+
+@pytest.mark.slow
+def test_another_branch_is_another_program(graphs):
+    def scaled(factor):
+        return lambda x: torch.cond(x.sum() > 0, lambda x: x * factor, torch.neg, (x,))
+
+    x = torch.ones(1)
+    assert [compilation.compiled(scaled(factor), x).flat(x)[0].item() for factor in (2, 3)] == [2, 3]
+
+
+@pytest.mark.slow
+def test_another_default_dtype_is_another_program():
+    def thirds(x):
+        return x / 3 + x.double()
+
+    x = torch.arange(100)
+    try:
+        for dtype in torch.float32, torch.float64:
+            torch.set_default_dtype(dtype)
+            assert (compilation.compiled(thirds, x).flat(x)[0] - thirds(x)).abs().max() < 1e-12
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.slow
+def test_a_failed_factorisation_ends_its_run_in_a_compiled_sweep():
+    def make(drop):
+        return fu.map_params(lambda params, key, x: torch.linalg.cholesky(params) - drop)
+
+    runs = sweep(make, params=torch.eye(1), grid={"drop": [0.0, 2.0]}, seeds=1, compile=True)
+    assert [(run.status, run.record["steps_taken"]) for run in runs] == [("finished", 4), ("diverged", 1)]
+
+
+def test_a_step_may_reorder_a_dict(graphs):
+    average = fu.map_params(
+        lambda p, key, x: {"target": 0.9 * p["target"] + 0.1 * p["online"], "online": p["online"] + 1}
+    )
+    assert_compiled_equals_eager(make=lambda: average, params={"online": X[0], "target": X[1]})
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.numpy, torch.Tensor.tolist, np.asarray, float, bool])
+def test_a_value_that_tracing_would_freeze_is_refused(read):
+    algorithm = fu.map_params(lambda p, key, x: torch.tensor(np.cos(read(p))).float())
+    with pytest.raises(ValueError, match="cannot read a tensor's value"):
+        fu.fit(fu.random.key(0), algorithm, X, params=X[0, 0], steps=2, compile=True, progress=False)
+
+
+def test_a_shape_that_tracing_would_freeze_is_refused():
+    algorithm = fu.descend(lambda p, key, x: ((x[x > 0] - p).square().mean(), {}), None, fu.optim.sgd(0.1))
+    with pytest.raises(ValueError, match="shape that depends on values"):
+        fu.fit(fu.random.key(0), algorithm, X, params=X[0, 0], steps=5, batch_size=8, compile=True, progress=False)
+
+
+def test_one_tensor_in_two_places_stays_two_inputs():
+    x = torch.ones(2)
+    graph, constants, _ = tracing.trace(lambda a, b: a - 3 * b, x, x)
+    assert graph(*constants, x, 2 * x)[0].tolist() == [-5, -5]
+
+
+def test_runs_end_one_by_one_in_a_compiled_sweep():
+    def rows_of(config):
+        return X[: 30 + config["seed"]]
+
+    stop = fu.plateau("loss", "min", tol=0.05)
+    assert_compiled_equals_eager(
+        data=rows_of, grid={"lr": [1e12, 0.9, 0.2]}, batch_size=30, steps=9, every=1, stop=stop
+    )
+
+
+@pytest.mark.slow
+def test_groups_of_runs_on_two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert_compiled_equals_eager(seeds=3, grid={"lr": [1e12, 0.9, 0.2]}, batch_size=8, steps=20, every=7)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.slow
+def test_twenty_different_sweeps_in_one_process():
+    before = len(compilation._programs)
+    for i in range(20):
+        assert_compiled_equals_eager(make=pulled_towards, static={"target": [i / 7]}, seeds=2 + i % 3)
+    assert len(compilation._programs) == before + 20
+
+
+def test_without_a_compiler_it_says_so_once_and_runs_eagerly():
+    program = """
+import warnings
+from tests.train.backends.test_compilation import sweep
+warnings.simplefilter("always")
+runs = [sweep(compile=flag)[0] for flag in (True, True, False)]
+print([run.record["compile"] for run in runs], len({run.final("loss") for run in runs}))
+"""
+    environment = {**os.environ, "CXX": "/no/such/compiler"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "[False, False, False] 1\n", done.stderr
+    assert done.stderr.count("needs a C++ compiler") == 1
+
+
+@pytest.fixture
+def no_headers(tmp_path, monkeypatch):
+    real = sysconfig.get_path
+    monkeypatch.setattr(
+        sysconfig, "get_path", lambda name, **options: str(tmp_path) if name == "include" else real(name, **options)
+    )
+    for variable in "CPATH", "CPLUS_INCLUDE_PATH":
+        monkeypatch.delenv(variable, raising=False)
+    compilation.missing_tool.cache_clear()
+    hints.say_once.cache_clear()
+    yield
+    compilation.missing_tool.cache_clear()
+
+
+def test_without_pythons_headers_it_names_them_and_runs_eagerly(no_headers):
+    with pytest.warns(hints.PerformanceWarning, match=r"Python\.h.*running eagerly"):
+        assert not sweep(compile=True)[0].record["compile"]
+
+
+def test_headers_on_the_compilers_own_path_will_do(no_headers, tmp_path, monkeypatch):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/Python.h").touch()
+    monkeypatch.setenv("CPATH", str(tmp_path / "own"))
+    assert compilation.has_compiler()
+
+
+@pytest.mark.parametrize("device", ["mps", "mps:0", torch.device("mps")])
+def test_apples_gpu_is_refused_by_name(device):
+    with pytest.raises(ValueError, match=r"`device`.*'mps'.*no float64.*device='cpu'"):
+        sweep(device=device)
+
+
+def test_data_on_apples_gpu_is_refused_by_name():
+    class OnMps(torch.Tensor):
+        device = torch.device("mps")
+
+    with pytest.raises(ValueError, match=r"`data`.*'mps'.*device='cpu'"):
+        sweep(data=X.as_subclass(OnMps))
+
+
+@pytest.mark.parametrize(("seconds_per_step", "compile", "count"), [(0.01, False, 0), (60, False, 1), (60, True, 0)])
+def test_a_long_eager_run_says_once_that_compiling_would_pay(seconds_per_step, compile, count, monkeypatch, graphs):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(progress, "monotonic", lambda: seconds_per_step * next(ticks))
+    hints.say_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sweep(compile=compile)
+        sweep(compile=compile)
+    assert sum("`compile=True`" in str(warning.message) for warning in caught) == count
+
+
+def test_a_narrow_product_is_turned_round(graphs):
+    a, b = normal(0, 2, 9, 5), normal(1, 2, 5, 3)
+    assert_close(compilation.compiled(torch.bmm, a, b).flat(a, b)[0], a @ b)
+    (product,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default)
+    assert product.meta["val"].shape == (2, 3, 9)
+
+
+@pytest.mark.slow
+def test_another_process_reuses_the_generated_code():
+    program = """
+from torch._dynamo.utils import counters
+from tests.train.backends.test_compilation import assert_compiled_equals_eager
+assert_compiled_equals_eager()
+print(counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
+"""
+    assert_compiled_equals_eager()
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "1 0\n", done.stderr
+
+
+@pytest.mark.slow
+def test_code_for_wider_vectors_is_not_reused():
+    program = (
+        "from tests.train.backends.test_compilation import *; assert_compiled_equals_eager(data=normal(0, 40, 32))"
+    )
+    assert_compiled_equals_eager(data=normal(0, 40, 32))
+    environment = {**os.environ, "ATEN_CPU_CAPABILITY": "default"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("shape", [(3, 64, 784), (1, 300, 300), (40, 17, 33)])
+def test_fast_products_keep_float32_and_restore_the_setting(shape):
+    x, before = normal(0, *shape), torch.backends.mkldnn.matmul.fp32_precision
+    with pytest.raises(KeyError), cpu.fast_products():
+        product = x @ x.mT
+        raise KeyError
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+    assert (product - x.double() @ x.double().mT).abs().max() < 1e-5 * shape[-1]
