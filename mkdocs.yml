@@ -3,7 +3,7 @@ site_dir: out/site
 use_directory_urls: false # so that links work without a server
 hooks: [docs/_site.py] # adds the API reference and the navigation
 exclude_docs: |
-  _site.py
+  _*.py
   __pycache__/
 
 not_in_nav: /reference/ # a package's page links to its modules
