@@ -1,8 +1,9 @@
 """The restarts of mixtures and hidden Markov models, in which a collapsed Gaussian must not win."""
 
+import functools
 from collections.abc import Callable, Sequence
 
-from fnunsup.models._shared.restarts import all_restarts, warn_caller, warn_unless_converged
+from fnunsup.models._shared.restarts import all_restarts, best_of, warn_caller, warn_unless_converged
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.results.runs import Run
@@ -38,18 +39,15 @@ def likeliest(
         raise TypeError(f"`init` must be Params, or a list of them, not {type(init).__name__}")
     stop = plateau(metric, "max", tol=tol, patience=1 if tol else steps)
     runs = all_restarts(key, algorithm, data, restarts=restarts, starts=starts, steps=steps, stop=stop)
-    finite = [run for run in runs if run.status != "diverged"]
-    if not finite:
-        raise ValueError(
-            "no restart has a finite likelihood; check that `init` gives every row a positive probability "
-            "and has positive definite covariances, and that the squares of `x` do not overflow"
-        )
-
-    def rank(run: Run) -> tuple[bool, float]:
-        owed = collapse(run.params)
-        return owed == 0, float(run.history[metric][-1]) - owed
-
-    return max(finite, key=rank)
+    owed = functools.cache(lambda run: collapse(run.params))
+    return best_of(
+        runs,
+        lambda run: float(run.history[metric][-1]) - owed(run),
+        "max",
+        prefer=lambda run: owed(run) == 0,
+        failure="no restart has a finite likelihood; check that `init` gives every row a positive probability "
+        "and has positive definite covariances, and that the squares of `x` do not overflow",
+    )
 
 
 def warn_of_faults(run: Run, *, collapsed: bool, remedy: str = "") -> None:

@@ -22,7 +22,7 @@ from fnunsup.data.arrays import as_array
 from fnunsup.models import _kmeans_moves as moves
 from fnunsup.models._kmeans_seeding import new_centers
 from fnunsup.models._kmeans_tally import tally
-from fnunsup.models._shared.restarts import all_restarts, in_one_order, warn_unless_converged
+from fnunsup.models._shared.restarts import all_restarts, best_of, in_one_order, warn_unless_converged
 from fnunsup.optim.schedules import Rate, Schedule, value_at
 from fnunsup.random import Key
 from fnunsup.train import api
@@ -169,9 +169,9 @@ def fit(
 def _lowest(runs: Runs, x: Tensor) -> Run:
     """The history is a step behind the params, so J is taken afresh, in one pass for all runs."""
     if len(runs) == 1:
-        return runs.best("j", "min")
+        return best_of(runs, "j", "min")
     costs = torch.func.vmap(lambda centers: tally(centers, x).cost)(torch.stack([run.params.centers for run in runs]))
-    return runs.best(dict(zip(runs, costs, strict=True)).__getitem__, "min")
+    return best_of(runs, dict(zip(runs, costs, strict=True)).__getitem__, "min")
 
 
 def _evaluate(params: Params, key: Key, x: Tensor) -> Info:

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from fnunsup.random import Key
 from fnunsup.train.api import sweep
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.results.runs import Run, Runs
-from fnunsup.train.stopping import Plateau
+from fnunsup.train.stopping import Plateau, sign
 from fnunsup.tree import Tree
 
 
@@ -29,17 +30,39 @@ def best_restart(
     restarts: int,
     steps: int,
     stop: Plateau,
-    score: Callable[[Tree], Tensor],
+    score: str | Callable[[Tree], Tensor],
     **options: Any,
 ) -> Tree:
-    """The params with the best `score`, in the mode of `stop`, of restarts that train as one sweep.
+    """The params of the best restart, in the mode of `stop`, with a warning if it has not converged.
 
-    The history is half a step behind the params, so the score is taken afresh.
+    `score` is a function of the params, or the name of a metric, whose last value is from before the last step.
     """
     runs = all_restarts(key, algorithm, data, restarts=restarts, steps=steps, stop=stop, **options)
-    best = runs.best(lambda run: score(run.params), stop.mode)
+    best = best_of(runs, score if isinstance(score, str) else lambda run: score(run.params), stop.mode)
     warn_unless_converged(best)
     return best.params
+
+
+def best_of(
+    runs: Runs,
+    score: str | Callable[[Run], Tensor | float],
+    mode: str,
+    *,
+    prefer: Callable[[Run], bool] = lambda run: True,
+    failure: str | None = None,
+) -> Run:
+    """The best of the restarts that did not diverge and have a finite score. Of equal ones it is the first.
+
+    Args:
+        score: A function of a run, or the name of a metric.
+        mode: Whether "min" or "max" is better.
+        prefer: A run for which this holds beats every run for which it does not, whatever their scores.
+        failure: The message of the ValueError that is raised if no restart qualifies.
+    """
+    scores = {run: value for run, value in zip(runs, runs.scores(score), strict=True) if math.isfinite(value)}
+    if not scores:
+        raise ValueError(failure or f"all {len(runs)} runs diverged or have no finite score, so none is best")
+    return min(scores, key=lambda run: (not prefer(run), sign(mode) * scores[run]))
 
 
 def all_restarts(
