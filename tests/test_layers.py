@@ -14,6 +14,7 @@ LAYERS = [
         "_collectives",
         "_columns",
         "_describe",
+        "_distances",
         "_dropped",
         "_numerics",
         "_operators",

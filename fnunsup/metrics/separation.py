@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from fnunsup._distances import squared_tile
 from fnunsup._numerics import concatenated, float_dtype, sum_by
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
-from fnunsup.metrics.distances import squared_tile
 
 _TILE = 512  # rows on each side of a block of distances, which then stays in the cache
 

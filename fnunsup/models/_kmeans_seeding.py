@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fnunsup import random
+from fnunsup._distances import differences, nearest_blocks
 from fnunsup._numerics import lower_median
 from fnunsup._operators import over_runs
-from fnunsup.objectives import _nearest
 from fnunsup.random import Key
 
 _ELEMENTS = 1 << 21  # of the samples that are held at once, in float64
@@ -57,8 +57,8 @@ def _choose_all(x: Tensor, centers: Tensor, keys: Tensor, draws: Tensor) -> list
 
 def _distances(x: Tensor, centers: Tensor) -> Iterator[Tensor]:
     """Squared, from the nearest centre: [sets, runs, rows], a block of rows at a time."""
-    for block in _nearest.blocks(x, centers):
-        for pairs, gaps in _nearest.differences(block, centers):
+    for block in nearest_blocks(x, centers):
+        for pairs, gaps in differences(block, centers):
             block.distances[pairs] = gaps.square_().sum(1)
         yield block.distances
 

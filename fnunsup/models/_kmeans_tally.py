@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fnunsup import _distances
 from fnunsup._numerics import sum_by
 from fnunsup._operators import over_runs
-from fnunsup.objectives import _nearest, nearest_center
+from fnunsup.objectives import nearest_center
 from fnunsup.train.backends import cpu
 
 
@@ -41,8 +42,8 @@ def _tally_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     counts, pulls, cost = (result.zero_() for result in _tally_shapes(x, centers))
     _, runs, k, _ = centers.shape
     sizes, sums = torch.zeros_like(counts), torch.zeros_like(pulls)  # of the rows that can be added up as shifted
-    for block in _nearest.blocks(x, centers):
-        for pairs, gaps in _nearest.differences(block, centers):
+    for block in _distances.nearest_blocks(x, centers):
+        for pairs, gaps in _distances.differences(block, centers):
             clusters = (pairs[0] * runs + pairs[1]) * k + block.labels[pairs]
             pulls += sum_by(clusters, gaps, counts.numel()).view_as(pulls)
             counts += clusters.bincount(minlength=counts.numel()).view_as(counts)
@@ -87,8 +88,8 @@ def _tally_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:
 def _farthest_all(x: Tensor, centers: Tensor, wanted: Tensor) -> list[Tensor]:
     rows, labels = (result.zero_() for result in _farthest_shapes(x, centers, wanted))
     largest, start = centers.new_zeros(rows.shape), 0
-    for block in _nearest.blocks(x, centers) if wanted.any() else ():
-        for pairs, gaps in _nearest.differences(block, centers):
+    for block in _distances.nearest_blocks(x, centers) if wanted.any() else ():
+        for pairs, gaps in _distances.differences(block, centers):
             block.distances[pairs] = gaps.square_().sum(1)
         index = torch.arange(start, start := start + block.x.shape[1], device=x.device).expand_as(block.labels)
         largest, order = torch.cat([largest, block.distances], 2).sort(stable=True, descending=True)

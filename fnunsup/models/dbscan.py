@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._distances import squared_tile
 from fnunsup._numerics import concatenated, widen
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import unit_rows
-from fnunsup.metrics.distances import squared_tile
 from fnunsup.models._dbscan_neighborhoods import Neighborhoods
 
 NOISE = -1

@@ -4,9 +4,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from fnunsup._distances import nearest_blocks
 from fnunsup._numerics import widen
 from fnunsup._operators import over_runs
-from fnunsup.objectives import _arguments, _nearest
+from fnunsup.objectives import _arguments
 
 
 def kmeans_j(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows features"]) -> Tensor:
@@ -28,7 +29,7 @@ def nearest_center(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows 
 
 def _labels_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     (labels,), start = _labels_shapes(x, centers), 0
-    for block in _nearest.blocks(x, centers) if labels.numel() else ():
+    for block in nearest_blocks(x, centers) if labels.numel() else ():
         labels[..., start : start + block.x.shape[1]] = block.labels
         start += block.x.shape[1]
     return [labels]

@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _collectives
-from fnunsup._numerics import Scalar, float_dtype, lower_median
+from fnunsup._distances import squared_by_product
+from fnunsup._numerics import Scalar, float_dtype
 from fnunsup._sizes import check_room
 from fnunsup.objectives import _arguments
 
@@ -51,9 +52,9 @@ def mmd(
 
     def among(a: Tensor) -> Tensor:
         itself = torch.eye(len(a), dtype=torch.bool, device=a.device)
-        return similarity(_squares(a, a).masked_fill(itself, 0)).sum() / (len(a) * (len(a) - unbiased))
+        return similarity(squared_by_product(a, a).masked_fill(itself, 0)).sum() / (len(a) * (len(a) - unbiased))
 
-    return (among(x) + among(y) - 2 * similarity(_squares(x, y)).mean()).to(dtype)
+    return (among(x) + among(y) - 2 * similarity(squared_by_product(x, y)).mean()).to(dtype)
 
 
 def radial_kernel(kernel: str, bandwidth: Bandwidth) -> Callable[[Tensor], Tensor]:
@@ -67,10 +68,3 @@ def radial_kernel(kernel: str, bandwidth: Bandwidth) -> Callable[[Tensor], Tenso
         _checks.within("bandwidth", width, 0, open_low=True)
     scales = [2 * (width.double() if isinstance(width, Tensor) else float(width)) ** 2 for width in widths]
     return lambda squares: torch.stack([_KERNELS[kernel](squares / scale) for scale in scales]).mean(0)
-
-
-def _squares(a: Tensor, b: Tensor) -> Tensor:
-    """Squared distances as a product about a central point, so that an offset does not cancel their digits."""
-    origin = lower_median(b.detach(), 0)
-    a, b = a - origin, b - origin
-    return (a.square().sum(1, keepdim=True) + b.square().sum(1) - 2 * a @ b.T).clamp(min=0)

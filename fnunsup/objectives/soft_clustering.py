@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._distances import squared_by_differences
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.objectives import _arguments
 from fnunsup.objectives.clustering import expected_log_ratio
@@ -21,7 +22,7 @@ def student_assignments(
         raise ValueError(
             f"`centers` and `z` must be [k, latent] and [rows, latent], not {list(centers.shape)} and {list(z.shape)}"
         )
-    squares = (widen(z)[:, None] - widen(centers)).square().sum(2)
+    squares = squared_by_differences(widen(z), widen(centers))
     alpha = cast(alpha, squares)
     return (-(alpha + 1) / 2 * (squares / alpha).log1p()).log_softmax(1)
 

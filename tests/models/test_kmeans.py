@@ -10,9 +10,10 @@ from sklearn.cluster import KMeans, kmeans_plusplus
 from torch.func import grad, jvp, vmap
 
 import fnunsup as fu
+from fnunsup import _distances
 from fnunsup.models import ConvergenceWarning, _kmeans_seeding, kmeans
 from fnunsup.models._kmeans_tally import tally
-from fnunsup.objectives import _nearest, kmeans_j, nearest_center
+from fnunsup.objectives import kmeans_j, nearest_center
 from tests.helpers import ROOT, assert_close, assert_equal, blobs, normal, run_script
 
 KEY = fu.random.key(0)
@@ -78,7 +79,7 @@ def test_an_empty_cluster_moves_to_a_row():
 
 
 def test_several_empty_clusters_take_the_farthest_rows_of_any_block(monkeypatch):
-    monkeypatch.setattr(_nearest, "_PAIRS", 256)
+    monkeypatch.setattr(_distances, "_PAIRS", 256)
     x = normal(0, 1000, 2)
     x[[900, 5, 400]] = torch.tensor([[30.0, 0], [0, 20], [-10, 0]])
     centers = steps_from(torch.tensor([[99.0, 99], [0, 0], [0, 0], [-99, 99]]), x, 1).centers
@@ -163,9 +164,9 @@ def awkward(name):
     ],
 )
 def test_the_float32_product_gets_the_float64_answer(name, monkeypatch):
-    monkeypatch.setattr(_nearest, "_PAIRS", 1500)
+    monkeypatch.setattr(_distances, "_PAIRS", 1500)
     x = awkward(name)
-    assert _nearest._float32_pays(x[None], 8)
+    assert _distances._float32_pays(x[None], 8)
     starts = torch.stack([x[:8], x[:16:2].flip(0)]).float()
     starts[1, :3] = x[1:6:2]
 
@@ -184,7 +185,7 @@ def test_the_float32_product_gets_the_float64_answer(name, monkeypatch):
 
 def test_the_mean_of_many_repeated_values_does_not_drift():
     x = torch.tensor([[0.7, 0.1], [1.3, 0.3], [-0.7, -0.1], [-1.3, -0.3]]).repeat(75_000, 1)
-    assert _nearest._float32_pays(x[None], 2)
+    assert _distances._float32_pays(x[None], 2)
     assert_close(steps_from(2 * x[[0, 2]], x, 1).centers, torch.tensor([[1, 0.2], [-1, -0.2]]), rtol=1e-6, atol=0)
 
 

@@ -1,20 +1,109 @@
-"""Nearest centres for all runs at the speed of a float32 product, with the answer of float64 differences.
+"""Squared Euclidean distances between rows, at the speed of a matrix product.
 
-The product gives ‖x − c‖² as ‖x‖² − 2x·c + ‖c‖², which loses digits. So each row's rounding error is
-estimated, and whatever it could have spoilt is done again: a close call between two centres, or a
-distance far smaller than the terms that it came from. No run's bits depend on the values of another.
+‖x − y‖² = ‖x‖² + ‖y‖² − 2·x·y loses its digits when the rows are much closer to each other than to the origin.
+So each function here takes the product about a central point. They differ in what they do with the pairs that
+are still too close:
 
-`x` is [sets, rows, features] and `centers` is [sets, runs, k, features], in float64.
+- `squared_by_product` leaves them, which is enough for a smooth kernel.
+- `squared`, `squared_tile` and `squared_to_rows` subtract them directly, so equal rows are at distance 0.
+- `nearest_blocks` finds each row's nearest centre in float32, and repeats the close calls in float64.
 """
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup._numerics import lower_median
+from fnunsup import _checks
+from fnunsup._numerics import lower_median, row_blocks
+
+_CANCELLED = 2.0**-20  # a squared distance above this share of the squared norm keeps nine digits
+
+
+def squared_by_product(x: Tensor, y: Tensor, origin: Tensor | None = None) -> Float[Tensor, "x_rows y_rows"]:
+    """Plain tensor operations, with errors relative to the distances from `origin`, by default the median of `y`."""
+    origin = lower_median(y.detach(), 0) if origin is None else origin
+    x, y = x - origin, y - origin
+    return (x.square().sum(1, keepdim=True) + y.square().sum(1) - 2 * x @ y.T).clamp(min=0)
+
+
+def squared_by_differences(x: Tensor, y: Tensor) -> Float[Tensor, "x_rows y_rows"]:
+    """Exact, but it holds [x_rows, y_rows, features], so it is for a few centres in a few dimensions."""
+    return (x[:, None] - y).square().sum(2)
+
+
+def squared(x: Tensor, y: Tensor) -> Float[Tensor, "x_rows y_rows"]:
+    """In float64, to nine digits. It works under `vmap`, and has derivatives of any order."""
+    rough, norms = _expanded(x, y)
+    exact = _Repair.apply(rough.detach(), norms.detach(), x.detach(), y.detach())
+    return exact + (rough - rough.detach())  # the value of the one and the derivatives of the other
+
+
+@torch.no_grad()
+def squared_tile(x: Tensor, y: Tensor) -> Float[Tensor, "x_rows y_rows"]:
+    """The values of `squared`, for passes over checked data that need no gradient and no `vmap`."""
+    return _repair(*_expanded(x, y), x, y)
+
+
+def squared_to_rows(points: Tensor, x: Tensor, norms: Tensor) -> Float[Tensor, "runs points rows"]:
+    """From each run's few `points` to its rows `x`, for a caller that asks many times about the same rows.
+
+    Both are in float64 and already centred, and `norms` holds ‖x‖² as [runs, 1, rows].
+    """
+    squares = torch.baddbmm(norms + points.square().sum(2, keepdim=True), points, x.mT, alpha=-2)
+    for piece in (squares.amin(1) <= 1e-6 * norms[:, 0]).nonzero().split(max(1, (1 << 19) // points[0].numel())):
+        run, row = piece.unbind(1)
+        squares[run, :, row] = points[run].sub_(x[run, row, None]).square_().sum(2)
+    return squares
+
+
+def _expanded(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Squared distances as one product, and the squared norms of `x` that their errors are relative to."""
+    # A median ignores outliers, and keeps whole numbers whole, so their distances are exact.
+    origin = lower_median(y[:: max(1, len(y) // 7)].detach().double(), 0)
+    x, y = x.double() - origin, y.double() - origin
+    x_norms, y_norms = x.square().sum(1, keepdim=True), y.square().sum(1, keepdim=True)
+    left = torch.cat([-2 * x, x_norms, torch.ones_like(x_norms)], 1)
+    return left @ torch.cat([y, torch.ones_like(y_norms), y_norms], 1).T, x_norms
+
+
+def _repair(squares: Tensor, norms: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Overwrite the entries of `squares` that cancelled. All four may have the same leading axes."""
+    if _checks.readable():
+        limits = _CANCELLED * norms
+        if not (squares.amin(-1, keepdim=True) < limits).any():
+            return squares
+        cancelled = squares < limits
+        if cancelled.count_nonzero() <= squares.numel() // 8:  # beyond that, gathering rows costs more than it saves
+            for pairs in row_blocks(cancelled.nonzero(), (1 << 20) // x.shape[-1]):
+                *runs, i, j = pairs.T
+                squares[*runs, i, j] = (x[*runs, i].double() - y[*runs, j].double()).square().sum(1)
+            return squares
+    return torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist").square()
+
+
+class _Repair(torch.autograd.Function):
+    """`_repair` under `vmap`, which cannot select entries by their values."""
+
+    @staticmethod
+    def forward(squares: Tensor, norms: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return _repair(squares.clone(), norms, x, y)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
+        stacked = (
+            x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(inputs, axes, strict=True)
+        )
+        return _Repair.apply(*stacked), 0
+
 
 # Elements of a block of rows, of its (run, row) pairs, and of the scores that should stay in the cache.
 _BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 3 << 19
@@ -41,8 +130,13 @@ class Block(NamedTuple):
     cancelled: Tensor  # where `distances` and `shifted` are too coarse, and `differences` must be used
 
 
-def blocks(x: Tensor, centers: Tensor) -> Iterator[Block]:
-    """Match the rows a block at a time."""
+def nearest_blocks(x: Tensor, centers: Tensor) -> Iterator[Block]:
+    """Nearest centres for all runs, a block of rows at a time, as float64 differences would give them.
+
+    `x` is [sets, rows, features], and `centers` is [sets, runs, k, features] in float64. Each row's rounding error
+    is estimated, and whatever it could have spoilt is done again: a close call between two centres, or a distance
+    far smaller than the terms that it came from. No run's bits depend on the values of another.
+    """
     sets, runs, k, features = centers.shape
     frame = _frame(x, centers, torch.float32 if _float32_pays(x, k) else torch.float64)
     size = max(256, min(_BLOCK // (sets * features), _PAIRS // (sets * runs)) // 128 * 128)
@@ -87,7 +181,7 @@ def _screen(frame: Frame, shifted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tens
     margins = 5 * error * norms + underflow
     size = min(rows, max(128, _TILE // (sets * runs * k) // 64 * 64))
     buffer = shifted.new_empty(sets * runs * k * size)
-    codes = torch.arange(k, 2 * k, dtype=shifted.dtype, device=shifted.device)[:, None]
+    indices = torch.arange(k, 2 * k, dtype=shifted.dtype, device=shifted.device)[:, None]
     lowest, found = [], []
     for tile, margin in zip(shifted.mT.split(size, 2), margins[:, None].split(size, 3), strict=True):
         scores = buffer[: sets * runs * k * tile.shape[2]].view(sets, runs, k, -1)
@@ -97,7 +191,7 @@ def _screen(frame: Frame, shifted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tens
             torch.bmm(frame.weights, tile, out=scores.flatten(1, 2))
         lowest.append(scores.add_(frame.biases).amin(2, keepdim=True))
         # `argmin` is not vectorised. Instead each contender adds k + its index, so one alone gives a sum in [k, 2k).
-        found.append(scores.le_(margin.add(lowest[-1], alpha=1 + error)).mul_(codes).sum(2))
+        found.append(scores.le_(margin.add(lowest[-1], alpha=1 + error)).mul_(indices).sum(2))
     sums = torch.cat(found, 2).sub_(k)
     labels = sums.clamp(0, k - 1)
     distances = torch.cat(lowest, 3)[:, :, 0].add_(norms).nan_to_num_(0, 0, 0)
