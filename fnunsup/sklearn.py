@@ -218,6 +218,7 @@ class ICA(_Projection):
     _: KW_ONLY
     method: str = "logcosh"
     restarts: int = 4
+    init: Any = None
     steps: int = 1000
     tol: float = 1e-5
     random_state: Any = None

@@ -198,6 +198,8 @@ CALLS = {
     "models.dec.init": lambda x: dec.init(PLAIN, KEY, fitted("autoencoder"), x, 2, restarts=1),
     "models.kmeans.fit": lambda x: kmeans.fit(KEY, A, 2, init=x[:2], steps=1, search=False),
     "models.gmm.fit": lambda x: models.gmm.fit(KEY, x, 2, init=fitted("gmm"), steps=1),
+    "models.ica.fit": lambda x: ica.fit(KEY, x, 2, init=fitted("ica"), steps=1),
+    "models.nmf.fit": lambda x: models.nmf.fit(KEY, x, 2, init=fitted("nmf"), steps=1),
     "models.hmm.fit": lambda x: models.hmm.fit(KEY, [A, x], 2, **BRIEF),
     "models.pca.summarize": lambda x: pca.transform(pca.fit(pca.summarize([A, x]), 2), x),
     "models.pca.summarize after a start": lambda x: pca.fit(pca.summarize([x], pca.summarize([A])), 2),

@@ -1,10 +1,16 @@
-"""Non-negative matrix factorisation: X ≈ codes · components, with no negative entry in either.
+"""Non-negative matrix factorisation: X ≈ WH, with no negative entry in the codes W or the components H.
 
 The "frobenius" loss, ½‖X − WH‖², is minimised one component at a time (Cichocki and Phan, 2009), and
 "kl", Σ x·log(x / m) − x + m with m = WH, by multiplicative updates (Lee and Seung, 2001). Both get
 momentum, after Ang and Gillis (2019). The metric "loss" is per row. Params are always float64.
+
+>>> x = torch.tensor([[3.0, 4.0], [6.0, 8.0]])
+>>> params = fit(random.key(0), x, 1)
+>>> transform(params, torch.tensor([[9.0, 12.0]])).round()
+tensor([[15.]])
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,21 +21,24 @@ from fnunsup import _checks, _columns, _describe, random
 from fnunsup._numerics import float_dtype
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
-from fnunsup.models._nmf_updates import LOSSES
 from fnunsup.models._shared.axes import restore
-from fnunsup.models._shared.restarts import best_restart
+from fnunsup.models._shared.restarts import best_restart, in_one_order
 from fnunsup.random import Key
 from fnunsup.train.engine.step import unroll
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 
-_PATIENCE = 10  # a step that is turned down makes no progress
+_PATIENCE = 10  # steps without progress before a run stops, since a rejected step makes none
 _HELD_OUT_UPDATES = 50
+_SWEEP_BLOCK = 8  # components
+_TINY = 1e-150  # its square is still a normal number
 
 
 @summarized
 class Params(NamedTuple):
+    """One non-negative code for each training row and component, and the components."""
+
     codes: Float[Tensor, "rows k"]
     components: Float[Tensor, "k features"]
 
@@ -42,15 +51,27 @@ class KLParams(NamedTuple):
     components: Float[Tensor, "k features"]
 
 
-class _Carry(NamedTuple):
-    before: tuple[Tensor, Tensor]  # the factors that get momentum, a step ago
-    streak: Tensor  # it grows while steps succeed, and sets the momentum
-    loss: Tensor
+@_columns.matched("params", "x")
+def cost(params: Params | KLParams, x: Any) -> Tensor:
+    """The loss of the params, summed over the rows.
+
+    Args:
+        x: The rows that `params.codes` belong to.
+    """
+    x = _non_negative(x, "x", params.components.shape[1])
+    if len(x) != len(params.codes):
+        raise ValueError(f"`x` has {len(x)} rows, but there are {len(params.codes)} codes; `transform` finds new ones")
+    return _LOSSES[_loss_of(params)].per_row(x.double(), params.codes.double().T, params.components.double()).sum()
 
 
 @_columns.matched("params", "x")
 def transform(params: Params | KLParams, x: Any, *, steps: int = 1000) -> Tensor:
-    """The best codes of new rows, for fixed components. Under `vmap` or `grad` it takes all `steps`."""
+    """The best codes of new rows, for fixed components.
+
+    Args:
+        x: Non-negative rows, [rows, features].
+        steps: The most updates of the codes. Under `vmap` or `grad`, all of them are taken.
+    """
     x = _non_negative(x, "x", params.components.shape[1])
     rows, h, key = x.double(), params.components.double(), random.key(0)
     method, start = _algorithm(len(h), _loss_of(params), learn=False), Params(_first_codes(rows, h).T, h)
@@ -65,47 +86,82 @@ def transform(params: Params | KLParams, x: Any, *, steps: int = 1000) -> Tensor
 
 
 def inverse_transform(params: Params | KLParams, z: Any) -> Tensor:
-    """The rows that the codes `z` stand for."""
+    """The rows that codes stand for.
+
+    Args:
+        z: Codes, [rows, k].
+    """
     return restore(z, 0, params.components)
-
-
-@_columns.matched("params", "x")
-def cost(params: Params | KLParams, x: Any) -> Tensor:
-    """The loss, summed over the rows `x` that the codes belong to."""
-    x = _non_negative(x, "x", params.components.shape[1])
-    if len(x) != len(params.codes):
-        raise ValueError(f"`x` has {len(x)} rows, but there are {len(params.codes)} codes; `transform` finds new ones")
-    return LOSSES[_loss_of(params)].per_row(x.double(), params.codes.double().T, params.components.double()).sum()
 
 
 def algorithm(k: int, *, loss: str = "frobenius") -> Algorithm:
     """Updates of both factors on all rows, from a random start. The loss never rises.
 
     Held-out rows get codes from 50 updates, so their loss is an upper bound.
+
+    Args:
+        k: The number of components.
+        loss: "frobenius", or "kl" for counts.
+
+    >>> import fnunsup as fu
+    >>> run = fu.fit(fu.random.key(0), algorithm(2), torch.eye(3), steps=20, progress=False)
+    >>> round(float(cost(run.params, torch.eye(3))), 2)
+    0.5
     """
-    _checks.choice("loss", loss, LOSSES)
+    _checks.choice("loss", loss, _LOSSES)
     return _algorithm(_checks.count("k", k), loss, learn=True)
 
 
-@_columns.fitted_on("x")
 def fit(
-    key: Key, x: Any, k: int, *, loss: str = "frobenius", restarts: int = 4, steps: int = 2000, tol: float = 1e-6
+    key: Key,
+    x: Any,
+    k: int,
+    *,
+    loss: str = "frobenius",
+    restarts: int = 4,
+    init: Params | KLParams | list[Params | KLParams] | None = None,
+    steps: int = 2000,
+    tol: float = 1e-6,
 ) -> Params | KLParams:
-    """The best of all restarts, with components of unit length, ordered by the length of their codes."""
-    x = _non_negative(x, "x").detach().double()
+    """The best of all restarts, with components of unit length, ordered by the length of their codes.
+
+    Args:
+        x: Non-negative rows, [rows, features].
+        k: The number of components.
+        loss: "frobenius", or "kl" for counts. It holds whichever loss `init` was fitted with.
+        restarts: The number of random starts.
+        init: Where to start, in place of the restarts: `Params` with a code for each row of `x`, or a list of them.
+        steps: The most steps of a run.
+        tol: A run has converged when ten steps in a row lower the loss by no more than this share.
+
+    >>> fit(random.key(0), torch.tensor([[3.0, 4.0], [6.0, 8.0]]), 1).components
+    tensor([[0.6000, 0.8000]], dtype=torch.float64)
+    """
+    x, given, names = in_one_order(x, init)
+    x, method = _non_negative(x, "x").detach().double(), algorithm(k, loss=loss)
+    given = given if isinstance(given, list) and given else [given]
+    starts = None if init is None else [_given_start(own, x, k) for own in given]
     stop = plateau("loss", "min", tol=tol, patience=_PATIENCE, relative=True)
     best = best_restart(
-        key, algorithm(k, loss=loss), x, restarts=restarts, steps=steps, stop=stop, score=lambda own: cost(own, x)
+        key, method, x, restarts=restarts, starts=starts, steps=steps, stop=stop, score=lambda own: cost(own, x)
     )
     lengths = best.components.norm(dim=1)
     codes, components = best.codes * lengths, best.components / torch.where(lengths > 0, lengths, 1)[:, None]
     order = codes.norm(dim=0).argsort(descending=True, stable=True)
-    return type(best)(codes[:, order], components[order])
+    return _columns.named(type(best)(codes[:, order], components[order]), names)
+
+
+class _Carry(NamedTuple):
+    before: tuple[Tensor, Tensor]  # the factors that get momentum, a step ago
+    streak: Tensor  # the number of accepted steps in a row, which sets the momentum
+    loss: Tensor
 
 
 def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
-    rule, kind = LOSSES[loss], KLParams if loss == "kl" else Params
-    push_codes = loss == "kl" or not learn  # coordinate descent on the codes keeps up with the components unaided
+    """With `learn` off, the components stay fixed and only the codes are updated."""
+    rule, kind = _LOSSES[loss], KLParams if loss == "kl" else Params
+    # Coordinate descent on the codes keeps up with the components without momentum of its own.
+    push_codes = loss == "kl" or not learn
 
     def factors(w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         return w if push_codes else w[:0], h
@@ -116,9 +172,7 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
         if params is None:
             draws = random.uniform(key, (k, sum(x.shape)), dtype=torch.float64) * 2 * (x.mean() / k).sqrt()
             params = draws[:, : len(x)].T, draws[:, len(x) :]
-        codes, h = (_non_negative(factor, "params").double() for factor in params)
-        if (codes.shape, h.shape) != ((len(x), k), (k, x.shape[1])):
-            raise ValueError(f"`params` must have codes of shape {(len(x), k)} and components of {(k, x.shape[1])}")
+        codes, h = _checked_start(params, x, k, "params")
         w = codes.T.contiguous()
         return State(kind(w.T, h), _Carry(factors(w, h), x.new_zeros(()), x.new_full((), 1e300)))
 
@@ -129,7 +183,7 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
         new_h = rule.ahead(carry.before[1], h, momentum) if learn else h
         new_w = rule.codes(x, rule.ahead(carry.before[0], w, momentum) if push_codes else w, new_h)
         new_h, total = rule.components(x, new_w, new_h) if learn else (h, rule.per_row(x, new_w, h).sum())
-        # A step that overshoots is turned down, and the next has no momentum. NaN passes, to be noticed.
+        # A step that overshoots is rejected, and the next has no momentum. NaN is kept, so that the run fails.
         worse = total > carry.loss
         new_w, new_h = new_w.lerp(w, worse.double()), new_h.lerp(h, worse.double())  # a faster `where`
         total = torch.where(worse, carry.loss, total)
@@ -146,8 +200,25 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
     return Algorithm(init, step, evaluate, _describe.call("nmf", k, loss=loss))
 
 
+def _checked_start(params: Any, x: Tensor, k: int, name: str) -> Params:
+    codes, h = (_non_negative(factor, name).to(x) for factor in params)
+    if (codes.shape, h.shape) != ((len(x), k), (k, x.shape[1])):
+        other_rows = f"; for other rows, pass {name}._replace(codes=nmf.transform({name}, x))"
+        raise ValueError(
+            f"`{name}` must have codes of shape {(len(x), k)} and components of {(k, x.shape[1])}, not "
+            f"{tuple(codes.shape)} and {tuple(h.shape)}{other_rows if h.shape == (k, x.shape[1]) else ''}"
+        )
+    return Params(codes, h)
+
+
+def _given_start(init: Any, x: Tensor, k: int) -> Params:
+    if not isinstance(init, KLParams):
+        _checks.params_of("nmf", init, Params, "init")
+    return _checked_start(init, x, k, "init")
+
+
 def _first_codes(x: Tensor, h: Tensor) -> Float[Tensor, "k rows"]:
-    """Least squares, kept above zero. It is the answer already where that constraint does not bind."""
+    """Least-squares codes, kept above zero. They are already the answer where that constraint does not bind."""
     lengths = h.norm(dim=1, keepdim=True)
     lengths = torch.where(lengths > 0, lengths, 1)
     unit = h / lengths
@@ -166,3 +237,90 @@ def _non_negative(x: Any, name: str, features: int | None = None) -> Tensor:
     if x.dtype.is_signed and _checks.readable() and (lowest := _checks.plain(x).min()) < 0:
         raise ValueError(f"`{name}` has negative values, down to {lowest:g}; shift or clip them, or use PCA")
     return x
+
+
+# The two losses, and updates that never raise them. Both factors are float64 and have their components first:
+# `w` is Wᵀ, [k, rows], and `h` is H, [k, features].
+
+
+class _Loss(NamedTuple):
+    codes: Callable[[Tensor, Tensor, Tensor], Tensor]  # (x, w, h) -> a better w
+    components: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # -> a better h, and the total loss then
+    per_row: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ahead: Callable[[Tensor, Tensor, Tensor], Tensor]  # (before, now, momentum) -> where the next update starts
+
+
+def _frobenius(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    return 0.5 * (x - w.T @ h).square().sum(1)
+
+
+def _frobenius_codes(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    gram = h @ h.T
+    return _coordinate_sweep(w, gram, (h / _divisors(gram)) @ x.T)
+
+
+def _frobenius_components(x: Tensor, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    gram, products = w @ w.T, w @ x
+    targets = products / _divisors(gram)
+    h = _coordinate_sweep(_coordinate_sweep(h, gram, targets), gram, targets)  # a second sweep needs no data
+    # ‖X − WH‖² expanded, so that no run forms a matrix the size of the data.
+    return h, (0.5 * x.norm().square() + (h * (0.5 * gram @ h - products)).sum()).clamp(min=0)
+
+
+def _frobenius_ahead(before: Tensor, now: Tensor, momentum: Tensor) -> Tensor:
+    return torch.lerp(now, before, -momentum)
+
+
+def _coordinate_sweep(factor: Tensor, gram: Tensor, targets: Tensor) -> Tensor:
+    """Minimise ½ tr(FᵀGF) − tr(Fᵀ·targets) over each row of F ≥ 0 in turn. `targets` come divided by G's diagonal."""
+    unused = gram.diagonal() == 0  # such a row has no effect, and is kept so that its component can recover
+    gram = gram / _divisors(gram)
+    pending = targets + (torch.diag_embed(unused.double()) - gram.triu(1)) @ factor
+    rows: list[Tensor] = []
+    for start in range(0, len(gram), _SWEEP_BLOCK):
+        # Rows within a block see each other one by one; later blocks see them all in one product.
+        own, couplings = pending[start : start + _SWEEP_BLOCK], gram[start : start + _SWEEP_BLOCK]
+        if rows:
+            own = own - couplings[:, :start] @ torch.stack(rows)
+        for j, column in enumerate(couplings.T[start : start + _SWEEP_BLOCK, :, None].unbind(), 1):
+            rows.append(own[0].relu())
+            if j < len(column):
+                own = torch.addcmul(own[1:], column[j:], rows[-1], value=-1)
+    return torch.stack(rows)
+
+
+def _divisors(gram: Tensor) -> Tensor:
+    diagonal = gram.diagonal()[:, None]
+    return torch.where(diagonal == 0, 1, diagonal)
+
+
+def _kl(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    w, h = _positive(w), _positive(h)
+    fixed = (x * (x.clamp(min=_TINY).log() - 1)).sum(1)
+    return (fixed - (x * (w.T @ h).log()).sum(1) + h.sum(1) @ w).clamp(min=0)
+
+
+def _kl_codes(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    w, h = _positive(w), _positive(h)
+    return _positive(w * (h @ (x / (w.T @ h)).T) / h.sum(1, keepdim=True))
+
+
+def _kl_components(x: Tensor, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    h = _positive(h)
+    h = _positive(h * (w @ (x / (w.T @ h))) / w.sum(1, keepdim=True))
+    return h, _kl(x, w, h).sum()
+
+
+def _kl_ahead(before: Tensor, now: Tensor, momentum: Tensor) -> Tensor:
+    return now * (_positive(now) / _positive(before)).clamp(0.5, 2) ** momentum
+
+
+def _positive(factor: Tensor) -> Tensor:
+    """The factor with a floor, because a multiplicative update can never leave zero and is slow on denormal numbers."""
+    return torch.maximum(factor, 1e-16 * factor.amax(0, keepdim=True) + _TINY)
+
+
+_LOSSES = {
+    "frobenius": _Loss(_frobenius_codes, _frobenius_components, _frobenius, _frobenius_ahead),
+    "kl": _Loss(_kl_codes, _kl_components, _kl, _kl_ahead),
+}

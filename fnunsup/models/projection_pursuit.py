@@ -1,7 +1,12 @@
 """Projection pursuit (Friedman and Tukey, 1974): the view of the data that an index finds most interesting.
 
 It maximises index((x − mean)·componentsᵀ) over projections whose `k` coordinates are uncorrelated with
-variance 1, so that the index sees only shape. Params are always float64.
+variance 1, so that the index sees only shape. `Params` are those of ICA, and are always float64.
+
+>>> x = random.normal(random.key(0), (200, 2))
+>>> x[:, 1] = x[:, 1].sign()  # two clusters, which only the second column shows
+>>> int(fit(random.key(1), x, restarts=2).components.abs().argmax())
+1
 """
 
 from collections.abc import Callable
@@ -13,34 +18,50 @@ from torch import Tensor
 from fnunsup import _checks, _columns, _describe, random
 from fnunsup.data import as_matrix
 from fnunsup.metrics.independence import negentropy
-from fnunsup.models import _sphering
+from fnunsup.models._shared import whitening
 from fnunsup.models._shared.axes import signs
 from fnunsup.models._shared.restarts import best_restart
-from fnunsup.models._sphering import Params, inverse_transform, orthonormal, transform
+from fnunsup.models._shared.whitening import Params, inverse_transform, orthonormal, transform
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
 
 __all__ = ["Params", "algorithm", "fit", "holes", "inverse_transform", "non_gaussianity", "transform"]
 
-# Takes the projected rows, [rows, k] in float64, and gives a scalar, or a value for each coordinate to sum.
 Index: TypeAlias = Callable[[Tensor], Tensor]
 
 
 def non_gaussianity(y: Tensor) -> Tensor:
-    """The log-cosh negentropy of each coordinate, which finds both clusters and heavy tails."""
+    """The log-cosh negentropy of each coordinate, which finds both clusters and heavy tails.
+
+    Args:
+        y: The projected rows, [rows, k].
+    """
     return negentropy(y, method="logcosh")
 
 
 def holes(y: Tensor) -> Tensor:
-    """High if few rows are near the centre (Cook, Buja and Cabrera, 1993), and 0 for a Gaussian."""
+    """An index that is high if few rows are near the centre, and 0 for a Gaussian (Cook, Buja and Cabrera, 1993).
+
+    Args:
+        y: The projected rows, [rows, k].
+    """
     return 1 - 2 ** (y.shape[1] / 2) * (-0.5 * y.square().sum(1)).exp().mean()
 
 
 def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | None = None) -> Algorithm:
     """Gradient ascent over orthonormal frames, with Barzilai and Borwein's step. The metric "index" never falls.
 
-    With `dimensions`, the search keeps to that many principal components.
+    Args:
+        k: The number of coordinates.
+        index: A differentiable function of the projected rows, [rows, k] in float64. It gives a scalar to
+            maximise, or one value for each coordinate, which are summed.
+        dimensions: The number of principal components within which to search. By default it is all of them.
+
+    >>> import fnunsup as fu
+    >>> x = fu.random.uniform(fu.random.key(0), (100, 3))
+    >>> fu.fit(fu.random.key(1), algorithm(2, index=holes), x, steps=3, progress=False).params.components.shape
+    torch.Size([2, 3])
     """
     k = _checks.count("k", k)
     if not callable(index):
@@ -48,7 +69,7 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
 
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         data = as_matrix(data, "data")
-        basis = _sphering.sphere(data, dimensions, "dimensions")
+        basis = whitening.whiten(data, dimensions, "dimensions")
         real = basis.components.any(1)
         if _checks.readable() and (rank := int(_checks.plain(real.sum()).min())) < k:
             raise ValueError(f"`k` is {k}, but there are only {rank} directions to search; lower it")
@@ -59,7 +80,7 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
         else:
             raise ValueError(f"`params` must have components of shape {(k, len(basis.mean))}")
         frame, zeros = orthonormal(frame), torch.zeros_like(frame)
-        # No step moves to a view whose index is NaN, so only a start can have one. It fails its run.
+        # No step moves to a view whose index is NaN, but a start can be one. Its run must then fail.
         value = _total(index, transform(_in_basis(frame.nan_to_num(0, 0, 0), basis), data.double()))
         frame = torch.where(value.isfinite(), frame, torch.nan)
         carry = {"basis": basis, "moved": zeros, "gradient": zeros, "angle": frame.new_full((), 0.5)}
@@ -68,7 +89,7 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
         params, carry = state
         _checks.all_rows(len(batch), len(carry["rows"]))
-        x, basis = _sphering.centered(batch), carry["basis"]
+        x, basis = whitening.centered(batch), carry["basis"]
 
         def value_of(frame: Tensor) -> Tensor:
             # An index may refuse NaN, which would stop the other runs too.
@@ -108,13 +129,24 @@ def fit(
     steps: int = 1000,
     tol: float = 1e-12,
 ) -> Params:
-    """The best projection of all restarts. `tol` is a share of the index.
+    """The best projection of all restarts.
 
     As far as the index allows, the best coordinate comes first and each column of `mixing` has its
     largest entry positive.
+
+    Args:
+        x: Rows, [rows, features].
+        k, index, dimensions: As in `algorithm`.
+        restarts: The number of random starts.
+        steps: The most steps of a run.
+        tol: A run has converged when five steps in a row raise the index by no more than this share.
+
+    >>> x = random.uniform(random.key(0), (100, 3))
+    >>> transform(fit(random.key(1), x, index=holes, restarts=2, tol=1e-4), x).shape
+    torch.Size([100, 1])
     """
     x = as_matrix(x).detach()
-    basis = _sphering.without_null(_sphering.sphere(x, dimensions, "dimensions"))
+    basis = whitening.without_null(whitening.whiten(x, dimensions, "dimensions"))
     z = transform(basis, x.double())
     search = algorithm(k, index=index, dimensions=z.shape[1])
     if k <= z.shape[1] and not torch.func.grad(lambda y: _total(index, y))(z[:, :k]).any():
@@ -128,7 +160,7 @@ def fit(
         stop=plateau("index", "max", tol=tol, patience=5, relative=True),
         score=lambda params: _total(index, transform(params, z)),
     )
-    return _canonical(_sphering.composed(best, basis), transform(best, z), index)
+    return _canonical(whitening.composed(best, basis), transform(best, z), index)
 
 
 def _canonical(params: Params, y: Tensor, index: Index) -> Params:
@@ -144,10 +176,11 @@ def _canonical(params: Params, y: Tensor, index: Index) -> Params:
             flips = flipped
     ranking = index(y * flips).expand(k).argsort(descending=True, stable=True)
     order = ranking if keeps_value((y * flips)[:, ranking]) else order
-    return _sphering.arranged(params, order, flips[order])
+    return whitening.arranged(params, order, flips[order])
 
 
 def _in_basis(frame: Tensor, basis: Params) -> Params:
+    """The params of a `frame` of orthonormal rows in the whitened coordinates of `basis`."""
     return Params(basis.mean, frame @ basis.components, basis.mixing @ frame.T)
 
 

@@ -94,6 +94,42 @@ def test_a_start_from_other_data_is_whitened_anew(method):
     assert_close(params.components @ params.mixing, torch.eye(4).double())
 
 
+@pytest.mark.filterwarnings("ignore:not converged", "ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(("method", "fun"), [("logcosh", "logcosh"), ("kurtosis", "cube")])
+def test_from_init_the_first_step_and_the_end_are_scikit_learns(method, fun):
+    centered, w = (X - X.mean(0)).numpy(), np.linalg.qr(normal(3, 4, 4).double().numpy()).Q
+    whitening = np.linalg.inv(np.linalg.cholesky(centered.T @ centered / len(X)))
+    start = ica.Params(X.mean(0), torch.tensor(w @ whitening), torch.tensor(np.linalg.inv(w @ whitening)))
+    for steps, error in (1, 1e-9), (1000, 1e-4):
+        peer = FastICA(whiten=False, fun=fun, w_init=w, max_iter=steps, tol=1e-13).fit(centered @ whitening.T)
+        params = ica.fit(KEY, X, method=method, init=start, steps=steps)
+        assert amari_index(params.components, np.linalg.inv(peer.components_ @ whitening)) < error
+
+
+@pytest.mark.filterwarnings("ignore:not converged")
+@pytest.mark.parametrize("method", METHODS)
+def test_init_may_come_from_other_rows_and_sets_the_order_of_the_columns(method):
+    table = pd.DataFrame(X.numpy(), columns=list("abcd"))
+    good = ica.fit(KEY, 3 * table[:1000] + 1, 3, method=method)
+    params = ica.fit(KEY, table[list("dbca")], 3, method=method, init=good)
+    assert_close(ica.transform(params, table), ica.transform(ica.fit(KEY, X, 3, method=method), X), atol=1e-3)
+    poor, brief = ica.Params(good.mean, torch.eye(4)[:3], good.mixing), {"method": method, "steps": 1}
+    assert_close(ica.fit(KEY, table, 3, init=[poor, good], **brief), ica.fit(KEY, table, 3, init=good, **brief))
+
+
+def test_a_bad_init():
+    start = ica.Params(torch.zeros(4), torch.eye(4), torch.eye(4))
+    for init, error, message in [
+        (torch.eye(4), TypeError, "`init` must be ica.Params"),
+        ([], TypeError, "`init` must be ica.Params"),
+        (start._replace(components=torch.eye(4)[:2]), ValueError, r"`init` must have components of shape .*`k`"),
+        (start._replace(components=torch.ones(4, 4)), ValueError, "`init` span only 1 of the 4"),
+        (start._replace(components=torch.eye(4) / 0), ValueError, "`init`.*NaN"),
+    ]:
+        with pytest.raises(error, match=message):
+            ica.fit(KEY, X, init=init)
+
+
 def test_reliability_tells_real_sources_from_gaussian_ones():
     sources = np.c_[SOURCES[:, :2], np.random.default_rng(1).normal(size=(2000, 8))]
     x = sources @ np.random.default_rng(2).normal(size=(10, 10))

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.optimize import minimize, nnls
@@ -6,7 +7,7 @@ from scipy.special import kl_div
 from sklearn.decomposition import non_negative_factorization
 
 import fnunsup as fu
-from fnunsup.models import nmf
+from fnunsup.models import ConvergenceWarning, nmf
 from tests.helpers import assert_close, normal
 
 pytestmark = pytest.mark.filterwarnings("error::fnunsup.models.ConvergenceWarning")
@@ -109,3 +110,55 @@ def test_degenerate_data_is_reconstructed(loss, x):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+START = nmf.Params(normal(4, 40, 3).abs().double(), normal(5, 3, 8).abs().double())
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(("loss", "peer"), [("frobenius", {}), ("kl", {"solver": "mu", "beta_loss": 1})])
+def test_from_init_it_ends_where_scikit_learn_does_from_the_same_start(loss, peer):
+    w, h = (factor.numpy().copy() for factor in START)
+    w, h, _ = non_negative_factorization(X.double().numpy(), w, h, 3, init="custom", max_iter=3000, tol=0, **peer)
+    params = fit(X, loss=loss, init=START, tol=1e-10)
+    assert type(params) is (nmf.KLParams if loss == "kl" else nmf.Params)
+    assert_close(params.codes @ params.components, torch.tensor(w @ h), atol=1e-3)
+    assert_close(nmf.fit(fu.random.key(1), X, 3, loss=loss, init=START, tol=1e-10), params, 0, 0)
+
+
+def test_one_step_from_init_is_scikit_learns_and_the_best_of_a_list_wins():
+    w, h = (factor.numpy().copy() for factor in START)
+    peer = {"init": "custom", "solver": "mu", "beta_loss": 1, "max_iter": 1, "tol": 0}
+    w, h, _ = non_negative_factorization(X.double().numpy(), w, h, 3, **peer)
+    good = fit(X, loss="kl")
+    with pytest.warns(ConvergenceWarning):
+        params = fit(X, loss="kl", init=START, steps=1)
+        best, alone = (fit(X, init=init, steps=1) for init in ([START, good, START], good))
+    assert_close(params.codes @ params.components, torch.tensor(w @ h))
+    assert_close(best, alone)
+
+
+def test_init_sets_the_order_of_the_columns_and_can_be_moved_to_other_rows():
+    table = pd.DataFrame(X.numpy(), columns=list("abcdefgh"))
+    start, new = fit(table[:30]), table[30:]
+    with pytest.raises(ValueError, match=r"`init` must have codes of shape \(10, 3\).*nmf.transform"):
+        fit(new, init=start)
+    start = start._replace(codes=nmf.transform(start, new))
+    params = fit(new.iloc[:, ::-1], init=[start])
+    assert_close(params, fit(new.to_numpy(), init=nmf.Params(*start)))
+    assert nmf.cost(params, new.iloc[:, ::-1]) < nmf.cost(start, new)
+
+
+@pytest.mark.parametrize(
+    ("init", "error", "message"),
+    [
+        (PARTS, TypeError, "`init` must be nmf.Params"),
+        ([], TypeError, "`init` must be nmf.Params"),
+        (START._replace(components=PARTS[:2]), ValueError, r"`init` must have .* components of \(3, 8\)"),
+        (START._replace(codes=-START.codes), ValueError, "`init` has negative values"),
+        (START._replace(codes=START.codes * torch.nan), ValueError, "`init`.*NaN"),
+    ],
+)
+def test_a_bad_init(init, error, message):
+    with pytest.raises(error, match=message):
+        fit(X, init=init)

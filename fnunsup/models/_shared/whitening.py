@@ -16,6 +16,8 @@ from fnunsup.tree import summarized
 
 @summarized
 class Params(NamedTuple):
+    """A linear map from rows to k coordinates, and the map back."""
+
     mean: Float[Tensor, " features"]
     components: Float[Tensor, "k features"]  # coordinates = components @ (x − mean)
     mixing: Float[Tensor, "features k"]  # x ≈ mean + mixing @ coordinates
@@ -23,19 +25,28 @@ class Params(NamedTuple):
 
 @_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
-    """Each row's coordinates along the components."""
+    """Each row's coordinates along the components.
+
+    Args:
+        x: Rows, [rows, features].
+    """
     return project(x, params.mean, params.components)
 
 
 def inverse_transform(params: Params, z: Any) -> Tensor:
-    """The rows that best fit the coordinates `z`, in least squares. With all components it undoes `transform`."""
+    """The rows that best fit the coordinates, in least squares. With all components it undoes `transform`.
+
+    Args:
+        z: Coordinates, [rows, k].
+    """
     return restore(z, params.mean, params.mixing.T)
 
 
-def sphere(x: Tensor, k: int | None, name: str = "k") -> Params:
-    """The first `k` principal components with variance 1, over n, or all of them for None.
+def whiten(x: Tensor, k: int | None, name: str = "k") -> Params:
+    """The map to the first `k` principal components, or to all for None, each with variance 1 (dividing by n).
 
-    A direction in which `x` has only rounding errors is zero. To ask for one by `k` is an error.
+    A direction in which `x` has only rounding errors gets a zero component, and is an error if `k` asks for it.
+    `name` is what the caller calls `k`.
     """
     rows, features = x.shape
     if k is None and rows <= features + 1:
@@ -60,7 +71,7 @@ def sphere(x: Tensor, k: int | None, name: str = "k") -> Params:
 
 
 def without_null(params: Params) -> Params:
-    """Without the directions that `sphere` left at zero. The data then sets a shape, so this is for `fit` alone."""
+    """Drop the components that `whiten` left at zero. The data then sets a shape, so this is for `fit` alone."""
     refuse_transforms(params)
     real = params.components.any(1)
     return Params(params.mean, params.components[real], params.mixing[:, real])
@@ -79,12 +90,12 @@ def arranged(params: Params, order: Tensor, signs: Tensor) -> Params:
 
 
 def centered(x: Tensor) -> Tensor:
-    """About its own mean, not that in the params, so that runs which share data share one copy."""
+    """`x` less its own mean. Subtracting the mean in each run's params would copy shared data for every run."""
     x = x.double()
     return x - x.mean(0)
 
 
 def orthonormal(rows: Tensor) -> Tensor:
-    """The nearest orthonormal rows, or NaN where `svd` would raise for every run."""
+    """The nearest matrix with orthonormal rows. NaN gives NaN, where `svd` would raise for the whole batch."""
     left, _, right = torch.linalg.svd(rows.nan_to_num(0, 0, 0), full_matrices=False)
     return left @ right + 0 * rows
