@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow lint docs bench
+.PHONY: demo test test-slow lint docs figures bench
 
 demo: .venv/library
 	$(BIN)/python scripts/beta_vae.py --out out/demo
@@ -23,6 +23,12 @@ lint: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict
+
+# The pump notebook needs SKAB in $(FNUNSUP_DATA), or it falls back to a simulated pump.
+figures: .venv/installed
+	$(BIN)/python scripts/beta_vae.py --out out/demo
+	cp out/demo/curves.png docs/figures/beta_vae.png
+	OMP_NUM_THREADS=1 $(BIN)/python docs/_figures.py
 
 bench: .venv/installed
 	$(INSTALL) ".[bench]" --quiet

@@ -1,7 +1,7 @@
 site_name: fnunsup
 site_dir: out/site
 use_directory_urls: false # so that links work without a server
-hooks: [docs/_site.py] # adds the API reference and the navigation
+hooks: [docs/_site.py] # adds the API reference, the notebooks and the navigation
 exclude_docs: |
   _*.py
   __pycache__/

@@ -3,16 +3,18 @@
 import importlib
 import inspect
 import pkgutil
+import posixpath
 import re
 from pathlib import Path
 
 import griffe
+import nbconvert
 from mkdocs.structure.files import File, Files
 
 import fnunsup
 
 ROOT = Path(__file__).parent.parent
-PUBLISHED = ["*.md", "LICENSE", "docs/**/[!_]*.*", "notebooks/*.ipynb", "scripts/**/*.py"]
+PUBLISHED = ["*.md", "LICENSE", "docs/**/[!_]*.*", "scripts/**/*.py"]
 MANUAL = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 NO_PAGE = {"train", "version"}  # their public names are on the page of `fnunsup`
 
@@ -62,8 +64,9 @@ def on_config(config):
     """The navigation follows docs/index.md: a section for each heading, with the links under it."""
     manual = []
     for section in (ROOT / "docs/index.md").read_text().split("\n## ")[1:]:
-        if pages := re.findall(r"\[([^]]+)\]\(([\w-]+\.md)\)", section):
-            manual.append({section.splitlines()[0]: [{name.replace("`", ""): f"docs/{page}"} for name, page in pages]})
+        if pages := re.findall(r"\[([^]]+)\]\(([\w-]+\.md|\.\./[\w/]+\.ipynb)\)", section):
+            entries = [{name.replace("`", ""): posixpath.normpath(f"docs/{page}")} for name, page in pages]
+            manual.append({section.splitlines()[0]: entries})
     api = [{m.__name__: f"reference/{m.__name__}.md"} for m in modules() if m.__name__.count(".") < 2]
     project = ["CONTRIBUTING.md", "CHANGELOG.md"]
     config.nav = [{"Home": "README.md"}, {"Index": "docs/index.md"}, *manual, {"Reference": api}, {"Project": project}]
@@ -74,7 +77,23 @@ def on_files(files, config):
     paths = sorted(str(path.relative_to(ROOT)) for pattern in PUBLISHED for path in ROOT.glob(pattern))
     own = [File(path, str(ROOT), config.site_dir, config.use_directory_urls) for path in paths]
     api = [File.generated(config, f"reference/{m.__name__}.md", content=reference(m)) for m in modules()]
-    return Files([*theme, *own, *api])
+    notebooks = [file for path in sorted(ROOT.glob("notebooks/*.ipynb")) for file in notebook_files(path, config)]
+    return Files([*theme, *own, *api, *notebooks])
+
+
+def notebook_files(path, config):
+    """A notebook's page and its pictures, from the outputs that it stores."""
+    text, resources = nbconvert.MarkdownExporter().from_filename(path, {"unique_key": path.stem})
+    yield NotebookPage.generated(config, f"notebooks/{path.name}", content=text)
+    for name, picture in resources["outputs"].items():
+        yield File.generated(config, f"notebooks/{name}", content=picture)
+
+
+class NotebookPage(File):
+    """Markdown under the notebook's own name, so that a link to the notebook leads to the page."""
+
+    def is_documentation_page(self):
+        return True
 
 
 class FenceExamples(griffe.Extension):

@@ -22,6 +22,8 @@ MODULES = ["fnunsup", *(module.name for module in pkgutil.walk_packages(fnunsup.
 MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = MARKDOWN + NOTEBOOKS
+FIGURES = ROOT / "docs/figures"
+FROM_A_SCRIPT = {FIGURES / "beta_vae.png"}  # drawn by scripts/beta_vae.py
 RUN_ELSEWHERE = ["first-jobs.md", "CONTRIBUTING.md"]  # by test_jobs.py, and by a test below
 
 
@@ -43,6 +45,10 @@ def links(page):
     return {(page.parent / target).resolve() for target in targets}
 
 
+def pictures(page):
+    return {target for target in links(page) if target.parent == FIGURES}
+
+
 def test_docstring_examples():
     results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
     written = sum(len(re.findall(r"(?m)^ *>>> ", path.read_text())) for path in ROOT.glob("fnunsup/**/*.py"))
@@ -54,11 +60,16 @@ def test_docstring_examples():
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if examples(p) and p.name not in RUN_ELSEWHERE], ids=lambda page: page.name
 )
-def test_page_examples(page, tmp_path):
+def test_page_examples_run_and_draw_its_pictures(page, tmp_path):
     (tmp_path / "example.py").write_text(examples(page))
     env = os.environ | {"FNUNSUP_QUICK": "1", "PYTHONPATH": str(ROOT)}
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert [path.name for path in pictures(page) - FROM_A_SCRIPT if not (tmp_path / path.name).exists()] == []
+
+
+def test_each_picture_is_shown_by_a_page():
+    assert set(FIGURES.iterdir()) == set().union(*map(pictures, MARKDOWN))
 
 
 def test_no_example_escapes_under_another_label():
@@ -91,8 +102,14 @@ def test_every_objective_is_listed():
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
-def test_a_notebook_stores_no_output(notebook):
-    assert not any(cell.get("outputs") for cell in json.loads(notebook.read_text())["cells"])
+def test_a_notebook_is_stored_with_its_pictures_and_no_error(notebook):
+    cells = [cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1)), "run `make figures`"
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"] == []
+    drawing = [cell for cell in cells if re.search(r"fu\.plot\.\w+\(|plt\.subplots\(", "".join(cell["source"]))]
+    assert drawing
+    assert all(any("image/png" in output.get("data", {}) for output in cell["outputs"]) for cell in drawing)
 
 
 def exported(module):
@@ -103,11 +120,12 @@ def exported(module):
 
 
 @pytest.mark.slow
-def test_the_site_has_every_public_name_and_needs_no_network(tmp_path):
+def test_the_site_has_every_notebook_and_public_name_and_needs_no_network(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
+    assert all(".png" in (tmp_path / "notebooks" / f"{notebook.stem}.html").read_text() for notebook in NOTEBOOKS)
     site = "".join(page.read_text() for page in tmp_path.glob("**/*.html"))
     anchors = set(re.findall(r'id="(fnunsup[\w.]*)"', site))
     assert [name for name in exported(fnunsup) if not {name, f"{name}.{name.split('.')[-1]}"} & anchors] == []
