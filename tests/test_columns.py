@@ -161,7 +161,7 @@ def blocks_drawn(x):
 ON_TABLES = {
     "autoencoder": "encode error evaluate reconstruct",
     "boltzmann": "energy gibbs log_prob transform",
-    "classifier": "evaluate logits predict probabilities",
+    "classifier": "encode evaluate logits predict probabilities",
     "dec": "assign probabilities",
     "diffusion": "evaluate standardize",
     "fabia": "biclusters log_prob transform",

@@ -12,7 +12,7 @@ from fnunsup import _checks, _columns, nn, optim, random
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
 from fnunsup.models import classifier
-from fnunsup.models._encoders import encoder_params
+from fnunsup.models._shared.encoders import encoder_params
 from fnunsup.random import Key
 from fnunsup.train.api import fit
 from fnunsup.train.results.run import Run
@@ -68,7 +68,7 @@ def fine_tune(
         params: The encoder's pretrained params, or a method's whole params, which also match a DataFrame's columns to
             those of the pretraining. Without them it trains from scratch.
         divide_by: That of its pretraining, such as 255 for uint8 images.
-        validation: The rows on which the best of ten readings is chosen, by accuracy with the class weights. By
+        validation: The rows on which the best of ten evaluations is chosen, by accuracy with the class weights. By
             default they are a stratified fifth of `train`, which is then not trained on. If consecutive rows are
             related, they are runs of each class, and a second run takes the chosen number of steps on all rows.
         class_weights: "balanced", or a weight for each label.
@@ -130,8 +130,8 @@ def fine_tune(
 
     run = trained(data, held_out, steps)
     if related:
-        read_at, scores = run.curve("val/score")
-        run, held_out = trained((rows.x, rows.codes), None, int(read_at[int(scores.argmax())])), None
+        evaluated_at, scores = run.curve("val/score")
+        run, held_out = trained((rows.x, rows.codes), None, int(evaluated_at[int(scores.argmax())])), None
     best = _columns.named(run.best_params if held_out else run.params, rows.columns)
     with torch.no_grad():
         predictions = _labelled.decoded(classifier.predict(model, best, tested.x), classes)

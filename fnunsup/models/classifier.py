@@ -2,6 +2,12 @@
 
 It minimises the mean of weight[y] · −log softmax(head(encoder(x)))[y]. Data is the pair (x, y), with
 classes numbered from 0. The metrics are "loss" and "accuracy", and on held-out data "balanced_accuracy".
+
+>>> import fnunsup as fu
+>>> x, y, model = torch.eye(4), torch.tensor([0, 0, 1, 1]), with_head(fu.nn.linear(4, 8), 8, classes=2)
+>>> run = fu.fit(fu.random.key(0), algorithm(model, fu.optim.adam(0.1)), (x, y), steps=10, progress=False)
+>>> predict(model, run.params, x)
+tensor([0, 0, 1, 1])
 """
 
 from collections.abc import Callable, Sequence
@@ -17,19 +23,35 @@ from fnunsup.data import as_tensors
 from fnunsup.data._features import in_fitted_order
 from fnunsup.data.arrays import as_array
 from fnunsup.data.augment import Augmentation
-from fnunsup.models._encoders import ROWS_AT_ONCE, check_model, checked_encoder, encoder_params, on_features
-from fnunsup.models._inputs import (
-    augmented,
-    blockwise,
-    check_augmentations,
-    scaled,
+from fnunsup.models._shared.encoders import (
+    ROWS_AT_ONCE,
+    check_model,
+    checked_encoder,
+    encode,
+    encoder_params,
+    on_features,
 )
+from fnunsup.models._shared.inputs import augmented, blockwise, check_augmentations, scaled
 from fnunsup.objectives.classification import check_labels, class_cross_entropy
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
 from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import Tree, summarized
+
+__all__ = [
+    "Model",
+    "Params",
+    "algorithm",
+    "encode",
+    "evaluate",
+    "init",
+    "logits",
+    "loss",
+    "predict",
+    "probabilities",
+    "with_head",
+]
 
 Batch: TypeAlias = tuple[Tensor, Tensor]
 ClassWeights: TypeAlias = str | Sequence[Scalar] | Tensor | None
@@ -56,15 +78,24 @@ class Params(NamedTuple):
 def with_head(
     encoder: nn.Net, features: int, classes: int, *, divide_by: float = 1, dtype: torch.dtype | None = None
 ) -> Model:
-    """A linear head on an encoder that gives [rows, features]."""
+    """An encoder with a linear head.
+
+    Args:
+        encoder: A net from examples to [rows, features].
+        features: The width of its output.
+        classes: The number of classes.
+        divide_by: Data is divided by it. Use the value that the encoder was pretrained with.
+        dtype: The dtype of the head's weights.
+    """
     classes = _checks.count("classes", classes, minimum=2)
     return Model(checked_encoder(encoder), on_features(features, classes, dtype=dtype), classes, divide_by)
 
 
 def init(model: Model, key: Key, encoder: Tree = None) -> Params:
-    """A fresh head, on the pretrained params `encoder` or on fresh ones. Pass the result as `params`.
+    """A fresh head on a pretrained or a fresh encoder. Pass the result to `fit` or `sweep` as `params`.
 
-    `encoder` may be a method's whole params. The result then keeps their column names.
+    Args:
+        encoder: The encoder's pretrained params, or a method's whole params, whose column names the result then keeps.
     """
     names = _columns.names_of(encoder)
     encoder = encoder_params(model.encoder, key, encoder)
@@ -75,35 +106,30 @@ def init(model: Model, key: Key, encoder: Tree = None) -> Params:
     return _columns.named(Params(encoder, model.head.init(head_key), buffers), names)
 
 
-@_columns.matched("params", "x")
-def logits(model: Model, params: Params, x: Any) -> Tensor:
-    """In inference mode, a few rows at a time."""
-    return _logits(model, params, as_array(x, "x"))
-
-
-def probabilities(model: Model, params: Params, x: Any) -> Tensor:
-    return widen(logits(model, params, x)).softmax(1)
-
-
-def predict(model: Model, params: Params, x: Any) -> Tensor:
-    return logits(model, params, x).argmax(1)
-
-
 def loss(
     model: Model, params: Params, key: Key, batch: Batch, *, frozen: bool = False, augment: Augmentation | None = None
 ) -> tuple[Tensor, Info, Params]:
-    """The weighted loss of each row, whether it is right, and the networks' new state."""
+    """The weighted loss of each row, whether its prediction is right, and the networks' new state.
+
+    Args:
+        batch: The pair (x, y).
+        frozen, augment: As in `algorithm`.
+    """
     augment_key, layer_key = random.split(key)
     encoder_key, head_key = random.split(layer_key)
     x, y = augmented(augment, augment_key, scaled(model, batch[0])), batch[1]
-    code, encoder = nn.forward(model.encoder, params.encoder, x, None if frozen else encoder_key)
-    scores, head = nn.forward(model.head, params.head, code, head_key)
+    features, encoder = nn.forward(model.encoder, params.encoder, x, None if frozen else encoder_key)
+    scores, head = nn.forward(model.head, params.head, features, head_key)
     losses = class_cross_entropy(scores, y, params.buffers["class_weights"])
     return losses, {"accuracy": scores.argmax(1) == y}, Params(encoder, head, params.buffers)
 
 
 def evaluate(model: Model, params: Params, key: Key, data: Batch) -> Info:
-    """Each row's loss and accuracy in inference mode, and the mean recall of the classes that occur."""
+    """Each row's loss and accuracy in inference mode, and the mean recall of the classes that occur.
+
+    Args:
+        data: The pair (x, y).
+    """
     x, y = _pair(model, as_tensors(in_fitted_order(data, params, "data"), "held_out"), "held_out")
     scores = _logits(model, params, x)
     right = (scores.argmax(1) == y).double()
@@ -113,6 +139,34 @@ def evaluate(model: Model, params: Params, key: Key, data: Batch) -> Info:
         "accuracy": right,
         "balanced_accuracy": (right / counts[y]).sum() / (counts > 0).sum(),
     }
+
+
+@_columns.matched("params", "x")
+def logits(model: Model, params: Params, x: Any) -> Tensor:
+    """The head's output [rows, classes], in inference mode.
+
+    Args:
+        x: The examples.
+    """
+    return _logits(model, params, as_array(x, "x"))
+
+
+def probabilities(model: Model, params: Params, x: Any) -> Tensor:
+    """The probability of each class, [rows, classes].
+
+    Args:
+        x: The examples.
+    """
+    return widen(logits(model, params, x)).softmax(1)
+
+
+def predict(model: Model, params: Params, x: Any) -> Tensor:
+    """The likeliest class of each row.
+
+    Args:
+        x: The examples.
+    """
+    return logits(model, params, x).argmax(1)
 
 
 def algorithm(
@@ -128,10 +182,17 @@ def algorithm(
     """Train on pairs (x, y). To start from a pretrained encoder, give `fit` or `sweep` the params from `init`.
 
     Args:
+        optimizer: One of `fu.optim`.
         class_weights: "balanced", or a weight for each class. They are scaled to mean 1 over each run's data.
         frozen: Train only the head. The encoder runs in inference mode, and its statistics stay as they are.
         encoder_rate: The encoder's learning rate as a share of the head's.
         augment: `fn(key, x)`, applied to each training batch.
+        gradient: Replaces the mean gradient, as in `descend`.
+
+    >>> import fnunsup as fu
+    >>> training = algorithm(with_head(fu.nn.linear(4, 8), 8, 2), fu.optim.adam(), class_weights="balanced")
+    >>> training.init(fu.random.key(0), (torch.eye(4), torch.tensor([0, 0, 0, 1]))).params.buffers
+    {'class_weights': tensor([0.6667, 2.0000])}
     """
     check_model(model)
     weights_of = _weigher(model, class_weights)

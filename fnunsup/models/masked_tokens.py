@@ -4,6 +4,12 @@ A share of each row's tokens is replaced by a mask symbol, and the model minimis
 positions alone. Unlike in BERT, a chosen token is always replaced, so none reaches the network.
 
 The metrics are "loss", in nats per hidden token, and "accuracy".
+
+>>> import fnunsup as fu
+>>> tokens, model = torch.arange(4).repeat(8, 3), cnn(vocabulary=4, width=16, dilations=[1])
+>>> run = fu.fit(fu.random.key(0), algorithm(model, fu.optim.adam()), tokens, steps=3, progress=False)
+>>> encode(model, run.params, tokens).shape
+torch.Size([8, 12, 16])
 """
 
 from collections.abc import Sequence
@@ -16,11 +22,7 @@ from torch import Tensor
 from fnunsup import _checks, _columns, nn, optim, random
 from fnunsup._numerics import Scalar, row_blocks
 from fnunsup.data.arrays import as_array
-from fnunsup.models._algorithms import with_check
-from fnunsup.models._inputs import (
-    blockwise,
-    rows_at_once,
-)
+from fnunsup.models._shared.inputs import blockwise, rows_at_once, with_check
 from fnunsup.objectives.pretext import masked_cross_entropy, masked_mean
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, descend, mean_gradient
@@ -43,6 +45,8 @@ class Model(NamedTuple):
 
 @summarized
 class Params(NamedTuple):
+    """The token `embedding`, the `encoder`, and the linear `head` from features to logits."""
+
     embedding: Tree
     encoder: Tree
     head: Tree
@@ -51,7 +55,13 @@ class Params(NamedTuple):
 def cnn(
     vocabulary: int, width: int, dilations: Sequence[int] = (1, 1, 2, 4), *, kernel: int = 3, pad: int | None = None
 ) -> Model:
-    """A residual convolution for each dilation. It sees (kernel − 1)/2 · Σ dilations tokens on each side."""
+    """A stack of residual convolutions. It sees (kernel − 1)/2 · Σ dilations tokens on each side.
+
+    Args:
+        vocabulary, width, pad: As in `Model`.
+        dilations: That of each convolution.
+        kernel: Their size, which must be odd.
+    """
     if _checks.count("kernel", kernel) % 2 == 0:
         raise ValueError(f"`kernel` must be odd, to keep the length, not {kernel}")
     dilations = _checks.widths("dilations", dilations)
@@ -62,19 +72,31 @@ def cnn(
 def transformer(
     vocabulary: int, length: int, width: int, depth: int, heads: int, *, pad: int | None = None, **layers: Any
 ) -> Model:
-    """A transformer for up to `length` tokens. `layers` are options of `nn.transformer`."""
+    """A transformer with trained positions.
+
+    Args:
+        vocabulary, width, pad: As in `Model`.
+        length: The most tokens in a row.
+        depth, heads: The numbers of blocks and of attention heads.
+        **layers: Options of `nn.transformer`.
+    """
     encoder = nn.sequential(nn.positions(length, width), nn.transformer(width, depth, heads, **layers))
     return Model(encoder, vocabulary, width, pad)
 
 
 def init(model: Model, key: Key) -> Params:
+    """Fresh params."""
     return Params(*(net.init(k) for net, k in zip(_nets(model), random.split(key, 3), strict=True)))
 
 
 def choose_hidden(model: Model, key: Key, tokens: Any, rate: Scalar = 0.15) -> Bool[Tensor, "rows time"]:
-    """A uniform choice of positions: in each row, `rate` of those that are not padding, rounded, and at least one.
+    """A uniformly random mask, which is True at the positions to hide.
 
-    A fixed count keeps the mean over rows from being diluted by rows in which chance hid nothing.
+    Each row hides a fixed count, since rows in which chance hid nothing would dilute the mean loss.
+
+    Args:
+        tokens: Integer tokens [rows, time].
+        rate: The share to hide of a row's tokens that are not padding. The count is rounded, and at least one.
     """
     _checks.within("rate", rate, 0, 1, open_low=True)
     tokens = _checked(model, tokens)
@@ -86,9 +108,57 @@ def choose_hidden(model: Model, key: Key, tokens: Any, rate: Scalar = 0.15) -> B
     return real & (ranks < counts.round().clamp(min=1))
 
 
+def loss(model: Model, params: Params, key: Key, batch: Tensor, *, rate: Scalar = 0.15) -> tuple[Tensor, Info, Params]:
+    """The loss and accuracy of each row under a random mask, and the encoder's new state.
+
+    Args:
+        batch: Integer tokens [rows, time].
+        rate: The share of each row to hide.
+    """
+    mask_key, encoder_key = random.split(key)
+    return _scored(model, params, batch, choose_hidden(model, mask_key, batch, rate), encoder_key)
+
+
+@_columns.matched("params", "data")
+def evaluate(model: Model, params: Params, key: Key, data: Any, *, rate: Scalar = 0.15) -> Info:
+    """The loss and accuracy of each row under a random mask, in inference mode.
+
+    Args:
+        data: Integer tokens [rows, time].
+        rate: The share of each row to hide.
+    """
+    tokens = _checked(model, data, "held_out")
+    losses, info, _ = _scored(model, params, tokens, choose_hidden(model, key, tokens, rate), None)
+    return {"loss": losses, **info}
+
+
+def _scored(
+    model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: Key | None
+) -> tuple[Tensor, Info, Params]:
+    output, params = _forward(model, params, tokens, hidden, key)
+    losses = masked_cross_entropy(output, tokens, hidden)
+    right = output.argmax(2) == tokens.long()
+    return losses, {"accuracy": masked_mean(right.to(losses.dtype), hidden)}, params
+
+
+def _forward(
+    model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: Key | None = None
+) -> tuple[Tensor, Params]:
+    embedding, _, head = _nets(model)
+    embedded = embedding.apply(params.embedding, torch.where(hidden, model.vocabulary, tokens.long()))
+    features, encoder = nn.forward(model.encoder, params.encoder, embedded, key)
+    if features.shape != embedded.shape:
+        raise ValueError(f"`encoder` must keep the shape {tuple(embedded.shape)}, but gave {tuple(features.shape)}")
+    return head.apply(params.head, features), params._replace(encoder=encoder)
+
+
 @_columns.matched("params", "tokens")
 def encode(model: Model, params: Params, tokens: Any) -> Float[Tensor, "rows time width"]:
-    """The features of each position, with nothing hidden."""
+    """The features of each position, with nothing hidden.
+
+    Args:
+        tokens: Integer tokens [rows, time].
+    """
 
     def features(tokens: Tensor) -> Tensor:
         return model.encoder.apply(params.encoder, _nets(model)[0].apply(params.embedding, tokens))
@@ -99,34 +169,29 @@ def encode(model: Model, params: Params, tokens: Any) -> Float[Tensor, "rows tim
 
 @_columns.matched("params", "tokens", "hidden")
 def logits(model: Model, params: Params, tokens: Any, hidden: Any) -> Float[Tensor, "rows time vocabulary"]:
-    """What the model makes of each position once those in `hidden` are masked. Only there is it trained."""
+    """The logits at each position under a mask. The model is trained only at the hidden positions.
+
+    Args:
+        tokens: Integer tokens [rows, time].
+        hidden: A boolean mask of the same shape, True where a token is hidden.
+    """
     tokens, hidden = _masked(model, tokens, hidden)
     return blockwise(lambda *own: _forward(model, params, *own)[0], tokens, hidden, rows=_rows_at_once(model, tokens))
 
 
 @_columns.matched("params", "tokens", "hidden")
 def fill(model: Model, params: Params, tokens: Any, hidden: Any) -> Int[Tensor, "rows time"]:
-    """`tokens` with each `hidden` one replaced by the model's likeliest."""
+    """`tokens` with each hidden one replaced by the model's likeliest.
+
+    Args:
+        tokens, hidden: As in `logits`.
+    """
 
     def filled(tokens: Tensor, hidden: Tensor) -> Tensor:
         return torch.where(hidden, _forward(model, params, tokens, hidden)[0].argmax(2), tokens.long())
 
     tokens, hidden = _masked(model, tokens, hidden)
     return blockwise(filled, tokens, hidden, rows=_rows_at_once(model, tokens))
-
-
-def loss(model: Model, params: Params, key: Key, batch: Tensor, *, rate: Scalar = 0.15) -> tuple[Tensor, Info, Params]:
-    """The loss and accuracy of each row under a random mask, and the encoder's new state."""
-    mask_key, encoder_key = random.split(key)
-    return _scored(model, params, batch, choose_hidden(model, mask_key, batch, rate), encoder_key)
-
-
-@_columns.matched("params", "data")
-def evaluate(model: Model, params: Params, key: Key, data: Any, *, rate: Scalar = 0.15) -> Info:
-    """The loss and accuracy of each row under a random mask, in inference mode."""
-    tokens = _checked(model, data, "held_out")
-    losses, info, _ = _scored(model, params, tokens, choose_hidden(model, key, tokens, rate), None)
-    return {"loss": losses, **info}
 
 
 def algorithm(
@@ -137,7 +202,19 @@ def algorithm(
     held_out_rate: Scalar | None = None,
     gradient: Gradient = mean_gradient,
 ) -> Algorithm:
-    """Train with a share `rate` of each row hidden. Fix `held_out_rate` to compare several rates on one task."""
+    """Gradient descent on `loss`.
+
+    Args:
+        optimizer: One of `fu.optim`.
+        rate: The share of each row to hide.
+        held_out_rate: The share for held-out data, by default `rate`. Fix it to compare several rates on one task.
+        gradient: Replaces the mean gradient, as in `descend`.
+
+    >>> import fnunsup as fu
+    >>> training = algorithm(cnn(4, 8, [1]), fu.optim.adam(), rate=0.5)
+    >>> sorted(fu.unroll(fu.random.key(0), training, torch.arange(4).repeat(2, 2), steps=1)[1])
+    ['accuracy', 'loss']
+    """
     held_out_rate = rate if held_out_rate is None else held_out_rate
     _checks.within("rate", rate, 0, 1, open_low=True)
     _checks.within("held_out_rate", held_out_rate, 0, 1, open_low=True)
@@ -154,20 +231,6 @@ def algorithm(
     return with_check(descent, lambda data: _scorable(model, data, "data"))
 
 
-def _scored(
-    model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: Key | None
-) -> tuple[Tensor, Info, Params]:
-    output, params = _forward(model, params, tokens, hidden, key)
-    losses = masked_cross_entropy(output, tokens, hidden)
-    right = output.argmax(2) == tokens.long()
-    return losses, {"accuracy": masked_mean(right.to(losses.dtype), hidden)}, params
-
-
-def _rows_at_once(model: Model, tokens: Tensor) -> int:
-    """A token becomes a vector, and then a logit for each of the vocabulary."""
-    return rows_at_once(tokens.shape[1] * max(16, model.vocabulary // 16))
-
-
 def _nets(model: Model) -> tuple[nn.Net, nn.Net, nn.Net]:
     vocabulary, width = _checks.count("vocabulary", model.vocabulary), _checks.count("width", model.width)
     if model.pad is not None and _checks.count("pad", model.pad, 0) >= vocabulary:
@@ -175,15 +238,9 @@ def _nets(model: Model) -> tuple[nn.Net, nn.Net, nn.Net]:
     return nn.embedding(vocabulary + 1, width), model.encoder, nn.linear(width, vocabulary)
 
 
-def _forward(
-    model: Model, params: Params, tokens: Tensor, hidden: Tensor, key: Key | None = None
-) -> tuple[Tensor, Params]:
-    embedding, _, head = _nets(model)
-    embedded = embedding.apply(params.embedding, torch.where(hidden, model.vocabulary, tokens.long()))
-    features, encoder = nn.forward(model.encoder, params.encoder, embedded, key)
-    if features.shape != embedded.shape:
-        raise ValueError(f"`encoder` must keep the shape {tuple(embedded.shape)}, but gave {tuple(features.shape)}")
-    return head.apply(params.head, features), params._replace(encoder=encoder)
+def _rows_at_once(model: Model, tokens: Tensor) -> int:
+    """Fewer rows for a large vocabulary, since each token gets a logit for every word of it."""
+    return rows_at_once(tokens.shape[1] * max(16, model.vocabulary // 16))
 
 
 def _masked(model: Model, tokens: Any, hidden: Any) -> tuple[Tensor, Tensor]:
@@ -195,6 +252,7 @@ def _masked(model: Model, tokens: Any, hidden: Any) -> tuple[Tensor, Tensor]:
 
 
 def _scorable(model: Model, tokens: Any, name: str) -> Any:
+    """`tokens`, or an error if a row has nothing but padding, and so nothing to predict."""
     checked = _checked(model, tokens, name)
     if (pad := model.pad) is None or not _checks.readable():
         return tokens

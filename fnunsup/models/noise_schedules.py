@@ -15,10 +15,12 @@ from fnunsup._numerics import Scalar
 
 
 def linear(times: int = 1000, *, start: Scalar | None = None, end: Scalar | None = None) -> Float[Tensor, " times"]:
-    """ᾱ = Π(1 − β), with β rising evenly from `start` to `end` (Ho et al., 2020).
+    """ᾱ = Π(1 − β), with β rising evenly (Ho et al., 2020).
 
-    They default to 0.0001 and 0.02 at 1,000 times. At another length, 1 − β is raised to the power
-    1000 / `times`: the signal still fades, and β stays below 1, which scaling β itself would not ensure.
+    Args:
+        times: The length of the schedule.
+        start, end: The first and the last β, by default 0.0001 and 0.02 at 1,000 times. At another length, 1 − β is
+            raised to the power 1000 / `times`, so that the signal still fades and β stays below 1.
     """
     times = _checks.count("times", times, 2)
     start = 1 - (1 - 1e-4) ** (1000 / times) if start is None else start
@@ -29,7 +31,12 @@ def linear(times: int = 1000, *, start: Scalar | None = None, end: Scalar | None
 
 
 def cosine(times: int = 1000, *, offset: Scalar = 0.008) -> Float[Tensor, " times"]:
-    """ᾱ ∝ cos²(π/2 · (u + offset) / (1 + offset)) for u up to 1, with β at most 0.999 (Nichol and Dhariwal, 2021)."""
+    """ᾱ ∝ cos²(π/2 · (u + offset) / (1 + offset)) for u up to 1, with β at most 0.999 (Nichol and Dhariwal, 2021).
+
+    Args:
+        times: The length of the schedule.
+        offset: It keeps the first β from being tiny.
+    """
     _checks.within("offset", offset, 0)
     progress = _progress(_checks.count("times", times, 2) + 1, offset)
     curve = (math.pi / 2 * (progress + offset) / (1 + offset)).cos().square()
@@ -37,16 +44,24 @@ def cosine(times: int = 1000, *, offset: Scalar = 0.008) -> Float[Tensor, " time
 
 
 def zero_terminal_snr(schedule: Tensor) -> Float[Tensor, " times"]:
-    """`schedule` with √ᾱ shifted and scaled to start where it did and end at 0 (Lin et al., 2024).
+    """A schedule with √ᾱ shifted and scaled to start where it did and end at 0 (Lin et al., 2024).
 
     Training then sees the pure noise that sampling starts from. The "eps" target cannot be used with it.
+
+    Args:
+        schedule: The ᾱ to rescale.
     """
     signal = checked(schedule).sqrt()
     return (signal[0] * (signal - signal[-1]) / (signal[0] - signal[-1])).square()
 
 
 def timesteps(times: int, steps: int, *, power: float = 1) -> list[int]:
-    """Exactly `steps` different times, from `times` − 1 down to 0. A `power` of 2 crowds them near 0.
+    """Different times for a sampler to visit, from `times` − 1 down to 0.
+
+    Args:
+        times: The length of the schedule.
+        steps: How many to give.
+        power: At 1 they are evenly spaced, and at 2 they are denser near 0.
 
     >>> timesteps(1000, 4)
     [999, 666, 333, 0]
@@ -62,7 +77,12 @@ def timesteps(times: int, steps: int, *, power: float = 1) -> list[int]:
 
 
 def checked(schedule: Tensor, target: str = "v") -> Tensor:
-    """`schedule` in float64, or an error if it is not one, or does not suit `target`."""
+    """`schedule` in float64, or an error if it is not a valid one.
+
+    Args:
+        schedule: The ᾱ to check.
+        target: What the denoiser predicts. "eps" rules out a schedule that ends at 0.
+    """
     if not isinstance(schedule, Tensor):
         raise TypeError(f"`schedule` must be a tensor of ᾱ, such as noise_schedules.cosine(), not {schedule!r:.40}")
     if schedule.ndim != 1 or len(schedule) < 2:

@@ -24,6 +24,18 @@ def fit(algorithm, data=(X, Y), **options):
     return fu.fit(KEY, algorithm, data, progress=False, **options)
 
 
+def test_encode_gives_the_features_in_inference_mode_without_the_head():
+    model = MODEL._replace(divide_by=2)
+    params = fit(classifier.algorithm(model, fu.optim.adam(0.1)), steps=3).params
+    linear, norm, *_ = params.encoder
+    layer = torch.nn.BatchNorm1d(4).eval()
+    layer.weight.data, layer.bias.data = norm["scale"], norm["bias"]
+    layer.running_mean, layer.running_var = norm["buffers"]["mean"], norm["buffers"]["variance"]
+    features = classifier.encode(model, params, X.numpy())
+    assert_close(features, layer(X / 2 @ linear["weight"]).tanh().detach())
+    assert_close(classifier.logits(model, params, X), features @ params.head["weight"] + params.head["bias"])
+
+
 def test_the_objective():
     def reference(logits, labels, weights):
         return F.cross_entropy(logits, labels, weights, reduction="none")
@@ -123,7 +135,7 @@ def test_fine_tuning_scales_its_inputs_as_pretraining_did():
     assert_equal((scaled.params, scaled.probabilities(256 * X)), (plain.params, plain.probabilities(X)))
 
 
-def test_fine_tuning_keeps_the_reading_that_the_validation_rows_prefer():
+def test_fine_tuning_keeps_the_evaluation_that_the_validation_rows_prefer():
     x, y = blobs(60, 2, 2, spread=10)
     params = ENCODER.init(fu.random.key(3))
     options = {"encoder": ENCODER, "params": params, "frozen": True, "steps": 20, "optimizer": fu.optim.adam(0.1)}

@@ -61,6 +61,21 @@ def test_full_batch_steps_follow_the_papers_gradient_toward_targets_that_are_hel
     assert_equal(run.params.decoder, params.decoder)
 
 
+@pytest.mark.parametrize("started", [False, True], ids=["from init", "from the algorithm"])
+def test_the_loss_is_the_papers_and_its_targets_take_no_gradient(started):
+    params = dec.init(LINEAR, KEY, UNCHANGED, UNEVEN, 2, restarts=1)
+    params = dec.algorithm(LINEAR, fu.optim.adam()).init(KEY, UNEVEN, params).params if started else params
+    q, gaps = papers_q(params.centers, UNEVEN), UNEVEN[:, None] - params.centers
+    p = papers_p(q)
+    kl = (p * (p / q).log()).sum(1)
+    error = (UNEVEN @ params.decoder["weight"] + params.decoder["bias"] - UNEVEN).square().mean(1)
+    losses, info, new = dec.loss(LINEAR, params, KEY, UNEVEN, reconstruction=0.5)
+    assert_close((losses, info), (kl + 0.5 * error, {"kl": kl, "confidence": q.amax(1), "error": error}))
+    assert fu.tree.signature(new) == fu.tree.signature(params)
+    gradient = torch.func.grad(lambda c: dec.loss(LINEAR, params._replace(centers=c), KEY, UNEVEN)[0].mean())
+    assert_close(gradient(params.centers), -2 * (((p - q) / (1 + gaps.square().sum(2)))[..., None] * gaps).mean(0))
+
+
 def test_tiny_batches_get_the_targets_of_the_whole_data():
     params = dec.init(LINEAR, KEY, UNCHANGED, UNEVEN[20:60], 2, restarts=1)  # where the clusters are even
     q = papers_q(params.centers, UNEVEN)

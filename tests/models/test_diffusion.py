@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.models import _inputs, diffusion, latent_diffusion, noise_schedules, samplers, vae
+from fnunsup.models import diffusion, latent_diffusion, noise_schedules, samplers, vae
 from tests.helpers import assert_close, assert_equal, normal, run_script
 from tests.models.exact_denoisers import PLANE
 
@@ -154,7 +154,7 @@ def test_other_precisions(dtype):
 
 
 @pytest.mark.parametrize(("target", "sampler"), [("v", "ddpm"), ("v", samplers.dpm_solver), ("flow", "euler")])
-def test_sampling_batches_over_seeds_and_does_not_depend_on_chunks(target, sampler, monkeypatch):
+def test_sampling_batches_over_seeds(target, sampler):
     model = diffusion.mlp(2, [8], target=target, classes=3)
     runs = fu.sweep(lambda: diffusion.algorithm(model, ADAM), (X, Y), seeds=2, steps=3, batch_size=16, progress=False)
 
@@ -163,8 +163,20 @@ def test_sampling_batches_over_seeds_and_does_not_depend_on_chunks(target, sampl
 
     keys = fu.random.split(KEY)
     batched = torch.func.vmap(sample)(fu.tree.stack([run.params for run in runs]), keys)
-    monkeypatch.setattr(_inputs, "_ROWS_AT_ONCE", 3)
     assert_close(batched, torch.stack([sample(run.params, key) for run, key in zip(runs, keys, strict=True)]))
+
+
+@pytest.mark.parametrize("guidance", [0, 1, 2])
+def test_the_denoiser_gives_many_rows_what_it_gives_a_few(guidance):
+    model = diffusion.mlp(2, [8], classes=3)
+    params = fit(model, (X, Y))
+    x, t, y = normal(0, 5000, 2), torch.arange(5000) % 1000, torch.arange(5000) % 3  # three blocks, the last one short
+
+    def denoised(rows):
+        return diffusion.denoiser(model, params, y[rows], guidance=guidance)(x[rows], t[rows])
+
+    assert denoised(slice(None)).std() > 0
+    assert_close(denoised(slice(None)), torch.cat([denoised(rows) for rows in torch.arange(5000).split(1000)]))
 
 
 def test_saved_params_give_the_same_samples(tmp_path):

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -66,6 +67,25 @@ def test_one_step_of_the_critic_by_hand(weight, options, loss, gradient):
     assert run.final("critic/loss") == pytest.approx(loss)
     assert_close(run.params.critic["weight"][:, 0], torch.tensor(weight) - torch.tensor(gradient))
     assert_close(run.params.generator, run.params.critic["weight"][:, 0])  # it climbs the new critic
+
+
+def test_each_players_loss_is_the_binary_cross_entropy_of_the_critics_scores():
+    model, x = linear_game(bias=-1.0)._replace(divide_by=2), normal(0, 5, 2)
+    params = gan.init(model, KEY)._replace(generator=torch.tensor([1.0, -1.0]))
+    real, fake = x / 2 @ torch.tensor([3.0, 4.0]) - 1, torch.full((5,), -2.0)
+
+    def cross_entropy(logits, label):
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits, torch.full((5,), label), reduction="none")
+
+    losses, info, _ = gan.loss(model, params, KEY, x, gradient_penalty=0.5, r1=2.0)
+    penalties = {"gradient_penalty": torch.full((5,), 16.0), "r1": torch.full((5,), 12.5)}  # the critic's slope is 5
+    assert_close(info, {"accuracy": ((real > 0) + 1) / 2, **penalties})
+    assert_close(losses, cross_entropy(real, 1.0) + cross_entropy(fake, 0.0) + 0.5 * 16 + 2 * 12.5)
+    of_generator = partial(gan.loss, model, params, KEY, x, player="generator")
+    assert_close(of_generator(r1=2.0)[0], cross_entropy(fake, 1.0))
+    assert_close(of_generator(loss="minimax")[0], -cross_entropy(fake, 0.0))
+    with pytest.raises(ValueError, match="`player`"):
+        gan.loss(model, params, KEY, x, player="discriminator")
 
 
 def test_each_critic_step_takes_its_own_slice_of_the_scaled_batch():

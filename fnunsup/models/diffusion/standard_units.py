@@ -1,6 +1,6 @@
 """Data of any shape at mean 0 and variance 1 in each feature or channel, which is what a noise schedule assumes.
 
-A nearly constant one gets less variance, since its own deviation would turn its rare changes into huge values.
+A nearly constant feature gets less variance: dividing by its tiny deviation would make its rare changes huge.
 """
 
 from functools import reduce
@@ -26,6 +26,7 @@ class Units(NamedTuple):
 
 
 def fit(x: Tensor) -> Units:
+    """The mean, scale and range of each feature or channel of `x`, a block of rows at a time."""
     axes, count = [0, *range(2, x.ndim)], x[:, 0].numel()
     low = reduce(torch.minimum, (block.amin(axes, keepdim=True)[0] for block in row_blocks(x))).double()
     high = reduce(torch.maximum, (block.amax(axes, keepdim=True)[0] for block in row_blocks(x))).double()
@@ -52,10 +53,12 @@ def restored(units: Units, z: Tensor) -> Tensor:
 
 
 def _range_of_pixels(low: Tensor, mean: Tensor, high: Tensor, graded: Tensor) -> Tensor:
-    """The range that the features share if they are pixels, and else 0. In new rows a pixel may cover all of it.
+    """For each feature, the range from black to white if it is a pixel of a flattened image, and otherwise 0.
 
-    Most pixels have about the same ends and shades between them, which the flags of a table lack. The others
-    rest on one of those ends, or just off it if they are dequantised, and change by half a shade at least, if at all.
+    A border pixel that hardly changes in training may cover that whole range in new rows. The rows count as images
+    if most features have about the same least and greatest value and are `graded`, which means that they take values
+    in between, as the binary columns of a table do not. A feature is then a pixel if it touches black or white, or
+    lies near one in dequantised data, and is either constant or changes by half a grey level at least.
     """
     black, white = lower_median(low, 0), lower_median(high, 0)
     span = white - black
