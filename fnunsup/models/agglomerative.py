@@ -3,6 +3,10 @@
 The distance between clusters is that of their nearest rows ("single"), of their farthest ("complete"), the
 mean over their pairs ("average"), or √(2·ΔJ), where ΔJ is what the merge adds to the k-means objective
 ("ward"). SciPy does the merging (Müllner, 2011), on all n(n − 1)/2 distances in float64.
+
+>>> merges = hierarchy(torch.tensor([[0.0], [1.0], [5.0]]), linkage="single")
+>>> merges.heights.tolist(), cut(merges, height=2.0).tolist()
+([1.0, 4.0], [0, 0, 1])
 """
 
 import math
@@ -32,7 +36,12 @@ class Params(NamedTuple):
 
 
 def cut(params: Params, k: int | None = None, *, height: float | None = None) -> Tensor:
-    """Each row's cluster, numbered in order of first row: exactly `k` clusters, or all merges up to `height`."""
+    """Each row's cluster, numbered in order of first row. Give either `k` or `height`.
+
+    Args:
+        k: The exact number of clusters.
+        height: The distance up to which clusters merge.
+    """
     rows, made = len(params.heights) + 1, merges_made(params, k, height)
     top = np.arange(rows + made)
     top[params.children[:made].numpy(force=True)] = rows + np.arange(made)[:, None]
@@ -43,7 +52,11 @@ def cut(params: Params, k: int | None = None, *, height: float | None = None) ->
 
 
 def merges_made(params: Params, k: int | None, height: float | None) -> int:
-    """How many merges lie below a cut. Counting them gives `k` clusters even where heights are tied."""
+    """How many merges lie below a cut. Counting them gives `k` clusters even where heights are tied.
+
+    Args:
+        k, height: As in `cut`.
+    """
     if not isinstance(params, Params):
         raise TypeError(f"`params` must come from agglomerative.hierarchy, not be a {type(params).__name__}")
     rows = len(params.heights) + 1
@@ -55,8 +68,9 @@ def hierarchy(x: Any, *, linkage: str = "ward", metric: str = "euclidean", max_r
     """All merges, to `cut` or to draw with `plot.dendrogram`.
 
     Args:
+        x: Rows, [rows, features], or a square matrix of distances.
         linkage: "single", "complete", "average" or "ward".
-        metric: "euclidean", "manhattan", "cosine", or "precomputed" if `x` is a square matrix of distances.
+        metric: "euclidean", "manhattan", "cosine", or "precomputed" if `x` holds distances.
         max_rows: More rows are refused, because memory is 8·n² bytes: 3.2 GB at the default.
     """
     from scipy.cluster.hierarchy import linkage as merge
@@ -81,7 +95,11 @@ def fit(
     metric: str = "euclidean",
     max_rows: int = MAX_ROWS,
 ) -> Tensor:
-    """Each row's cluster, for `k` clusters or a `height`. The other options are those of `hierarchy`.
+    """Each row's cluster: a `cut` of the `hierarchy`.
+
+    Args:
+        x, linkage, metric, max_rows: As in `hierarchy`.
+        k, height: As in `cut`.
 
     >>> fit(torch.tensor([[4.0], [4.0], [9.0]]), 2, linkage="single")
     tensor([0, 0, 1])

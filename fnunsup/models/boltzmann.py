@@ -4,6 +4,10 @@
 
 Both averages are exact sums over all states, so a machine has at most `MAX_UNITS` units. The metric
 "log_likelihood" is per row. Params are always float64.
+
+>>> coins = Params(torch.zeros(2, 2), torch.zeros(2), torch.zeros(0))
+>>> log_prob(coins, torch.tensor([[0, 1]])).exp()
+tensor([0.2500], dtype=torch.float64)
 """
 
 from typing import Any, NamedTuple
@@ -15,10 +19,8 @@ from torch import Tensor
 from fnunsup import _checks, _columns, _describe, optim, random, tree
 from fnunsup._sizes import check_draw
 from fnunsup.data import as_matrix
-from fnunsup.models import _binary_states
-from fnunsup.models import _boltzmann_annealing as annealing
-from fnunsup.models._boltzmann_annealing import Estimate
-from fnunsup.models._boltzmann_modes import ASCENT_STEPS, MeanField
+from fnunsup.models._shared import annealing, binary_states
+from fnunsup.models._shared.annealing import ASCENT_STEPS, Estimate, MeanField
 from fnunsup.models._shared.restarts import best_restart
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
@@ -40,61 +42,101 @@ class Params(NamedTuple):
 
 
 def energy(params: Params, states: Any) -> Tensor:
-    """−½·sᵀWs − b·s for each state of all the units."""
+    """−½·sᵀWs − b·s for each state.
+
+    Args:
+        states: States of all the units, [rows, visible + hidden].
+    """
     weights, biases = _parts(_checked(params))
-    return -_harmony(weights, biases, _states(params, states))
+    return -_log_weights(weights, biases, _states(params, states))
 
 
 def log_partition(params: Params) -> Tensor:
     """log Z, exactly."""
-    return _table(_checked(params)).flatten().logsumexp(0)
+    return _joint_table(_checked(params)).flatten().logsumexp(0)
 
 
 @_columns.matched("params", "x")
 def log_prob(params: Params, x: Any) -> Tensor:
-    """log p(x) for each row of visible units, exactly."""
+    """log p(x) for each row, exactly.
+
+    Args:
+        x: Zeros and ones, [rows, visible].
+    """
     x = as_matrix(x, features=len(params.visible_bias))
-    _binary_states.check("x", x)
+    binary_states.check("x", x)
     return _log_prob(_checked(params), x)
 
 
 @_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Float[Tensor, "rows hidden"]:
-    """The probability that each hidden unit is on, given each row."""
+    """The probability that each hidden unit is on, given each row.
+
+    Args:
+        x: Zeros and ones, [rows, visible].
+    """
     x = as_matrix(x, features=len(params.visible_bias))
-    _binary_states.check("x", x)
-    posterior = _table(_checked(params)).softmax(1)
-    return (posterior @ _binary_states.every(len(params.hidden_bias), posterior))[_binary_states.encoded(x)]
+    binary_states.check("x", x)
+    posterior = _joint_table(_checked(params)).softmax(1)
+    return (posterior @ binary_states.all_states(len(params.hidden_bias), posterior))[binary_states.to_numbers(x)]
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
-    """`n` exact and independent draws of the visible units."""
+    """Exact and independent draws of the visible units.
+
+    Args:
+        n: The number of draws.
+    """
     check_draw(n := _checks.count("n", n), len(params.visible_bias), params.weights.device)
-    return _binary_states.drawn(key, _table(_checked(params)).logsumexp(1), n).double()
+    return binary_states.sample(key, _joint_table(_checked(params)).logsumexp(1), n).double()
 
 
 def gibbs(params: Params, key: Key, states: Any, steps: int = 1) -> Tensor:
-    """States of all the units after `steps` passes that redraw each in turn. It works at any size."""
+    """States of all the units after Gibbs sampling. It works for a machine of any size.
+
+    Args:
+        states: Where the chains start, [rows, visible + hidden].
+        steps: The number of passes, each of which redraws every unit in turn.
+    """
     weights, biases = _parts(_checked(params))
     states = _states(params, states)
     for own_key in random.split(on_device_of(key, states), _checks.count("steps", steps)):
-        states = _redrawn(own_key, weights, biases, states)
+        states = _gibbs_pass(own_key, weights, biases, states)
     return states
 
 
 def ais(params: Params, key: Key, *, chains: int = 512, tol: float = 0.02, max_steps: int = 16_000) -> Estimate:
-    """log Z by annealed importance sampling, to a standard error of `tol` nats. It works at any size."""
+    """log Z by annealed importance sampling, for a machine of any size. It warns if the estimate is unreliable.
+
+    Args:
+        chains: The number of chains, at least 16.
+        tol: The standard error to reach, in nats.
+        max_steps: The most annealing steps of a pass. Passes grow until `tol` is reached.
+    """
     weights, biases = _parts(_checked(params))
     path = annealing.Path(
-        lambda states, beta: beta * _harmony(weights, biases, states),
-        lambda key, states, beta, field: _redrawn(key, beta * weights, beta * biases + field, states),
-        MeanField(len(biases), lambda means: _ascended(weights, biases, means), torch.positive, torch.positive),
+        lambda states, beta: beta * _log_weights(weights, biases, states),
+        lambda key, states, beta, field: _gibbs_pass(key, beta * weights, beta * biases + field, states),
+        MeanField(
+            len(biases), lambda means: _mean_field_ascent(weights, biases, means), torch.positive, torch.positive
+        ),
     )
     return annealing.estimate(on_device_of(key, weights), path, chains, tol, max_steps)
 
 
 def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
-    """Ascent of the exact log-likelihood. With no hidden units it is concave: the Ising model."""
+    """Gradient ascent of the exact log-likelihood.
+
+    Args:
+        hidden: The number of hidden units. With none this is the Ising model, whose log-likelihood is concave.
+        optimizer: One from `fu.optim`.
+
+    >>> import fnunsup as fu
+    >>> x = torch.tensor([[0, 0], [1, 1]])
+    >>> run = fu.fit(fu.random.key(0), algorithm(0, fu.optim.adam(0.1)), x, steps=20, progress=False)
+    >>> bool(run.params.weights[0, 1] > 0)  # the two units agree
+    True
+    """
     hidden = _checks.count("hidden", hidden, 0)
 
     def initial(key: Key, x: Tensor) -> Params:
@@ -113,7 +155,7 @@ def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         x = as_matrix(data, "data", features=params and len(params.visible_bias))
         _check_size(x.shape[1], hidden)
-        _binary_states.check("data", x)
+        binary_states.check("data", x)
         if params is not None and len(params.hidden_bias) != hidden:
             raise ValueError(f"`params` has {len(params.hidden_bias)} hidden units, but `hidden` is {hidden}")
         return descent.init(key, x, params and tree.map(Tensor.double, _checked(params)))
@@ -123,7 +165,19 @@ def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
 
 @_columns.fitted_on("x")
 def fit(key: Key, x: Any, hidden: int = 0, *, restarts: int = 4, steps: int = 5000, tol: float = 1e-4) -> Params:
-    """The most likely of all restarts of Adam. One stops when 50 steps gain less than `tol` nats per row."""
+    """The most likely of all restarts of Adam.
+
+    Args:
+        x: Zeros and ones, [rows, visible].
+        hidden: The number of hidden units.
+        restarts: The number of random starts. With no hidden units there is one maximum, and so one run.
+        steps: The most steps of a run.
+        tol: A run has converged when 50 steps gain less than this many nats per row.
+
+    >>> x = torch.tensor([[1], [1], [1], [1], [0]])
+    >>> round(float(log_prob(fit(random.key(0), x), x[:1]).exp()), 1)
+    0.8
+    """
     x = as_matrix(x)
     return best_restart(
         key,
@@ -136,55 +190,55 @@ def fit(key: Key, x: Any, hidden: int = 0, *, restarts: int = 4, steps: int = 50
     )
 
 
+def _log_prob(params: Params, x: Tensor) -> Tensor:
+    return _joint_table(params).logsumexp(1).log_softmax(0).gather(0, binary_states.to_numbers(x))
+
+
+def _joint_table(params: Params) -> Float[Tensor, "visible_states hidden_states"]:
+    """Minus the energy of every state. It is built from two halves, so no list of all states is made."""
+    _check_size(len(params.visible_bias), len(params.hidden_bias))
+    weights, biases = _parts(params)
+    half = len(biases) // 2
+    first, second = binary_states.all_states(half, biases), binary_states.all_states(len(biases) - half, biases)
+    table = first @ weights[:half, half:] @ second.T + _log_weights(weights[half:, half:], biases[half:], second)
+    table = table + _log_weights(weights[:half, :half], biases[:half], first)[:, None]
+    return table.reshape(1 << len(params.visible_bias), -1)
+
+
+def _log_weights(weights: Tensor, biases: Tensor, states: Tensor) -> Tensor:
+    """Minus the energy of each state."""
+    return ((0.5 * states @ weights + biases) * states).sum(1)
+
+
 def _parts(params: Params) -> tuple[Tensor, Tensor]:
     """The weights, in a form whose gradient is symmetric with a zero diagonal, and all the biases."""
     upper = 0.5 * (params.weights + params.weights.T).double().triu(1)
     return upper + upper.T, torch.cat([params.visible_bias, params.hidden_bias]).double()
 
 
-def _states(params: Params, states: Any) -> Tensor:
-    """Checked states of all the units. A table has the visible ones first, and they are matched by name."""
-    visible, names = len(params.visible_bias), _columns.names_of(params)
-    values = as_matrix(states, "states", features=visible + len(params.hidden_bias)).double()
-    if names is None or _columns.names_of(states) is None:
-        return values
-    ordered = as_matrix(_columns.aligned(states.iloc[:, :visible], names, "states"), "states")
-    return torch.cat([ordered.double(), values[:, visible:]], 1)
-
-
-def _harmony(weights: Tensor, biases: Tensor, states: Tensor) -> Tensor:
-    """Minus the energy."""
-    return ((0.5 * states @ weights + biases) * states).sum(1)
-
-
-def _table(params: Params) -> Float[Tensor, "visible_states hidden_states"]:
-    """Minus the energy of every state. It is built from two halves, so no list of all states is made."""
-    _check_size(len(params.visible_bias), len(params.hidden_bias))
-    weights, biases = _parts(params)
-    half = len(biases) // 2
-    first, second = _binary_states.every(half, biases), _binary_states.every(len(biases) - half, biases)
-    table = first @ weights[:half, half:] @ second.T + _harmony(weights[half:, half:], biases[half:], second)
-    table = table + _harmony(weights[:half, :half], biases[:half], first)[:, None]
-    return table.reshape(1 << len(params.visible_bias), -1)
-
-
-def _log_prob(params: Params, x: Tensor) -> Tensor:
-    return _table(params).logsumexp(1).log_softmax(0).gather(0, _binary_states.encoded(x))
-
-
-def _redrawn(key: Key, weights: Tensor, biases: Tensor, states: Tensor) -> Tensor:
+def _gibbs_pass(key: Key, weights: Tensor, biases: Tensor, states: Tensor) -> Tensor:
     thresholds = random.uniform(key, states.shape, dtype=torch.float64).logit() - biases
     for i, chosen in enumerate(torch.eye(len(weights), dtype=torch.bool, device=states.device)):
         states = torch.where(chosen, (states @ weights[i] > thresholds[:, i])[:, None], states)
     return states
 
 
-def _ascended(weights: Tensor, biases: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+def _mean_field_ascent(weights: Tensor, biases: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
     """Mean-field ascent, a unit at a time, and the bounds on log Z that it reaches."""
     means = means.T.clone(memory_format=torch.contiguous_format)
     for i in list(range(len(biases))) * ASCENT_STEPS:
         means[i] = (weights[i] @ means + biases[i]).sigmoid()
-    return means.T, _harmony(weights, biases, means.T) + _binary_states.entropy(means.T)
+    return means.T, _log_weights(weights, biases, means.T) + binary_states.entropy(means.T)
+
+
+def _states(params: Params, states: Any) -> Tensor:
+    """Checked states of all the units. A DataFrame has the visible ones first, and they are matched by name."""
+    visible, names = len(params.visible_bias), _columns.names_of(params)
+    values = as_matrix(states, "states", features=visible + len(params.hidden_bias)).double()
+    if names is None or _columns.names_of(states) is None:
+        return values
+    ordered = as_matrix(_columns.aligned(states.iloc[:, :visible], names, "states"), "states")
+    return torch.cat([ordered.double(), values[:, visible:]], 1)
 
 
 def _check_size(visible: int, hidden: int) -> None:

@@ -3,9 +3,14 @@
 A row is a core if at least `min_samples` rows, itself included, lie within `eps`. Cores within `eps` of
 each other share a cluster. Any other row joins the lowest-numbered cluster that has a core within `eps`,
 or is noise. Clusters are numbered in order of their first core, so the labels are scikit-learn's.
+
+>>> x = torch.tensor([[0.0], [1.0], [5.0], [8.0], [9.0]])
+>>> k_distances(x, 2).tolist()  # the middle row is noise for an `eps` below 3
+[1.0, 1.0, 3.0, 1.0, 1.0]
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,17 +19,26 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._distances import squared_tile
-from fnunsup._numerics import concatenated, widen
+from fnunsup._numerics import map_rows, widen
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import unit_rows
-from fnunsup.models._dbscan_neighborhoods import Neighborhoods
 
 NOISE = -1
 _TREE_FEATURES = 8  # beyond this, products find nearest neighbours faster than a k-d tree
+_LEAF = 512  # most rows in a leaf
+_GROUP = 8  # most leaves that one is compared with at once
+_BOX_FEATURES = 16  # beyond this, testing single rows against a box costs more than it saves
+_SLACK = 1 + 1e-9  # so that rounding never rules out a row at exactly the radius
 
 
 def fit(x: Any, eps: float, min_samples: int = 5, *, metric: str = "euclidean") -> Tensor:
-    """Each row's cluster, or −1 for noise. `metric` is "euclidean" or "cosine".
+    """Each row's cluster, or −1 for noise.
+
+    Args:
+        x: Rows, [rows, features].
+        eps: The distance within which rows are neighbours. `plot.k_distances` helps to choose it.
+        min_samples: The number of neighbours, itself included, that makes a row a core.
+        metric: "euclidean" or "cosine".
 
     >>> fit(torch.tensor([[0.0], [1.0], [5.0], [8.0], [9.0]]), 1.0, 2)
     tensor([ 0,  0, -1,  1,  1])
@@ -34,7 +48,7 @@ def fit(x: Any, eps: float, min_samples: int = 5, *, metric: str = "euclidean") 
         raise ValueError("`eps` is NaN; pass a distance, which plot.k_distances helps to choose")
     min_samples = _checks.count("min_samples", min_samples)
     x = _points(x, metric)
-    space = Neighborhoods(x.cpu().numpy(), math.sqrt(2 * eps) if metric == "cosine" else eps)
+    space = _Neighborhoods(x.cpu().numpy(), math.sqrt(2 * eps) if metric == "cosine" else eps)
 
     counts = _count_neighbors(space, min_samples)
     core = counts >= min_samples
@@ -54,6 +68,9 @@ def k_distances(x: Any, min_samples: int = 5, *, metric: str = "euclidean") -> T
     """For each row, the least `eps` that makes it a core, in float64.
 
     That is the distance to its `min_samples`-th nearest row, counting itself.
+
+    Args:
+        x, min_samples, metric: As in `fit`.
     """
     from scipy.spatial import KDTree
 
@@ -66,7 +83,7 @@ def k_distances(x: Any, min_samples: int = 5, *, metric: str = "euclidean") -> T
         found = search.query(distinct, [min_samples], workers=torch.get_num_threads())[0]
         distances = torch.as_tensor(found[inverse.ravel(), 0], device=x.device)
     else:
-        distances = concatenated((_kth_square(rows, x, min_samples) for rows in x.split(512)), len(x)).sqrt()
+        distances = map_rows(lambda rows: _kth_square(rows, x, min_samples), x, 512).sqrt()
     return distances.square() / 2 if metric == "cosine" else distances
 
 
@@ -78,13 +95,14 @@ def _points(x: Any, metric: str) -> Tensor:
 
 
 def _kth_square(rows: Tensor, x: Tensor, k: int) -> Tensor:
+    """The squared distance from each of `rows` to its k-th nearest row of `x`."""
     nearest = rows.new_full((len(rows), k), math.inf, dtype=torch.float64)
     for others in x.split(max(k, 2048)):
         nearest = torch.cat([nearest, squared_tile(rows, others)], 1).topk(k, largest=False, sorted=False).values
     return nearest.amax(1)
 
 
-def _count_neighbors(space: Neighborhoods, enough: int) -> np.ndarray:
+def _count_neighbors(space: "_Neighborhoods", enough: int) -> np.ndarray:
     """Each row's neighbours, counted only until there are `enough`."""
     counts = np.zeros(len(space.order), np.int64)
     for leaf, rows in enumerate(space.leaves):
@@ -97,7 +115,7 @@ def _count_neighbors(space: Neighborhoods, enough: int) -> np.ndarray:
     return counts
 
 
-def _connect(space: Neighborhoods, core: np.ndarray) -> np.ndarray:
+def _connect(space: "_Neighborhoods", core: np.ndarray) -> np.ndarray:
     """A number for each row, the same for cores that a chain of cores joins."""
     graph = _Components(space, core)
     cores = [rows[core[rows]] for rows in space.leaves]
@@ -122,7 +140,8 @@ def _connect(space: Neighborhoods, core: np.ndarray) -> np.ndarray:
     return graph.of_row
 
 
-def _attach_borders(space: Neighborhoods, labels: np.ndarray, core: np.ndarray, waiting: np.ndarray) -> None:
+def _attach_borders(space: "_Neighborhoods", labels: np.ndarray, core: np.ndarray, waiting: np.ndarray) -> None:
+    """Give each `waiting` row, in place, the lowest label of a core within reach."""
     none = len(labels)
     for leaf, members in enumerate(space.leaves):
         if len(rows := members[waiting[members]]):
@@ -140,7 +159,7 @@ class _Components:
     A component is named by one of its rows. `of_leaf` is the one that all cores of a leaf share, or −1.
     """
 
-    def __init__(self, space: Neighborhoods, core: np.ndarray) -> None:
+    def __init__(self, space: "_Neighborhoods", core: np.ndarray) -> None:
         self.of_row = np.arange(len(core))
         self.of_leaf = np.full(len(space.leaves), -1)
         self._starts, self._core = space.starts, core
@@ -173,3 +192,90 @@ class _Components:
         low = np.minimum.reduceat(np.where(self._core, self.of_row, rows), self._starts)
         high = np.maximum.reduceat(np.where(self._core, self.of_row, -1), self._starts)
         self.of_leaf, self._edges, self._waiting = np.where(low == high, low, -1), [], 0
+
+
+class _Neighborhoods:
+    """Which rows lie within a radius of which, found one bounded tile at a time.
+
+    A list of all neighbours can hold n² entries, so none is ever built. The rows are sorted into the leaves
+    of a k-d tree, and a leaf is compared only with those whose bounding boxes are in reach. A tile is one
+    matrix product, which also serves in many dimensions, where boxes rule out little.
+
+    Rows are numbered by their place in `x[order]`.
+    """
+
+    def __init__(self, x: np.ndarray, radius: float) -> None:
+        parts = list(_split(x, np.arange(len(x))))
+        self.order = np.concatenate(parts)
+        self.radius = radius
+        self._points = x.T.take(self.order, 1)  # features first, or NumPy's inner loops would be a few numbers long
+        self.starts = np.cumsum([0] + [len(part) for part in parts[:-1]])
+        self.leaves = np.split(np.arange(len(x)), self.starts[1:])
+        self._low = np.minimum.reduceat(self._points, self.starts, 1).astype(float)
+        self._high = np.maximum.reduceat(self._points, self.starts, 1).astype(float)
+        self._reach = radius * radius * _SLACK
+
+    def around(self, leaf: int) -> np.ndarray:
+        """The other leaves that may hold a neighbour of this one's rows, nearest first."""
+        gaps = self._gaps(leaf, self._low, self._high)
+        near = np.flatnonzero(gaps <= self._reach)
+        near = near[near != leaf]
+        return near[gaps[near].argsort(kind="stable")]
+
+    def candidates(self, leaf: int, others: np.ndarray) -> Iterator[np.ndarray]:
+        """The rows of the `others` that are in reach of this leaf's box, a few leaves at a time."""
+        for start in range(0, len(others), _GROUP):
+            rows = np.concatenate([self.leaves[other] for other in others[start : start + _GROUP]])
+            if len(self._points) <= _BOX_FEATURES:
+                points = self._points.take(rows, 1)
+                rows = rows[self._gaps(leaf, points, points) <= self._reach]
+            yield rows
+
+    def adjacent(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """A boolean tile: whether each of `rows` is within the radius of each of `columns`."""
+        from scipy.spatial.distance import cdist
+
+        if not len(rows) or not len(columns):
+            return np.zeros((len(rows), len(columns)), bool)
+        x, y = self._points.take(rows, 1), self._points.take(columns, 1)
+        origin = x[:, len(rows) // 2, None].astype(float)
+        left, right = _lifted(x, origin), _lifted(y, origin)
+        error = (len(x) + 4) * 2.0**-49 * (left[-1].max() + right[-1].max())
+        left[:-2] *= -2
+        left[-2], left[-1] = left[-1], 1
+        squares = left.T @ right
+        # The product decides all pairs but those within its rounding error of the radius.
+        near = squares <= self.radius * self.radius + error
+        sure = squares <= self.radius * self.radius - error
+        if np.count_nonzero(near) > np.count_nonzero(sure):
+            doubtful = near != sure
+            i, j = doubtful.any(1), doubtful.any(0)
+            near[np.ix_(i, j)] = cdist(x.T[i], y.T[j]) <= self.radius
+        return near
+
+    def _gaps(self, leaf: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Squared distances from the leaf's box to other boxes."""
+        return _squares(np.maximum(np.maximum(low - self._high[:, leaf, None], self._low[:, leaf, None] - high), 0))
+
+
+def _split(x: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Halve by count along the widest column. Unlike a split by value, that also divides equal rows."""
+    if len(rows) <= _LEAF:
+        yield rows
+        return
+    widest = x[rows[:: 1 + len(rows) // 64]].std(0, dtype=float).argmax()
+    half = len(rows) // 2
+    rows = rows[x[rows, widest].argpartition(half)]
+    yield from _split(x, rows[:half])
+    yield from _split(x, rows[half:])
+
+
+def _lifted(points: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """The points about `origin` in float64, over a line of ones and a line of their squared norms."""
+    lifted = np.empty((len(points) + 2, points.shape[1]))
+    lifted[-2], lifted[-1] = 1, _squares(np.subtract(points, origin, out=lifted[:-2]))
+    return lifted
+
+
+def _squares(x: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", x, x)

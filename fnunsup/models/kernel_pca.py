@@ -3,23 +3,26 @@
 A row's coordinates are z = k(x, points)·weights − offsets. The centring is that of the training rows,
 so a row gets the same coordinates whatever comes with it. On each component, the training row that
 lies farthest out is positive. A component with no variance is zero. Params are always float64.
+
+>>> x = random.normal(random.key(0), (50, 3))
+>>> transform(fit(x, 2), x[:5]).shape
+torch.Size([5, 2])
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
-from fnunsup._numerics import Scalar, concatenated, epsilon, float_dtype
+from fnunsup._distances import squared_by_product
+from fnunsup._numerics import Scalar, concatenated, epsilon, float_dtype, row_slices
 from fnunsup.data import as_matrix
-from fnunsup.models import _gram, _pca_summary
-from fnunsup.models import _kernel_pca_kernels as kernels
-from fnunsup.models._kernel_pca_kernels import RBF as RBF
-from fnunsup.models._kernel_pca_kernels import Kernel
-from fnunsup.models._kernel_pca_kernels import Polynomial as Polynomial
+from fnunsup.data.rows import column_moments
+from fnunsup.models import pca
+from fnunsup.models._shared import manifolds
 from fnunsup.models._shared.axes import signs
 from fnunsup.random import Key
 from fnunsup.tree import summarized
@@ -27,8 +30,41 @@ from fnunsup.tree import summarized
 MAX_ROWS = 10_000  # their kernel matrix takes 800 MB
 
 
+class Kernel(Protocol):
+    """A symmetric function from float64 rows, [n, features] and [m, features], to their [n, m] similarities.
+
+    The built-in kernels are named tuples of tensors, so params that hold one can be batched and saved.
+    """
+
+    def __call__(self, a: Tensor, b: Tensor, /) -> Tensor: ...
+
+
+class RBF(NamedTuple):
+    """exp(−γ‖a − b‖²), less the constant 1, which would swamp a wide kernel and which centring removes anyway."""
+
+    gamma: Tensor
+    origin: Tensor
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return (-self.gamma * squared_by_product(a, b, self.origin)).expm1()
+
+
+class Polynomial(NamedTuple):
+    """(γ·a·b + constant)^degree, with `a` and `b` measured from `origin`."""
+
+    gamma: Tensor
+    constant: Tensor
+    degree: Tensor
+    origin: Tensor
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return (self.gamma * ((a - self.origin) @ (b - self.origin).T) + self.constant) ** self.degree
+
+
 @summarized
 class Params(NamedTuple):
+    """The kernel, the training rows or landmarks, the map from their kernel values to coordinates, and variances."""
+
     kernel: Kernel
     points: Float[Tensor, "points features"]
     weights: Float[Tensor, "points k"]
@@ -38,12 +74,15 @@ class Params(NamedTuple):
 
 @_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
-    """Each row's coordinates along the components."""
+    """Each row's coordinates along the components.
+
+    Args:
+        x: Rows, [rows, features].
+    """
     x = as_matrix(x, features=params.points.shape[1])
-    blocks = _blocks(params.kernel, x, params.points)
-    return concatenated((block.double() @ params.weights - params.offsets for block in blocks), len(x)).to(
-        float_dtype(x)
-    )
+    blocks = _kernel_blocks(params.kernel, x, params.points)
+    z = concatenated((block.double() @ params.weights - params.offsets for block in blocks), len(x))
+    return z.to(float_dtype(x))
 
 
 @_columns.fitted_on("x")
@@ -60,16 +99,23 @@ def fit(
     """Exact kernel PCA, which holds a rows × rows matrix.
 
     Args:
+        x: Rows, [rows, features].
+        k: The number of components.
         kernel: "rbf", exp(−γ‖a − b‖²); "polynomial", (γ·a·b + constant)^degree; "linear"; or a symmetric
             function from float64 tensors [n, features] and [m, features] to [n, m].
         gamma: By default 1 over the total variance for "rbf", and 1 over the mean of ‖x‖² for "polynomial".
-        degree: By default 3.
-        constant: By default 1.
+        degree: Of the polynomial, by default 3.
+        constant: Of the polynomial, by default 1.
+        max_rows: More rows than this are refused.
+
+    >>> x = torch.tensor([[0.0], [1.0], [5.0]])
+    >>> transform(fit(x, 1, kernel="linear"), x).flatten()
+    tensor([-2., -1.,  3.])
     """
     x = as_matrix(x)
     _checks.row_limit("x", len(x), max_rows, "use fit_nystrom")
     _check_count(k, len(x), "rows")
-    function, points = kernels.make(kernel, x, gamma, degree, constant), x.to(torch.float64, copy=True)
+    function, points = _make_kernel(kernel, x, gamma, degree, constant), x.to(torch.float64, copy=True)
     means, values, vectors = _axes(function, points, k)
     weights = _weights(values, vectors) * signs(vectors.T).T
     return Params(function, points, weights, means @ weights, values / (len(x) - 1))
@@ -87,16 +133,21 @@ def fit_nystrom(
     degree: int | None = None,
     constant: Scalar | None = None,
 ) -> Params:
-    """PCA of all rows within the span of `landmarks` random ones (Williams and Seeger, 2001), in linear time."""
+    """Kernel PCA within the span of some random rows (Williams and Seeger, 2001), in time linear in the rows.
+
+    Args:
+        x, k, kernel, gamma, degree, constant: As in `fit`.
+        landmarks: The number of random rows.
+    """
     x = as_matrix(x)
     landmarks = min(_checks.count("landmarks", landmarks), len(x))
     if landmarks > MAX_ROWS:
         raise ValueError(f"`landmarks` must be at most {MAX_ROWS}, for they make a square matrix; not {landmarks}")
     _check_count(k, landmarks, "landmarks")
-    function = kernels.make(kernel, x, gamma, degree, constant)
+    function = _make_kernel(kernel, x, gamma, degree, constant)
     points = x[random.permutation(key, len(x))[:landmarks].to(x.device)].double()
     basis = _weights(*_axes(function, points, landmarks)[1:])
-    inside = _pca_summary.summarize(block.double() @ basis for block in _blocks(function, x, points))
+    inside = pca.summarize(block.double() @ basis for block in _kernel_blocks(function, x, points))
     _, values, directions = torch.linalg.svd(inside.root, full_matrices=False)
     variances = values[:k].square() / (len(x) - 1)
     real = variances > 1e-20 * variances[0]
@@ -106,14 +157,49 @@ def fit_nystrom(
     return params._replace(weights=params.weights * flips, offsets=params.offsets * flips)
 
 
-def _blocks(kernel: Kernel, x: Tensor, points: Tensor) -> Iterator[Tensor]:
-    return (kernels.matrix(kernel, block, points) for block in x.split(max(1, (1 << 21) // max(points.shape))))
+def _make_kernel(
+    kernel: str | Kernel, x: Tensor, gamma: Scalar | None, degree: int | None, constant: Scalar | None
+) -> Kernel:
+    """The kernel of that name, with defaults that do not depend on the units of `x`."""
+    if not callable(kernel):
+        _checks.choice("kernel", kernel, ("rbf", "polynomial", "linear"))
+    if kernel != "polynomial" and (degree is not None or constant is not None):
+        raise ValueError("`degree` and `constant` belong to kernel='polynomial'; choose it, or leave them out")
+    if gamma is not None:
+        if kernel not in ("rbf", "polynomial"):
+            raise ValueError("`gamma` belongs to the 'rbf' and 'polynomial' kernels; leave it out")
+        _checks.within("gamma", gamma, 0, open_low=True)
+    if callable(kernel):
+        return kernel
+    mean, variances = column_moments(x)
+    variances, one = variances * len(x) / (len(x) - 1), torch.ones_like(mean[0])
+    if kernel == "linear":
+        return Polynomial(one, 0 * one, one, mean)
+    size = variances.sum() if kernel == "rbf" else (variances + mean.square()).sum()
+    gamma = 1 / torch.where(size > 0, size, 1) if gamma is None else gamma * one
+    if kernel == "rbf":
+        return RBF(gamma, mean)
+    constant, degree = 1.0 if constant is None else constant, 3 if degree is None else degree
+    _checks.within("constant", constant, 0)
+    return Polynomial(gamma, constant * one, _checks.count("degree", degree) * one, torch.zeros_like(mean))
+
+
+def _kernel_blocks(kernel: Kernel, x: Tensor, points: Tensor) -> Iterator[Tensor]:
+    """The checked values of the kernel between `x` and `points`, for a block of the rows of `x` at a time."""
+    for rows in row_slices(len(x), max(1, (1 << 21) // max(points.shape))):
+        values, shape = kernel(x[rows].double(), points.double()), (len(x[rows]), len(points))
+        if not isinstance(values, Tensor) or values.shape != shape:
+            got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+            raise ValueError(f"`kernel(a, b)` must give a tensor of shape [len(a), len(b)] = {shape}, not {got}")
+        if _checks.untransformed(values) and not values.isfinite().all():
+            raise ValueError("`kernel` gave NaN or infinite values; rescale the data, or lower `gamma` or `degree`")
+        yield values
 
 
 def _axes(kernel: Kernel, points: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel matrix's column means, and the `k` leading eigenvalues and eigenvectors once it is centred."""
     gram, row = None, 0
-    for block in _blocks(kernel, points, points):  # filled in place, so that there is one matrix of this size
+    for block in _kernel_blocks(kernel, points, points):  # filled in place, so that there is one matrix of this size
         gram = block.new_empty(len(points), len(points), dtype=torch.float64) if gram is None else gram
         gram[row : row + len(block)], row = block, row + len(block)
     assert gram is not None
@@ -121,12 +207,14 @@ def _axes(kernel: Kernel, points: Tensor, k: int) -> tuple[Tensor, Tensor, Tenso
     if plain and (gram[:256] - gram[:, :256].T).norm() > 1e-5 * size:
         raise ValueError("`kernel` must be symmetric, but kernel(a, b) differs from kernel(b, a).T")
     means = gram.mean(0)
-    values, vectors = _gram.leading(gram.sub_(means).sub_((means - means.mean())[:, None]), k, dense=not plain)
+    values, vectors = manifolds.leading_eigenpairs(
+        gram.sub_(means).sub_((means - means.mean())[:, None]), k, dense=not plain
+    )
     return means, torch.where(values > 16 * epsilon(block) * size, values, 0), vectors
 
 
 def _weights(values: Tensor, vectors: Tensor) -> Tensor:
-    """Of unit directions in feature space. Each column sums to zero, which centres a new row's kernel values."""
+    """The weights of unit directions in feature space. Each column sums to zero, which centres a new row's values."""
     return (vectors - vectors.mean(0)) * torch.where(values > 0, torch.where(values > 0, values, 1).rsqrt(), 0)
 
 

@@ -3,6 +3,11 @@
 The method is Newton's, with a line search, so it has no rate to tune and the units do not matter.
 `log_density(params, x)` gives a value for each row and `log_prior(params)` a scalar; they get
 params and data in float64. The metrics "log_likelihood" and "log_posterior" are per row.
+
+>>> def poisson(log_rate, x):
+...     return torch.distributions.Poisson(log_rate.exp()).log_prob(x)
+>>> round(float(fit(random.key(0), torch.tensor([2.0, 3.0, 7.0]), poisson, 0.0).exp()), 6)
+4.0
 """
 
 import math
@@ -16,10 +21,9 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random, tree
 from fnunsup._sizes import check_room
 from fnunsup.data import as_tensors
-from fnunsup.models import _likelihood_newton as newton
-from fnunsup.models._shared.restarts import all_restarts, warn_caller
+from fnunsup.models._shared.restarts import all_restarts, best_of, warn_caller
 from fnunsup.random import Key
-from fnunsup.stats.densities import LogDensity, flat, in_float64, log_densities
+from fnunsup.stats.densities import LogDensity, derivatives, flat, in_float64, log_densities
 from fnunsup.train.backends import turns
 from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -28,10 +32,25 @@ from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
 
 LogPrior: TypeAlias = Callable[[Tree], Tensor]
+_Terms: TypeAlias = Callable[[Tensor], Tensor]
+
+_PROBES = 13  # enough to find a step length to a factor of 2, from 2⁻⁶³ to 2³
+_ROUNDING = 16 * torch.finfo(torch.float64).eps
 
 
 def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None = None) -> Algorithm:
-    """Newton's method on all rows, from `init`: a tree of numbers or arrays, or a function `(key, x)` giving one."""
+    """Newton's method on all rows.
+
+    Args:
+        log_density: A function `(params, x)` that gives the log-density of each row.
+        init: Where to start: a tree of numbers or arrays, or a function `(key, x)` that gives one.
+        log_prior: A function of the params that gives one number, for MAP.
+
+    >>> import fnunsup as fu
+    >>> newton = algorithm(lambda mean, x: -((x - mean) ** 2), 0.0)
+    >>> round(float(fu.fit(fu.random.key(0), newton, torch.tensor([1.0, 5.0]), steps=2, progress=False).params), 6)
+    3.0
+    """
 
     def start(key: Key, data: Tree, params: Tree = None) -> State:
         params = _start(init, key, in_float64(data)) if params is None else in_float64(params, key.device)
@@ -42,7 +61,7 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
         carry = {"count": torch.zeros_like(key), "rows": rows}
         with _unvalidated():
             total = _terms(log_density, log_prior, params, in_float64(data)).sum().detach()
-        # No step leaves an impossible start, or goes to one. With this in its state, such a run diverges.
+        # No step can leave a start whose density is not finite. Putting that value in the carry marks the run failed.
         return State(params, carry | {"log_density": total} if _checks.anywhere(~total.isfinite()) else carry)
 
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
@@ -51,7 +70,7 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
         vector, rebuild = flat(state.params)
         x = in_float64(batch)
         with _unvalidated():
-            new, terms = newton.step(
+            new, terms = _newton_step(
                 lambda v: _terms(log_density, log_prior, rebuild(v), x), vector, rows + 1, carry["count"]
             )
         info = {"log_likelihood": terms[:-1].mean()} | ({"log_posterior": terms.sum() / rows} if log_prior else {})
@@ -76,7 +95,15 @@ def fit(
 ) -> Tree:
     """The best params of all restarts, shaped like `init`, in float64. It warns unless they are at a maximum.
 
-    Restarts differ only if `init` is a function of a key; then there are 4 by default.
+    Args:
+        x: The data, an array or a tree of arrays with a row for each example.
+        log_density, init, log_prior: As in `algorithm`.
+        restarts: Restarts differ only if `init` is a function of a key. Then there are 4 by default, and otherwise 1.
+        steps: The most steps of a run.
+
+    >>> x, prior = torch.tensor([1.0, 5.0]), lambda mean: -(mean**2)
+    >>> round(float(fit(random.key(0), x, lambda mean, x: -((x - mean) ** 2), 0.0, log_prior=prior)), 6)
+    2.0
     """
     x = tree.map(Tensor.detach, in_float64(as_tensors(x, "x")))
     restarts = (4 if callable(init) else 1) if restarts is None else _checks.count("restarts", restarts)
@@ -105,7 +132,7 @@ def fit(
     if best.status != "converged":
         problem = f"not converged after {steps} steps; raise `steps`, or add a `log_prior` if there is no maximum"
         warn_caller(problem)
-    elif not newton.is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):
+    elif not _is_stationary(terms, flat(best.params)[0], tree.rows(x) + 1):
         problem = (
             "stopped where the gradient is not zero: at a kink, at the edge of the support, or on the way to a "
             "maximum at infinity; check the result, start nearer, or add a `log_prior`"
@@ -115,7 +142,7 @@ def fit(
 
 
 def _best_allowed(runs: Runs, validated: Callable[[Tree], Tensor]) -> Run:
-    """Without validation a density can be finite where it has no meaning, as a Bernoulli's is at p = 1.5."""
+    """The best run whose params pass validation, without which a Bernoulli's density is finite even at p = 1.5."""
     refusals = []
 
     def score(run: Run) -> Tensor | float:
@@ -130,7 +157,7 @@ def _best_allowed(runs: Runs, validated: Callable[[Tree], Tensor]) -> Run:
             "the search left the params that the distribution allows, as it can if the maximum is at their edge; "
             "use logits for probabilities and logarithms for positive params, or add a `log_prior`"
         ) from refusals[0]
-    return runs.best(score, "max")
+    return best_of(runs, score, "max")
 
 
 def _start(init: Any, key: Key, x: Tree) -> Tree:
@@ -149,3 +176,76 @@ def _terms(log_density: LogDensity, log_prior: LogPrior | None, params: Tree, x:
 def _unvalidated() -> AbstractContextManager[None]:
     """Let torch.distributions give NaN for a bad parameter, where it would raise for a whole batch."""
     return turns.setting(torch.distributions.Distribution, "_validate_args", False)
+
+
+def _newton_step(terms: _Terms, vector: Tensor, size: int, count: Tensor) -> tuple[Tensor, Tensor]:
+    """The best point along four directions, and the `size` terms at `vector`.
+
+    Newton's direction does most of the work. That of Berndt, Hall, Hall and Hausman (1974) takes the
+    curvature from the terms' gradients, which a kink does not hide. The direction that curves upward
+    most leaves a saddle. Parameter number `count` alone can move when the others are at an edge.
+    Nothing branches on a value, so the step batches and traces.
+    """
+    values, gradient, scores, hessian = derivatives(terms, vector, vector.new_ones(size))
+    outer = scores @ scores.T
+    newton, upward = _solve(-hessian, gradient)
+    curvature = torch.where(hessian.diagonal() == 0, outer.diagonal(), hessian.diagonal().abs())
+    turn = torch.arange(len(vector), device=vector.device) == count % len(vector)
+    alone = torch.where(turn, gradient / curvature, 0)
+    directions = torch.stack([newton, _solve(outer, gradient)[0], upward, alone]).nan_to_num(0, 0, 0)
+
+    # A step that gains from one parameter can throw another so far that its gradient vanishes. So each moves only
+    # about as far as its gradient stays similar, except in Newton's step where the sum is concave.
+    reach = (outer.diagonal() * size).sqrt() / hessian.diagonal().abs()
+    excess = (2 * directions.abs() / reach).nan_to_num(0, 0, 0).amax(1).clamp(min=1)
+    excess = torch.cat([torch.where((upward == 0).all(), 1, excess[:1]), excess[1:]])
+    directions = directions / excess[:, None]
+
+    noise = _ROUNDING * values.abs().sum()
+    points, gains = torch.func.vmap(lambda d: _line_search(terms, vector, values, d, gradient @ d, noise))(directions)
+    # Within rounding Newton's point wins, for it goes on converging after the sum has stopped changing.
+    gains = torch.cat([gains[:1] + 4 * noise, gains[1:]])
+    return points.index_select(0, gains.argmax()[None])[0], values
+
+
+def _line_search(
+    terms: _Terms, vector: Tensor, values: Tensor, direction: Tensor, slope: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The point at the longest length 2ᵏ that gains a good share of what the slope promises, and that gain.
+
+    The best point on the line would be worse: it can lie far out on a plateau, from which no step returns.
+    """
+    good, bad, power = torch.full_like(slope, -64), torch.full_like(slope, 4), torch.zeros_like(slope)
+    point, gained = vector, torch.zeros_like(slope)
+    for _ in range(_PROBES):
+        length = power.exp2()
+        trial = vector + length * direction
+        gain = (terms(trial) - values).sum()
+        enough = gain >= 0.3 * length * slope + torch.where(power > 0, noise, -noise)
+        passed = enough & gain.isfinite() & trial.isfinite().all()
+        point, gained = torch.where(passed, trial, point), torch.where(passed, gain, gained)
+        good, bad = torch.where(passed, power, good), torch.where(passed, bad, power)
+        # Bisect, but go down from 1 gradually: the gain of a very short step is lost in rounding.
+        middle = ((good + bad) / 2).floor()
+        power = torch.where(bad > 0, middle, torch.maximum(middle, 2 * bad - 1))
+    return point, gained
+
+
+def _solve(matrix: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """|matrix|⁻¹·gradient, and the uphill direction of the lowest eigenvalue if that is negative."""
+    scales = matrix.diagonal().abs().sqrt()
+    scales = torch.where(scales > 0, scales, 1)
+    # A unit diagonal removes the units. NaN would make `eigh` raise for every run.
+    values, vectors = torch.linalg.eigh((matrix / scales / scales[:, None]).nan_to_num(0, 0, 0))
+    vectors, sizes = vectors / scales[:, None], values.abs().clamp(min=1e-14)
+    slopes = gradient @ vectors
+    upward = torch.where(slopes[0] < 0, -1, 1) * (values[0] < -1e-8) * vectors[:, 0] / sizes[0].sqrt()
+    return vectors @ (slopes / sizes), upward
+
+
+def _is_stationary(terms: _Terms, vector: Tensor, size: int) -> bool:
+    """Whether the gradient is small beside its sampling error (Rao's score test), or is only rounding."""
+    _, gradient, scores, hessian = derivatives(terms, vector, vector.new_ones(size))
+    newton = _solve(-hessian, gradient)[0]
+    settled = (newton.abs() <= 1e-10 * vector.abs()).all() and (hessian.diagonal() < 0).all()
+    return bool(settled or gradient @ _solve(scores @ scores.T, gradient)[0] < 0.05)

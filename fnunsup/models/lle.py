@@ -2,6 +2,10 @@
 
 Weights W that sum to 1 rebuild each row from its neighbours. The embedding minimises ‖Y − WY‖², with
 columns that are centred, uncorrelated and of variance 1.
+
+>>> x = random.uniform(random.key(0), (50, 3))
+>>> transform(fit(x, 2), x[:5] + 0.01).shape
+torch.Size([5, 2])
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,11 +16,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
-from fnunsup._numerics import concatenated, float_dtype
+from fnunsup._numerics import float_dtype, map_rows
 from fnunsup.data import as_matrix
 from fnunsup.metrics.neighborhoods import nearest_neighbors
-from fnunsup.models._neighbor_graph import DisconnectedGraphError, check_connected, neighbor_graph
 from fnunsup.models._shared.axes import fix_signs
+from fnunsup.models._shared.manifolds import DisconnectedGraphError, check_connected, neighbor_graph
 from fnunsup.tree import summarized
 
 if TYPE_CHECKING:
@@ -30,6 +34,8 @@ _SHIFT = 1e-12  # makes the matrix invertible, and changes no eigenvector
 
 @summarized
 class Params(NamedTuple):
+    """The embedding, and what `transform` needs: the training rows, `neighbors` and `ridge`."""
+
     embedding: Float[Tensor, "rows k"]
     points: Float[Tensor, "rows features"]
     neighbors: Int[Tensor, ""]
@@ -38,7 +44,11 @@ class Params(NamedTuple):
 
 @_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
-    """The coordinates of new rows, by the weights that rebuild them. A row that was fitted keeps its own."""
+    """The coordinates of new rows, by the weights that rebuild them. A row that was fitted keeps its own.
+
+    Args:
+        x: Rows, [rows, features].
+    """
     x = as_matrix(x, features=params.points.shape[1])
     indices, squares = nearest_neighbors(params.points, int(params.neighbors), queries=x)
     weights, around = _weights(x, params.points, indices, params.ridge), params.embedding[indices].double()
@@ -48,7 +58,20 @@ def transform(params: Params, x: Any) -> Tensor:
 
 @_columns.fitted_on("x")
 def fit(x: Any, k: int = 2, *, neighbors: int = 10, ridge: float = 1e-3, max_rows: int = MAX_ROWS) -> Params:
-    """`ridge` is relative to the spread of each row's neighbours. A graph in pieces is refused."""
+    """Embed the rows. A neighbour graph that is in pieces raises `DisconnectedGraphError`.
+
+    Args:
+        x: Rows, [rows, features].
+        k: The number of coordinates, below `neighbors`.
+        neighbors: The number of nearest rows that rebuild each row.
+        ridge: The regulariser of the weights, relative to the spread of each row's neighbours.
+        max_rows: More rows than this are refused.
+
+    >>> angles = torch.linspace(0, 3, 30)
+    >>> y = fit(torch.stack([angles.cos(), angles.sin()], 1), 1, neighbors=4).embedding
+    >>> len(y.flatten().diff().sign().unique())  # the arc is laid out in order
+    1
+    """
     x = as_matrix(x).detach()
     _checks.row_limit("x", len(x), max_rows)
     _checks.within("ridge", ridge, 0, open_low=True)
@@ -65,17 +88,18 @@ def fit(x: Any, k: int = 2, *, neighbors: int = 10, ridge: float = 1e-3, max_row
 
 
 def _weights(x: Tensor, points: Tensor, indices: Tensor, ridge: Tensor) -> Tensor:
+    """For each row of `x`, the weights of `points[indices]` that rebuild it best and sum to 1."""
     neighbors = indices.shape[1]
-    size = max(1, (1 << 20) // (neighbors * max(neighbors, x.shape[1])))
 
-    def solved(rows: Tensor, near: Tensor) -> Tensor:
+    def solved(block: tuple[Tensor, Tensor]) -> Tensor:
+        rows, near = block
         gaps = points[near].double() - rows[:, None].double()
         spread = gaps.square().sum((1, 2), keepdim=True)
         gram = gaps @ gaps.mT / torch.where(spread > 0, spread, 1) + ridge * torch.eye(neighbors, device=x.device)
         weights = torch.linalg.solve(gram, torch.ones_like(gram[..., :1]))[..., 0]
         return weights / weights.sum(1, keepdim=True)
 
-    return concatenated(map(solved, x.split(size), indices.split(size)), len(x))
+    return map_rows(solved, (x, indices), (1 << 20) // (neighbors * max(neighbors, x.shape[1])))
 
 
 def _smoothest(weights: "csr_array", k: int) -> np.ndarray:

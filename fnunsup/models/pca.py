@@ -8,6 +8,8 @@ Each component's largest entry is positive. Params are always float64.
 [-2.0, 0.0, 2.0]
 """
 
+import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,30 +17,56 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, random, tree
-from fnunsup._numerics import centered_blocks, float_dtype
+from fnunsup._numerics import centered_blocks, epsilon, float_dtype, row_blocks
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
-from fnunsup.models import _pca_summary
-from fnunsup.models._pca_summary import Columns, Summary, columns, summarize, without_noise
+from fnunsup.data.arrays import column_order
+from fnunsup.data.rows import column_moments
 from fnunsup.models._shared.axes import fix_signs, project, restore
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
+from fnunsup.train.backends import cpu
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import summarized
 
-_WORTH_A_SHORTCUT = 10**8  # rows × features²
+_LARGE = 10**8  # rows × features², from which `fit` tries the covariance before the QR
+_STRIP = 128  # columns of the covariance in one product
 
 
 @summarized
 class Params(NamedTuple):
+    """The mean, the orthonormal components, and the variance along each."""
+
     mean: Float[Tensor, " features"]
     components: Float[Tensor, "k features"]
     variances: Float[Tensor, " k"]
 
 
+class Summary(NamedTuple):
+    """All that PCA needs of some rows. `root.T @ root` is their covariance times `rows - 1`."""
+
+    rows: Tensor
+    mean: Float[Tensor, " features"]
+    root: Float[Tensor, "rank features"]
+    epsilon: Tensor  # of the coarsest dtype among them
+
+
+class Columns(NamedTuple):
+    """Each column's mean and variance, and the variance that rounding alone could cause. `algorithm` carries them."""
+
+    mean: Tensor
+    variances: Tensor
+    rounding: Tensor
+
+
 @_columns.matched("params", "x")
 def transform(params: Params, x: Any, *, whiten: bool = False) -> Tensor:
-    """Each row's coordinates. With `whiten` they have variance 1, or are 0 along a component with no variance."""
+    """Each row's coordinates along the components.
+
+    Args:
+        x: Rows, [rows, features].
+        whiten: Scale the coordinates to variance 1. Along a component with no variance they are 0.
+    """
     components, variances = params.components.double(), params.variances[:, None]
     if whiten:
         null = variances == 0
@@ -47,38 +75,102 @@ def transform(params: Params, x: Any, *, whiten: bool = False) -> Tensor:
 
 
 def inverse_transform(params: Params, z: Any, *, whiten: bool = False) -> Tensor:
-    """The rows that have the coordinates `z`."""
+    """The rows that have the given coordinates.
+
+    Args:
+        z: Coordinates, [rows, k].
+        whiten: Whether `z` was whitened by `transform`.
+    """
     basis = params.components * params.variances.sqrt()[:, None] if whiten else params.components
     return restore(z, params.mean, basis)
 
 
 @_columns.matched("params", "x")
 def explained(params: Params, x: Any) -> Tensor:
-    """Each component's share of the total variance of `x`, which may be held-out rows or a `Summary`."""
+    """Each component's share of the total variance of `x`.
+
+    Args:
+        x: The training rows, held-out rows, or a `Summary`.
+    """
     if getattr(params, "_fields", None) != Params._fields:
         raise TypeError("`params` must come from PCA: only orthonormal components divide the variance into shares")
     x, (rows, _) = _checked(x, features=len(params.mean))
     if isinstance(x, Summary):
-        x = _pca_summary.aligned(x, _columns.names_of(params))
-    own = columns(x)
+        order = column_order(_columns.names_of(x), _columns.names_of(params), "x", "params")
+        x = Summary(x.rows, x.mean[order], x.root[:, order], x.epsilon)
+    own = _columns_of(x)
     blocks = [x.root] if isinstance(x, Summary) else centered_blocks(x, own.mean)
     squares = sum((block @ params.components.double().T).square().sum(0) for block in blocks)
     total = own.variances.sum() * (rows - 1)
     return squares / torch.where(total > 0, total, 1)
 
 
+def summarize(chunks: Iterable[Any], start: Summary | None = None) -> Summary:
+    """A `Summary` for `fit`, from one pass over data that need not fit in memory.
+
+    It holds a few times features² numbers at most. The root is kept short by QR, which unlike a covariance does
+    not square the condition number.
+
+    Args:
+        chunks: A list or generator of arrays of rows.
+        start: The summary of earlier rows, to which these are added.
+    """
+    if hasattr(chunks, "shape"):
+        raise TypeError("`chunks` must be a list or generator of arrays, not one array; pass [x]")
+    rows, mean, parts, coarsest = 0, None, [], 0.0
+    if start is not None:
+        rows, mean, parts, coarsest = int(start.rows), start.mean, [start.root], float(start.epsilon)
+    held, names, source = sum(map(len, parts)), _columns.names_of(start), "start"
+    for i, chunk in enumerate(chunks):
+        if getattr(chunk, "shape", ())[:1] == (0,):
+            continue
+        if names is None:
+            names, source = _columns.names_of(chunk), f"chunks[{i}]"
+        chunk = as_matrix(_columns.aligned(chunk, names, f"chunks[{i}]", source), f"chunks[{i}]")
+        if mean is None:
+            mean = chunk[0].double()
+        if chunk.shape[1] != len(mean):
+            raise ValueError(f"`chunks[{i}]` has {chunk.shape[1]} features, but earlier rows have {len(mean)}")
+        coarsest = max(coarsest, epsilon(chunk))
+        for block in row_blocks(chunk):
+            # The merge of Chan, Golub and LeVeque, with the term between the two means spread over the new rows.
+            moved, total = block.double() - mean, rows + len(block)
+            shift = moved.mean(0)
+            parts.append(moved - (1 - math.sqrt(rows / total)) * shift)
+            rows, mean, held = total, mean + shift * (len(block) / total), held + len(block)
+            what = f"the summary of {rows:,} rows and {len(mean):,} features"
+            check_room(2 * held * len(mean), mean.device, what, "use pca.fit_randomized, or pca.algorithm on batches")
+            if held > 4 * len(mean):
+                parts, held = [_shortened(parts)], len(mean)
+    if mean is None:
+        raise ValueError("`chunks` has no rows; a generator can be read only once")
+    root = _shortened(parts) if held > len(mean) else torch.cat(parts)
+    counts = torch.tensor([rows, coarsest], dtype=torch.float64, device=mean.device)
+    return _columns.named(Summary(counts[0].long(), mean, root, counts[1]), names)
+
+
 def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
     """Oja's rule (1982) for minibatches: w ← w + rate·mean(y·x)/λ with y = w·x, then Gram-Schmidt.
 
-    λ is the running variance of y, so `rate` has no units. By default it is 10 / (10 + step).
     The metric "error" is a row's squared distance from its reconstruction.
+
+    Args:
+        k: The number of components.
+        rate: A number in (0, 1] or a schedule, by default 10 / (10 + step). It has no units, because λ is the
+            running variance of y.
+
+    >>> import fnunsup as fu
+    >>> x = fu.random.normal(fu.random.key(0), (200, 3)) * torch.tensor([1.0, 5.0, 1.0])
+    >>> run = fu.fit(fu.random.key(1), algorithm(1), x, steps=20, batch_size=50, progress=False)
+    >>> int(run.params.components.argmax())
+    1
     """
     k = _checks.count("k", k)
     _checks.rate(rate)
 
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         x, (rows, features) = _checked(as_matrix(data, "data"))
-        own, count = columns(x), torch.zeros((), dtype=torch.int64, device=x.device)
+        own, count = _columns_of(x), torch.zeros((), dtype=torch.int64, device=x.device)
         if params is None:
             start = torch.linalg.qr(random.normal(key, (features, _count(k, rows, features)), dtype=torch.float64))
             params = Params(own.mean, fix_signs(start.Q.T), start.Q.T.square() @ own.variances)
@@ -94,7 +186,7 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
         variances = (1 - size) * variances + size * y.square().mean(0) * rows / (rows - 1)
         pull = y.T @ x / (len(x) * torch.where(variances > 0, variances, 1)[:, None])
         moved = fix_signs(torch.linalg.qr((components + size * pull).T).Q.T)
-        params = Params(mean, moved, without_noise(variances, components, own))
+        params = Params(mean, moved, _without_noise(variances, components, own))
         return State(params, (own, rows, count + 1)), evaluate(state.params, key, batch)
 
     def evaluate(params: Params, key: Key, data: Tensor) -> Info:
@@ -106,9 +198,16 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
 
 @_columns.fitted_on("x")
 def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
-    """Exact PCA of rows, or of `summarize(chunks)`: `k` components, or the fewest with a `share` of the variance.
+    """Exact PCA. With neither `k` nor `share`, it gives all the components.
 
-    With neither, it gives all of them.
+    Args:
+        x: Rows, or the result of `summarize`.
+        k: The number of components.
+        share: In place of `k`, keep the fewest components that have this share of the variance.
+
+    >>> x = torch.tensor([[-3.0, 0.0], [3.0, 0.0], [0.0, -0.1], [0.0, 0.1]])
+    >>> len(fit(x, share=0.95).components)
+    1
     """
     x, (rows, features) = _checked(x)
     if share is None:
@@ -120,12 +219,12 @@ def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
     if isinstance(x, Tensor):
         what = f"exact PCA of {rows:,} rows and {features:,} features"
         check_room(4 * min(rows, features) * features, x.device, what, "reduce them with pca.fit_randomized")
-        large = rows >= features and rows * features**2 >= _WORTH_A_SHORTCUT
+        large = rows >= features and rows * features**2 >= _LARGE
         if large and x.is_cpu and _checks.untransformed(x) and (params := _by_covariance(x, k, share)):
             return params
         x = summarize([x])
     _, values, directions = torch.linalg.svd(x.root, full_matrices=False)
-    params = _tidy(values.square() / (rows - 1), directions, columns(x))
+    params = _tidy(values.square() / (rows - 1), directions, _columns_of(x))
     return _first(params, k or _enough(params.variances, share))
 
 
@@ -133,12 +232,16 @@ def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
 def fit_randomized(key: Key, x: Any, k: int, *, extra: int | None = None, passes: int = 8) -> Params:
     """Approximate PCA by subspace iteration (Halko, Martinsson and Tropp, 2011), with no features² matrix.
 
-    It follows `k + extra` directions, by default 2k + 10, for `passes` products with the covariance.
+    Args:
+        x: Rows, [rows, features].
+        k: The number of components.
+        extra: How many more directions to follow, for accuracy. By default it is k + 10.
+        passes: The number of products with the covariance, each of which reads all rows.
     """
     x, (rows, features) = _checked(as_matrix(x))
     k = _count(k, rows, features)
     width = min(k + (k + 10 if extra is None else _checks.count("extra", extra, 0)), rows, features)
-    own, elements = columns(x), max(1 << 20, features * width)
+    own, elements = _columns_of(x), max(1 << 20, features * width)
     basis = random.normal(random.checked(key).to(x.device), (features, width), dtype=torch.float64)
     for _ in range(_checks.count("passes", passes)):
         basis = torch.linalg.qr(sum(block.T @ (block @ basis) for block in centered_blocks(x, own.mean, elements))).Q
@@ -148,11 +251,14 @@ def fit_randomized(key: Key, x: Any, k: int, *, extra: int | None = None, passes
 
 
 def _by_covariance(x: Tensor, k: int | None, share: float | None) -> Params | None:
-    """PCA from the coarsest products whose rounding is far below every gap between the variances, if any are."""
+    """PCA from a covariance in the dtype of `x`, or else in float64, or None if neither is accurate enough.
+
+    A dtype is accurate enough if its rounding error is far below every gap between the wanted variances.
+    """
     from scipy.linalg import eigh
 
     for dtype in dict.fromkeys([float_dtype(x), torch.float64]):
-        matrix, own = _pca_summary.covariance(x, dtype)
+        matrix, own = _covariance(x, dtype)
         if not matrix.isfinite().all():
             continue
         count = k or _enough(torch.linalg.eigvalsh(matrix).flip(0), share)
@@ -165,8 +271,27 @@ def _by_covariance(x: Tensor, k: int | None, share: float | None) -> Params | No
     return None
 
 
+def _covariance(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns]:
+    """The covariance, from products in `dtype` of centred blocks, summed in float64. Not for `vmap` or `grad`."""
+    rows, features = x.shape
+    origin = _columns_of(x[:: max(1, rows // 256)]).mean.to(dtype)
+    # A last column of ones makes the products give the sums too.
+    buffer = x.new_ones(min(rows, 2048), features + 1, dtype=dtype)
+    upper = x.new_zeros(features, features + 1, dtype=torch.float64)
+    with cpu.fast_products():
+        for block in x.split(len(buffer)):
+            moved = buffer[: len(block)]
+            torch.sub(block.to(dtype), origin, out=moved[:, :features])
+            for i in range(0, features, _STRIP):  # the upper triangle is half the work
+                upper[i : i + _STRIP, i:] += moved[:, i : min(i + _STRIP, features)].T @ moved[:, i:]
+    shift, upper = upper[:, -1] / rows, upper[:, :-1].triu()
+    matrix = (upper + upper.triu(1).T - rows * shift.outer(shift)) / (rows - 1)
+    return matrix, _with_rounding(origin + shift, matrix.diagonal(), epsilon(x))
+
+
 def _tidy(variances: Tensor, components: Tensor, own: Columns) -> Params:
-    variances, order = without_noise(variances, components, own).sort(descending=True, stable=True)
+    """Params with the variances in falling order, those that are only rounding set to zero, and the usual signs."""
+    variances, order = _without_noise(variances, components, own).sort(descending=True, stable=True)
     return Params(own.mean, fix_signs(components[order]), variances)
 
 
@@ -180,6 +305,29 @@ def _enough(variances: Tensor, share: Any) -> int:
         raise ValueError("`share` makes shapes depend on the data, which vmap cannot do; pass `k`")
     totals = variances.cumsum(0)
     return int((totals < share * totals[-1] * (1 - 1e-14)).sum()) + 1
+
+
+def _columns_of(x: Tensor | Summary) -> Columns:
+    if isinstance(x, Summary):
+        return _with_rounding(x.mean, x.root.square().sum(0) / (x.rows - 1), x.epsilon)
+    mean, variances = column_moments(x)
+    return _with_rounding(mean, variances * len(x) / (len(x) - 1), epsilon(x))
+
+
+def _with_rounding(mean: Tensor, variances: Tensor, epsilon: float | Tensor) -> Columns:
+    return Columns(mean, variances, (2 * epsilon) ** 2 * (mean.square() + variances))
+
+
+def _without_noise(variances: Tensor, components: Tensor, own: Columns) -> Tensor:
+    """`variances`, with zero where columns cancel down to their rounding, which whitening would magnify."""
+    floor = components.square() @ torch.minimum(own.rounding, 1e-4 * own.variances)
+    return torch.where(variances <= floor + 1e-27 * own.variances.sum(), 0, variances)
+
+
+def _shortened(parts: list[Tensor]) -> Tensor:
+    """A root of the same covariance as the stacked `parts`, with no more rows than columns."""
+    stacked = torch.cat(parts)
+    return torch.linalg.qr(stacked, mode="r" if _checks.untransformed(stacked) else "reduced").R  # grad needs Q
 
 
 def _checked(x: Any, features: int | None = None) -> tuple[Any, tuple[int, int]]:

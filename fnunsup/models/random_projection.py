@@ -1,6 +1,11 @@
 """Random linear maps that nearly keep distances (Johnson and Lindenstrauss, 1984).
 
 z = (x − mean)·Rᵀ, with R scaled so that each squared distance is right on average. Params are always float64.
+
+>>> x = torch.eye(1000)[:2]  # two rows at a distance of √2
+>>> z = transform(fit(random.key(0), x, 400), x)
+>>> round(float(z[0].dist(z[1])), 1)
+1.4
 """
 
 import math
@@ -21,25 +26,39 @@ from fnunsup.tree import summarized
 
 @summarized
 class Params(NamedTuple):
+    """The mean of the training rows, and the random matrix R."""
+
     mean: Float[Tensor, " features"]
     components: Float[Tensor, "k features"]
 
 
 @_columns.matched("params", "x")
 def transform(params: Params, x: Any) -> Tensor:
-    """Each row's coordinates."""
+    """Each row's coordinates.
+
+    Args:
+        x: Rows, [rows, features].
+    """
     return project(x, params.mean, params.components)
 
 
 def inverse_transform(params: Params, z: Any) -> Tensor:
-    """Of all rows that project to `z`, those nearest the mean."""
+    """Of all rows that project to the given coordinates, those nearest the mean.
+
+    Args:
+        z: Coordinates, [rows, k].
+    """
     return restore(z, params.mean, torch.linalg.pinv(params.components).T)
 
 
 def components_needed(rows: int, distortion: float) -> int:
-    """A `k` at which squared distances between `rows` points can stay within 1 ± `distortion`.
+    """A `k` at which a projection can keep all squared distances within 1 ± `distortion`.
 
     This is the bound of Dasgupta and Gupta (2003): each pair fails with probability 2 / rows² at most.
+
+    Args:
+        rows: The number of points.
+        distortion: The relative error to allow, between 0 and 1.
 
     >>> components_needed(1_000_000, 0.5)
     664
@@ -50,9 +69,15 @@ def components_needed(rows: int, distortion: float) -> int:
 
 @_columns.fitted_on("x")
 def fit(key: Key, x: Any, k: int, *, kind: str = "gaussian") -> Params:
-    """A projection to `k` dimensions. Only the mean is taken from `x`, so that an offset costs no digits.
+    """Draw a projection.
 
-    `kind` is "gaussian"; "sparse", with two thirds zeros (Achlioptas, 2003); or "orthogonal", which distorts least.
+    Args:
+        x: Rows, [rows, features]. Only their mean is used, so that an offset costs no digits.
+        k: The number of dimensions to project to.
+        kind: "gaussian"; "sparse", with two thirds zeros (Achlioptas, 2003); or "orthogonal", which distorts least.
+
+    >>> fit(random.key(0), torch.eye(10), 3, kind="sparse").components.unique().tolist()
+    [-1.0, 0.0, 1.0]
     """
     x = as_matrix(x)
     _checks.choice("kind", kind, ("gaussian", "sparse", "orthogonal"))

@@ -6,6 +6,10 @@ With c(x) the unit nearest to x, and h(c, j) = exp(−(grid distance from c to j
     online:  mⱼ ← mⱼ + rate·h(c(x), j)·(x − mⱼ)
 
 The metrics are "quantization_error" and "distortion", per row. Params are always float64.
+
+>>> x = torch.linspace(0, 1, 40)[:, None]
+>>> assign(fit(random.key(0), x, (1, 4), steps=40), x[::13]).tolist()
+[0, 1, 2, 3]
 """
 
 from collections.abc import Callable, Sequence
@@ -17,10 +21,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, objectives, optim, random
-from fnunsup._numerics import Scalar, concatenated, safe_sqrt
+from fnunsup._numerics import Scalar, concatenated, map_rows, safe_sqrt, sum_by
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
-from fnunsup.models import _som_grid as grid
+from fnunsup.models import pca
 from fnunsup.models._shared.restarts import best_restart
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
@@ -33,52 +37,75 @@ RADIUS = 0.75
 
 @summarized
 class Params(NamedTuple):
+    """The prototype of each unit of the grid."""
+
     prototypes: Float[Tensor, "height width features"]
 
 
 def assign(params: Params, x: Any) -> Int[Tensor, " rows"]:
-    """Each row's nearest unit, numbered line by line."""
+    """Each row's nearest unit, numbered line by line.
+
+    Args:
+        x: Rows, [rows, features].
+    """
     units = params.prototypes.flatten(0, 1)
-    return _by_blocks(params, x, lambda block: objectives.nearest_center(units, block))
+    return _per_row(params, x, lambda block: objectives.nearest_center(units, block))
 
 
 def transform(params: Params, x: Any) -> Int[Tensor, "rows 2"]:
-    """The line and column of each row's nearest unit."""
-    return grid.position(assign(params, x), params.prototypes.shape[1])
+    """The line and column of each row's nearest unit.
+
+    Args:
+        x: Rows, [rows, features].
+    """
+    return _position(assign(params, x), params.prototypes.shape[1])
 
 
 def quantization_error(params: Params, x: Any) -> Tensor:
-    """Each row's distance to its nearest prototype."""
+    """Each row's distance to its nearest prototype.
+
+    Args:
+        x: Rows, [rows, features].
+    """
     units = params.prototypes.flatten(0, 1).double()
-    return _by_blocks(params, x, lambda block: safe_sqrt(objectives.kmeans_j(units, block)))
+    return _per_row(params, x, lambda block: safe_sqrt(objectives.kmeans_j(units, block)))
 
 
 def topographic_error(params: Params, x: Any) -> Tensor:
-    """1 for each row whose two nearest units share neither an edge nor a corner, and 0 for the others."""
+    """1 for each row whose two nearest units share neither an edge nor a corner, and 0 for the others.
+
+    Args:
+        x: Rows, [rows, features].
+    """
     units = params.prototypes.flatten(0, 1).double()
 
     def errors(block: Tensor) -> Tensor:
         nearest = torch.cdist(block - units[0], units - units[0]).topk(2, largest=False).indices
-        first, second = grid.position(nearest, params.prototypes.shape[1]).unbind(1)
+        first, second = _position(nearest, params.prototypes.shape[1]).unbind(1)
         return (first - second).abs().amax(1) > 1
 
-    return _by_blocks(params, x, errors).double()
+    return _per_row(params, x, errors).double()
 
 
 def distortion(params: Params, x: Any, radius: Scalar = RADIUS) -> Tensor:
-    """Each row's squared distance to the prototypes, averaged with the weights h(c(x), j). A twist raises it."""
+    """Each row's squared distance to the prototypes, averaged with the weights h(c(x), j). A twisted map has more.
+
+    Args:
+        x: Rows, [rows, features].
+        radius: The width of h, in units of the grid.
+    """
     _checks.within("radius", radius, 0, open_low=True)
-    means, spreads = grid.neighborhoods(params.prototypes.double(), radius)
+    means, spreads = _neighborhoods(params.prototypes.double(), radius)
 
     def distortions(block: Tensor) -> Tensor:
         unit = objectives.nearest_center(params.prototypes.flatten(0, 1), block)
         return (block - means[unit]).square().sum(1) + spreads[unit]
 
-    return _by_blocks(params, x, distortions)
+    return _per_row(params, x, distortions)
 
 
 def u_matrix(params: Params) -> Float[Tensor, "height width"]:
-    """Each prototype's mean distance to the up to four that share an edge with it. Ridges part clusters."""
+    """Each prototype's mean distance to the up to four that share an edge with it. Ridges separate clusters."""
 
     def around(down: Tensor, across: Tensor) -> Tensor:
         return F.pad(down, (0, 0, 0, 1)) + F.pad(down, (0, 0, 1, 0)) + F.pad(across, (0, 1)) + F.pad(across, (1, 0))
@@ -92,21 +119,46 @@ def pca_start(x: Any, shape: Sequence[int]) -> Params:
     """A flat grid through the mean, out to one standard deviation along the first two principal axes.
 
     The first axis goes along the longer side, or down the lines of a square.
+
+    Args:
+        x: Rows, [rows, features].
+        shape: The grid's (height, width).
     """
-    x, (height, width) = as_matrix(x), grid.checked(shape)
+    x, (height, width) = as_matrix(x), _checked_shape(shape)
     _check_size(x, height, width)
-    return Params(grid.on_principal_plane(x, height, width))
+    mean, components, variances = pca.fit(x, min(2, x.shape[1]))
+    axes = components * (variances[:, None] * (1 - 1 / len(x))).sqrt()
+    # Units that start equal stay equal, so on a line of data the short side fills the gaps of the long one.
+    flat = len(axes) == 1 or axes[1].norm() <= 1e-6 * axes[0].norm()
+    second = torch.where(torch.as_tensor(flat, device=x.device), axes[0] / max(height, width), axes[-1])
+    down, across = (axes[0], second) if height >= width else (second, axes[0])
+    lines, columns = (
+        (2 * torch.arange(n, dtype=mean.dtype, device=mean.device) - (n - 1)) / max(1, n - 1) for n in (height, width)
+    )
+    return Params(mean + lines[:, None, None] * down + columns[:, None] * across)
 
 
 def algorithm(
     shape: Sequence[int], *, radius: Rate = RADIUS, anneal: Scalar = 50, rate: Rate | None = None, init: str = "pca"
 ) -> Algorithm:
-    """The batch map of `shape` (height, width), or with a `rate` the online map, from "pca" or "random" rows.
+    """The batch map, or with a `rate` the online map.
 
-    The radius shrinks geometrically from half the longer side to `radius` over `anneal` steps; or `radius`
-    is a schedule. Online, the pulls of a minibatch's rows add up, but never past their weighted mean.
+    Online, the pulls of a minibatch's rows add up, but never move a prototype past their weighted mean.
+
+    Args:
+        shape: The grid's (height, width), or (1, n) for a chain.
+        radius: The final width of h, in units of the grid; or a schedule, which replaces the annealing.
+        anneal: The steps over which the radius shrinks geometrically from half the longer side to `radius`.
+        rate: The online learning rate, a number in (0, 1] or a schedule.
+        init: "pca" starts from `pca_start`, and "random" from random rows.
+
+    >>> import fnunsup as fu
+    >>> x = fu.random.uniform(fu.random.key(0), (100, 2))
+    >>> run = fu.fit(fu.random.key(1), algorithm((3, 4), rate=0.1), x, steps=10, batch_size=10, progress=False)
+    >>> run.params.prototypes.shape
+    torch.Size([3, 4, 2])
     """
-    height, width = grid.checked(shape)
+    height, width = _checked_shape(shape)
     _checks.choice("init", init, ("pca", "random"))
     _checks.within("anneal", anneal, 0)
     if not callable(radius):
@@ -137,11 +189,11 @@ def algorithm(
         if rate is None:
             _checks.all_rows(len(x), len(carry["rows"]), "give it a `rate` to learn online")
         sigma = radius_at(carry["count"])
-        hits, pulls, info = grid.tally(prototypes, x.split(_block_rows(state.params)), sigma)
+        hits, pulls, info = _tally(prototypes, x.split(_block_rows(state.params)), sigma)
         # Σᵢ h·(xᵢ − mⱼ), from the pulls Σ(xᵢ − m_c) of each unit, about an origin so that no offset cancels.
         shifted = prototypes - prototypes[0, 0]
-        weights = grid.smoothed(hits, sigma)
-        pulls = grid.smoothed(pulls + hits * shifted, sigma) - weights * shifted
+        weights = _smoothed(hits, sigma)
+        pulls = _smoothed(pulls + hits * shifted, sigma) - weights * shifted
         least = 1e-200 if rate is None else 1 / value_at(rate, carry["count"])
         moved = prototypes + pulls / torch.maximum(weights, least + torch.zeros_like(weights))
         return State(Params(moved), {**carry, "count": carry["count"] + 1}), info
@@ -166,13 +218,22 @@ def fit(
     steps: int | None = None,
     tol: float = 1e-5,
 ) -> Params:
-    """The map with the least distortion of all restarts; online if there is a `batch_size`.
+    """The map with the least distortion of all restarts.
 
-    The radius shrinks during the first quarter of `steps`, or online the first half, and the run then stops
-    once the distortion falls by less than the share `tol`. Batch maps from "pca" are all alike, so restart
-    those from "random".
+    Args:
+        x: Rows, [rows, features].
+        shape, radius, init: As in `algorithm`, but `radius` is a number.
+        batch_size: With one, the map learns online from minibatches.
+        restarts: The number of runs. Batch maps from "pca" are all alike, so restart those from "random".
+        steps: The most steps of a run. By default it is 200, and online 200 rows for each unit but at least 400
+            steps. The radius shrinks during the first quarter of them, or online the first half.
+        tol: After that, a run has converged when the distortion stops falling by more than this share.
+
+    >>> x = random.uniform(random.key(0), (100, 2))
+    >>> u_matrix(fit(random.key(1), x, (3, 4), steps=60)).shape
+    torch.Size([3, 4])
     """
-    x, (height, width) = as_matrix(x).detach(), grid.checked(shape)
+    x, (height, width) = as_matrix(x).detach(), _checked_shape(shape)
     _checks.within("radius", radius, 0, open_low=True)
     if batch_size is None:
         steps = 200 if steps is None else _checks.count("steps", steps)
@@ -195,10 +256,55 @@ def fit(
     )
 
 
-def _check_size(x: Tensor, height: int, width: int) -> None:
-    numbers = 8 * height * width * x.shape[1] + 2 * max(height, width) ** 2
-    what = f"a map of {height:,} × {width:,} units and {x.shape[1]:,} features"
-    check_room(numbers, x.device, what, "make `shape` smaller, or reduce the features with PCA")
+def _tally(prototypes: Tensor, blocks: Sequence[Tensor], radius: Scalar) -> tuple[Tensor, Tensor, Info]:
+    """The number of rows that each unit wins, the sum of their differences from it, and the metrics."""
+    units = prototypes.flatten(0, 1)
+    means, spreads = _neighborhoods(prototypes, radius)
+    hits, pulls = torch.zeros_like(units[:, 0]), torch.zeros_like(units)
+
+    def tallied(block: Tensor) -> Info:
+        nonlocal hits, pulls
+        winners = objectives.nearest_center(units, block)
+        differences = block - units[winners]
+        hits = hits + sum_by(winners, torch.ones_like(differences[:, 0]), len(units))
+        pulls = pulls + sum_by(winners, differences, len(units))
+        return {
+            "quantization_error": safe_sqrt(differences.square().sum(1)),
+            "distortion": (block - means[winners]).square().sum(1) + spreads[winners],
+        }
+
+    info = concatenated((tallied(block.double()) for block in blocks), sum(map(len, blocks)))
+    return hits.reshape(*prototypes.shape[:2], 1), pulls.reshape(prototypes.shape), info
+
+
+def _neighborhoods(prototypes: Tensor, radius: Scalar) -> tuple[Tensor, Tensor]:
+    """For each unit, line by line, the weighted mean and total variance of the prototypes around it."""
+    shifted = prototypes - prototypes[0, 0]
+    weights = _smoothed(torch.ones_like(shifted[..., :1]), radius)
+    means = _smoothed(shifted, radius) / weights
+    squares = _smoothed(shifted.square().sum(2, keepdim=True), radius) / weights
+    return (means + prototypes[0, 0]).flatten(0, 1), (squares[..., 0] - means.square().sum(2)).flatten()
+
+
+def _smoothed(values: Tensor, radius: Scalar) -> Tensor:
+    """Σ_c h(c, j)·values[c] for each unit j, where `values` is [height, width, channels].
+
+    A Gaussian separates by axis, so no units × units table is made.
+    """
+    sides = [torch.arange(n, dtype=values.dtype, device=values.device) for n in values.shape[:2]]
+    down, across = ((-0.5 * ((i[:, None] - i) / radius).square()).exp() for i in sides)
+    return across @ (down @ values.flatten(1)).reshape(values.shape)
+
+
+def _position(units: Tensor, width: int) -> Tensor:
+    return torch.stack([units // width, units % width], -1)
+
+
+@_columns.matched("params", "x")
+def _per_row(params: Params, x: Any, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """`fn` of the checked rows `x` in float64, a block at a time."""
+    x = as_matrix(x, features=params.prototypes.shape[2])
+    return map_rows(lambda block: fn(block.double()), x, _block_rows(params))
 
 
 def _block_rows(params: Params) -> int:
@@ -207,7 +313,16 @@ def _block_rows(params: Params) -> int:
     return max(1, (1 << 20) // max(height * width, features))
 
 
-@_columns.matched("params", "x")
-def _by_blocks(params: Params, x: Any, fn: Callable[[Tensor], Tensor]) -> Tensor:
-    x = as_matrix(x, features=params.prototypes.shape[2])
-    return concatenated((fn(block.double()) for block in x.split(_block_rows(params))), len(x))
+def _checked_shape(shape: Any) -> tuple[int, int]:
+    if not isinstance(shape, Sequence) or len(shape) != 2:
+        raise TypeError(f"`shape` must be (height, width), such as (10, 10), or (1, 20) for a chain, not {shape!r}")
+    height, width = (_checks.count("shape", side) for side in shape)
+    if height * width < 2:
+        raise ValueError("`shape` has one unit, but a map needs at least two")
+    return height, width
+
+
+def _check_size(x: Tensor, height: int, width: int) -> None:
+    numbers = 8 * height * width * x.shape[1] + 2 * max(height, width) ** 2
+    what = f"a map of {height:,} × {width:,} units and {x.shape[1]:,} features"
+    check_room(numbers, x.device, what, "make `shape` smaller, or reduce the features with PCA")

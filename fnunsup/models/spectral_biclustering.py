@@ -8,6 +8,10 @@ With row sums r, column sums c and total t, what is decomposed is
     "center":  xᵢⱼ − row mean − column mean + grand mean    for logarithms and other signed values
 
 It is a direct method, so it has no `algorithm`.
+
+>>> x = 1 + 8 * torch.eye(2).repeat(2, 3)
+>>> biclusters(fit(random.key(0), x, 2)).rows.shape
+torch.Size([4, 4])
 """
 
 from collections.abc import Sequence
@@ -27,7 +31,7 @@ from fnunsup.tree import summarized
 
 @summarized
 class Params(NamedTuple):
-    """Clusters are numbered so that blocks (0, 0), (1, 1), ... together stand highest."""
+    """Clusters are numbered so that the means of blocks (0, 0), (1, 1), ... have the highest sum."""
 
     row_labels: Int[Tensor, " rows"]
     column_labels: Int[Tensor, " columns"]
@@ -42,7 +46,11 @@ class Biclusters(NamedTuple):
 
 @_columns.fitted_on("params")
 def biclusters(params: Params, *, diagonal: bool = False) -> Biclusters:
-    """Every block of the checkerboard, line by line, or only those on its diagonal."""
+    """The rows and the columns in each block of the checkerboard, line by line.
+
+    Args:
+        diagonal: Give only the blocks on the diagonal.
+    """
     rows, columns = (labels == torch.arange(int(labels.max()) + 1).to(labels)[:, None] for labels in params)
     if diagonal:
         return Biclusters(rows[: len(columns)], columns[: len(rows)])
@@ -51,10 +59,18 @@ def biclusters(params: Params, *, diagonal: bool = False) -> Biclusters:
 
 @_columns.fitted_on("x")
 def fit(key: Key, x: Any, k: int | Sequence[int], *, normalize: str = "auto", restarts: int = 10) -> Params:
-    """Labels for `k` clusters of rows and of columns; `k` may be a pair (rows, columns).
+    """A cluster for each row and for each column.
 
-    `normalize="auto"` is "center" if any value is negative, and otherwise "scale". With "none", rows or
-    columns that differ only in their level count as different.
+    Args:
+        x: The matrix, [rows, columns].
+        k: The number of clusters on both sides, or a pair (row clusters, column clusters).
+        normalize: "scale" or "center"; "auto", which is "center" if any value is negative and otherwise "scale";
+            or "none", with which rows or columns that differ only in their level count as different.
+        restarts: Those of k-means.
+
+    >>> labels = fit(random.key(0), 1 + 8 * torch.eye(2).repeat(2, 3), 2).row_labels
+    >>> (labels == labels[0]).tolist()
+    [True, False, True, False]
     """
     given = as_matrix(x).detach()
     matrix = given.double()
@@ -137,6 +153,7 @@ def _coordinates(key: Key, matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def _paired(residual: Tensor, rows: Tensor, columns: Tensor) -> Params:
+    """Renumber the clusters so that the blocks on the diagonal have the highest sum of means."""
     from scipy.optimize import linear_sum_assignment
 
     labels = [own.unique(return_inverse=True)[1] for own in (rows, columns)]  # duplicates can leave a cluster empty

@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fnunsup as fu
-from fnunsup.models import ConvergenceWarning, _rbm_paths, boltzmann, rbm
+from fnunsup.models import ConvergenceWarning, boltzmann, rbm
 from tests.helpers import assert_close, blobs, normal
 
 KEY = fu.random.key(0)
+TOO_MANY_TO_SUM, BLOCK_GIBBS = rbm.MAX_EXACT_UNITS + 1, 65  # layer sizes at which the method changes
 XOR = torch.tensor([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]])
 
 
@@ -41,12 +43,24 @@ def joint(params):
     return v @ params.weights @ h.T + (v @ params.visible_bias)[:, None] + h @ params.hidden_bias
 
 
+def padded(params, units):
+    """With unconnected units, so that each binary layer has `units`, and what they add to log Z.
+
+    The first units keep their distribution, so the methods for large machines can be checked against exact ones.
+    """
+    visible, hidden = (max(0, units - size) for size in params.weights.shape)
+    visible = 0 if isinstance(params, rbm.GaussianParams) else visible
+    weights, hidden_bias = F.pad(params.weights, (0, hidden, 0, visible)), F.pad(params.hidden_bias, (0, hidden))
+    larger = params._replace(weights=weights, visible_bias=F.pad(params.visible_bias, (0, visible)))
+    return larger._replace(hidden_bias=hidden_bias), (visible + hidden) * math.log(2)
+
+
 def frequencies(x):
     return (x[:, None].double() == states(x.shape[1])).all(2).double().mean(0)
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (3, 5)])
-def test_a_binary_machine_against_enumeration(shape, monkeypatch):
+def test_a_binary_machine_against_enumeration(shape):
     params, v = binary(*shape), states(shape[0])
     table = joint(params)
     p = table.logsumexp(1).softmax(0)
@@ -55,11 +69,11 @@ def test_a_binary_machine_against_enumeration(shape, monkeypatch):
     assert_close(rbm.transform(params, v), table.softmax(1) @ states(shape[1]))
     assert_close(frequencies(rbm.sample(params, KEY, 20000)), p, 0, 0.012)
     assert_close(frequencies(rbm.gibbs(params, KEY, torch.zeros(5000, shape[0]), 20)), p, 0, 0.025)
-    monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
-    assert_close(frequencies(rbm.sample(params, KEY, 5000, steps=150)), p, 0, 0.025)
+    annealed = rbm.sample(padded(params, TOO_MANY_TO_SUM)[0], KEY, 3000, steps=100)
+    assert_close(frequencies(annealed[:, : shape[0]]), p, 0, 0.025)
 
 
-def test_a_gaussian_machine_against_quadrature(monkeypatch):
+def test_a_gaussian_machine_against_quadrature():
     params, h = gaussian(2, 3), states(3)
     x = torch.cartesian_prod(*[torch.arange(-15, 15, 0.2, dtype=torch.float64)] * 2)
     v = (x - params.visible_bias) / params.log_scales.exp()
@@ -68,8 +82,7 @@ def test_a_gaussian_machine_against_quadrature(monkeypatch):
     assert_close(rbm.log_partition(params), log_z)
     assert_close(rbm.log_prob(params, x), weights - log_z)
     draws = [rbm.sample(params, KEY, 8000), rbm.gibbs(params, KEY, torch.zeros(8000, 2), 30)]
-    monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
-    for sample in *draws, rbm.sample(params, KEY, 8000, steps=150):
+    for sample in *draws, rbm.sample(padded(params, TOO_MANY_TO_SUM)[0], KEY, 8000, steps=150):
         assert_close(sample.mean(0), weights.softmax(0) @ x, 0, 0.07)
         assert_close(sample.T.cov(), x.T.cov(aweights=weights.softmax(0)), 0.07, 0.07)
 
@@ -133,12 +146,12 @@ def test_ais_on_strong_random_weights(model, params):
 
 
 @pytest.mark.parametrize("params", [binary(30, 10), gaussian(6, 10)], ids=["binary", "gaussian"])
-def test_the_path_of_large_machines(params, monkeypatch):
-    monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", 0)
-    assert abs(rbm.ais(params, KEY).log_z - rbm.log_partition(params)) < 0.1
+def test_the_path_of_large_machines(params):
+    large, extra = padded(params, BLOCK_GIBBS)
+    assert abs(rbm.ais(large, KEY).log_z - extra - rbm.log_partition(params)) < 0.1
     wanted = rbm.sample(params, KEY, 1000)
-    monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
-    assert_close(rbm.sample(params, KEY, 1000, steps=100).mean(0), wanted.mean(0), 0, 0.15 * float(wanted.std(0).max()))
+    draws = rbm.sample(large, KEY, 1000, steps=100)[:, : wanted.shape[1]]
+    assert_close(draws.mean(0), wanted.mean(0), 0, 0.15 * float(wanted.std(0).max()))
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
@@ -250,9 +263,9 @@ def narrow_modes(*patterns):
 @pytest.mark.filterwarnings("error")
 def test_ais_of_a_large_machine_finds_a_narrow_mode():
     small = narrow_modes(torch.arange(100) % 2)
-    weights, hidden_bias = (torch.nn.functional.pad(part, (0, 64)) for part in (small.weights, small.hidden_bias))
-    estimate = rbm.ais(rbm.Params(weights, small.visible_bias, hidden_bias), KEY, chains=128, tol=0.04, max_steps=1000)
-    assert abs(estimate.log_z - rbm.log_partition(small) - 64 * math.log(2)) < 0.1
+    large, extra = padded(small, BLOCK_GIBBS)
+    estimate = rbm.ais(large, KEY, chains=128, tol=0.04, max_steps=1000)
+    assert abs(estimate.log_z - rbm.log_partition(small) - extra) < 0.1
 
 
 def several_modes(count):
@@ -262,11 +275,11 @@ def several_modes(count):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("collapsed", [0, 64])
-def test_ais_weighs_narrow_modes_of_similar_weight(collapsed, monkeypatch):
-    monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", collapsed)
+@pytest.mark.parametrize("units", [0, BLOCK_GIBBS])
+def test_ais_weighs_narrow_modes_of_similar_weight(units):
     for params in narrow_modes(torch.arange(100) % 2, 1 - torch.arange(100) % 2), several_modes(5):
-        assert abs(rbm.ais(params, KEY, chains=128, tol=0.04).log_z - rbm.log_partition(params)) < 0.1
+        large, extra = padded(params, units)
+        assert abs(rbm.ais(large, KEY, chains=128, tol=0.04).log_z - extra - rbm.log_partition(params)) < 0.1
 
 
 @pytest.mark.filterwarnings("error")
@@ -276,20 +289,19 @@ def test_ais_weighs_both_phases_of_a_ferromagnet():
     assert abs(boltzmann.ais(params, KEY).log_z - boltzmann.log_partition(params)) < 0.06
 
 
-def test_ais_shows_that_it_has_too_few_chains_for_the_modes(monkeypatch):
-    monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", 0)
-    params = narrow_modes(*(normal(0, 40, 100) > 0))
-    exact = (params.hidden_bias + torch.nn.functional.softplus(params.weights).sum(0)).logsumexp(0)  # one unit is on
+def test_ais_shows_that_it_has_too_few_chains_for_the_modes():
+    small = narrow_modes(*(normal(0, 40, 100) > 0))
+    params, extra = padded(small, BLOCK_GIBBS)
+    exact = extra + (small.hidden_bias + F.softplus(small.weights).sum(0)).logsumexp(0)  # one unit is on
     with pytest.warns(ConvergenceWarning, match="missed some .* raise `chains`"):
         few = rbm.ais(params, KEY, chains=16, tol=0.3)
     assert 1 < exact - few.log_z < 1.5 * few.standard_error
     assert abs(rbm.ais(params, KEY, chains=256, tol=0.06).log_z - exact) < 0.15
 
 
-def test_samples_of_a_large_machine_visit_narrow_modes_by_their_weights(monkeypatch):
+def test_samples_of_a_large_machine_visit_narrow_modes_by_their_weights():
     params = several_modes(3)
     wanted = rbm.transform(params, rbm.sample(params, KEY, 4000)).mean(0)
-    monkeypatch.setattr(_rbm_paths, "MAX_COLLAPSED_UNITS", 0)
-    monkeypatch.setattr(rbm, "MAX_EXACT_UNITS", 0)
-    draws = torch.func.vmap(lambda key: rbm.sample(params, key, 500, steps=100))(fu.random.split(KEY, 2))
+    large = padded(params, BLOCK_GIBBS)[0]
+    draws = torch.func.vmap(lambda key: rbm.sample(large, key, 500, steps=100))(fu.random.split(KEY, 2))
     assert_close(rbm.transform(params, draws.flatten(0, 1)).mean(0), wanted, 0, 0.06)

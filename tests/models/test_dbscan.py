@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 from sklearn.cluster import DBSCAN
 from sklearn.metrics import adjusted_rand_score
 
-from fnunsup.models import _dbscan_neighborhoods, dbscan
+from fnunsup.models import dbscan
 from tests.helpers import blobs, normal
 from tests.memory import numpy_peak
 
@@ -35,7 +35,7 @@ def test_grids_with_ties_duplicates_and_shared_borders_across_many_leaves(seed, 
     x = rng.integers(round(300 ** (1 / features) * 1.5), size=(300, features)).astype(float)
     x[rng.random(300) < 0.1] += 1e12  # far enough that no product in the tile has a digit left
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_dbscan_neighborhoods, "_LEAF", 9)
+        patch.setattr(dbscan, "_LEAF", 9)
         assert dbscan.fit(x, eps, min_samples).tolist() == oracle(x, eps, min_samples)
 
 

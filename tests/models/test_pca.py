@@ -4,9 +4,10 @@ import pytest
 import torch
 from sklearn.decomposition import PCA
 from torch.func import grad, vmap
+from torch.utils.flop_counter import FlopCounterMode
 
 import fnunsup as fu
-from fnunsup.models import _pca_summary, ica, pca, random_projection
+from fnunsup.models import ica, pca, random_projection
 from fnunsup.models._shared.axes import fix_signs
 from tests.helpers import assert_close, normal
 
@@ -113,7 +114,7 @@ LARGE = normal(4, 8000, 120) * 0.9 ** torch.arange(120) @ torch.linalg.qr(normal
 
 
 @pytest.mark.parametrize(
-    ("x", "k", "products"),
+    ("x", "k", "passes"),
     [
         (LARGE + 1000, 10, 1),
         ((LARGE > 0.4).float(), 3, 1),
@@ -124,13 +125,13 @@ LARGE = normal(4, 8000, 120) * 0.9 ** torch.arange(120) @ torch.linalg.qr(normal
         (LARGE * 1e22, 10, 2),
     ],
 )
-def test_large_data_takes_float32_products_only_where_they_suffice(x, k, products, monkeypatch):
-    calls, covariance = [], _pca_summary.covariance
-    monkeypatch.setattr(_pca_summary, "covariance", lambda *args: calls.append(args) or covariance(*args))
-    got, wanted = pca.fit(x, k), oracle(x, k)
+def test_large_data_gets_a_second_pass_in_float64_only_where_float32_is_too_coarse(x, k, passes):
+    with FlopCounterMode(display=False) as counter:
+        got = pca.fit(x, k)
+    wanted = oracle(x, k)
     assert_close(got.mean, wanted.mean, rtol=0, atol=1e-6 * float(wanted.variances[0].sqrt()))
     assert_same(got._replace(mean=wanted.mean), wanted)
-    assert len(calls) == products
+    assert round(counter.get_total_flops() / (2 * 8000 * 120**2)) == passes
 
 
 def test_large_data_by_share_and_randomized():

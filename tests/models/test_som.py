@@ -22,9 +22,9 @@ def neighborhood(x, prototypes, radius):
     return (-torch.cdist(CELLS[winners], CELLS).square() / (2 * radius**2)).exp()
 
 
-def test_a_batch_step_is_the_weighted_mean(monkeypatch):
-    monkeypatch.setattr(som, "_block_rows", lambda params: 7)
-    x, units = normal(0, 30, 2, dtype=torch.float64), START.prototypes.flatten(0, 1)
+@pytest.mark.parametrize("rows", [30, 100_000], ids=["one block", "two blocks"])
+def test_a_batch_step_is_the_weighted_mean(rows):
+    x, units = normal(0, rows, 2, dtype=torch.float64), START.prototypes.flatten(0, 1)
     state, history = fu.unroll(KEY, som.algorithm((3, 4), radius=0.8, anneal=0), x, steps=1, params=START)
     h, distances = neighborhood(x, units, 0.8), torch.cdist(x, units)
     assert_close(state.params.prototypes.flatten(0, 1), h.T @ x / h.sum(0)[:, None], 1e-9, 1e-9)

@@ -5,14 +5,18 @@ from sklearn.manifold import TSNE, _t_sne
 
 import fnunsup as fu
 from fnunsup.metrics.neighborhoods import trustworthiness
-from fnunsup.models import _tsne_repulsion, tsne
-from fnunsup.models._tsne_affinities import affinities
+from fnunsup.models import tsne
+from fnunsup.models.tsne import _repulsion
 from fnunsup.testing import check_algorithm
 from tests.helpers import assert_close, assert_equal, blobs, normal
 from tests.memory import largest_tensor
 
 KEY = fu.random.key(0)
 x = blobs(60, 5)[0]
+
+
+def affinities(x, perplexity, neighbors):
+    return tsne.algorithm(perplexity=perplexity, neighbors=neighbors).init(KEY, x).carry.affinities
 
 
 def dense(p):
@@ -34,7 +38,10 @@ def test_kl_and_gradient_are_those_of_the_definition():
         w = 1 / (1 + (y[:, None] - y).square().sum(2))
         return (dense(p).xlogy(dense(p)) - dense(p) * (w / (w.sum() - 60)).log()).sum()
 
-    assert_close(tsne._kl_and_gradient(y, p, 1.0), (definition(y), torch.func.grad(definition)(y)), 1e-9, 1e-12)
+    method = tsne.algorithm(3, perplexity=5, exaggerated_steps=0, lr=1.0)
+    state, info = method.step(KEY, method.init(KEY, x, tsne.Params(y)), x)
+    gradient = (y - y.mean(0) - state.params.embedding) / 0.8  # the gain of a first step
+    assert_close((info["kl"], gradient), (definition(y), torch.func.grad(definition)(y)), 1e-9, 1e-12)
     assert_close(tsne.kl(tsne.Params(y), x, perplexity=5), definition(y))
 
 
@@ -43,8 +50,8 @@ def test_kl_and_gradient_are_those_of_the_definition():
 )
 def test_the_grid_gives_the_sums_over_pairs(k, spread, error):
     y = blobs(2000, k, 20, spread=6)[0].double() * spread / 6
-    total, push = _tsne_repulsion.by_pairs(y)
-    got = _tsne_repulsion.by_grid(y, *_tsne_repulsion.layout((y.amax(0) - y.amin(0)).tolist()))
+    total, push = _repulsion.by_pairs(y)
+    got = _repulsion.by_grid(y, *_repulsion.layout((y.amax(0) - y.amin(0)).tolist()))
     assert abs(got[0] / total - 1) < 1e-3
     assert (got[1] - push).norm() < error * push.norm()
 
@@ -53,8 +60,8 @@ def test_a_step_holds_nothing_quadratic():
     data, method = normal(0, 3000, 4), tsne.algorithm(perplexity=5)
     state = method.init(KEY, data)
     assert largest_tensor(lambda: method.step(KEY, state, data))[1] <= 3000 * 15
-    assert largest_tensor(lambda: _tsne_repulsion._cheaper(state.params.embedding))[1] <= 3000 * 50
-    assert largest_tensor(lambda: _tsne_repulsion._cheaper(1e4 * data[:, :2].double()))[1] <= 3000 * 50
+    assert largest_tensor(lambda: _repulsion._cheaper(state.params.embedding))[1] <= 3000 * 50
+    assert largest_tensor(lambda: _repulsion._cheaper(1e4 * data[:, :2].double()))[1] <= 3000 * 50
 
 
 def test_the_laws_hold_on_the_grid():

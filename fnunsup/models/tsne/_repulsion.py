@@ -21,7 +21,7 @@ _SPACING = 0.5  # at most; w has width 1
 _ORDER = 5  # nodes that a point touches along each axis
 _MIN_NODES = 32  # across the embedding, however small it is
 _MARGIN = 8  # nodes between the farthest pair and the kink where the kernel wraps round
-_PAIRS_PER_CELL = 8  # the cost of a cell of the grid
+_PAIRS_PER_CELL = 8  # a cell of the grid costs about as much as this many pairs
 _MAX_CELLS = 1 << 24
 
 
@@ -36,7 +36,7 @@ def by_pairs(y: Tensor) -> list[Tensor]:
     norms, ones = y.square().sum(1, keepdim=True), torch.ones_like(y[:, :1])
     left, right = torch.cat([-2 * y, norms + 1, ones], 1), torch.cat([y, ones, norms], 1)
     totals, moments, size = [], [], max(16, (1 << 17) // len(y))
-    # Many blocks share one buffer, as the results that are kept would pin a freed one for each.
+    # The blocks share one buffer. With one each, the small results between them would fragment the heap.
     buffer = y.new_empty(size, len(y)) if len(y) > BATCHED_ROWS and _checks.untransformed(y) else None
     for rows in left.split(size):
         out = None if buffer is None else buffer[: len(rows)]
@@ -68,7 +68,7 @@ def by_grid(y: Tensor, spacing: float, sizes: tuple[int, ...]) -> list[Tensor]:
             values = (values.view(_ORDER, -1, rows) * (slopes if axis == along else weights)[axis, :, None]).sum(0)
         return values[0]
 
-    # Without its own field, whose ripple on the grid would push a point about.
+    # Subtract each point's own field, whose ripple on the grid would push the point about.
     shares = shares.view(-1, rows)
     around = field.index_select(0, cells.flatten()).view(-1, rows) - local @ shares
     total = (shares * around).sum(dtype=torch.float64) + floor * rows * (rows - 1)
@@ -83,6 +83,7 @@ def layout(extents: list[float]) -> tuple[float, tuple[int, ...]]:
 
 
 def _cheaper(y: Tensor) -> list[Tensor]:
+    """The sums by whichever way costs less for these points."""
     extents = [float(axis.max() - axis.min()) for axis in y.T]
     if not sum(extents) < 1e100:  # a run that has diverged
         return [x.fill_(math.nan) for x in _shapes(y)]
@@ -111,7 +112,10 @@ def _splines(fractions: Tensor, order: int = _ORDER) -> tuple[Tensor, Tensor]:
 
 @functools.lru_cache(8)
 def _kernel(spacing: float, sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, float]:
-    """The spectrum of w less a floor, undoing the splines' blur; its values among a point's nodes; the floor."""
+    """What the convolution needs of w less its least value, the floor.
+
+    The results are its spectrum, corrected for the splines' blur, its values among one point's nodes, and the floor.
+    """
     squares = torch.zeros((), dtype=torch.float64, device=device)
     twice = _splines(squares.view(1, 1), 2 * _ORDER)[0].flatten()  # the spline convolved with itself
     blur = torch.ones_like(squares)
