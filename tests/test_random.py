@@ -84,14 +84,23 @@ def test_a_real_key_that_is_small_by_chance_is_not_refused():
     assert_equal(vmap(random.normal)(torch.stack([KEY, small]))[1], random.normal(small))
 
 
-def test_a_step_reads_no_key(monkeypatch):
-    def reads(steps):
-        calls = []
-        monkeypatch.setattr(random, "_refuse_seeds", calls.append)
-        fu.sweep(lambda: mean_finder(noise=1), torch.ones(8, 2), seeds=2, steps=steps, batch_size=4, progress=False)
-        return len(calls)
+class IntegerReads(torch.overrides.TorchFunctionMode):
+    """Counts the int64 tensors that are read into Python, each of which would make a GPU wait."""
 
-    assert reads(40) == reads(10)
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func is torch.Tensor.tolist and args[0].dtype == torch.int64
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_step_reads_no_key():
+    def reads(steps):
+        with IntegerReads() as mode:
+            fu.sweep(lambda: mean_finder(noise=1), torch.ones(8, 2), seeds=2, steps=steps, batch_size=4, progress=False)
+        return mode.count
+
+    assert reads(40) == reads(10) > 0
 
 
 @given(st.integers(-(2**63), 2**63 - 2), st.integers(0, 2**40))
@@ -167,11 +176,11 @@ def test_discrete_distributions():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-def test_uniform_excludes_both_ends(dtype, monkeypatch):
-    monkeypatch.setattr(random, "bits", lambda key, shape: torch.tensor([0, -1]))
-    low, high = random.uniform(KEY, 2, dtype=dtype)
-    assert 0 < low < high < 1
-    assert random.normal(KEY, 2, dtype=dtype).isfinite().all()
+def test_uniform_excludes_both_ends(dtype):
+    keys = key_with_bits(0), key_with_bits(-1)
+    low, high = (random.uniform(key, dtype=dtype) for key in keys)
+    assert 0 < low < 0.01 < 0.99 < high < 1
+    assert all(random.normal(key, dtype=dtype).isfinite() for key in keys)
 
 
 def draws(key):

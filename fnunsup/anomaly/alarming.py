@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import row_blocks
+from fnunsup._numerics import map_rows
 from fnunsup.anomaly import _series
 from fnunsup.anomaly.scoring import sensors_of
 from fnunsup.data.arrays import to_tensor
@@ -44,10 +44,13 @@ def sustained(
         since = ages(changes(_series.groups(regime, len(values), "regime")[0][order]) | (age == 0))
         excused |= (since < settle) & (since < age)
     counted = torch.from_numpy(np.r_[np.full(of - 1, -math.inf), np.where(excused, -math.inf, values[order])])
-    blocks, levels = list(row_blocks(counted.unfold(0, of, 1))), counted.new_empty(len(values))
-    lags, size = torch.arange(of - 1, -1, -1), len(blocks[0])
-    for block, own, level in zip(blocks, torch.from_numpy(age).split(size), levels.split(size), strict=True):
-        level.copy_(torch.where(lags <= own[:, None], block, -math.inf).kthvalue(of - need + 1, 1).values)
+    lags = torch.arange(of - 1, -1, -1)
+
+    def level(block: tuple[Tensor, Tensor]) -> Tensor:
+        windows, rows_before = block
+        return torch.where(lags <= rows_before[:, None], windows, -math.inf).kthvalue(of - need + 1, 1).values
+
+    levels = map_rows(level, (counted.unfold(0, of, 1), torch.from_numpy(age)), (1 << 20) // of)
     return torch.where(torch.from_numpy(np.isnan(values)), torch.nan, levels[np.argsort(order)])
 
 

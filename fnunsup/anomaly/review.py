@@ -2,8 +2,8 @@
 
 import copy
 import csv
-import re
 from collections.abc import Hashable, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fnunsup.anomaly.thresholds import cheapest, in_key_order
-from fnunsup.data._cells import cells_of_any_length
-from fnunsup.data.tables import read_table
+from fnunsup.data._csv import read_table
+from fnunsup.data._csv._cells import cells_of_any_length
+from fnunsup.stats.tables import from_spreadsheet_text, spreadsheet_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -22,8 +23,6 @@ _NUMBERS = list(_DTYPES)
 _TEXTS = ["machine", "regime", "start", "end", "sensor", "verdict", "note"]
 _LEADING = ["rank", *_TEXTS]
 _VERDICTS = ["fault", "false alarm", "unsure", ""]
-# Words that a spreadsheet turns into a truth value or a date.
-_NOT_TEXT = re.compile(r"(?i)true$|false$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d")
 
 
 def write(events: "DataFrame", path: str | PathLike[str]) -> None:
@@ -39,11 +38,12 @@ def write(events: "DataFrame", path: str | PathLike[str]) -> None:
     table = table[_LEADING + [name for name in table if name not in _LEADING]]
     if path.exists() and not _untouched(path, len(table.columns)):
         raise FileExistsError(f"{path} has a reviewer's work in it, or is no queue; write to a new file")
+    escaped = partial(spreadsheet_text, reversible=True)
     for name in table:
         if name in _TEXTS or table[name].dtype.kind not in "biuf":
-            table[name] = table[name].astype(object).map(_guarded, na_action="ignore")
+            table[name] = table[name].astype(object).map(escaped, na_action="ignore")
     # Excel reads UTF-8 only after a byte-order mark.
-    table.rename(columns=_guarded).to_csv(path, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
+    table.rename(columns=escaped).to_csv(path, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
 
 
 def read(path: str | PathLike[str], **options: Any) -> "DataFrame":
@@ -58,7 +58,7 @@ def read(path: str | PathLike[str], **options: Any) -> "DataFrame":
         return pandas.DataFrame(columns=_NUMBERS + _TEXTS).astype(_DTYPES)
     queue = read_table(path, text=_TEXTS, columns=_NUMBERS, **{"totals": "keep", **options}).astype(_DTYPES)
     for name in _TEXTS:
-        queue[name] = queue[name].map(lambda text: text[1:].removesuffix("'") if text.startswith("'") else text)
+        queue[name] = queue[name].map(from_spreadsheet_text)
     return queue.assign(verdict=_verdicts(queue))
 
 
@@ -100,12 +100,6 @@ def _verdicts(queue: "DataFrame") -> Any:
             f"write one of {_VERDICTS[:-1]} or nothing, and put remarks under `note`"
         )
     return verdicts
-
-
-def _guarded(value: Any) -> str:
-    text = str(value)
-    ending = "'" if text[-1:].isspace() or text.endswith("'") else ""  # readers strip a space that ends a cell
-    return text if not text or (text[0].isalpha() and not ending and not _NOT_TEXT.match(text)) else f"'{text}{ending}"
 
 
 def _untouched(path: Path, columns: int) -> bool:

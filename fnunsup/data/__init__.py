@@ -1,12 +1,10 @@
 """Data sets, standardisation, and the conversion of users' arrays to checked tensors."""
 
 from fnunsup.data import augment, splits, standardize
+from fnunsup.data._csv import read_table
 from fnunsup.data.arrays import as_matrix, as_tensors
 from fnunsup.data.auditing import audit
-from fnunsup.data.fashion import FASHION_CLASSES, fashion_mnist
-from fnunsup.data.sets import Dataset, digits
-from fnunsup.data.simulated import fleet
-from fnunsup.data.tables import read_table
+from fnunsup.data.sets import FASHION_CLASSES, Dataset, digits, fashion_mnist, fleet
 from fnunsup.data.windowing import Windows, segments, windows
 
 __all__ = [

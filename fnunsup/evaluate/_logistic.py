@@ -1,8 +1,9 @@
 """Multinomial logistic regression by preconditioned L-BFGS.
 
-A pass over the data is the whole cost, and correlated features make plain L-BFGS take hundreds. So its
-first guess of the curvature is the Hessian itself along the leading principal axes, from a sample of rows,
-and one number for each class elsewhere. Products are in the dtype of the data, and all else is in float64.
+A pass over the data is the whole cost. On correlated features `torch.optim.LBFGS` needs hundreds of passes and
+takes no preconditioner, so it is several times slower and stops short of the minimum. Here the first guess of the
+curvature is the Hessian itself along the leading principal axes, from a sample of rows, and one number for each
+class elsewhere. Products are in the dtype of the data, and all else is in float64.
 
 Coefficients are [classes, features + 1], with the bias last.
 """
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import random
+from fnunsup._numerics import row_slices
 
 _BLOCK = 1 << 19  # elements, so that a block is still in the cache for its second product
 _MEMORY = 20
@@ -79,11 +81,12 @@ def _objective(problem: Problem, coefficients: Tensor, penalty: float) -> tuple[
     narrow, gradient = weight.to(problem.x.dtype).contiguous(), torch.zeros_like(coefficients)
     size = max(256, _BLOCK // sum(weight.shape))
     value, spreads = penalty / 2 * weight.square().sum(), torch.empty_like(problem.weights)
-    for x, codes, weights, spread in zip(*(part.split(size) for part in (*problem[:3], spreads)), strict=True):
+    for rows in row_slices(len(spreads), size):
+        x, codes, weights = (part[rows] for part in problem[:3])
         log_p = ((narrow @ x.T).double() + bias[:, None]).log_softmax(0)
         value -= log_p.gather(0, codes[None])[0] @ weights
         p = log_p.clamp_(min=-50).exp_()  # denormal numbers would slow the product
-        spread.copy_(1 - p.square().sum(0))
+        spreads[rows] = 1 - p.square().sum(0)
         errors = p.mul_(weights).scatter_add_(0, codes[None], -weights[None])
         gradient[:, :-1] += errors.to(x.dtype) @ x
         gradient[:, -1] += errors.sum(1)

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
-from fnunsup._numerics import concatenated, row_blocks
+from fnunsup._numerics import map_rows, row_blocks
 from fnunsup._sizes import check_room
 from fnunsup.data.rows import column_moments
 from fnunsup.evaluate import _folds, _labelled, _logistic
@@ -206,9 +206,8 @@ def _standard(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
 def _of_logits(params: Params, x: Any, fn: Callable[[Tensor], Tensor]) -> Tensor:
     """`fn` of the logits, a block of rows at a time."""
     x = _labelled.flat(_columns.aligned(x, _columns.names_of(params), source="train"), len(params.mean))
-    blocks = x.split(max(1, (1 << 20) // max(params.weight.shape)))
-    logits = ((block.double() - params.mean) / params.scale @ params.weight + params.bias for block in blocks)
-    return concatenated(map(fn, logits), len(x))
+    mean, scale, weight, bias = params
+    return map_rows(lambda rows: fn((rows.double() - mean) / scale @ weight + bias), x, (1 << 20) // max(weight.shape))
 
 
 def _predicted(params: Params, x: Any, classes: np.ndarray) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fnunsup import _checks, random
 from fnunsup.data.arrays import as_vector, to_numpy
-from fnunsup.evaluate._feature_sets import Features, described, matrices
+from fnunsup.evaluate.extraction import Features, described, matrices
 from fnunsup.metrics import copying
 from fnunsup.random import Key
 

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
-from fnunsup._numerics import concatenated
+from fnunsup._numerics import concatenated, map_rows
 from fnunsup.data.rows import unit_rows
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
@@ -137,6 +137,7 @@ def _votes(params: Params, codes: Tensor) -> Tensor:
 
 
 def _winners(params: Params, codes: Tensor) -> Tensor:
-    blocks = codes.split(max(1, (1 << 20) // len(params.weights)))
-    firsts = (_votes(params, block).gather(1, block).argmax(1, keepdim=True) for block in blocks)
-    return codes.gather(1, concatenated(firsts, len(codes)))[:, 0]
+    def winners(block: Tensor) -> Tensor:
+        return block.gather(1, _votes(params, block).gather(1, block).argmax(1, keepdim=True))[:, 0]
+
+    return map_rows(winners, codes, (1 << 20) // len(params.weights))

@@ -15,7 +15,7 @@ from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 from fnunsup.data.rows import column_moments
 from fnunsup.evaluate.clusterers import Clusterer, cluster_each, named
-from fnunsup.metrics._overlap import overlap
+from fnunsup.metrics.agreement import overlap
 from fnunsup.models import gmm, kmeans
 from fnunsup.random import Key
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from fnunsup import _columns, metrics, random
 from fnunsup.data.rows import column_moments
 from fnunsup.evaluate import _labelled
-from fnunsup.evaluate._feature_sets import Features, described, matrices
 from fnunsup.evaluate._labelled import Pair
+from fnunsup.evaluate.extraction import Features, described, matrices
 from fnunsup.evaluate.linear import LinearProbe, faint_features, linear_probe
 from fnunsup.random import Key
 

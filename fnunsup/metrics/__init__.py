@@ -11,10 +11,9 @@ from fnunsup.metrics.distances import pairwise_distances
 from fnunsup.metrics.distributions import frechet_distance, kernel_distance, mmd, sliced_wasserstein
 from fnunsup.metrics.independence import amari_index, cumulants, mutual_information, negentropy
 from fnunsup.metrics.matching import Matching, align_components, align_labels
-from fnunsup.metrics.modes import ModeCoverage, mode_coverage
 from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
 from fnunsup.metrics.separation import calinski_harabasz, davies_bouldin, silhouette, within_squares
-from fnunsup.metrics.support import Support, precision_recall
+from fnunsup.metrics.support import ModeCoverage, Support, mode_coverage, precision_recall
 
 __all__ = [
     "Matching",

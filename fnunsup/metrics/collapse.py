@@ -16,8 +16,8 @@ from fnunsup import _checks, _columns
 from fnunsup._numerics import concatenated, row_blocks, safe_sqrt
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_means
-from fnunsup.metrics import _sets
-from fnunsup.metrics._failed_runs import nan_for_failed_runs
+from fnunsup.metrics._arguments import nan_for_failed_runs
+from fnunsup.metrics.distances import TILE
 
 
 @_columns.matched("z1", "z2")
@@ -47,7 +47,7 @@ def uniformity(z: Any, *, t: float = 2.0) -> Tensor:
     _checks.within("t", t, 0, open_low=True)
     if len(z) < 2:
         raise ValueError("`z` has one row, but uniformity is a mean over pairs; pass two or more")
-    tiles = z.split(_sets.TILE)
+    tiles = z.split(TILE)
 
     def log_sums() -> Iterator[Tensor]:
         for i, rows in enumerate(map(_directions, tiles)):

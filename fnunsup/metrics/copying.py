@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns
 from fnunsup.data.arrays import as_vector
-from fnunsup.metrics import _sets
-from fnunsup.metrics._failed_runs import nan_for_failed_runs
+from fnunsup.metrics._arguments import checked, nan_for_failed_runs
+from fnunsup.metrics.distances import TIED, squared_rows
 
 
 @_columns.matched("train", "held_out", "samples")
@@ -29,7 +29,7 @@ def copying_score(train: Any, held_out: Any, samples: Any, neighbors: int = 5) -
     >>> copying_score(train, held_out, train[:4]).item()
     1.0
     """
-    train, held_out, samples = _sets.checked(1, train=train, held_out=held_out, samples=samples)
+    train, held_out, samples = checked(1, train=train, held_out=held_out, samples=samples)
     votes, _ = votes_and_distances(train, held_out, samples, neighbors)
     return excess_votes(votes, len(train))
 
@@ -58,9 +58,9 @@ def votes_and_distances(train: Tensor, held_out: Tensor, samples: Tensor, neighb
         raise ValueError(f"`neighbors` is {neighbors}, but must be below the {rows} real rows; lower it")
     votes = train.new_zeros(rows, dtype=torch.float64)
     nearest = votes + torch.inf
-    for squares in _sets.squared_rows(samples, train, held_out):
+    for squares in squared_rows(samples, train, held_out):
         least = squares.amin(1, keepdim=True)
-        tied = squares <= least * _sets.TIED
+        tied = squares <= least * TIED
         beyond = squares.masked_fill(tied, torch.inf).topk(neighbors, largest=False).values[:, -1]
         votes = votes + ((1 - (least[:, 0] / beyond).sqrt()).square() / tied.sum(1)) @ tied.double()
         nearest = nearest.minimum(squares.amin(0))

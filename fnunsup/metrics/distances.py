@@ -1,5 +1,6 @@
-"""Euclidean distances at the speed of a matrix product, without its cancellation."""
+"""Euclidean distances between all pairs of rows, whole or a block at a time, with no digits lost to cancellation."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,11 +8,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _distances
-from fnunsup._numerics import float_dtype, map_rows, safe_sqrt
+from fnunsup._numerics import concatenated, float_dtype, map_rows, safe_sqrt
 from fnunsup.data import as_matrix
-from fnunsup.metrics._failed_runs import nan_for_failed_runs
+from fnunsup.metrics._arguments import nan_for_failed_runs
 
 MAX_PAIRS = 20_000**2
+TILE = 1024  # rows on each side of a block of pairs
+TIED = 1 + 1e-8  # squared distances within this factor differ only by rounding
+_BLOCK = 1 << 23  # distances held at once
 
 
 @_columns.matched("x", "y")
@@ -42,3 +46,11 @@ def pairwise_distances(
         return (squares if squared else safe_sqrt(squares)).to(dtype)
 
     return map_rows(distances, x, max(256, (1 << 20) // len(y)))
+
+
+def squared_rows(x: Tensor, *others: Tensor) -> Iterator[Tensor]:
+    """For consecutive blocks of `x`, the squared distances in float64 to all rows of `others`, side by side."""
+    tiles, width = [tile for y in others for tile in y.split(TILE)], sum(map(len, others))
+    for rows in x.split(min(TILE, max(1, _BLOCK // width))):
+        rows = rows.double()
+        yield concatenated((pairwise_distances(rows, tile, squared=True) for tile in tiles), width, 1)

@@ -15,9 +15,8 @@ from torch import Tensor
 from fnunsup import _checks, _columns, random
 from fnunsup._numerics import centered_blocks, concatenated, running_sum
 from fnunsup.data.rows import column_moments, mean_about
-from fnunsup.metrics import _sets
-from fnunsup.metrics._failed_runs import nan_for_failed_runs
-from fnunsup.metrics.distances import pairwise_distances
+from fnunsup.metrics._arguments import checked, nan_for_failed_runs
+from fnunsup.metrics.distances import TILE, pairwise_distances
 from fnunsup.objectives.discrepancy import Bandwidth, radial_kernel
 from fnunsup.random import Key
 
@@ -33,7 +32,7 @@ def frechet_distance(x: Any, y: Any) -> Float[Tensor, ""]:
     >>> round(frechet_distance(torch.tensor([[0.0], [2.0]]), torch.tensor([[2.0], [6.0]])).item(), 9)
     11.0
     """
-    x, y = _sets.checked(2, x=x, y=y)
+    x, y = checked(2, x=x, y=y)
     origin = x[0].double()
     (x_mean, a), (y_mean, b) = _gaussian(x, origin), _gaussian(y, origin)
     a, b = (torch.nn.functional.pad(root, (0, 0, 0, max(len(a), len(b)) - len(root))) for root in (a, b))
@@ -50,7 +49,7 @@ def kernel_distance(x: Any, y: Any, *, standardize: bool = True) -> Float[Tensor
     That kernel depends on the origin and the units, so both sets are first shifted and scaled to give `x` mean 0 and
     mean square 1. With `standardize=False` on Inception's features it is KID. It can be a little below 0.
     """
-    x, y = _sets.checked(2, x=x, y=y)
+    x, y = checked(2, x=x, y=y)
     origin, scale = x.new_zeros(x.shape[1], dtype=torch.float64), x.new_ones((), dtype=torch.float64)
     if standardize:
         origin, variances = column_moments(x)
@@ -74,7 +73,7 @@ def mmd(
     The default `bandwidth` is the median distance between unequal rows of `x` (of 1,024 of them, if it has more). It
     does not depend on `y`, so all sets that are judged against one `x` meet the same kernel.
     """
-    x, y = _sets.checked(1 + unbiased, x=x, y=y)
+    x, y = checked(1 + unbiased, x=x, y=y)
     similarity = radial_kernel(kernel, _median_distance(x) if bandwidth is None else bandwidth)
     return _squared_mmd(lambda a, b: similarity(pairwise_distances(a, b, squared=True)), x, y, unbiased)
 
@@ -86,7 +85,7 @@ def sliced_wasserstein(key: Key, x: Any, y: Any, *, projections: int = 256, p: f
 
     Along each direction the transport is exact, whatever the two sizes. Use one key for all sets that you compare.
     """
-    x, y = _sets.checked(1, x=x, y=y)
+    x, y = checked(1, x=x, y=y)
     _checks.count("projections", projections)
     _checks.within("p", p, 1, 1e6)
     key, origin, n, m = random.checked(key).to(x.device), x[0].double(), len(x), len(y)
@@ -119,7 +118,7 @@ def _gaussian(x: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
 
 def _squared_mmd(kernel: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, unbiased: bool) -> Tensor:
     def sums_among(rows: Tensor) -> Iterator[Tensor]:
-        tiles = rows.split(_sets.TILE)
+        tiles = rows.split(TILE)
         for i, tile in enumerate(tiles):
             a = tile.double()
             own = kernel(a, a)
@@ -127,13 +126,13 @@ def _squared_mmd(kernel: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tenso
             yield from (2 * kernel(a, b.double()).sum() for b in tiles[:i])
 
     among_x, among_y = (running_sum(sums_among(rows)) / (len(rows) * (len(rows) - unbiased)) for rows in (x, y))
-    across = running_sum(kernel(a.double(), b.double()).sum() for a in x.split(_sets.TILE) for b in y.split(_sets.TILE))
+    across = running_sum(kernel(a.double(), b.double()).sum() for a in x.split(TILE) for b in y.split(TILE))
     return among_x + among_y - 2 * across / (len(x) * len(y))
 
 
 def _median_distance(x: Tensor) -> Tensor:
     # Drawn with a fixed key: every n-th row could be all of one class.
-    rows = x[random.permutation(random.key(0x6D6D64, device=x.device), len(x))[: _sets.TILE]]
+    rows = x[random.permutation(random.key(0x6D6D64, device=x.device), len(x))[:TILE]]
     distances = pairwise_distances(rows.double()).flatten()
     median = torch.where(distances > 0, distances, torch.nan).nanmedian(0).values
     _check_spread(median, "a `bandwidth`")

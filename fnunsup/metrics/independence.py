@@ -11,7 +11,7 @@ from torch import Tensor
 from fnunsup import _checks, _columns, random
 from fnunsup._numerics import widen
 from fnunsup.data.arrays import as_matrix, to_numpy, to_tensor
-from fnunsup.metrics._failed_runs import nan_for_failed_runs
+from fnunsup.metrics._arguments import nan_for_failed_runs
 
 # For a standard normal ν: the mean of log cosh ν, and its variance once a multiple of ν² is taken out.
 _LOGCOSH_MEAN, _LOGCOSH_VARIANCE = 0.3745672074914380, 0.006327866991160

@@ -12,7 +12,7 @@ from fnunsup._numerics import widen
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 from fnunsup.data.rows import unit_rows
-from fnunsup.metrics._overlap import overlap, partners
+from fnunsup.metrics.agreement import overlap, partners
 from fnunsup.metrics.distances import MAX_PAIRS, pairwise_distances
 
 

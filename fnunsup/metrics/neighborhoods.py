@@ -15,8 +15,8 @@ from fnunsup import _checks, _columns
 from fnunsup._numerics import concatenated
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
-from fnunsup.metrics import _sets
-from fnunsup.metrics._failed_runs import nan_for_failed_runs
+from fnunsup.metrics._arguments import nan_for_failed_runs
+from fnunsup.metrics.distances import squared_rows
 
 _ROW_BITS = 24
 
@@ -94,7 +94,7 @@ def ranked_blocks(x: Tensor, queries: Tensor | None = None) -> Iterator[tuple[Te
     if len(x) > 1 << _ROW_BITS:
         raise ValueError(f"`x` has {len(x):,} rows, above the limit of {1 << _ROW_BITS:,}; pass a sample")
     columns, start = torch.arange(len(x), device=x.device), 0
-    for squares in _sets.squared_rows(x if queries is None else queries, x):
+    for squares in squared_rows(x if queries is None else queries, x):
         # The bits of positive floats sort as they do. The lowest are rounded off, to make room for the column.
         keys = squares.detach().view(torch.int64) + (1 << _ROW_BITS - 1)
         keys &= -1 << _ROW_BITS

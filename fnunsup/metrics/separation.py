@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup._distances import squared_tile
-from fnunsup._numerics import concatenated, float_dtype, sum_by
+from fnunsup._numerics import concatenated, float_dtype, map_rows, row_slices, sum_by
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 
@@ -29,15 +29,16 @@ def silhouette(x: Any, labels: Any) -> Float[Tensor, " rows"]:
     """
     x, codes, sizes = _clusters(x, labels, at_least=2)
 
-    def scores(rows: Tensor, own: Tensor) -> Tensor:
+    def scores(block: tuple[Tensor, Tensor]) -> Tensor:
+        rows, own = block
         sums = sizes.new_zeros(len(sizes), len(rows))
-        for others, theirs in zip(x.split(2 * _TILE), codes.split(2 * _TILE), strict=True):
-            _add_by(sums, theirs, squared_tile(others, rows).sqrt_())
+        for others in row_slices(len(x), 2 * _TILE):
+            _add_by(sums, codes[others], squared_tile(x[others], rows).sqrt_())
         a = sums.gather(0, own[None])[0] / (sizes[own] - 1)
         b = sums.div_(sizes[:, None]).scatter_(0, own[None], math.inf).amin(0)
         return torch.where((sizes[own] > 1) & (a != b), (b - a) / torch.maximum(a, b), 0)
 
-    return concatenated(map(scores, x.split(_TILE), codes.split(_TILE)), len(x)).to(float_dtype(x))
+    return map_rows(scores, (x, codes), _TILE).to(float_dtype(x))
 
 
 def davies_bouldin(x: Any, labels: Any) -> float:
@@ -54,8 +55,7 @@ def davies_bouldin(x: Any, labels: Any) -> float:
         ratios = torch.where(gaps > 0, (radii[block, None] + radii) / gaps, math.inf)
         return ratios.scatter_(1, block[:, None], 0).amax(1)
 
-    blocks = torch.arange(len(sizes), device=x.device).split(_TILE // 4)
-    return float(concatenated(map(worst, blocks), len(sizes)).mean())
+    return float(map_rows(worst, torch.arange(len(sizes), device=x.device), _TILE // 4).mean())
 
 
 def calinski_harabasz(x: Any, labels: Any) -> float:
@@ -93,8 +93,7 @@ def _clusters(x: Any, labels: Any, *, at_least: int) -> tuple[Tensor, Tensor, Te
 
 def _scatter(x: Tensor, codes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     """The centroids, relative to the first row, and each row's squared distance from its own."""
-    step = max(1, (1 << 20) // x.shape[1])
-    blocks = list(zip(x.split(step), codes.split(step), strict=True))
+    blocks = [(x[rows], codes[rows]) for rows in row_slices(len(x), max(1, (1 << 20) // x.shape[1]))]
     # Sums are taken about a member of each cluster, so a cluster of equal rows has no scatter at all.
     rows = torch.arange(len(x), device=x.device)
     members = x[rows.new_zeros(len(sizes)).scatter_reduce_(0, codes, rows, "amax")].double()

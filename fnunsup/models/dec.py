@@ -32,9 +32,8 @@ from fnunsup.data.arrays import as_array
 from fnunsup.data.augment import Augmentation
 from fnunsup.models import autoencoder, kmeans
 from fnunsup.models._shared.inputs import augmented, blockwise, check_augmentations, scaled_floats
-from fnunsup.objectives.clustering import expected_log_ratio
+from fnunsup.objectives.clustering import expected_log_ratio, sharpened_targets, student_assignments
 from fnunsup.objectives.reconstruction import reconstruction_error
-from fnunsup.objectives.soft_clustering import sharpened_targets, student_assignments
 from fnunsup.random import Key
 from fnunsup.train.descent import descend
 from fnunsup.train.engine.step import on_device_of

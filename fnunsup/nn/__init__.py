@@ -1,11 +1,9 @@
 """Networks as pairs of pure functions over params."""
 
-from fnunsup.nn.activations import gelu, leaky_relu, relu, sigmoid, silu, tanh
-from fnunsup.nn.conditioning import conditional
+from fnunsup.nn.conditioning import conditional, modulated_mlp
 from fnunsup.nn.convnets import cnn, temporal_cnn
 from fnunsup.nn.convolutions import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from fnunsup.nn.layers import dropout, linear, mlp
-from fnunsup.nn.modulated import modulated_mlp
+from fnunsup.nn.layers import dropout, gelu, leaky_relu, linear, mlp, relu, sigmoid, silu, tanh
 from fnunsup.nn.modules import from_module, to_module
 from fnunsup.nn.net import Net, activation, forward, residual, sequential
 from fnunsup.nn.norms import batch_norm, group_norm, layer_norm

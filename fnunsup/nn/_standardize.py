@@ -1,7 +1,9 @@
 """The arithmetic of batch norm and group norm, and a way to run it as one kernel for all runs.
 
-Under `vmap` and `grad`, torch splits a norm into many passes over the data. On large inputs it is faster
-to treat the runs as more channels of one call, in the layout that vmap's convolutions give and take.
+Under `vmap` and `grad`, torch splits `F.batch_norm` and `F.group_norm` into many passes over the data. The custom
+autograd functions here treat the runs as more channels of one call, in the layout that vmap's convolutions give and
+take, which makes an eager sweep of a CNN on large inputs up to twice as fast. Small inputs, GPUs and compiled steps
+use torch's own functions.
 """
 
 from collections.abc import Callable

@@ -1,12 +1,18 @@
-"""Nets whose input is the pair `(x, vector)`, as conditional models give it."""
+"""Nets whose input is the pair `(x, vector)`, where the vector holds a condition such as a class or a time."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fnunsup.nn._arguments import floating, planes
-from fnunsup.nn.net import Net, forward, from_update, init_parts, layer_keys
+from fnunsup import _checks, random
+from fnunsup._numerics import Scalar
+from fnunsup.nn._arguments import floating, planes, unpaired
+from fnunsup.nn.layers import dropout, linear
+from fnunsup.nn.net import Net, forward, from_update, init_parts, layer_keys, zeroed
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -39,6 +45,51 @@ def conditional(net: Net, *, before: Net | None = None) -> Net:
         return y, [first, second]
 
     return from_update(init, update, bool(net.update or (before and before.update)))
+
+
+def modulated_mlp(
+    features: int,
+    hidden: Sequence[int],
+    context: int,
+    *,
+    embedding: int = 64,
+    dropout_rate: Scalar | None = None,
+    dtype: torch.dtype | None = None,
+) -> Net:
+    """A net of `(x, vector)`, from [rows, features] and [rows, context] to [rows, features]. It starts at 0.
+
+    The vector, through one layer of width `embedding`, scales and shifts each hidden layer (FiLM; Perez et
+    al., 2018). Layers of equal width are residual. The vector also gates a path from each input straight
+    to its output, so that noise in more features than the hidden layers have can still be removed.
+
+    >>> net = modulated_mlp(4, [16, 16], context=3)
+    >>> net.apply(net.init(random.key(0)), (torch.ones(5, 4), torch.ones(5, 3))).shape
+    torch.Size([5, 4])
+    """
+    sizes = [_checks.count("features", features), *_checks.widths("hidden", hidden)]
+    embedding = _checks.count("embedding", embedding)
+    parts: dict[str, Any] = {
+        "embed": linear(_checks.count("context", context), embedding, dtype=dtype),
+        "layers": [linear(inputs, outputs, dtype=dtype) for inputs, outputs in pairwise(sizes)],
+        "films": [linear(embedding, 2 * width, dtype=dtype) for width in sizes[1:]],
+        "gate": zeroed(linear(embedding, features, dtype=dtype)),
+        "output": zeroed(linear(sizes[-1], features, dtype=dtype)),
+    }
+    drop = None if dropout_rate is None else dropout(dropout_rate)
+
+    def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
+        x, vector = unpaired(pair)
+        embedded, h = F.silu(parts["embed"].apply(params["embed"], vector)), x
+        for i, (layer, film) in enumerate(zip(parts["layers"], parts["films"], strict=True)):
+            scale, shift = film.apply(params["films"][i], embedded).chunk(2, dim=1)
+            y = F.silu(layer.apply(params["layers"][i], h) * (1 + scale) + shift)
+            if drop and key is not None:
+                y = drop.apply({}, y, random.fold_in(key, i))
+            h = h + y if i and y.shape == h.shape else y
+        y = parts["output"].apply(params["output"], h)
+        return y + parts["gate"].apply(params["gate"], embedded) * x.to(embedded.dtype)
+
+    return Net(lambda key: init_parts(parts, key), apply)
 
 
 def _appended(x: Tensor, vector: Tensor) -> Tensor:

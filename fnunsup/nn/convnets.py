@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fnunsup import _checks
-from fnunsup.nn.activations import relu
 from fnunsup.nn.convolutions import conv1d, conv2d
+from fnunsup.nn.layers import relu
 from fnunsup.nn.net import Layer, Net, sequential
 from fnunsup.nn.norms import batch_norm, channel_layer_norm, default_group_norm
 from fnunsup.nn.shapes import global_avg_pool

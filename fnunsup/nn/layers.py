@@ -1,19 +1,30 @@
-"""Dense layers and dropout."""
+"""Activations, dense layers and dropout. Any function of one tensor also works as a layer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, cast
 from fnunsup.nn._arguments import check_width, floating
-from fnunsup.nn.activations import relu
-from fnunsup.nn.net import Layer, Net, sequential
+from fnunsup.nn.net import Layer, Net, activation, sequential
 from fnunsup.nn.norms import layer_norm
 from fnunsup.random import Key
 from fnunsup.tree import Tree
+
+relu = activation(torch.relu)
+gelu = activation(F.gelu)
+silu = activation(F.silu)
+tanh = activation(torch.tanh)
+sigmoid = activation(torch.sigmoid)
+
+
+def leaky_relu(slope: Scalar = 0.01) -> Net:
+    """x where it is positive and slope·x elsewhere. The slope can be swept."""
+    return activation(lambda x: torch.where(x > 0, x, cast(slope, x) * x))
 
 
 def linear(inputs: int, outputs: int, *, bias: bool = True, dtype: torch.dtype | None = None) -> Net:

@@ -11,8 +11,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
 from fnunsup.nn._arguments import check_channels, in_bounds
-from fnunsup.nn.activations import gelu
-from fnunsup.nn.layers import dropout, linear
+from fnunsup.nn.layers import dropout, gelu, linear
 from fnunsup.nn.net import Layer, Net, init_parts, residual, sequential
 from fnunsup.nn.norms import fused_layer_norm
 from fnunsup.nn.shapes import patchify

@@ -61,28 +61,28 @@ def unet(
 
     def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
         x, vector = unpaired(pair)
-        code = F.silu(parts["embed"].apply(params["embed"], vector))
+        embedded = F.silu(parts["embed"].apply(params["embed"], vector))
         keys = iter(layer_keys(key, 2 * len(widths)))
 
         def through(name: str, level: int, *inputs: Any) -> Tensor:
             return parts[name][level].apply(params[name][level], *inputs)
 
-        h, skips = through("down", 0, (parts["input"].apply(params["input"], x), code), next(keys)), []
+        h, skips = through("down", 0, (parts["input"].apply(params["input"], x), embedded), next(keys)), []
         for level in range(1, len(widths)):
             skips.append(h)
-            h = through("down", level, (through("halve", level - 1, h), code), next(keys))
+            h = through("down", level, (through("halve", level - 1, h), embedded), next(keys))
         for level, skip in reversed(list(enumerate(skips))):
             h = skip + F.interpolate(through("narrow", level, h), skip.shape[2:])
-            h = through("up", level, (h, code), next(keys))
+            h = through("up", level, (h, embedded), next(keys))
         # No norm here or on the residual path: it would hide an image's overall brightness from the output.
-        gate = planes(parts["gate"].apply(params["gate"], code), x)
+        gate = planes(parts["gate"].apply(params["gate"], embedded), x)
         return parts["output"].apply(params["output"], F.silu(h)) + gate * x.to(gate.dtype)
 
     return Net(lambda key: init_parts(parts, key), apply)
 
 
 def _block(width: int, *, conv: Any, embedding: int, dropout_rate: Scalar | None, dtype: torch.dtype | None) -> Net:
-    """h + conv(silu(film(norm(conv(silu(h)))))), as a net of `(h, code)`."""
+    """h + conv(silu(film(norm(conv(silu(h)))))), as a net of `(h, embedded)`."""
     parts = {
         "first": conv(width, width, 3),
         "norm": default_group_norm(width, dtype),
@@ -92,8 +92,8 @@ def _block(width: int, *, conv: Any, embedding: int, dropout_rate: Scalar | None
     drop = None if dropout_rate is None else dropout(dropout_rate)
 
     def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
-        h, code = pair
-        scale, shift = planes(parts["film"].apply(params["film"], code), h).chunk(2, dim=1)
+        h, embedded = pair
+        scale, shift = planes(parts["film"].apply(params["film"], embedded), h).chunk(2, dim=1)
         y = parts["norm"].apply(params["norm"], parts["first"].apply(params["first"], F.silu(h)))
         y = F.silu(y * (1 + scale) + shift)
         return h + parts["second"].apply(params["second"], drop.apply({}, y, key) if drop else y)

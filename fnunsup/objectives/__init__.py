@@ -5,14 +5,20 @@ ordinary `nn.Module` code. Integer and half-precision inputs are computed in flo
 
 from fnunsup.objectives.adversarial import critic_loss, generator_loss, gradient_penalty, minimax, r1_penalty
 from fnunsup.objectives.classification import class_cross_entropy
-from fnunsup.objectives.clustering import em_bound, kmeans_j, nearest_center
+from fnunsup.objectives.clustering import (
+    cluster_kl,
+    em_bound,
+    kmeans_j,
+    nearest_center,
+    sharpened_targets,
+    student_assignments,
+)
 from fnunsup.objectives.contrastive import info_nce, nt_xent
 from fnunsup.objectives.denoising import convert_prediction, flow_matching, min_snr_weight, noise_prediction
 from fnunsup.objectives.discrepancy import mmd
 from fnunsup.objectives.invariance import barlow_twins, byol, vicreg, vicreg_terms
 from fnunsup.objectives.pretext import masked_cross_entropy, masked_mse, rotation_prediction
 from fnunsup.objectives.reconstruction import contraction, kl_sparsity, l1_sparsity, reconstruction_error
-from fnunsup.objectives.soft_clustering import cluster_kl, sharpened_targets, student_assignments
 from fnunsup.objectives.variational import (
     elbo,
     free_bits_kl,

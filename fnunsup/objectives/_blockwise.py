@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnunsup._numerics import row_slices
+
 
 def blockwise(fn: Callable[..., Tensor], size: int, by_row: Sequence[Tensor], shared: Sequence[Tensor]) -> Tensor:
     """`fn(*by_row, *shared)`, which treats each row alone, `size` rows at a time. `fn` must close over no tensor."""
@@ -33,15 +35,14 @@ class _Blockwise(torch.autograd.Function):
 
     @staticmethod
     def forward(plan: _Plan, *args: Tensor) -> tuple[Tensor, ...]:
-        def block(start: int) -> tuple[Tensor, ...]:
-            return plan.fn(
-                *(x[start : start + plan.size] if cut else x for x, cut in zip(args, plan.split, strict=True))
-            )
+        def block(rows: slice) -> tuple[Tensor, ...]:
+            return plan.fn(*(x[rows] if cut else x for x, cut in zip(args, plan.split, strict=True)))
 
         # Joined at once: small results kept in a list would pin each freed block in glibc's heap.
-        results = block(0)
-        for start in range(plan.size, len(args[0]), plan.size):
-            results = tuple(map(_combined, results, block(start), plan.joined))
+        first, *others = row_slices(len(args[0]), plan.size)
+        results = block(first)
+        for rows in others:
+            results = tuple(map(_combined, results, block(rows), plan.joined))
         return results
 
     @staticmethod

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, cast, float_dtype
-from fnunsup.objectives import _arguments, _codes
+from fnunsup.objectives import _arguments
 from fnunsup.objectives._blockwise import blockwise
 
 _BLOCK = 1 << 22  # similarities held at once, by each run
@@ -30,7 +30,7 @@ def nt_xent(
     so each value depends on the whole batch. Examples with the same integer in `groups` are not each
     other's negatives, nor are they positives.
     """
-    z = _codes.unit_rows(torch.cat(_codes.pair(z1=z1, z2=z2)))
+    z = _arguments.unit_rows(torch.cat(_arguments.pair(z1=z1, z2=z2)))
     rows = len(z1)
     if groups is None:
         first = _collectives.own_rows(rows).start
@@ -56,7 +56,7 @@ def info_nce(
 
     All three are normalised here, and all get gradients. A negative whose group is the query's is left out.
     """
-    queries, keys = _codes.pair(queries=queries, keys=keys)
+    queries, keys = _arguments.pair(queries=queries, keys=keys)
     _arguments.tensors(negatives=negatives)
     if negatives.shape[1:] != queries.shape[1:] or not len(negatives):
         raise ValueError(f"`negatives` must be [one or more, {queries.shape[1]}], not {tuple(negatives.shape)}")
@@ -67,7 +67,7 @@ def info_nce(
     elif groups is not None or negative_groups is not None:
         raise ValueError("`groups` and `negative_groups` are compared with each other; pass both or neither")
     dtype = torch.promote_types(queries.dtype, float_dtype(negatives))
-    queries, keys, negatives = (_codes.unit_rows(z.to(dtype)) for z in (queries, keys, negatives))
+    queries, keys, negatives = (_arguments.unit_rows(z.to(dtype)) for z in (queries, keys, negatives))
     return _cross_entropy(queries, keys, negatives, temperature, *labels)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, cast
-from fnunsup.objectives import _arguments, _codes
+from fnunsup.objectives import _arguments
 
 
 class VicregTerms(NamedTuple):
@@ -30,7 +30,7 @@ def byol(
 
     `target` gets no gradient unless `stop_gradient` is off.
     """
-    prediction, target = map(_codes.unit_rows, _codes.pair(prediction=prediction, target=target))
+    prediction, target = map(_arguments.unit_rows, _arguments.pair(prediction=prediction, target=target))
     return 2 - 2 * (prediction * (target.detach() if stop_gradient else target)).sum(1)
 
 
@@ -73,7 +73,7 @@ def barlow_twins(
 
 
 def _batches(z1: Tensor, z2: Tensor) -> tuple[Tensor, Tensor]:
-    z1, z2 = map(_collectives.all_gather, _codes.pair(z1=z1, z2=z2))
+    z1, z2 = map(_collectives.all_gather, _arguments.pair(z1=z1, z2=z2))
     if len(z1) < 2:
         raise ValueError("`z1` and `z2` have one row, which has no variance; use a batch of two or more")
     return z1, z2

@@ -39,7 +39,7 @@ def l1_sparsity(code: Float[Tensor, "rows *units"]) -> Tensor:
 def kl_sparsity(code: Float[Tensor, "rows *units"], target: Scalar) -> Tensor:
     """Σ_j KL(Bernoulli(target) ‖ Bernoulli(ρ_j)), where ρ_j is the mean of unit j over the rows: one scalar.
 
-    The code must lie in [0, 1], as after a sigmoid.
+    `code` holds the latents, which must lie in [0, 1], as after a sigmoid.
     """
     _arguments.tensors(code=code)
     _arguments.one_number("target", target)
@@ -57,8 +57,8 @@ def contraction(
 ) -> Tensor:
     """The squared Frobenius norm of the Jacobian of `encode` at each row (Rifai et al., 2011).
 
-    The exact value takes a backward pass for each unit of the code, and refuses an `encode` that couples
-    rows. With `noise` of the code's shape, of independent entries with mean 0 and variance 1, one pass
+    The exact value takes a backward pass for each latent unit, and refuses an `encode` that couples
+    rows. With `noise` shaped like the latents, of independent entries with mean 0 and variance 1, one pass
     gives the unbiased estimate ‖noiseᵀ·J‖². If rows are coupled, as by batch norm, the estimates' sum is
     unbiased for the Jacobian of the whole batch.
     """

@@ -142,10 +142,10 @@ def _categorical(logits: Tensor, x: Tensor) -> Tensor:
 
 def _posterior(encode: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> tuple[Tensor, Tensor]:
     _arguments.tensors(x=x)
-    code = encode(x)
-    if not isinstance(code, Sequence) or len(code) != 2:  # a tensor of two rows would unpack too
+    posterior = encode(x)
+    if not isinstance(posterior, Sequence) or len(posterior) != 2:  # a tensor of two rows would unpack too
         raise TypeError("`encode` must return (mean, log_variance); split its output with `.chunk(2, dim=-1)`")
-    return code
+    return posterior
 
 
 def _twice_kl(mean: Tensor, log_variance: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random, tree
-from fnunsup._numerics import Scalar, concatenated, safe_sqrt, widen
+from fnunsup._numerics import Scalar, concatenated, row_slices, safe_sqrt, widen
 from fnunsup.data import as_tensors
 from fnunsup.data._features import in_fitted_order
 from fnunsup.per_example._independence import check_rows_apart
@@ -116,7 +116,7 @@ def self_influence(
         return slopes.squared_norms()[start - first :]
 
     terms = [
-        rate * concatenated((scores(params, own_key, start) for start in range(0, rows, size)), rows)
+        rate * concatenated((scores(params, own_key, block.start) for block in row_slices(rows, size)), rows)
         for params, rate, own_key in zip(checkpoints, rates, random.split(key, len(checkpoints)), strict=True)
     ]
     return torch.stack(terms).sum(0)

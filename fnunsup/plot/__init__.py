@@ -2,12 +2,10 @@
 
 from fnunsup.plot._style import COLORS
 from fnunsup.plot.clustering import dendrogram, k_comparison, k_distances
-from fnunsup.plot.copies import nearest_images
-from fnunsup.plot.embeddings import embedding
+from fnunsup.plot.embeddings import embedding, u_matrix
 from fnunsup.plot.experiments import curves, differences, sensitivity
 from fnunsup.plot.heat_maps import biclusters, heat_map
-from fnunsup.plot.maps import u_matrix
-from fnunsup.plot.pictures import images
+from fnunsup.plot.pictures import images, nearest_images
 from fnunsup.plot.probes import accuracies, label_curves
 from fnunsup.plot.projections import biplot, scree
 from fnunsup.plot.timelines import timeline

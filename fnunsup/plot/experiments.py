@@ -24,7 +24,7 @@ def curves(
     """
     bands = []
     for setting, group in runs.by_setting():
-        steps, values = _readings(group, metric)
+        steps, values = _curves_of(group, metric)
         name = (runs.labels.text(setting) or statistic) + _failures(len(group) - len(values), len(group), "diverged")
         bands.append((name, steps, stats.estimate(values, statistic, level=level)))
     ax, lines = _style.axes(ax), []
@@ -108,16 +108,16 @@ def differences(
     return ax
 
 
-def _readings(group: Runs, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    """The steps, and the readings [runs, steps] of the runs that did not diverge."""
-    read = [(run, *run.curve(metric)) for run in group]
-    read = [reading for reading in read if reading[0].status != "diverged"]
-    steps = max((own.numpy() for _, own, _ in read), key=len, default=np.empty(0))
-    for run, own, _ in read:
+def _curves_of(group: Runs, metric: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps, and the values [runs, steps] of the runs that did not diverge."""
+    curves = [(run, *run.curve(metric)) for run in group]
+    curves = [curve for curve in curves if curve[0].status != "diverged"]
+    steps = max((own.numpy() for _, own, _ in curves), key=len, default=np.empty(0))
+    for run, own, _ in curves:
         if not np.array_equal(own, steps[: len(own)] if run.status == "converged" else steps):
-            raise ValueError("runs of one setting were read at different steps; give them the same `steps` and `every`")
-    values = [np.pad(own.double().cpu().numpy(), (0, len(steps) - len(own)), "edge") for *_, own in read]
-    return steps, np.reshape(values, (len(read), len(steps)))
+            raise ValueError("runs of one setting were evaluated at different steps; use one `steps` and `every`")
+    values = [np.pad(own.double().cpu().numpy(), (0, len(steps) - len(own)), "edge") for *_, own in curves]
+    return steps, np.reshape(values, (len(curves), len(steps)))
 
 
 def _geometric(values: list[float]) -> bool:

@@ -8,7 +8,7 @@ from fnunsup import _columns
 from fnunsup.data.arrays import as_matrix, column_order, to_numpy
 from fnunsup.models import spectral_biclustering
 from fnunsup.models.spectral_biclustering import Biclusters
-from fnunsup.plot import _classes, _style
+from fnunsup.plot import _style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -88,7 +88,7 @@ def _strips(ax: "Axes", **sides: tuple[Any, np.ndarray, int]) -> None:
     for argument, (classes, order, n) in sides.items():
         if classes is None:
             continue
-        names, codes = _classes.coded(classes, argument, n)
+        names, codes = _style.coded(classes, argument, n)
         on_top = argument == "column_classes"
         strip = ax.inset_axes((0, 1.01, 1, 0.03) if on_top else (1.01, 0, 0.03, 1))
         for code, name in enumerate(names):
@@ -103,4 +103,4 @@ def _strips(ax: "Axes", **sides: tuple[Any, np.ndarray, int]) -> None:
             strip.set_ylim(len(order), 0)
         strip.set_axis_off()
     if looks:
-        _classes.legend_above(ax, [Patch(**look) for look in looks.values()], list(looks), "known class", lift=0.04)
+        _style.legend_above(ax, [Patch(**look) for look in looks.values()], list(looks), "known class", lift=0.04)

@@ -8,7 +8,7 @@ import numpy as np
 from fnunsup import _checks, _columns
 from fnunsup.data.arrays import column_order, to_numpy
 from fnunsup.models import pca
-from fnunsup.plot import _classes, _style
+from fnunsup.plot import _style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -54,7 +54,7 @@ def biplot(
         raise ValueError(f"`names` has {len(names)} entries, but there are {features} features")
     tips = tips[column_order(_columns.names_of(params), _columns.names_of(x), "params", "x")]
 
-    ax = _classes.scatter(ax, points, labels, size=14, alpha=0.6)
+    ax = _style.scatter(ax, points, labels, size=14, alpha=0.6)
     lengths = np.hypot(*tips.T)
     tips = tips * 0.8 * (np.abs(points).max() or 1) / (lengths.max() or 1)
     for i in np.argsort(-lengths, kind="stable")[: min(arrows, np.count_nonzero(lengths))]:

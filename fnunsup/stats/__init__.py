@@ -1,9 +1,7 @@
 """Statistics over seeds, tables of them, and how good an estimator is and can be."""
 
-from fnunsup.stats.information import cramer_rao, fisher_information
-from fnunsup.stats.intervals import Estimate, estimate, interquartile_mean, mean, median
-from fnunsup.stats.pairs import Comparison, paired
-from fnunsup.stats.simulation import Quality, estimator_quality
+from fnunsup.stats.estimators import Quality, cramer_rao, estimator_quality, fisher_information
+from fnunsup.stats.intervals import Comparison, Estimate, estimate, interquartile_mean, mean, median, paired
 from fnunsup.stats.tables import to_csv, to_latex, to_markdown
 
 __all__ = [

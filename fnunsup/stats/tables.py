@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x85\u2028\u2029]")
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
+_BOOLEAN_OR_DATE = re.compile(r"(?i)true$|false$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d")
 _LATEX = {
     **{char: "\\" + char for char in "&%$#_{}"},
     **{char: "{" + char + "}" for char in "[]*"},  # at the start of a row, the previous row's \\ would take them
@@ -65,8 +67,8 @@ def to_csv(frame: "DataFrame") -> str:
     import pandas
 
     header, rows = _cells(frame)
-    cells = [[_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
-    inert = pandas.DataFrame(cells, columns=[*map(_inert, header)], dtype=object)
+    cells = [[spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    inert = pandas.DataFrame(cells, columns=[*map(spreadsheet_text, header)], dtype=object)
     return inert.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
 
 
@@ -74,6 +76,23 @@ def markdown_text(text: str) -> str:
     """A paragraph or a heading, in which nothing starts a list, a heading, a rule or a block of code."""
     escaped = _markdown(text.strip()).replace("#", "\\#").replace("&\\#92;", "&#92;")
     return re.sub(r"^(\d*)([-+=.)])", r"\1\\\2", escaped)
+
+
+def spreadsheet_text(value: Any, *, reversible: bool = False) -> str:
+    """`value` as text, with a leading apostrophe if a spreadsheet would run it as a formula.
+
+    With `reversible`, text that a spreadsheet might turn into a number, a date or a truth value gets one too, and
+    `from_spreadsheet_text` gives any text back exactly.
+    """
+    text = str(value)
+    if not reversible or not text:
+        return "'" + text if _FORMULA.match(text) else text
+    ending = "'" if text[-1].isspace() or text.endswith("'") else ""  # readers strip a space that ends a cell
+    return text if text[0].isalpha() and not ending and not _BOOLEAN_OR_DATE.match(text) else f"'{text}{ending}"
+
+
+def from_spreadsheet_text(text: str) -> str:
+    return text[1:].removesuffix("'") if text.startswith("'") else text
 
 
 def _cells(frame: "DataFrame") -> tuple[list[str], list[list[Any]]]:
@@ -104,11 +123,11 @@ def _formatted(header: list[str], rows: list[list[Any]], digits: int, escape: Ca
     lines = [_formatted_row(header, row, digits, escape) for row in rows]
     # Settings such as 0.99999 and 1 must not read alike. Unlike measurements, they are short when written in full.
     for i in range(len(header)):
-        readings: dict[str, set[Any]] = {}
+        printed_as: dict[str, set[Any]] = {}
         for row, line in zip(rows, lines, strict=True):
-            readings.setdefault(line[i], set()).add(row[i])
+            printed_as.setdefault(line[i], set()).add(row[i])
         for row, line in zip(rows, lines, strict=True):
-            if isinstance(row[i], float) and len(readings[line[i]]) > 1 and float(f"{row[i]:.8g}") == row[i]:
+            if isinstance(row[i], float) and len(printed_as[line[i]]) > 1 and float(f"{row[i]:.8g}") == row[i]:
                 line[i] = f"{row[i]:.8g}"
     return lines
 
@@ -142,7 +161,3 @@ def _markdown(text: str) -> str:
 def _latex(text: str) -> str:
     escaped = "".join(_LATEX.get(char, char) for char in _LINE_BREAK.sub(" ", text))
     return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # no ligatures: -- is not a dash
-
-
-def _inert(text: str) -> str:
-    return "'" + text if re.match(r"[\t\r\n]|\s*[-=+@]", text) else text

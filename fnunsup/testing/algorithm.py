@@ -1,26 +1,44 @@
-"""`check_algorithm`."""
+"""`check_algorithm`, and a check for each law of the protocol. `_CHECKS`, at the end, gives their order."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, tree
+from fnunsup import _checks, random, tree
 from fnunsup.data import as_tensors
 from fnunsup.random import Key
-from fnunsup.testing import _figures, _programs
-from fnunsup.testing._keys import keys_used_once
-from fnunsup.testing._purity import copied, globals_untouched, require_pure
-from fnunsup.testing._trial import ROUNDING, SEEDS, Trial, outcome
-from fnunsup.testing._verdicts import Names, must_run, require_close, run_checks
-from fnunsup.train.api import fit
+from fnunsup.testing._shared import (
+    Names,
+    copied,
+    difference,
+    globals_untouched,
+    keys_used_once,
+    must_run,
+    require_close,
+    require_pure,
+    run_checks,
+)
+from fnunsup.train.api import fit, sweep
+from fnunsup.train.backends import compilation, tracing
 from fnunsup.train.engine import configs, failures
-from fnunsup.train.engine.step import check_batch_size, run_keys
-from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.engine.step import check_batch_size, on_device_of, run_keys, unroll
+from fnunsup.train.protocol import Algorithm, Info, State, averaged
+from fnunsup.train.results.run import Run
+from fnunsup.train.results.runs import Runs
 from fnunsup.tree import Tree
 
 _SOUND_STEPS = 2  # before a run is made to fail
+
+_SEEDS = [3, 7]
+_ROUNDING = {"rtol": 1e-4, "atol": 1e-5}
+
+_FOUR_DIGITS = 2.5e-4
+_UNIT = 2.0**-20  # a power of two, so that the data itself loses no digit
 
 
 def check_algorithm(
@@ -57,11 +75,73 @@ def check_algorithm(
     configs.check_names(make, axes, ())
     check_batch_size(batch_size, tree.rows(data))
     steps = _checks.count("steps", steps, minimum=_SOUND_STEPS + 2)
-    trial = Trial(make, copied(data), axes, batch_size, steps, rises, falls, offset_free, unit_free, compile)
+    trial = _Trial(make, copied(data), axes, batch_size, steps, rises, falls, offset_free, unit_free, compile)
     run_checks(_CHECKS, trial, skip)
 
 
-def _pure(trial: Trial) -> None:
+@dataclass(frozen=True)
+class _Trial:
+    make: Callable[..., Algorithm]
+    data: Tree
+    grid: dict[str, list[Any]]
+    batch_size: int | None
+    steps: int
+    rises: str | None
+    falls: str | None
+    offset_free: str | None
+    unit_free: str | None
+    compile: bool
+
+    @cached_property
+    def algorithm(self) -> Algorithm:
+        """At the first setting of the grid."""
+        algorithm = self.make(**{name: values[0] for name, values in self.grid.items()})
+        if not isinstance(algorithm, Algorithm):
+            raise TypeError(f"`algorithm` must give an Algorithm, such as fu.descend(...), not {algorithm!r}")
+        return algorithm
+
+    def key(self, seed: int) -> Key:
+        return on_device_of(random.key(seed), self.data)
+
+    def start(self) -> State:
+        return State(*self.algorithm.init(self.key(0), copied(self.data)))
+
+    def batch(self) -> Tree:
+        return copied(tree.take(self.data, slice(self.batch_size)))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that `fit` and `sweep` share."""
+        steps, held_out = self.steps, self.data if self.algorithm.evaluate else None
+        return {"steps": steps, "every": steps, "batch_size": self.batch_size, "held_out": held_out, "progress": False}
+
+    def sweep(self, **changes: Any) -> Runs:
+        return sweep(
+            distribute=None,
+            **{"make": self.make, "data": self.data, "seeds": _SEEDS, "grid": self.grid} | self.options | changes,
+        )
+
+    @cached_property
+    def runs(self) -> Runs:
+        with must_run(
+            "The algorithm does not batch under vmap, as a sweep needs. Look for `.item()`, an `if` on a tensor, a "
+            "boolean mask, or an operation with no batching rule; `torch.where` does the work of most."
+        ):
+            runs = self.sweep()
+        for run in runs:
+            if run.status != "finished":
+                raise AssertionError(
+                    f"The run with {run.config} became NaN or infinite, in its state or its loss, after "
+                    f"{run.record['steps_taken']} sound steps. If its step size is merely too large, lower it."
+                )
+        return runs
+
+
+def _outcome(run: Run) -> Tree:
+    return {"history": run.history, "evals": run.evals, "state": run.state}
+
+
+def _pure(trial: _Trial) -> None:
     algorithm, key = trial.algorithm, trial.key(1)
     require_pure("`init`", algorithm.init, {"key": key, "data": trial.data})
     state = trial.start()
@@ -70,7 +150,7 @@ def _pure(trial: Trial) -> None:
         require_pure("`evaluate`", algorithm.evaluate, {"params": state.params, "key": key, "data": trial.data})
 
 
-def _keys(trial: Trial) -> None:
+def _keys(trial: _Trial) -> None:
     with keys_used_once("`init`"):
         state = trial.start()
     with keys_used_once("`step`"):
@@ -81,7 +161,7 @@ def _keys(trial: Trial) -> None:
             trial.algorithm.evaluate(state.params, trial.key(3), trial.data)
 
 
-def _state(trial: Trial) -> None:
+def _state(trial: _Trial) -> None:
     def layout(state: State) -> dict[str, str]:
         leaves = tree.paths(State(*state))
         if wrong := {path: x for path, x in leaves.items() if not isinstance(x, Tensor)}:
@@ -98,7 +178,7 @@ def _state(trial: Trial) -> None:
             )
 
 
-def _evaluate(trial: Trial) -> None:
+def _evaluate(trial: _Trial) -> None:
     if trial.algorithm.evaluate is None:
         return
     info, rows = trial.algorithm.evaluate(trial.start().params, trial.key(1), trial.data), tree.rows(trial.data)
@@ -112,7 +192,7 @@ def _evaluate(trial: Trial) -> None:
             )
 
 
-def _seeds(trial: Trial) -> None:
+def _seeds(trial: _Trial) -> None:
     runs = trial.runs
     again = globals_untouched("A sweep of the algorithm", lambda: trial.sweep(steps=_SOUND_STEPS, held_out=None))
     require_close(
@@ -124,19 +204,31 @@ def _seeds(trial: Trial) -> None:
     config = runs[-1].config
     algorithm = trial.make(**{name: config[name] for name in trial.grid})
     require_close(
-        outcome(runs[-1]),
-        outcome(fit(trial.key(config["seed"]), algorithm, trial.data, **trial.options)),
+        _outcome(runs[-1]),
+        _outcome(fit(trial.key(config["seed"]), algorithm, trial.data, **trial.options)),
         f"The run with {config} differs in a sweep from `fit` with its seed. Look for code that treats a `grid` "
         "tensor and a Python number differently, or a step so unstable that it amplifies rounding.",
-        **ROUNDING,
+        **_ROUNDING,
     )
 
 
-def _failure(trial: Trial) -> None:
+def _unroll(trial: _Trial) -> None:
+    def one(key: Key) -> Tree:
+        state, history = unroll(key, trial.algorithm, trial.data, steps=trial.steps, batch_size=trial.batch_size)
+        return {"history": history, "state": state}
+
+    wanted = tree.stack([{"history": run.history, "state": run.state} for run in trial.runs[: len(_SEEDS)]])
+    with must_run("`unroll` fails under vmap."):
+        got = torch.func.vmap(one)(torch.stack([trial.key(seed) for seed in _SEEDS]))
+    problem = "`unroll` differs from a sweep. Look for code that depends on `torch.is_grad_enabled()` or on `grid`."
+    require_close(got, wanted, problem, **_ROUNDING)
+
+
+def _failure(trial: _Trial) -> None:
     """Give the runs of one seed NaN params in mid-training."""
     if not any(x.is_floating_point() for x in tree.leaves(trial.runs[0].params)):
         return
-    doomed_key = run_keys(trial.key(SEEDS[0])).init
+    doomed_key = run_keys(trial.key(_SEEDS[0])).init
 
     def make(**setting: Tensor) -> Algorithm:
         inner = trial.make(**setting)
@@ -161,7 +253,7 @@ def _failure(trial: Trial) -> None:
         _step_from_nan(trial)
         runs = trial.sweep(make=make, steps=steps, held_out=None)
     for run, healthy in zip(runs, trial.runs, strict=True):
-        doomed = run.config["seed"] == SEEDS[0]
+        doomed = run.config["seed"] == _SEEDS[0]
         # An M-step may replace all the params, so that only a metric shows what they were.
         if doomed and run.status != "diverged" and all(x.isfinite().all() for x in run.history.values()):
             raise AssertionError(
@@ -172,12 +264,12 @@ def _failure(trial: Trial) -> None:
         require_close(
             tree.take(run.history, sound),
             tree.take(healthy.history, sound),
-            f"The failure of seed {SEEDS[0]} changes the history of the run with {run.config}.",
-            **ROUNDING,
+            f"The failure of seed {_SEEDS[0]} changes the history of the run with {run.config}.",
+            **_ROUNDING,
         )
 
 
-def _step_from_nan(trial: Trial) -> None:
+def _step_from_nan(trial: _Trial) -> None:
     params, carry = trial.start()
     params = tree.map(lambda x: x * torch.nan if x.is_floating_point() else x, params)
     try:
@@ -190,16 +282,145 @@ def _step_from_nan(trial: Trial) -> None:
             raise
 
 
+def _monotone(trial: _Trial) -> None:
+    for argument, metric, sign in ("rises", trial.rises, 1), ("falls", trial.falls, -1):
+        if metric is None:
+            continue
+        for run, values in zip(trial.runs, _finite_curves(trial.runs, argument, metric), strict=True):
+            gains = sign * values.diff()
+            if gains.min() < -1e-6 * values.abs().max():
+                step = int(gains.argmin())
+                raise AssertionError(
+                    f"{metric!r} {'fell' if sign > 0 else 'rose'} from {values[step]:.7g} to {values[step + 1]:.7g} "
+                    f"after step {step + 1} of the run with {run.config}. EM on all rows cannot do that: see that the "
+                    "M-step optimises what the E-step reports, and that the statistics are sums over rows, not means."
+                )
+            if gains.sum() <= 0:
+                raise AssertionError(
+                    f"{metric!r} never improved on {values[0]:.7g} in the run with {run.config}. "
+                    "See that the step returns the new params, and that the start is not already the answer."
+                )
+
+
+def _units(trial: _Trial) -> None:
+    if trial.offset_free is None and trial.unit_free is None:
+        return
+    floats = [x.double() for x in tree.leaves(trial.data) if x.is_floating_point()]
+    if not floats:
+        raise ValueError("`offset_free` and `unit_free` need floating-point `data` to shift and scale")
+    spread = max(float(x.std(0, correction=0).mean()) for x in floats)
+    offset = 2.0 ** (10 + math.ceil(math.log2(spread or 1)))
+
+    def train(data: Tree) -> Runs:
+        return trial.sweep(data=data, held_out=None)
+
+    # All three sets hold the same numbers: those that survive rounding to float32 at the offset.
+    shifted = _map_floats(lambda x: (x + offset).float(), trial.data)
+    exact = _map_floats(lambda x: x - offset, shifted)
+    with must_run(
+        "The algorithm fails on the data in float64, which this check compares with. "
+        "Give new tensors the dtype of the data, and do not cast to float32."
+    ):
+        wanted = train(exact)
+    if metric := trial.offset_free:
+        require_close(
+            {metric: _curves(train(shifted), "offset_free", metric, trial.steps)},
+            {metric: _finite_curves(wanted, "offset_free", metric, trial.steps)},
+            f"Adding {offset:g} to float32 data changes {metric!r} from its float64 value, by run and step. "
+            "Centre the data before taking squares or products, and keep statistics in float64.",
+            rtol=_FOUR_DIGITS,
+        )
+    if metric := trial.unit_free:
+        got = _curves(train(_map_floats(lambda x: (x * _UNIT).float(), exact)), "unit_free", metric, trial.steps)
+        if not _differ_by_units(got, expected := _finite_curves(wanted, "unit_free", metric, trial.steps)):
+            raise AssertionError(
+                f"Multiplying the data by {_UNIT:.3g} changes the course of {metric!r}, by more than a power of that "
+                "factor or an added constant. Make each ridge, epsilon and tolerance relative to the data.\n"
+                f"The first run has {_listed(got[0])} in place of {_listed(expected[0])}."
+            )
+
+
+def _differ_by_units(got: Tensor, wanted: Tensor) -> bool:
+    """A distance or a variance is multiplied by a power of the unit; a log-density gains a multiple of its log."""
+    power = ((got.abs().mean() / wanted.abs().mean()).log() / math.log(_UNIT)).nan_to_num(0, 0, 0).round()
+    if not difference(got / _UNIT**power, wanted, rtol=_FOUR_DIGITS):
+        return True
+    return not difference(got - (got - wanted).mean(), wanted, rtol=_FOUR_DIGITS)
+
+
+def _curves(runs: Runs, argument: str, metric: str, steps: int | None = None) -> Tensor:
+    """`metric` by run and step, with NaN from where a run diverged."""
+    _checks.choice(argument, metric, runs[0].history)
+    curves = runs.map(lambda run: run.history[metric].double())
+    return torch.stack([torch.cat([x, x.new_full(((steps or len(x)) - len(x),), math.nan)]) for x in curves])
+
+
+def _finite_curves(runs: Runs, argument: str, metric: str, steps: int | None = None) -> Tensor:
+    """A NaN in a metric other than the loss ends no run, and would pass every comparison."""
+    curves = _curves(runs, argument, metric, steps)
+    if not curves.isfinite().all():
+        run, step = (~curves.isfinite()).nonzero()[0].tolist()
+        raise AssertionError(
+            f"{metric!r} is {curves[run, step]} in step {step + 1} of the run with {runs[run].config}, so "
+            f"`{argument}` cannot hold. Look for 0 / 0 or the logarithm of 0."
+        )
+    return curves
+
+
+def _map_floats(fn: Callable[[Tensor], Tensor], data: Tree) -> Tree:
+    return tree.map(lambda x: fn(x.double()) if x.is_floating_point() else x, data)
+
+
+def _listed(curve: Tensor) -> str:
+    return ", ".join(f"{value:.5g}" for value in curve[:4].tolist()) + ", …"
+
+
+def _trace(trial: _Trial) -> None:
+    """Trace the step at one point and replay it at another, which finds what compilation would freeze."""
+    runs = trial.runs
+
+    def one(key: Key, state: State, grid: dict[str, Tensor], batch: Tree) -> Tree:
+        state, info = trial.make(**grid).step(key, state, batch)
+        return {"info": averaged(info), "state": state}
+
+    step = torch.func.vmap(one, in_dims=(0, 0, 0, None))
+    keys = torch.stack([trial.key(i) for i in range(len(runs))])
+    grid = {name: configs.grid_tensor(name, [run.config[name] for run in runs]).to(keys.device) for name in trial.grid}
+    states = tree.stack([run.state for run in runs])
+    here = keys, states, grid, trial.batch()
+    # The rows of a full batch keep their order, on which sequences and per-row params rely.
+    there = *tree.map(lambda x: x.flip(0), here[:3]), tree.map(lambda x: x.flip(0) if trial.batch_size else x, here[3])
+    remedy = "Look for a tensor's value read into Python, by `float`, `.item()`, `.tolist()` or NumPy."
+    with torch.no_grad():
+        with must_run(f"The step cannot be traced, as `compile=True` needs. {remedy}"):
+            graph, constants, rebuild = tracing.trace(step, *here)
+        got = rebuild(graph(*constants, *tree.leaves(there)))
+        problem = f"The traced step, which `compile=True` runs, differs from the eager one. {remedy}"
+        require_close(got, step(*there), problem, **_ROUNDING)
+
+
+def _compile(trial: _Trial) -> None:
+    if not trial.compile:
+        return
+    eager = trial.runs.map(_outcome)
+    with must_run("The step does not compile."):
+        runs = trial.sweep(compile=True)
+    if not all(run.record["compile"] for run in runs):
+        raise AssertionError(f"The sweep ran eagerly, so nothing was checked. Install {compilation.missing_tool()}.")
+    require_close(runs.map(_outcome), eager, "The compiled step differs from the eager one.", **_ROUNDING)
+    require_close(trial.sweep(compile=True).map(_outcome), runs.map(_outcome), "The compiled sweep does not repeat.")
+
+
 _CHECKS = {
     "pure": _pure,
     "keys": _keys,
     "state": _state,
     "evaluate": _evaluate,
     "seeds": _seeds,
-    "unroll": _programs.unrolled,
+    "unroll": _unroll,
     "failure": _failure,
-    "monotone": _figures.monotone,
-    "units": _figures.units,
-    "trace": _programs.traced,
-    "compile": _programs.compiled,
+    "monotone": _monotone,
+    "units": _units,
+    "trace": _trace,
+    "compile": _compile,
 }

@@ -6,17 +6,16 @@ import torch
 from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
-from fnunsup.metrics import _sets, copying_score, membership_auc
+from fnunsup.metrics import copying_score, distances, membership_auc
 from tests.helpers import normal
 from tests.memory import largest_tensor
 
 
-def test_copying_score_by_brute_force(monkeypatch):
-    monkeypatch.setattr(_sets, "TILE", 16)
-    train, held_out, samples = normal(0, 40, 3), normal(1, 25, 3), normal(2, 50, 3)
-    distances = cdist(samples, torch.cat([train, held_out]))
-    ordered = np.sort(distances)
-    votes = (1 - ordered[:, 0] / ordered[:, 2]) ** 2 * np.where(distances.argmin(1) < 40, 1, -40 / 25)
+def test_copying_score_by_brute_force():
+    train, held_out, samples = normal(0, 1040, 3), normal(1, 25, 3), normal(2, 1050, 3)  # more than one tile
+    gaps = cdist(samples, torch.cat([train, held_out]))
+    ordered = np.sort(gaps)
+    votes = (1 - ordered[:, 0] / ordered[:, 2]) ** 2 * np.where(gaps.argmin(1) < 1040, 1, -1040 / 25)
     assert copying_score(train, held_out, samples, 2).item() == pytest.approx(votes.mean())
 
 
@@ -49,7 +48,7 @@ def test_copying_score_in_any_units():
 
 
 def test_copying_score_holds_no_matrix_of_all_pairs(monkeypatch):
-    monkeypatch.setattr(_sets, "_BLOCK", 50_000)
+    monkeypatch.setattr(distances, "_BLOCK", 50_000)
     assert largest_tensor(lambda: copying_score(*normal(0, 3, 600, 2)))[1] <= 50_000
 
 

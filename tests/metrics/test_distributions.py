@@ -9,12 +9,19 @@ import torch
 from scipy.spatial.distance import cdist, pdist
 
 import fnunsup as fu
-from fnunsup.metrics import _sets, frechet_distance, kernel_distance, mmd, precision_recall, sliced_wasserstein
+from fnunsup.metrics import (
+    frechet_distance,
+    kernel_distance,
+    mmd,
+    precision_recall,
+    sliced_wasserstein,
+)
 from tests.helpers import normal
 from tests.memory import largest_tensor
 
 KEY = fu.random.key(0)
 X, Y = normal(0, 70, 4) @ normal(1, 4, 4), normal(2, 45, 4) @ normal(3, 4, 4) + 0.5
+LONG_X, LONG_Y = normal(4, 1040, 4) @ normal(1, 4, 4), normal(5, 1030, 4) @ normal(3, 4, 4) + 0.5  # two tiles each
 # Each measure, and the power of the data's unit that it carries.
 MEASURES = {
     "frechet": (frechet_distance, 2),
@@ -24,11 +31,6 @@ MEASURES = {
     "support": (lambda x, y: torch.stack(precision_recall(x, y)), 0),
 }
 each_measure = pytest.mark.parametrize(("measure", "power"), MEASURES.values(), ids=MEASURES)
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(_sets, "TILE", 16)
 
 
 def close(a, b, rtol=1e-9):
@@ -71,22 +73,22 @@ def test_frechet_distance_of_unequal_sets_with_fewer_rows_than_features():
     close(frechet_distance(x, y), (x.mean(0) - y.mean(0)).square().sum() + x.var(0).sum() + y.var(0).sum() - 2 * cross)
 
 
-def test_kernel_distance_is_the_sum_over_pairs(small_tiles):
+def test_kernel_distance_is_the_sum_over_pairs():
     def cubic(a, b):
         return (a @ b.T / 4 + 1) ** 3
 
-    close(kernel_distance(X, Y, standardize=False), brute_mmd(cubic, X, Y))
-    mean, scale = X.double().mean(0), X.double().var(0, correction=0).mean().sqrt()
-    close(kernel_distance(X, Y), brute_mmd(cubic, (X - mean) / scale, (Y - mean) / scale))
+    close(kernel_distance(LONG_X, LONG_Y, standardize=False), brute_mmd(cubic, LONG_X, LONG_Y))
+    mean, scale = LONG_X.double().mean(0), LONG_X.double().var(0, correction=0).mean().sqrt()
+    close(kernel_distance(LONG_X, LONG_Y), brute_mmd(cubic, (LONG_X - mean) / scale, (LONG_Y - mean) / scale))
 
 
 @pytest.mark.parametrize("unbiased", [True, False])
 @pytest.mark.parametrize("estimate", [mmd, fu.objectives.mmd])
-def test_mmd_is_the_sum_over_pairs(estimate, unbiased, small_tiles):
+def test_mmd_is_the_sum_over_pairs(estimate, unbiased):
     def gaussians(a, b):
         return (np.exp(-cdist(a, b, "sqeuclidean") / 2) + np.exp(-cdist(a, b, "sqeuclidean") / 18)) / 2
 
-    x, y = X.double(), Y.double()
+    x, y = LONG_X.double(), LONG_Y.double()
     close(estimate(x, y, [1, 3], unbiased=unbiased), brute_mmd(gaussians, x, y, unbiased))
     close(
         estimate(x, y, 2.0, kernel="inverse_quadratic", unbiased=unbiased),
@@ -131,12 +133,12 @@ def test_sliced_wasserstein_of_a_shift_is_its_length_over_the_root_of_the_featur
     assert sliced_wasserstein(KEY, X, X.repeat(2, 1)) < 1e-14
 
 
-def test_precision_and_the_rest_by_brute_force(small_tiles):
-    across = cdist(X, Y)
-    radii, sample_radii = (np.sort(cdist(rows, rows))[:, 3] for rows in (X, Y))
+def test_precision_and_the_rest_by_brute_force():
+    across = cdist(LONG_X, LONG_Y)
+    radii, sample_radii = (np.sort(cdist(rows, rows))[:, 3] for rows in (LONG_X, LONG_Y))
     inside = across < radii[:, None]
     expected = [inside.any(0), (across < sample_radii).any(1), inside.sum(0) / 3, inside.any(1)]
-    close(precision_recall(X, Y, 3), [values.mean() for values in expected])
+    close(precision_recall(LONG_X, LONG_Y, 3), [values.mean() for values in expected])
 
 
 @pytest.mark.parametrize(("n", "m"), [(1500, 300), (300, 1500)])
@@ -175,9 +177,8 @@ def test_batches_over_runs(measure, power):
 
 
 @each_measure
-def test_no_matrix_of_all_pairs_or_of_all_features(measure, power, monkeypatch):
-    monkeypatch.setattr(_sets, "TILE", 128)
-    assert largest_tensor(lambda: measure(normal(0, 700, 2), normal(1, 700, 2)))[1] <= 128 * 700
+def test_no_matrix_of_all_pairs_or_of_all_features(measure, power):
+    assert largest_tensor(lambda: measure(normal(0, 2100, 2), normal(1, 2100, 2)))[1] <= 1024 * 2100
     assert largest_tensor(lambda: measure(normal(0, 8, 3000), normal(1, 8, 3000)))[1] <= 16 * 3002
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from sklearn import manifold
 
-from fnunsup.metrics import _sets
+from fnunsup.metrics import distances
 from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
 from tests.helpers import assert_close, assert_equal, normal
 from tests.memory import largest_tensor
@@ -12,8 +12,8 @@ x = normal(0, 200, 6, dtype=torch.float64)
 
 @pytest.mark.parametrize("k", [1, 5, 99])
 def test_scores_are_scikit_learns_in_blocks_of_bounded_size(k, monkeypatch):
-    monkeypatch.setattr(_sets, "_BLOCK", 6000)
-    monkeypatch.setattr(_sets, "TILE", 128)
+    monkeypatch.setattr(distances, "_BLOCK", 6000)
+    monkeypatch.setattr(distances, "TILE", 128)
     score, largest = largest_tensor(lambda: trustworthiness(x, x[:, :2], k))
     assert largest <= 6000
     assert score.item() == pytest.approx(manifold.trustworthiness(x, x[:, :2], n_neighbors=k), abs=1e-12)

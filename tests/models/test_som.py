@@ -8,7 +8,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup.models import som
-from fnunsup.plot import maps
+from fnunsup.plot import embeddings
 from tests.helpers import assert_close, blobs, normal
 
 KEY = fu.random.key(0)
@@ -107,7 +107,7 @@ def test_units_and_containers_do_not_matter():
         (lambda x: som.assign(START, x), "3 features"),
         (lambda x: fu.fit(KEY, som.algorithm((2, 2)), x, steps=1, batch_size=5), "give it a `rate`"),
         (lambda x: fu.fit(KEY, som.algorithm((2, 2)), x, steps=1, params=START), "`params` has shape"),
-        (lambda x: maps.u_matrix(START, x[:, :2], ["a"]), "each of the 30 rows"),
+        (lambda x: embeddings.u_matrix(START, x[:, :2], ["a"]), "each of the 30 rows"),
     ],
 )
 def test_bad_input(call, message):
@@ -118,7 +118,7 @@ def test_bad_input(call, message):
 
 def test_the_plot_marks_each_unit_with_its_commonest_class():
     params = som.Params(torch.tensor([[[0.0], [10], [30]]]))
-    ax = maps.u_matrix(params, torch.tensor([[0.0], [1], [2], [29]]), ["$a$", "$a$", "b", "b"])
+    ax = embeddings.u_matrix(params, torch.tensor([[0.0], [1], [2], [29]]), ["$a$", "$a$", "b", "b"])
     ax.figure.canvas.draw()
     assert ax.images[0].get_array().tolist() == [[10, 15, 20]]
     assert [dots.get_offsets().tolist() for dots in ax.collections] == [[[0, 0]], [[2, 0]]]

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import concatenated, row_slices, value_range
-from fnunsup.data.augment import Augmentation
-from fnunsup.data.augment.combining import check
+from fnunsup.data.augment import Augmentation, check
 from fnunsup.objectives._arguments import unit_range
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, State

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from fnunsup import _checks, _collectives, nn, optim, random
 from fnunsup._numerics import widen
-from fnunsup.data.augment import Augmentation
-from fnunsup.data.augment.combining import check
+from fnunsup.data.augment import Augmentation, check
 from fnunsup.models._shared.encoders import Model, Networks, Params, checked_encoder, on_features
 from fnunsup.models._shared.inputs import scaled
-from fnunsup.objectives._codes import unit_rows
+from fnunsup.objectives._arguments import unit_rows
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
 from fnunsup.train.protocol import Evaluate, Info, per_row

@@ -1,0 +1,373 @@
+"""What happens to each torch function that a module calls.
+
+`Guard` checks its operands. `PureOps` replaces the functions that draw random numbers, write state or batch badly.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fnunsup import _checks, random, tree
+from fnunsup._numerics import widen
+from fnunsup.nn._arguments import in_bounds
+from fnunsup.nn._standardize import OverGroups, standardize
+from fnunsup.nn.norms import with_own_statistics, with_statistics
+from fnunsup.nn.transformers import attention_scores
+from fnunsup.random import Key
+
+_IN_PLACE = re.compile(r".*[^_]_|__setitem__|__set__|__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|.shift)__")
+_RESHAPING = {"squeeze_", "unsqueeze_", "t_", "transpose_", "detach_"}
+_CASTS = {Tensor.to, Tensor.type_as}
+_DESCRIBING = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
+}
+
+
+class Guard:
+    """Refuses the reads and writes of tensors that params would not follow."""
+
+    def __init__(self, stale: Mapping[int, str], read_only: Iterable[tuple[str, Tensor]]) -> None:
+        """`stale` says, by a tensor's `id`, why it cannot be read. `read_only` is gone through at the first write."""
+        self._stale, self._read_only = stale, read_only
+
+    def check(self, func: Any, args: Any, kwargs: Mapping[str, Any], operands: list[Tensor]) -> None:
+        for x in operands:
+            if id(x) in self._stale and func not in _DESCRIBING and (x is operands[0] or func not in _CASTS):
+                raise ValueError(self._stale[id(x)])
+        if kwargs.get("out") is not None:
+            self.check_write(*tensors_in([kwargs["out"]]))
+        elif (kwargs.get("inplace") or _writes(getattr(func, "__name__", ""))) and not _changes_nothing(func, args):
+            self.check_write(*(tensors_in(args[:1]) or operands[:1]))
+
+    def check_write(self, *targets: Tensor) -> None:
+        for x in targets:
+            if name := self._names.get(storage(x)):
+                raise ValueError(cannot_change(name))
+
+    @functools.cached_property
+    def _names(self) -> dict[torch.UntypedStorage | None, str]:
+        return {place: name for name, x in self._read_only if (place := storage(x)) is not None}
+
+
+def cannot_change(name: str) -> str:
+    return (
+        f"the module changes {name!r}, but only a buffer that is in the params can change; compute a new tensor, "
+        "as in `self.weight * self.mask`, keep state in a finite buffer, or constrain weights with fu.map_params"
+    )
+
+
+def storage(x: Tensor) -> torch.UntypedStorage | None:
+    """What a tensor shares with its views."""
+    return _checks.plain(x).untyped_storage() if x.layout == torch.strided else None
+
+
+def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
+    """Also those in a list, as `torch.cat` takes them."""
+    found = []
+    for x in arguments:
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif type(x) in (list, tuple):
+            found += tensors_in(x)
+    return found
+
+
+@functools.cache
+def _writes(name: str) -> bool:
+    return bool(_IN_PLACE.fullmatch(name)) and name not in _RESHAPING
+
+
+def _changes_nothing(func: Any, args: Any) -> bool:
+    """As when a `train` method freezes what is frozen already."""
+    if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+        return args[0].requires_grad == (*args, True)[1]
+    return func == Tensor.grad.__set__  # type: ignore[union-attr]
+
+
+class PureOps(TorchFunctionMode):
+    """Active during one call of a module. The stand-ins' arguments have torch's names, since callers use them."""
+
+    def __init__(self, key: Key | None, guard: Guard) -> None:
+        super().__init__()
+        self._guard = guard
+        self._key, self._draws = key, 0
+        self._moved: dict[int, tuple[Tensor, Tensor]] = {}  # by `id`, a tensor and the one that stands for it
+        self._buffers: set[int] = set()
+        self._outdated: set[Any] = set()  # storages that missed a write
+
+    def redirect(self, originals: Mapping[Tensor, Tensor], buffers: Iterable[Tensor]) -> None:
+        """Give the module's untrained tensors their values for this call, and say which of those are buffers."""
+        self._moved |= {id(old): (old, new) for old, new in originals.items() if old is not new}
+        self._buffers = set(map(id, buffers))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = tensors_in((*args, *kwargs.values()))
+        if (self._outdated or not self._moved.keys().isdisjoint(map(id, operands))) and func not in _BATCH_NORMS:
+            args, kwargs = tree.map(lambda x: self.read(x) if isinstance(x, Tensor) else x, (args, kwargs))
+        self._guard.check(func, args, kwargs, operands)
+        if func in _STAND_INS:
+            return _STAND_INS[func](self, *args, **kwargs)
+        if func in _MADE_OF_OTHERS:
+            with self:
+                return _MADE_OF_OTHERS[func](*args, **kwargs)
+        if _is_random(name := getattr(func, "__name__", "")):
+            raise ValueError(f"`{name}` would use torch's global random numbers, and `from_module` has no keyed form")
+        return func(*args, **kwargs)
+
+    def latest(self, x: Tensor) -> Tensor:
+        """`x` after the writes of this call."""
+        while id(x) in self._moved:
+            x = self._moved[id(x)][1]
+        if self._outdated and storage(x) in self._outdated:
+            raise ValueError(
+                "the module writes values that differ by run into a view of a tensor that all runs share; "
+                "use the operation's result, without `inplace`"
+            )
+        return x
+
+    def read(self, x: Tensor) -> Tensor:
+        """As the module sees it: no gradient goes through a batch norm's running statistics."""
+        return self.latest(x).detach() if id(x) in self._moved and id(x) in self._buffers else self.latest(x)
+
+    def write(self, target: Tensor, value: Tensor) -> Tensor:
+        """`target.copy_(value)`, which vmap refuses if only the value differs by run."""
+        self._guard.check_write(target)
+        if _checks.plain(target).ndim >= _checks.plain(value).ndim:
+            return target.copy_(value)
+        self._outdated.add(storage(target))
+        self._moved[id(target)] = target, value
+        return value
+
+    def key(self) -> Key:
+        if self._key is None:
+            raise ValueError(
+                "the module draws random numbers even in inference; pass `apply` a key, "
+                "or give its F.dropout `training=self.training`"
+            )
+        self._draws += 1
+        return random.fold_in(self._key, self._draws)
+
+    def dropout(self, input: Tensor, p: float, train: bool = True, *, by_channel: bool = False) -> Tensor:
+        _checks.share("p", p)
+        if not train or p == 0:
+            return input
+        shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if by_channel else input.shape
+        return torch.where(random.bernoulli(self.key(), p, shape), 0, input / ((1 - p) or 1))
+
+    def dropout_(self, input: Tensor, p: float, train: bool, *, by_channel: bool = False) -> Tensor:
+        result = self.dropout(input, p, train, by_channel=by_channel)
+        return input if result is input else self.write(input, result)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if query.dtype.itemsize < 4 and not torch.is_autocast_enabled(query.device.type):
+            wide = widen(query), widen(key), widen(value)  # as torch does, since the scores overflow
+            return self.attention(*wide, attn_mask, dropout_p, is_causal, scale, enable_gqa).to(query.dtype)
+        if type(attn_mask).__name__ == "CausalBias":  # a tensor whose values mean nothing
+            attn_mask = attn_mask._materialize(query.device)  # type: ignore[union-attr]
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        scores = attention_scores(query, key, is_causal, scale)
+        if attn_mask is None:
+            return self.dropout(scores.softmax(-1), dropout_p) @ value
+        if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
+            raise TypeError(f"`attn_mask` must be bool or floating-point, not {attn_mask.dtype}")
+        attn_mask.expand(scores.shape)  # raises for a mask that would enlarge the result
+        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        blind = scores.isneginf().all(-1, keepdim=True)  # a query that may see nothing gives 0, not NaN
+        return self.dropout(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), dropout_p) @ value
+
+    def batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        input, weight, bias = map(self.read, (input, *_affine(input, weight, bias)))
+        if not training:
+            y = with_statistics(input, self.read(running_mean), self.read(running_var), weight, bias, eps)
+            return y.to(input.dtype)
+        y, batch = with_own_statistics(input, weight, bias, eps)
+        if running_mean is not None:
+            for buffer, new in (running_mean, batch["mean"]), (running_var, batch["variance"]):
+                old = self.latest(buffer)
+                new = (old + momentum * (new - old)).to(old.dtype)
+                self._guard.check_write(old)
+                if id(buffer) in self._buffers:
+                    self._moved[id(buffer)] = buffer, new
+                else:  # such as a slice of one
+                    self.write(old, new.detach())
+        return y
+
+    def group_norm(
+        self,
+        input: Tensor,
+        num_groups: int,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if input.shape[1] % num_groups:
+            raise ValueError(f"`num_groups` must divide the {input.shape[1]} channels, but is {num_groups}")
+        return standardize(OverGroups(input.shape[1] // num_groups, eps), input, *_affine(input, weight, bias))[0]
+
+    def embedding(
+        self,
+        weight: Tensor,
+        indices: Tensor,
+        padding_idx: int = -1,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Tensor:
+        if indices.is_floating_point() or indices.dtype == torch.bool:
+            raise TypeError(f"an embedding takes integers, not {indices.dtype}")
+        if sparse:
+            raise ValueError("`sparse` does not work under torch.func; leave it out")
+        return torch.embedding(weight, in_bounds(indices, len(weight)), padding_idx, scale_grad_by_freq)
+
+    def lstm_cell(
+        self, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        entry, forget, new, output = (F.linear(hx[0], w_hh, b_hh) + F.linear(input, w_ih, b_ih)).chunk(4, 1)
+        cell = forget.sigmoid() * hx[1] + entry.sigmoid() * new.tanh()
+        return output.sigmoid() * cell.tanh(), cell
+
+    def weight_norm(self, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+        wide = widen(v)
+        return (wide * (g / wide.square().sum_to_size(g.shape).sqrt())).to(v.dtype)
+
+    def bernoulli(self, input: Tensor, p: float | Tensor | None = None, *, generator: Any = None) -> Tensor:
+        _refuse_generator(generator)
+        p = input if p is None else p
+        if _checks.anywhere(torch.as_tensor((p < 0) | (p > 1))):
+            raise ValueError("the probabilities of `bernoulli` must be in [0, 1]")
+        return random.bernoulli(self.key(), p, input.shape).to(input.dtype)
+
+    def draw(
+        self, draw: Callable[..., Tensor], shape: Any, *, dtype: Any = None, device: Any = None, **options: Any
+    ) -> Tensor:
+        _refuse_generator(options.pop("generator", None))
+        if any(options.get(name) not in (None, False) for name in ("out", "requires_grad")):
+            raise ValueError("a draw from the key takes neither `out` nor `requires_grad`; leave them out")
+        dtype = dtype or torch.get_default_dtype()
+        if dtype.is_complex:
+            parts = (draw(self.key(), shape, dtype=dtype.to_real()) for _ in range(2))
+            return (torch.complex(*parts) * (0.5**0.5 if draw is random.normal else 1)).to(device=device)
+        if not dtype.is_floating_point:
+            raise TypeError(f"`rand` and `randn` give floating-point numbers, not {dtype}")
+        return draw(self.key(), shape, dtype=dtype).to(device=device)
+
+
+def _refuse_generator(generator: Any) -> None:
+    if generator is not None:
+        raise ValueError("the state of a `generator` is not in the params; leave it out, and the draw uses the key")
+
+
+def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A norm's scale and bias, with neutral ones for those that it lacks."""
+    if scale is None:
+        scale = torch.ones(x.shape[1], dtype=x.dtype if bias is None else bias.dtype, device=x.device)
+    return scale, torch.zeros_like(scale) if bias is None else bias
+
+
+def _sized(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def stand_in(ops: PureOps, *shape: Any, size: Any = None, **options: Any) -> Tensor:
+        return ops.draw(draw, size or (shape[0] if len(shape) == 1 else shape), **options)
+
+    return stand_in
+
+
+def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def stand_in(ops: PureOps, input: Tensor, *, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+        return ops.draw(draw, input.shape, dtype=dtype or input.dtype, device=device or input.device, **options)
+
+    return stand_in
+
+
+def _native_batch_norm(
+    ops: PureOps, input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, *options: Any
+) -> Tensor:
+    return ops.batch_norm(input, running_mean, running_var, weight, bias, *options[:3])
+
+
+def _body(func: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not hand itself to a mode, though the calls in it do.
+
+    Torch's own way to do this, `overrides.redispatch_function`, is not in 2.11.
+    """
+    checks = dict.fromkeys(
+        ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"], lambda *_: False
+    )
+    return FunctionType(func.__code__, func.__globals__ | checks, argdefs=func.__defaults__)
+
+
+@functools.cache
+def _is_random(name: str) -> bool:
+    name = name.partition(".")[0]  # an operator's overload
+    if name.removesuffix("_with_indices") in _DRAWING_INSIDE:
+        return True
+    if name.startswith("__") or not hasattr(torch.ops.aten, name):
+        return False
+    packet = getattr(torch.ops.aten, name)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
+
+
+_DRAWING_INSIDE = {
+    *("fractional_max_pool2d", "fractional_max_pool3d", "kaiming_uniform_"),
+    *("lobpcg", "pca_lowrank", "svd_lowrank"),
+}
+_BATCH_NORMS = {F.batch_norm, torch.batch_norm}
+_STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
+    torch.dropout: PureOps.dropout,
+    torch.dropout_: PureOps.dropout_,
+    torch.feature_dropout: functools.partial(PureOps.dropout, by_channel=True),
+    torch.feature_dropout_: functools.partial(PureOps.dropout_, by_channel=True),
+    F.scaled_dot_product_attention: PureOps.attention,
+    F.batch_norm: PureOps.batch_norm,
+    torch.batch_norm: _native_batch_norm,
+    F.group_norm: PureOps.group_norm,
+    torch.embedding: PureOps.embedding,
+    torch.lstm_cell: PureOps.lstm_cell,
+    torch._weight_norm: PureOps.weight_norm,
+    torch.rand: _sized(random.uniform),
+    torch.randn: _sized(random.normal),
+    torch.rand_like: _like(random.uniform),
+    torch.randn_like: _like(random.normal),
+    torch.bernoulli: PureOps.bernoulli,
+    Tensor.bernoulli: PureOps.bernoulli,
+    Tensor.bernoulli_: lambda ops, x, p=0.5, **options: ops.write(x, ops.bernoulli(x, p, **options)),
+    Tensor.data.__get__: lambda ops, x: x.detach(),  # type: ignore[attr-defined]  # which vmap and tracing can follow
+}
+# A mode sees only the outermost call, unless it looks inside these.
+_MADE_OF_OTHERS = {
+    func: _body(func)
+    for func in (
+        *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d),
+        *(F.embedding, F.embedding_bag, F.gumbel_softmax, F.multi_head_attention_forward),
+    )
+}
