@@ -12,7 +12,8 @@ from fnunsup import _checks, metrics, random, stats
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 from fnunsup.evaluate.resampling import cluster_all, resample_size, stability
-from fnunsup.models import _gaussians, gmm
+from fnunsup.models import gmm
+from fnunsup.models._shared import gaussians
 from fnunsup.random import Key
 
 if TYPE_CHECKING:
@@ -49,11 +50,18 @@ def choose_k(
     """Cluster `x` with each number of clusters in `ks`, and score the results. `plot.k_comparison` draws them.
 
     Args:
+        x: The rows, [rows, features].
+        ks: The numbers of clusters to compare, such as `range(1, 11)`.
         method: "kmeans", "gmm", or a function `(key, x, k) -> labels`.
         criteria: Any of "elbow", "silhouette", "bic" and "stability". BIC needs a likelihood, so it is
-            always that of a Gaussian mixture with this `covariance`.
-        resamples: With `fraction` and `noise`, as for `stability`.
+            always that of a Gaussian mixture.
+        covariance: That of the Gaussian mixtures, as in `gmm.algorithm`.
+        resamples, fraction, noise: As in `stability`.
         silhouette_rows: Above this many rows, the silhouette is that of a random sample, the same for each k.
+
+    >>> x = np.array([[0.0], [1.0], [10.0], [11.0], [20.0], [21.0]])
+    >>> choose_k(random.key(0), x, [2, 3], criteria=["silhouette"]).best
+    {'silhouette': 3}
     """
     import pandas
 
@@ -67,9 +75,9 @@ def choose_k(
         _checks.choice("criteria", criterion, COLUMNS)
     ks = _sorted_ks(ks, resample_size(len(x), resamples, fraction, noise) if "stability" in criteria else len(x))
     if method == "gmm" or "bic" in criteria:
-        kind, otherwise = _gaussians.kind_of(covariance), "reduce the features with pca"
-        _gaussians.check_enough_rows(x, kind, otherwise if method == "gmm" else 'leave "bic" out of `criteria`')
-        _gaussians.check_size(x, ks[-1], kind, "ks", regularized=False)
+        kind, otherwise = gaussians.kind_of(covariance), "reduce the features with pca"
+        gaussians.check_enough_rows(x, kind, otherwise if method == "gmm" else 'leave "bic" out of `criteria`')
+        gaussians.check_size(x, ks[-1], kind, "ks", regularized=False)
     sample_key, key = random.split(key)
     sample = random.permutation(sample_key, len(x))[: _checks.count("silhouette_rows", silhouette_rows, 2)]
     settings: dict[str, Any] = {"resamples": resamples, "fraction": fraction, "noise": noise, "covariance": covariance}
@@ -81,21 +89,22 @@ def choose_k(
         if method == "gmm" or "bic" in criteria:
             mixture = gmm.fit(mixture_key, x, k, covariance=covariance)
         labels[k] = gmm.assign(mixture, x) if method == "gmm" else cluster_all(fit_key, x, k, own, covariance)
-        codes = encode(labels[k], "method(key, x, k)", len(x)).codes
-        if codes.max() + 1 < k:
+        clusters = encode(labels[k], "method(key, x, k)", len(x)).codes
+        if clusters.max() + 1 < k:
             unfilled.append(k)
         row: dict[str, float] = {}
         if "elbow" in criteria:
-            row["within_squares"] = metrics.within_squares(x, codes)
+            row["within_squares"] = metrics.within_squares(x, clusters)
         if "silhouette" in criteria:
-            drawn = codes[sample.cpu().numpy()]
+            drawn = clusters[sample.cpu().numpy()]
             row["silhouette"] = float(metrics.silhouette(x[sample], drawn).mean()) if np.ptp(drawn) else math.nan
         if "bic" in criteria:
             row["bic"] = float(gmm.bic(mixture, x))
         if "stability" in criteria:
             scores, failures = [], 0
-            if np.ptp(codes):  # one cluster always comes back, which says nothing
-                result = stability(resample_key, x, k if own is method else None, method=own, labels=codes, **settings)
+            if np.ptp(clusters):  # one cluster always comes back, which says nothing
+                own_k = k if own is method else None
+                result = stability(resample_key, x, own_k, method=own, labels=clusters, **settings)
                 scores, failures = result.adjusted_rand.tolist(), result.failures
             mean, low, high = stats.mean(scores)
             row |= {"stability": mean, "stability_low": low, "stability_high": high, "failures": failures}

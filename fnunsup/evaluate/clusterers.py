@@ -9,8 +9,7 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup.models import gmm, kmeans
-from fnunsup.models._kmeans_moves import SEARCH_STOP
-from fnunsup.models._shared.restarts import sweep_that_fits
+from fnunsup.models._shared.restarts import best_of, sweep_that_fits
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.stopping import Plateau, plateau
@@ -21,6 +20,8 @@ _FEW_CLUSTERS = 8  # with more, restarts of k-means often miss one, which would 
 
 
 class Clusterer(NamedTuple):
+    """An iterative clustering method, in the form that lets `stability` fit all resamples as one sweep."""
+
     algorithm: Algorithm
     assign: Callable[[Tree, Tensor], Tensor]  # (params, x) -> labels
     cost: Callable[[Tree, Tensor], Tensor]  # (params, x) -> a scalar; the restart with the lowest is kept
@@ -39,7 +40,7 @@ def named(method: str, k: Any, covariance: str) -> list[Clusterer]:
     lloyd = Clusterer(kmeans.algorithm(k), kmeans.assign, kmeans.cost, stop=stop)
     if k <= _FEW_CLUSTERS:
         return [lloyd]
-    search = lloyd._replace(algorithm=kmeans.split_merge(k), stop=SEARCH_STOP, restarts=1)
+    search = lloyd._replace(algorithm=kmeans.split_merge(k), stop=kmeans.SEARCH_STOP, restarts=1)
     return [lloyd, search, lloyd._replace(restarts=1)]
 
 
@@ -56,24 +57,24 @@ def cluster_each(
 def _best_params(
     clusterer: Clusterer, keys: Sequence[Key], load: Callable[[int], Tensor], starts: dict[int, Tree]
 ) -> dict[int, Tree]:
-    """Those of the best restart on each data set in `starts`, but for the sets on which all diverged."""
+    """The params of the best restart on each data set in `starts`. A set on which all diverged is left out."""
     restarts = _checks.count("restarts", clusterer.restarts)
-    owners = {seed: i for i in starts for seed in random.split(keys[i], restarts).tolist()}
+    set_of_seed = {seed: i for i in starts for seed in random.split(keys[i], restarts).tolist()}
     runs = sweep_that_fits(
         clusterer.algorithm,
-        lambda config: load(owners[config["seed"]]),
-        list(owners),
+        lambda config: load(set_of_seed[config["seed"]]),
+        list(set_of_seed),
         "`resamples`",
-        params=lambda config: starts[owners[config["seed"]]],
+        params=lambda config: starts[set_of_seed[config["seed"]]],
         # Whole sets of restarts, which share their data.
         chunk=restarts * max(1, _ELEMENTS // (restarts * load(0).numel())),
         steps=clusterer.steps,
         stop=clusterer.stop,
     )
     best = {}
-    for place, i in enumerate(starts):
-        own = runs[place * restarts : (place + 1) * restarts]
-        costs = [math.nan if run.status == "diverged" else float(clusterer.cost(run.params, load(i))) for run in own]
-        if ranked := sorted((cost, restart) for restart, cost in enumerate(costs) if math.isfinite(cost)):
-            best[i] = own[ranked[0][1]].params
+    for n, i in enumerate(starts):
+        own = runs[n * restarts : (n + 1) * restarts]
+        cost = functools.cache(lambda run, i=i: clusterer.cost(run.params, load(i)))
+        if any(map(math.isfinite, own.scores(cost))):
+            best[i] = best_of(own, cost, "min").params
     return best

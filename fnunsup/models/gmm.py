@@ -2,7 +2,6 @@
 
 p(x) = Σₖ wₖ·N(x | μₖ, Σₖ). Params are always float64, and the shape of Σ tells its kind.
 
->>> import torch
 >>> x = torch.tensor([[0.0], [1.0], [2.0], [100.0], [102.0]])
 >>> fit(random.key(0), x, 2).means.flatten().sort().values.round().tolist()
 [1.0, 101.0]
@@ -11,27 +10,29 @@ p(x) = Σₖ wₖ·N(x | μₖ, Σₖ). Params are always float64, and the shape
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _columns, random
-from fnunsup._numerics import float_dtype
+from fnunsup import _checks, _columns, _describe, random
+from fnunsup._numerics import Scalar, cholesky, concatenated, float_dtype
 from fnunsup._sizes import check_draw
 from fnunsup.data import as_matrix
-from fnunsup.models import _gaussians
-from fnunsup.models._gaussian_collapse import owed_to_floor, widened
-from fnunsup.models._gaussian_floor import check_ridge, variance_floor
-from fnunsup.models._gaussian_passes import expanding_is_accurate, expanding_pays
-from fnunsup.models._gaussian_restarts import CollapseWarning, likeliest, warn_of_faults
-from fnunsup.models._gaussian_start import measure
-from fnunsup.models._gmm_algorithm import Params, algorithm, checked, log_marginal, over_log_joint
-from fnunsup.models._gmm_priors import Prior, in_order
-from fnunsup.models._shared.restarts import in_one_order
+from fnunsup.models._shared import gaussian_fitting as fitting
+from fnunsup.models._shared import gaussians
+from fnunsup.models._shared.gaussian_fitting import CollapseWarning
+from fnunsup.models._shared.gaussians import LOG_2PI, RIDGE, Gaussian, Moments, Summary, each, outer, pool
+from fnunsup.models._shared.restarts import in_one_order, warn_unless_converged
+from fnunsup.optim.schedules import Rate
 from fnunsup.random import Key
+from fnunsup.stats.densities import in_float64
 from fnunsup.train.engine.step import on_device_of
+from fnunsup.train.expectation import em
+from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.results.runs import Run
+from fnunsup.tree import summarized
 
 __all__ = [
     "CollapseWarning",
@@ -50,56 +51,206 @@ __all__ = [
 ]
 
 
+@summarized
+class Params(NamedTuple):
+    """`covariances` is full [k, d, d], tied [1, d, d], diagonal [k, d] or spherical [k, 1]."""
+
+    weights: Float[Tensor, " k"]
+    means: Float[Tensor, "k features"]
+    covariances: Tensor
+
+
+class Prior(NamedTuple):
+    """w ~ Dirichlet(concentration), Σₖ ~ InverseWishart(scale, degrees), μₖ ~ N(mean, Σₖ / shrinkage).
+
+    What is left as None is weak and follows the data. `scale` is a number, a diagonal or a matrix.
+    """
+
+    concentration: Scalar | None = None
+    mean: Any = None
+    shrinkage: Scalar | None = None
+    scale: Any = None
+    degrees: Scalar | None = None
+
+
 @_columns.matched("params", "x")
 def log_prob(params: Params, x: Any) -> Tensor:
-    """log p(x) for each row."""
+    """log p(x) for each row.
+
+    Args:
+        x: The rows, [rows, features].
+    """
     x = as_matrix(x)
-    return log_marginal(*_valid(params), x).to(float_dtype(x))
+    return _log_marginal(*_valid(params), x).to(float_dtype(x))
 
 
 @_columns.matched("params", "x")
 def responsibilities(params: Params, x: Any) -> Float[Tensor, "rows k"]:
-    """p(component | x) for each row."""
+    """p(component | x) for each row.
+
+    Args:
+        x: The rows, [rows, features].
+    """
     x = as_matrix(x)
-    return over_log_joint(*_valid(params), x, lambda log_joint: log_joint.softmax(0).T.to(float_dtype(x)))
+    return _over_log_joint(*_valid(params), x, lambda log_joint: log_joint.softmax(0).T.to(float_dtype(x)))
 
 
 @_columns.matched("params", "x")
 def assign(params: Params, x: Any) -> Tensor:
-    """The most probable component of each row."""
-    return over_log_joint(*_valid(params), x, lambda log_joint: log_joint.max(0).indices)
+    """The most probable component of each row.
+
+    Args:
+        x: The rows, [rows, features].
+    """
+    return _over_log_joint(*_valid(params), x, lambda log_joint: log_joint.max(0).indices)
 
 
 def sample(params: Params, key: Key, n: int) -> Tensor:
-    """`n` rows from the mixture."""
+    """Rows drawn from the mixture.
+
+    Args:
+        n: The number of rows.
+    """
     weights, gaussian = _valid(params)
     check_draw(n := _checks.count("n", n, 0), 2 * gaussian.means.shape[1], weights.device)
     component_key, noise_key = random.split(on_device_of(key, weights))
     components = random.categorical(component_key, weights.log(), n)
-    return _gaussians.draw(gaussian, noise_key, components)
+    return gaussians.draw(gaussian, noise_key, components)
 
 
 def covariance_matrices(params: Params) -> Float[Tensor, "k features features"]:
     """Covariances of any kind as one matrix for each component."""
-    return _gaussians.as_matrices(checked(params)[1])
+    return gaussians.as_matrices(_checked(params)[1])
 
 
 def free_parameters(params: Params) -> int:
-    weights, gaussian = checked(params)
-    return len(weights) - 1 + _gaussians.free_parameters(gaussian)
+    """The number of free weights, means and covariances, as `bic` and `aic` count them."""
+    weights, gaussian = _checked(params)
+    return len(weights) - 1 + gaussians.free_parameters(gaussian)
 
 
 @_columns.matched("params", "x")
 def bic(params: Params, x: Any) -> Tensor:
-    """−2·log L + free parameters·log(rows), in float64. Lower is better. Collapse earns no likelihood."""
+    """−2·log L + free parameters·log(rows), in float64. Lower is better.
+
+    A collapsed component is counted as if it had the data's spread, or it would win every comparison.
+
+    Args:
+        x: The rows, [rows, features].
+    """
     x = as_matrix(x)
     return _deviance(params, x) + free_parameters(params) * math.log(len(x))
 
 
 @_columns.matched("params", "x")
 def aic(params: Params, x: Any) -> Tensor:
-    """−2·log L + 2·free parameters, in float64. Lower is better. Collapse earns no likelihood."""
+    """−2·log L + 2·free parameters, in float64. Lower is better.
+
+    A collapsed component is counted as if it had the data's spread, or it would win every comparison.
+
+    Args:
+        x: The rows, [rows, features].
+    """
     return _deviance(params, x) + 2 * free_parameters(params)
+
+
+def algorithm(
+    k: int,
+    *,
+    covariance: str = "full",
+    prior: Prior | None = None,
+    variational: bool = False,
+    ridge: Scalar | None = None,
+    rate: Rate | None = None,
+    expand: bool = False,
+) -> Algorithm:
+    """EM from k-means++ seeds. Its metrics, in nats per row, are "log_likelihood" and "bound".
+
+    The first is of the params that a step starts from. The second is the EM bound after the M-step,
+    with the log-prior if there is one, or the variational bound on the evidence. It never falls.
+
+    Args:
+        k: The number of components.
+        covariance: "full", "tied", "diagonal" or "spherical".
+        prior: A `Prior`, which gives the MAP estimate in place of the most likely one.
+        variational: Variational Bayes, which leaves unused components with a weight near 0.
+        ridge: The share of a column's variance within clusters that is added to each of its variances.
+            By default what is added is too little to widen a cluster.
+        rate: Gives stepwise EM for minibatches, as in `fu.em`. It has no "bound".
+        expand: Several times faster on many rows, but it widens a cluster that is over 10,000 of its
+            own widths from the centre of the data. `fit` uses it, and checks the result.
+
+    >>> import fnunsup as fu
+    >>> x = torch.tensor([[0.0], [1.0], [2.0], [100.0], [102.0]])
+    >>> run = fu.fit(random.key(0), algorithm(2), x, steps=5, progress=False)
+    >>> sorted(run.params.weights.round(decimals=2).tolist())
+    [0.4, 0.6]
+    """
+    k, kind = _checks.count("k", k), gaussians.kind_of(covariance)
+    fitting.check_ridge(ridge)
+    if not isinstance(prior, Prior | None):
+        raise TypeError(f"`prior` must be a gmm.Prior, such as gmm.Prior(), not {type(prior).__name__}")
+    prior = Prior() if variational and prior is None else prior
+
+    def constants(params: Params, x: Tensor) -> dict[str, Any]:
+        scales = fitting.column_scales(x)
+        # A prior does the floor's work, except in constant columns.
+        floor = fitting.variance_floor(x, kind, scales, RIDGE if ridge is None and prior is not None else ridge)
+        fixed: dict[str, Any] = {
+            "floor": floor if prior is None else floor * scales.constant,
+            "anchors": params.means,  # a running average of moments must be about points that stay put
+            "rows": params.means.new_full((), len(x), dtype=torch.int64),
+        }
+        if prior is not None:
+            fixed["prior"] = _resolved(prior, k, kind, scales, floor, variational=variational)
+        return fixed
+
+    def e_step(params: Params, key: Key, x: Tensor, fixed: dict[str, Any]) -> tuple[tuple[Moments, Tensor], Info]:
+        """The moments of each component's rows, and the entropy of the responsibilities."""
+        weights, means, covariances = params
+        density = gaussians.passes(Gaussian(means, covariances), x, expand)
+        log_weights = weights.log()
+        if variational:
+            log_weights = _expected_log_weights(fixed["prior"], kind, weights * fixed["rows"])
+        sums: Any = 0
+        entropy = likelihood = torch.zeros_like(weights[0])
+        for block in density.blocks(x):
+            log_density = density.log_density(block)
+            q, log_totals, own_entropy = _responsibilities(log_weights[:, None] + log_density)
+            if variational:
+                log_totals = (weights.log()[:, None] + log_density).logsumexp(0)
+            sums, entropy = sums + density.sums(block, q), entropy + own_entropy
+            likelihood = likelihood + log_totals.sum()
+        moments = density.moments(sums)
+        moments = moments if rate is None else moments.moved(fixed["anchors"] - means)
+        return (moments, entropy), {"log_likelihood": likelihood / len(x)}
+
+    def m_step(
+        params: Params, statistics: tuple[Moments, Tensor], rows: Tensor, fixed: dict[str, Any]
+    ) -> tuple[Params, Info]:
+        moments, entropy = statistics
+        summary = moments.summary(params.means if rate is None else fixed["anchors"])
+        params, expected = _maximized(summary, kind, fixed, variational=variational)
+        bound = (expected + entropy) / rows
+        return params, {"bound": bound} if rate is None else {}
+
+    method = em(None, e_step, m_step, rate=rate, block=None, has_info=True, constants=constants)
+
+    def init(key: Key, data: Tensor, params: Params | None = None) -> State:
+        x = as_matrix(data, "data", features=None if params is None else _checked(params, k, kind)[1].means.shape[1])
+        _checks.count_up_to("k", k, len(x))
+        gaussians.check_size(x, k, kind, "k", regularized=prior is not None or ridge is not None)
+        if params is None:
+            start = fitting.starting_gaussians(key, x, k, kind)
+            params = Params(start.means.new_full((k,), 1 / k), *start)
+        return method.init(key, x, Params(*in_float64(params)))
+
+    def evaluate(params: Params, key: Key, x: Tensor) -> Info:
+        return {"log_likelihood": _log_marginal(*_checked(params), x)}
+
+    shown = prior and _describe.call("Prior", **prior._asdict())
+    settings = {"covariance": kind, "prior": shown, "variational": variational or None, "ridge": ridge, "rate": rate}
+    return Algorithm(init, method.step, evaluate, _describe.call("gmm", k, **settings, expand=expand or None))
 
 
 def fit(
@@ -118,39 +269,46 @@ def fit(
 ) -> Params:
     """The restart with the highest bound, of those in which no component has collapsed.
 
-    With `variational`, `k` is an upper limit, and only the components in use are returned. `init` is
-    where to start, or a list with a start for each restart. `tol` is in nats per row, and 0 takes all
-    `steps`. The other options are those of `algorithm`.
+    Args:
+        x: The rows, [rows, features].
+        k: The number of components. With `variational` it is an upper limit, and only those in use are returned.
+        covariance, prior, variational, ridge: As in `algorithm`.
+        restarts: The number of runs, each from its own starting point.
+        init: Where to start, in place of the restarts: `Params`, or a list with those of each run.
+        steps: The most steps of a run.
+        tol: A run has converged when a step gains no more than this many nats per row. With 0 it takes all `steps`.
+
+    >>> x = torch.tensor([[0.0], [1.0], [2.0], [100.0], [102.0]])
+    >>> assign(fit(random.key(0), x, 2), x).bincount().sort().values.tolist()
+    [2, 3]
     """
     x, init, names = in_one_order(x, init)
-    x, kind = as_matrix(x).detach(), _gaussians.kind_of(covariance)
-    prior = in_order(prior, names) if isinstance(prior, Prior) else prior
-    check_ridge(ridge)
+    x, kind = as_matrix(x).detach(), gaussians.kind_of(covariance)
+    prior = _in_column_order(prior, names) if isinstance(prior, Prior) else prior
+    fitting.check_ridge(ridge)
     regularized = prior is not None or variational or ridge is not None
-    _gaussians.check_size(x, _checks.count_up_to("k", k, len(x)), kind, "k", regularized=regularized)
-    scales = measure(x)
-    floor = functools.cache(lambda: variance_floor(x, kind, scales, ridge))
+    gaussians.check_size(x, _checks.count_up_to("k", k, len(x)), kind, "k", regularized=regularized)
+    collapse = fitting.Collapse(x, kind, ridge)
 
-    def collapse(params: Params) -> float:
+    def owed(params: Params) -> float:
         if prior is not None or variational:
             return 0
-        weights, gaussian = checked(params)
-        return float(owed_to_floor(gaussian, weights, x, scales.local, ridge, floor))
+        weights, gaussian = _checked(params)
+        return collapse.gain(gaussian, weights)
 
     def train(expand: bool) -> Run:
         method = algorithm(k, covariance=kind, prior=prior, variational=variational, ridge=ridge, expand=expand)
-        best = functools.partial(likeliest, key, method, x, "bound", restarts=restarts, collapse=collapse)
+        best = functools.partial(fitting.likeliest, key, method, x, "bound", restarts=restarts, collapse=owed)
         return _pruned(best, init, len(x), steps, tol) if variational else best(init=init, steps=steps, tol=tol)
 
-    expand = expanding_pays(kind, x)
+    expand = gaussians.expanding_pays(kind, x)
     run = train(expand)
-    if expand and not expanding_is_accurate(checked(run.params)[1], x):
+    if expand and not gaussians.expanding_is_accurate(_checked(run.params)[1], x):
         run = train(False)
+    warn_unless_converged(run)
     weights, means, covariances = run.params
-    collapsed = collapse(run.params) > 0
-    warn_of_faults(run, collapsed=collapsed, remedy="lower `k`, or pass prior=gmm.Prior()")
-    if collapsed and ridge is None:
-        covariances = widened(_gaussians.Gaussian(means, covariances), floor(), scales.local).covariances
+    if owed(run.params) > 0:
+        _, covariances = collapse.warn_and_widen(Gaussian(means, covariances), "lower `k`, or pass prior=gmm.Prior()")
     if variational:
         used = _in_use(weights, len(x))
         weights, means = weights[used] / weights[used].sum(), means[used]
@@ -158,17 +316,65 @@ def fit(
     return _columns.named(Params(weights, means, covariances), names)
 
 
-def _valid(params: Params) -> tuple[Tensor, _gaussians.Gaussian]:
-    weights, gaussian = checked(params)
-    _gaussians.check_covariances(gaussian.covariances)
+def _checked(params: Params, k: int | None = None, kind: str | None = None) -> tuple[Tensor, Gaussian]:
+    _checks.params_of("gmm", params, Params)
+    weights, means, covariances = in_float64(params)
+    _checks.probabilities("weights", weights, (k or weights.numel(),))
+    gaussians.check_shapes(Gaussian(means, covariances), len(weights), kind)
+    return weights, Gaussian(means, covariances)
+
+
+def _valid(params: Params) -> tuple[Tensor, Gaussian]:
+    """As `_checked`, and with the values of the covariances checked too, which a step must not do."""
+    weights, gaussian = _checked(params)
+    gaussians.check_covariances(gaussian.covariances)
     return weights, gaussian
 
 
+def _over_log_joint(weights: Tensor, gaussian: Gaussian, x: Any, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    """`reduce` of log p(x, z), [k, rows], a block of rows at a time."""
+    x, density = as_matrix(x, features=gaussian.means.shape[1]), gaussians.Centered(gaussian)
+    log_joints = (weights.log()[:, None] + density.log_density(block) for block in density.blocks(x))
+    return concatenated(map(reduce, log_joints), len(x))
+
+
+def _log_marginal(weights: Tensor, gaussian: Gaussian, x: Any) -> Tensor:
+    return _over_log_joint(weights, gaussian, x, lambda log_joint: log_joint.logsumexp(0))
+
+
 def _deviance(params: Params, x: Any) -> Tensor:
-    """A collapsed component is counted as if it had the data's spread, or it would win every comparison."""
     x, (weights, gaussian) = as_matrix(x), _valid(params)
-    total = log_marginal(weights, gaussian, x).sum()
-    return -2 * (total - len(x) * owed_to_floor(gaussian, weights, x, measure(x).local))
+    total = _log_marginal(weights, gaussian, x).sum()
+    return -2 * (total - len(x) * fitting.owed_to_floor(gaussian, weights, x, fitting.column_scales(x).local))
+
+
+def _responsibilities(log_joint: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The posterior over components, [k, rows], each row's log-normaliser, and the total entropy."""
+    highest = log_joint.detach().amax(0)
+    # In bits, since exp2 takes a third of the time of exp. The clamp avoids denormal numbers, which are slow.
+    bits = (log_joint - highest).mul_(1 / math.log(2)).clamp_min_(-300)
+    odds = bits.exp2()
+    totals = odds.sum(0)
+    q, log_totals = odds / totals, totals.log()
+    return q, highest + log_totals, log_totals.sum() - math.log(2) * (q * bits).sum()
+
+
+def _maximized(summary: Summary, kind: str, fixed: dict[str, Any], *, variational: bool) -> tuple[Params, Tensor]:
+    """The params of the M-step, and their bound less the entropy of the responsibilities."""
+    counts, floor, prior = summary.counts, fixed["floor"], fixed.get("prior")
+    weights, log_prior = counts / counts.sum(), torch.zeros_like(counts[0])
+    if prior is None:
+        gaussian = gaussians.most_likely(kind, summary, floor)
+    else:
+        scatter = gaussians.plus_diagonal(summary.scatter, counts[:, None] * floor)
+        posterior = _posterior(prior, kind, summary._replace(scatter=scatter))
+        if variational:
+            params = Params(weights, posterior.mean, posterior.scale / posterior.degrees)
+            return params, _log_evidence(prior, posterior, fixed["rows"])
+        weights, gaussian = _mode(posterior, kind, counts, prior)
+        log_prior = _log_prior(prior, weights, gaussian)
+    expected = (counts * weights.log()).sum() + gaussians.total_log_density(gaussian, summary)
+    return Params(weights, *gaussian), expected + log_prior
 
 
 def _pruned(best: Callable[..., Run], init: Any, rows: int, steps: int, tol: float) -> Run:
@@ -189,3 +395,132 @@ def _pruned(best: Callable[..., Run], init: Any, rows: int, steps: int, tol: flo
 
 def _in_use(weights: Tensor, rows: int) -> Tensor:
     return (weights * rows >= 0.5).nonzero()[:, 0]
+
+
+# The conjugate prior, its posterior given responsibilities, and their integrals (Bishop, 2006, section 10.2).
+# Each covariance matrix is inverse-Wishart. So is each variance of the diagonal and spherical kinds, as a matrix of
+# size 1, which lets one set of equations serve all four kinds.
+
+
+class Belief(NamedTuple):
+    """A prior or posterior with tensors throughout. `scale` is shaped like the covariances."""
+
+    concentration: Tensor
+    mean: Tensor
+    shrinkage: Tensor
+    scale: Tensor
+    degrees: Tensor
+
+
+def _in_column_order(prior: Prior, names: _columns.Names | None) -> Prior:
+    """`prior` with any Series or square DataFrame in the order of the columns of the data."""
+
+    def ordered(name: str) -> Any:
+        if not hasattr(value := getattr(prior, name), "iloc"):
+            return value
+        table = _columns.aligned(value.to_frame().T if value.ndim == 1 else value.T, names, f"prior.{name}", "x")
+        return table.iloc[0] if value.ndim == 1 else _columns.aligned(table.T, names, f"prior.{name}", "x")
+
+    return prior._replace(mean=ordered("mean"), scale=ordered("scale"))
+
+
+def _resolved(prior: Prior, k: int, kind: str, scales: fitting.Scales, floor: Tensor, *, variational: bool) -> Belief:
+    """`prior` checked, and with its defaults filled in."""
+    d, matrices = len(scales.mean), kind in ("full", "tied")
+    size = d if matrices else 1
+
+    def given(name: str, default: Any, *shapes: tuple[int, ...], above: float | None = None) -> Tensor:
+        value = getattr(prior, name)
+        value = default if value is None else value.to_numpy(copy=True) if hasattr(value, "iloc") else value
+        value = torch.as_tensor(value, dtype=torch.float64, device=scales.mean.device)
+        if value.shape not in ((), *shapes):
+            raise ValueError(f"`prior.{name}` must have a shape in {[(), *shapes]}, not {tuple(value.shape)}")
+        if above is not None:
+            _checks.within(f"prior.{name}", value.diagonal() if value.ndim == 2 else value, above, open_low=True)
+        return value
+
+    concentration = given("concentration", 1e-3 if variational else 1, above=0)
+    if not variational:
+        _checks.within("prior.concentration", concentration, 1)  # below 1 the posterior has no mode
+    # The further clusters lie apart, for their width, the less their means may be pulled together.
+    shrinkage = given("shrinkage", 0.01 * (scales.local / scales.variances).min(), above=0)
+    # A constant column keeps the variance `floor` in a component of any size, or it would favour large ones.
+    scale = given(
+        "scale", torch.where(scales.constant, (size + 2) * floor, scales.local / k ** (2 / d)), (d,), (d, d), above=0
+    )
+    if scale.ndim == 2:
+        scale = scale if matrices else scale.diagonal()
+    else:
+        scale = torch.diag_embed(scale.expand(d)) if matrices else scale.expand(d)
+    scale = torch.div(*pool(kind, scale.expand(k, *scale.shape), torch.ones_like(shrinkage).expand(k)))
+    degrees = each(given("degrees", size + 2, above=size - 1).expand(len(scale)), scale)
+    return Belief(
+        concentration.expand(k), given("mean", scales.mean, (d,)).expand(k, d), shrinkage.expand(k), scale, degrees
+    )
+
+
+def _posterior(prior: Belief, kind: str, summary: Summary) -> Belief:
+    counts, means, scatter = summary
+    shrinkage, gaps = prior.shrinkage + counts, means - prior.mean
+    pull = (prior.shrinkage / shrinkage)[:, None] * gaps
+    scatter, terms = pool(
+        kind, scatter + each(counts * prior.shrinkage / shrinkage, scatter) * outer(gaps, gaps, scatter), counts
+    )
+    return Belief(prior.concentration + counts, means - pull, shrinkage, prior.scale + scatter, prior.degrees + terms)
+
+
+def _mode(belief: Belief, kind: str, counts: Tensor, prior: Belief) -> tuple[Tensor, Gaussian]:
+    """The most probable weights and Gaussians of a posterior."""
+    weights = counts + (prior.concentration - 1)  # in this order a tiny count is not rounded away
+    _, means_per_covariance = pool(
+        kind, belief.mean[:, :, None] if kind in ("full", "tied") else belief.mean, torch.ones_like(counts)
+    )
+    terms = belief.degrees + _blocks(belief.scale).shape[-1] + 1 + means_per_covariance
+    return weights / weights.sum(), Gaussian(belief.mean, belief.scale / terms)
+
+
+def _log_prior(belief: Belief, weights: Tensor, gaussian: Gaussian) -> Tensor:
+    precision, peaks = gaussians.precisions(gaussian)
+    gaps, covariances = gaussian.means - belief.mean, _blocks(gaussian.covariances)
+    distances = (precision * outer(belief.shrinkage[:, None] * gaps, gaps, precision)).sum()
+    traces = (precision * belief.scale if precision.ndim == 3 else belief.scale / gaussian.covariances).sum()
+    volumes = ((belief.degrees.flatten(1) + covariances.shape[-1] + 1) * _log_det(covariances)).sum()
+    kernel = torch.xlogy(belief.concentration - 1, weights).sum() - 0.5 * (distances + traces + volumes)
+    return kernel + peaks.expand_as(weights).sum() - _log_normalizer(belief)
+
+
+def _log_evidence(prior: Belief, posterior: Belief, rows: Tensor) -> Tensor:
+    """The variational bound, less the entropy of the responsibilities that gave `posterior`."""
+    return _log_normalizer(posterior) - _log_normalizer(prior) - 0.5 * LOG_2PI * prior.mean.shape[1] * rows.double()
+
+
+def _expected_log_weights(prior: Belief, kind: str, counts: Tensor) -> Tensor:
+    """E[log wₖ + log N(x | μₖ, Σₖ)] under the posterior, less log N(x | E μₖ, (E Σₖ⁻¹)⁻¹). It is free of x."""
+    d, size = prior.mean.shape[1], _blocks(prior.scale).shape[-1]
+    _, terms = pool(kind, prior.mean[:, :, None] if kind in ("full", "tied") else prior.mean, counts)
+    halves = 0.5 * (prior.degrees + terms).flatten(1)
+    volumes = (halves - 0.5 * torch.arange(size, device=counts.device)).digamma() - halves.log()
+    concentration = prior.concentration + counts
+    return (
+        concentration.digamma()
+        - concentration.sum().digamma()
+        + 0.5 * d * (volumes.mean(1) - 1 / (prior.shrinkage + counts))
+    )
+
+
+def _log_normalizer(belief: Belief) -> Tensor:
+    scale, halves = _blocks(belief.scale), 0.5 * belief.degrees.flatten(1)
+    size = scale.shape[-1]
+    gammas = (halves - 0.5 * torch.arange(size, device=scale.device)).lgamma().sum(1, keepdim=True)
+    wishart = gammas + 0.25 * size * (size - 1) * math.log(math.pi) + halves * (size * math.log(2) - _log_det(scale))
+    dirichlet = belief.concentration.lgamma().sum() - belief.concentration.sum().lgamma()
+    return wishart.sum() + dirichlet - 0.5 * belief.mean.shape[1] * belief.shrinkage.log().sum()
+
+
+def _blocks(covariances: Tensor) -> Tensor:
+    """As [k, blocks, size, size]."""
+    return covariances[:, None] if covariances.ndim == 3 else covariances[:, :, None, None]
+
+
+def _log_det(blocks: Tensor) -> Tensor:
+    return 2 * cholesky(blocks).diagonal(dim1=2, dim2=3).log().sum(2)

@@ -1,9 +1,7 @@
 """Inference in a hidden Markov chain from arrays of log-likelihoods, whatever model gave them.
 
-`log_likelihoods[..., t, s]` is log p(observation t | state s), and may be −∞. It is [time, states],
-[sequences, time, states] or a list of [time, states], and results for each step come in the same form.
-`initial` [states] and `transitions` [from, to] are probabilities. Results are float64. The work is
-parallel in time, and runs under `vmap` and `grad`.
+`log_likelihoods[..., t, s]` is log p(observation t | state s), and may be −∞. Results for each step come in the
+form of `log_likelihoods`, and are float64. The work is parallel in time, and runs under `vmap` and `grad`.
 
 >>> half = torch.full((2, 2), 0.5)
 >>> viterbi(half[0], half, torch.tensor([[0.9, 0.1], [0.2, 0.8]]).log()).tolist()
@@ -18,9 +16,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import concatenated
-from fnunsup.models._markov_layout import Layout
-from fnunsup.models._markov_scan import LOG, MAX, SCALED, Arithmetic, Chain, can_scale, follow
-from fnunsup.models._markov_sequences import Line, as_line
+from fnunsup.models._shared.chains import LOG, MAX, SCALED, Arithmetic, Chain, Layout, Line, as_line, can_scale, follow
 from fnunsup.stats.densities import in_float64
 
 
@@ -34,13 +30,25 @@ class Posterior(NamedTuple):
 
 
 def log_prob(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Float[Tensor, " sequences"]:
-    """log p(observations) for each sequence, by the forward algorithm."""
+    """log p(observations) for each sequence, by the forward algorithm.
+
+    Args:
+        initial: The probabilities of the first state, [states].
+        transitions: The probabilities of the next state, [from, to].
+        log_likelihoods: [time, states], [sequences, time, states], or a list of [time, states].
+    """
     line, chain = _forward(initial, transitions, log_likelihoods)
     return line.totals(chain.log_increments())
 
 
 def forward_backward(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Posterior:
-    """The probabilities of the states at each step, and of the transitions between them."""
+    """The probabilities of the states at each step, and of the transitions between them.
+
+    Args:
+        initial: The probabilities of the first state, [states].
+        transitions: The probabilities of the next state, [from, to].
+        log_likelihoods: [time, states], [sequences, time, states], or a list of [time, states].
+    """
     line, chain = _forward(initial, transitions, log_likelihoods)
     totals = line.totals(chain.log_increments())
     pieces, counts = chain.smooth(lambda i, piece: piece)
@@ -48,14 +56,20 @@ def forward_backward(initial: Tensor, transitions: Tensor, log_likelihoods: Any)
     possible = totals.isfinite()
 
     def restored(x: Tensor) -> Any:
-        return line.restore(torch.where(possible[line.owners(), None], chain.layout.join(x.T), torch.nan))
+        return line.restore(torch.where(possible[line.sequence_of_step(), None], chain.layout.join(x.T), torch.nan))
 
     filtered = filtered if chain.arithmetic is SCALED else filtered.exp()
     return Posterior(totals, restored(filtered), restored(smoothed), torch.where(possible.all(), counts, torch.nan))
 
 
 def viterbi(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Any:
-    """The most probable path of states. That of an impossible sequence is all −1."""
+    """The most probable path of states. That of an impossible sequence is all −1.
+
+    Args:
+        initial: The probabilities of the first state, [states].
+        transitions: The probabilities of the next state, [from, to].
+        log_likelihoods: [time, states], [sequences, time, states], or a list of [time, states].
+    """
     line, chain = _forward(initial, transitions, log_likelihoods, MAX)
     layout = chain.layout
     scores = layout.join(torch.cat(chain.filtered, 1).T)
@@ -65,7 +79,7 @@ def viterbi(initial: Tensor, transitions: Tensor, log_likelihoods: Any) -> Any:
     last = (line.packed.positions == 0).roll(-1)
     path = follow(torch.where(last[:, None], scores.argmax(1, keepdim=True), pointers).flip(0)).flip(0)
     possible = line.totals(chain.log_increments()).isfinite()
-    return line.restore(torch.where(possible[line.owners()], path, -1))
+    return line.restore(torch.where(possible[line.sequence_of_step()], path, -1))
 
 
 def _forward(

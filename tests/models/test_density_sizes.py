@@ -8,7 +8,8 @@ import torch
 
 import fnunsup as fu
 from fnunsup import evaluate
-from fnunsup.models import _markov_scan, boltzmann, factor_analysis, gmm, hmm, kmeans, likelihood, markov, nmf, rbm
+from fnunsup.models import boltzmann, factor_analysis, gmm, hmm, kmeans, likelihood, markov, nmf, rbm
+from fnunsup.models._shared import chains
 from tests.helpers import assert_close, normal
 from tests.memory import largest_tensor
 
@@ -125,7 +126,7 @@ def test_many_short_sequences_take_no_room_for_each_pair_of_states(monkeypatch):
         return markov.forward_backward(*arguments), markov.viterbi(*arguments)
 
     wanted = infer()
-    monkeypatch.setattr(_markov_scan, "_PAIRS", 10 * states**2)
+    monkeypatch.setattr(chains, "_PAIRS", 10 * states**2)
     assert_close(infer(), wanted, rtol=1e-10, atol=1e-12)
     _, largest = largest_tensor(lambda: markov.forward_backward(torch.ones(states) / states, transitions, values))
     assert largest < 2 * values.numel()

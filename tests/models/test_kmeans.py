@@ -11,8 +11,7 @@ from torch.func import grad, jvp, vmap
 
 import fnunsup as fu
 from fnunsup import _distances
-from fnunsup.models import ConvergenceWarning, _kmeans_seeding, kmeans
-from fnunsup.models._kmeans_tally import tally
+from fnunsup.models import ConvergenceWarning, kmeans
 from fnunsup.objectives import kmeans_j, nearest_center
 from tests.helpers import ROOT, assert_close, assert_equal, blobs, normal, run_script
 
@@ -78,12 +77,11 @@ def test_an_empty_cluster_moves_to_a_row():
         assert kmeans.cost(params, x) == 0.5
 
 
-def test_several_empty_clusters_take_the_farthest_rows_of_any_block(monkeypatch):
-    monkeypatch.setattr(_distances, "_PAIRS", 256)
-    x = normal(0, 1000, 2)
-    x[[900, 5, 400]] = torch.tensor([[30.0, 0], [0, 20], [-10, 0]])
+def test_several_empty_clusters_take_the_farthest_rows_of_any_block():
+    x = normal(0, 300_000, 2)
+    x[[290_000, 5, 140_000]] = torch.tensor([[30.0, 0], [0, 20], [-10, 0]])
     centers = steps_from(torch.tensor([[99.0, 99], [0, 0], [0, 0], [-99, 99]]), x, 1).centers
-    assert_equal(centers[[0, 2, 3]], x[[900, 5, 400]])
+    assert_equal(centers[[0, 2, 3]], x[[290_000, 5, 140_000]])
     assert_close(centers[1], x[x.norm(dim=1) < 9].mean(0))
 
 
@@ -208,8 +206,12 @@ def test_reduced_precision_products_are_not_used():
 def test_a_run_on_the_float32_path_keeps_its_bits_beside_any_other():
     x = awkward("plain")
     beside = [torch.stack([other, x[:8]]) for other in (x[8:16], x[8:16] * torch.nan, x[:1].expand(8, -1) + 1e9)]
-    healthy, failed, tied = (vmap(tally, (0, None))(centers, x) for centers in beside)
-    assert failed.cost[0].isnan()
+
+    def step(centers):
+        return fu.unroll(KEY, kmeans.algorithm(8), x, steps=1, params=kmeans.Params(centers))
+
+    healthy, failed, tied = map(vmap(step), beside)
+    assert failed[1]["j"][0].isnan()
     assert_equal([fu.tree.take(failed, 1), fu.tree.take(tied, 1)], [fu.tree.take(healthy, 1)] * 2)
 
 
@@ -271,11 +273,10 @@ def test_plus_plus_takes_distinct_rows_of_far_groups():
     assert len(kmeans.plus_plus(KEY, x, 21).centers.unique(dim=0)) == 21
 
 
-def test_a_rare_cluster_that_the_sample_misses_is_found(monkeypatch):
-    monkeypatch.setattr(_kmeans_seeding, "_ROWS", 32)
-    x = torch.cat([normal(0, 3000, 1), normal(1, 3000, 1) + 50, column(1000)])
+def test_a_rare_cluster_that_the_sample_misses_is_found():
+    x = torch.cat([normal(0, 150_000, 1), normal(1, 150_000, 1) + 50, column(5000)])
     for options in {"restarts": 1, "search": False}, {"init": column(-1, 1, 50), "search": True}:
-        assert_close(kmeans.fit(KEY, x, 3, **options).centers.sort(0).values, column(0, 50, 1000), atol=0.1)
+        assert_close(kmeans.fit(KEY, x, 3, **options).centers.sort(0).values, column(0, 50, 5000), atol=0.1)
 
 
 def test_the_search_leaves_a_minimum_that_holds_lloyd():

@@ -1,21 +1,23 @@
-"""The recursions of a Markov chain, parallel in time.
+"""The recursions of a Markov chain, parallel in time, for `hmm` and `markov`.
 
-All sequences lie end to end, and where one starts the chain forgets its state. That one line is cut into
-blocks, which advance together: first to find each block's transfer matrix, then, once a tree over those
-has given every block its incoming message, to find the messages inside it. Messages are
-[states, blocks], in float64.
+All sequences lie end to end in a `Line`, and where one starts the chain forgets its state. A `Layout` cuts that line
+into blocks, which a `Chain` advances together: first to find each block's transfer matrix, then, once a tree over
+those has given every block its incoming message, to find the messages inside it. Messages are [states, blocks], in
+float64.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._numerics import concatenated
-from fnunsup.models._markov_layout import Layout
+from fnunsup._numerics import concatenated, sum_by
+from fnunsup.data import as_tensors
+from fnunsup.data.arrays import to_tensor
 
 T = TypeVar("T")
 
@@ -24,7 +26,117 @@ NEVER = -1e200
 # If no transition is rarer than this, a likelihood under e⁻¹⁸⁰ of its step's best cannot change a result.
 # Then probabilities can be rescaled at each step, which is much faster than adding logarithms.
 RAREST = 1e-30
-_PAIRS = 1 << 22
+_PAIRS = 1 << 22  # the most terms for pairs of states that are held at once
+
+
+class Packed(NamedTuple):
+    """Sequences end to end, with each step's position in its own sequence. Nothing is padded."""
+
+    values: Shaped[Tensor, "steps features"]
+    positions: Int[Tensor, " steps"]
+
+
+class Line(NamedTuple):
+    """Packed sequences and the form that they came in. `shape` is that of the steps in an array, or None for a list."""
+
+    packed: Packed
+    lengths: list[int]
+    shape: tuple[int, ...] | None
+
+    @property
+    def period(self) -> int | None:
+        """The length of the sequences, if they all have the same."""
+        return self.lengths[0] if len(set(self.lengths)) == 1 else None
+
+    def restore(self, values: Tensor) -> Any:
+        """A value for each step, arranged as the input was."""
+        return list(values.split(self.lengths)) if self.shape is None else values.unflatten(0, self.shape)
+
+    def totals(self, values: Tensor) -> Tensor:
+        """The sum over each sequence."""
+        if self.period:
+            return values.reshape(-1, self.period).sum(1)
+        return sum_by(self.sequence_of_step(), values, len(self.lengths))
+
+    def sequence_of_step(self) -> Tensor:
+        return (self.packed.positions == 0).cumsum(0) - 1
+
+
+def as_line(x: Any, name: str = "x", *, finite: bool = True) -> Line:
+    """From [sequences, time, features], a list of sequences, or one: [time, features] or [time]."""
+    if isinstance(x, Packed):
+        check_order(x.positions)
+        starts = (x.positions[1:] == 0).nonzero()[:, 0] + 1
+        x = x.values.tensor_split(starts.tolist())
+
+    def converted(array: Any, label: str, most_axes: int) -> Tensor:
+        array = to_tensor(array, label)
+        if not 1 <= array.ndim <= most_axes or array.numel() == 0:
+            wanted = "[sequences, time, features] or " * (most_axes == 3) + "[time, features]"
+            raise ValueError(f"`{label}` must be {wanted} and not empty, but has shape {tuple(array.shape)}")
+        return as_tensors(array, label) if finite else array
+
+    if isinstance(x, Sequence):
+        parts = [converted(part, f"{name}[{i}]", 2) for i, part in enumerate(x)]
+        parts = [part.reshape(len(part), -1) for part in parts]
+        if len(widths := {part.shape[1] for part in parts}) != 1:
+            raise ValueError(f"`{name}` must hold sequences with one number of features, not {sorted(widths)}")
+        if len(columns := {tuple(part.columns) for part in x if hasattr(part, "columns")}) > 1:
+            raise ValueError(
+                f"`{name}` holds DataFrames with different columns, {columns}; give all the same, in order"
+            )
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part.double() for part in parts]  # torch would round large integers to float32
+        positions = torch.cat([torch.arange(len(part), device=part.device) for part in parts])
+        return Line(Packed(torch.cat(parts), positions), [len(part) for part in parts], None)
+    x = converted(x, name, 3)
+    shape = tuple(x.shape[:2] if x.ndim == 3 else x.shape[:1])
+    sequences = len(x) if x.ndim == 3 else 1
+    positions = torch.arange(shape[-1], device=x.device).repeat(sequences)
+    return Line(Packed(x.reshape(len(positions), -1), positions), [shape[-1]] * sequences, shape)
+
+
+def in_order(positions: Tensor) -> Tensor:
+    return ((positions[1:] == 0) | (positions.diff() == 1)).all()
+
+
+def check_order(positions: Tensor) -> None:
+    if _checks.anywhere(~in_order(positions)):
+        raise ValueError("the steps of packed sequences are out of order; do not shuffle them or give a `batch_size`")
+
+
+class Layout:
+    """The cut of a line of steps into blocks that advance together.
+
+    Its masks are [steps of a block, blocks]. The last block is padded with a sequence of its own.
+    """
+
+    def __init__(self, first: Tensor, states: int, period: int | None, *, scaled: bool) -> None:
+        """`first` marks the steps that start a sequence. `period` is the length of all, if they share one."""
+        self.steps = len(first)
+        # A transfer matrix costs states³ for each step. At some size a Python step is cheaper.
+        most = max(16, 2**15 // states**2) if states <= (100 if scaled else 24) else 1
+        self.length = max(math.ceil(self.steps / most), math.ceil(self.steps ** (1 / 3)))
+        self.linked = self.length < self.steps
+        if period is not None and period <= 2 * self.length:  # whole sequences as blocks need no transfer matrices
+            self.length, self.linked = period, False
+        self.blocks = math.ceil(self.steps / self.length)
+        self.piece_length = max(1, 2**17 // (states * self.blocks))
+
+        index = torch.arange(self.blocks * self.length, device=first.device).view(-1, self.length).T.contiguous()
+        self.real, self._index = index < self.steps, index.clamp(max=self.steps - 1).flatten()
+        self.first = (first[self._index].view(index.shape) & self.real) | (index == 0) | (index == self.steps)
+        # The rows of `first`, or None for one that is known to be all false, which saves applying it.
+        needed = self.first.any(1).tolist() if _checks.untransformed(self.first) else [True] * self.length
+        self.restarts = [row if need else None for row, need in zip(self.first, needed, strict=True)]
+
+    def pieces(self, x: Tensor) -> tuple[Tensor, ...]:
+        """[steps, ...] in the order of the masks, and in pieces that fit the cache."""
+        return x.index_select(0, self._index).split(self.piece_length * self.blocks)
+
+    def join(self, x: Tensor) -> Tensor:
+        """[steps, ...] in the order of the masks, back in the order of time."""
+        return x.unflatten(0, (self.length, self.blocks)).transpose(0, 1).flatten(0, 1)[: self.steps]
 
 
 class Arithmetic(NamedTuple):
@@ -39,7 +151,7 @@ class Arithmetic(NamedTuple):
     total: Callable[[Tensor, int], Tensor]
 
     def product(self, matrix: Tensor, x: Tensor) -> Tensor:
-        """Of a matrix and the first axis of `x`."""
+        """The product of a matrix with the first axis of `x`."""
         flat = x.flatten(1)
         if self is SCALED:
             return (matrix @ flat).view_as(x)
@@ -47,7 +159,7 @@ class Arithmetic(NamedTuple):
         return (next(parts) if _at_once(flat) else concatenated(parts, flat.shape[1], 1)).view_as(x)
 
     def relative(self, x: Tensor) -> Tensor:
-        """Over the largest along the first axis."""
+        """`x` divided by its largest value along the first axis."""
         return self.over(x, x.detach().amax(0))
 
 

@@ -1,6 +1,11 @@
-"""What the states of a hidden Markov model emit. Each family is a class with the same methods.
+"""What the states of a hidden Markov model emit. Each family is a class with the same methods:
 
-`x` is [steps, features]; log-likelihoods and the posterior `q` are [states, steps].
+- `check` refuses emissions or data that do not fit, and `init` draws starting emissions.
+- `constants` is what Baum-Welch computes once from the data.
+- `log_likelihoods` and `statistics` make up the E-step, and `update` is the M-step.
+- `draw` gives an observation for each of the listed states.
+
+`x` is [steps, features]. Log-likelihoods and the posterior `q` are [states, steps].
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -12,12 +17,10 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, sum_by
 from fnunsup._sizes import check_room
-from fnunsup.models import _gaussians
-from fnunsup.models._gaussian_floor import variance_floor
-from fnunsup.models._gaussian_passes import Moments, passes
-from fnunsup.models._gaussian_start import measure, seed
-from fnunsup.models._gaussians import Gaussian
-from fnunsup.models._markov_scan import normalized, safe_log
+from fnunsup.models._shared import gaussians
+from fnunsup.models._shared.chains import normalized, safe_log
+from fnunsup.models._shared.gaussian_fitting import column_scales, starting_gaussians, variance_floor
+from fnunsup.models._shared.gaussians import Gaussian, Moments, passes
 from fnunsup.random import Key
 
 _UNVISITED = 1e-20  # a state with fewer expected steps than this keeps its params
@@ -25,10 +28,14 @@ _MOST_SYMBOLS = 1 << 20
 
 
 class Categorical(NamedTuple):
+    """Each state's probabilities of the symbols, which are numbered from 0."""
+
     probabilities: Float[Tensor, "states symbols"]
 
 
 class Poisson(NamedTuple):
+    """Each state's mean count in each feature."""
+
     rates: Float[Tensor, "states features"]
 
 
@@ -69,16 +76,16 @@ class CategoricalFamily(NamedTuple):
         odds = odds * -random.uniform(key, (states, symbols), dtype=torch.float64).log()
         return Categorical(odds / odds.sum(1, keepdim=True))
 
-    def frame(self, emissions: Categorical, x: Tensor) -> Any:
+    def constants(self, emissions: Categorical, x: Tensor) -> Any:
         return ()
 
     def log_likelihoods(self, emissions: Categorical, x: Tensor) -> Tensor:
         return safe_log(normalized(emissions.probabilities)).index_select(1, x[:, 0].long())
 
-    def statistics(self, emissions: Categorical, frame: Any, x: Tensor, q: Tensor) -> Tensor:
+    def statistics(self, emissions: Categorical, fixed: Any, x: Tensor, q: Tensor) -> Tensor:
         return sum_by(x[:, 0].long(), q.T, emissions.probabilities.shape[1]).T.contiguous()
 
-    def update(self, emissions: Categorical, frame: Any, counts: Tensor) -> Categorical:
+    def update(self, emissions: Categorical, fixed: Any, counts: Tensor) -> Categorical:
         old = emissions.probabilities
         return Categorical(ratio_or_old(counts * (old > 0), counts.sum(1, keepdim=True), old))
 
@@ -102,21 +109,21 @@ class PoissonFamily(NamedTuple):
 
     def init(self, key: Key, x: Tensor, states: int) -> Poisson:
         roots, (seed_key, noise_key) = x.double().sqrt(), random.split(key)  # roots of counts vary alike at any rate
-        means = seed(seed_key, roots, states, "diagonal", measure(roots)).means
+        means = starting_gaussians(seed_key, roots, states, "diagonal").means
         # EM never leaves a rate of 0, and seeds among few distinct counts often coincide.
         return Poisson(means.square() + 0.5 * random.uniform(noise_key, means.shape, dtype=torch.float64))
 
-    def frame(self, emissions: Poisson, x: Tensor) -> Any:
+    def constants(self, emissions: Poisson, x: Tensor) -> Any:
         return ()
 
     def log_likelihoods(self, emissions: Poisson, x: Tensor) -> Tensor:
         x, rates = x.double(), emissions.rates
         return safe_log(rates) @ x.T - rates.sum(1, keepdim=True) - (x + 1).lgamma().sum(1)
 
-    def statistics(self, emissions: Poisson, frame: Any, x: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    def statistics(self, emissions: Poisson, fixed: Any, x: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
         return q @ x.double(), q.sum(1, keepdim=True)
 
-    def update(self, emissions: Poisson, frame: Any, statistics: tuple[Tensor, Tensor]) -> Poisson:
+    def update(self, emissions: Poisson, fixed: Any, statistics: tuple[Tensor, Tensor]) -> Poisson:
         return Poisson(ratio_or_old(*statistics, emissions.rates))
 
     def draw(self, emissions: Poisson, key: Key, states: Tensor) -> Tensor:
@@ -135,36 +142,37 @@ class GaussianFamily(NamedTuple):
 
     def check(self, emissions: Gaussian | None, states: int, x: Tensor | None) -> None:
         if emissions is not None:
-            _gaussians.check_shapes(emissions, states, self.kind)
+            gaussians.check_shapes(emissions, states, self.kind)
             _check_features(emissions.means, x)
 
     def init(self, key: Key, x: Tensor, states: int) -> Gaussian:
-        return seed(key, x, states, self.kind or "full", measure(x))
+        return starting_gaussians(key, x, states, self.kind or "full")
 
-    def frame(self, emissions: Gaussian, x: Tensor) -> dict[str, Tensor]:
-        return {"floor": variance_floor(x, self.kind or "full", measure(x), self.ridge), "anchors": emissions.means}
+    def constants(self, emissions: Gaussian, x: Tensor) -> dict[str, Tensor]:
+        floor = variance_floor(x, self.kind or "full", column_scales(x), self.ridge)
+        return {"floor": floor, "anchors": emissions.means}
 
     def log_likelihoods(self, emissions: Gaussian, x: Tensor) -> Tensor:
-        reader = passes(emissions, x, self.expand)
-        blocks = [reader.log_density(block) for block in reader.blocks(x)]
+        density = passes(emissions, x, self.expand)
+        blocks = [density.log_density(block) for block in density.blocks(x)]
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
-    def statistics(self, emissions: Gaussian, frame: Any, x: Tensor, q: Tensor) -> Moments:
-        reader = passes(emissions, x, self.expand)
-        sums: Any = sum(map(reader.sums, reader.blocks(x), q.split(reader.rows, 1)))
-        moments = reader.moments(sums)
-        return moments.moved(frame["anchors"] - emissions.means) if self.stepwise else moments
+    def statistics(self, emissions: Gaussian, fixed: Any, x: Tensor, q: Tensor) -> Moments:
+        density = passes(emissions, x, self.expand)
+        sums: Any = sum(map(density.sums, density.blocks(x), q.split(density.rows, 1)))
+        moments = density.moments(sums)
+        return moments.moved(fixed["anchors"] - emissions.means) if self.stepwise else moments
 
-    def update(self, emissions: Gaussian, frame: Any, moments: Moments) -> Gaussian:
-        summary = moments.summary(frame["anchors"] if self.stepwise else emissions.means)
-        means, covariances = _gaussians.most_likely(self.kind or "full", summary, frame["floor"])
+    def update(self, emissions: Gaussian, fixed: Any, moments: Moments) -> Gaussian:
+        summary = moments.summary(fixed["anchors"] if self.stepwise else emissions.means)
+        means, covariances = gaussians.most_likely(self.kind or "full", summary, fixed["floor"])
         visited = moments.counts > _UNVISITED
         if self.kind != "tied":
-            covariances = torch.where(_gaussians.each(visited, covariances), covariances, emissions.covariances)
+            covariances = torch.where(gaussians.each(visited, covariances), covariances, emissions.covariances)
         return Gaussian(torch.where(visited[:, None], means, emissions.means), covariances)
 
     def draw(self, emissions: Gaussian, key: Key, states: Tensor) -> Tensor:
-        return _gaussians.draw(emissions, key, states)
+        return gaussians.draw(emissions, key, states)
 
 
 FAMILIES: dict[type, Any] = {Categorical: CategoricalFamily, Gaussian: GaussianFamily, Poisson: PoissonFamily}
@@ -176,7 +184,7 @@ def _check_features(like: Tensor, x: Tensor | None) -> None:
 
 
 def _check_counts(x: Tensor, family: str) -> int:
-    """The highest of whole numbers from 0 up."""
+    """Refuse anything but whole numbers from 0 up, and give the highest."""
     if not _checks.readable():
         return 0
     values = _checks.plain(x).double()

@@ -1,0 +1,314 @@
+"""What EM needs around its steps to fit Gaussians, in a mixture or in a hidden Markov model.
+
+That is a starting point, a floor under the variances, and restarts. A Gaussian that shrinks onto rows with no
+spread has collapsed: it owes its likelihood to the floor, and must not win among the restarts.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnunsup import _checks, objectives, random
+from fnunsup._numerics import Scalar, centered_blocks, concatenated, row_blocks, running_sum
+from fnunsup.data.rows import column_moments
+from fnunsup.models import kmeans
+from fnunsup.models._shared.gaussians import (
+    RIDGE,
+    ROUNDING,
+    Centered,
+    Gaussian,
+    diagonal,
+    each,
+    outer,
+    plus_diagonal,
+    pool,
+    precisions,
+    whitening,
+)
+from fnunsup.models._shared.restarts import all_restarts, best_of, warn_caller
+from fnunsup.random import Key
+from fnunsup.train.protocol import Algorithm
+from fnunsup.train.results.runs import Run
+from fnunsup.train.stopping import plateau
+from fnunsup.tree import Tree
+
+# The starting point
+
+
+class Scales(NamedTuple):
+    """Statistics of each column. `local` is a variance that the gaps between clusters, and outliers, do not inflate."""
+
+    mean: Tensor
+    variances: Tensor
+    local: Tensor
+    constant: Tensor
+
+
+def column_scales(x: Tensor) -> Scales:
+    mean, variances = column_moments(x)
+    # A constant column borrows the least variance of the others, so that the ridge is never zero.
+    constant = variances == 0
+    least = torch.where(constant, torch.inf, variances).min()
+    variances = torch.where(constant, torch.where(least.isfinite(), least, 1), variances)
+    return Scales(mean, variances, torch.minimum(variances, _densest_variance(x)), constant)
+
+
+def _densest_variance(x: Tensor) -> Tensor:
+    """The variance of a Gaussian whose peak is as dense as the densest hundredth of the column, ignoring ties."""
+    values = _some_rows(random.key(0, device=x.device), x, 2048).sort(0).values
+    span = min(len(values) - 1, max(8, len(values) // 100))
+    widths = values[span:] - values[: len(values) - span]
+    narrowest = torch.where(widths > 0, widths, torch.inf).amin(0)
+    return (narrowest * len(values) / max(span, 1)).square() / (2 * math.pi)
+
+
+def starting_gaussians(key: Key, x: Tensor, k: int, kind: str) -> Gaussian:
+    """The means of k-means cells, all with the variances within those cells.
+
+    Two coin tosses make the restarts differ. One decides whether distance is measured in the units of the data,
+    which suits pixels, or in each column's own scale, which suits columns in different units. The other decides
+    whether the k-means++ seeds stay where they are, or move by some steps of Lloyd's algorithm.
+    """
+    scales = column_scales(x)
+    rows_key, coins_key, seeds_key = random.split(key, 3)
+    own_scales, refine = random.bernoulli(coins_key, shape=2)
+    units = torch.where(own_scales, scales.local, scales.local.mean()).sqrt()
+    z = (_some_rows(rows_key, x, max(4096, 20 * k)) - scales.mean) / units
+    means = centers = kmeans.plus_plus(seeds_key, z, k).centers
+    for _ in range(10):
+        centers = torch.where(refine, means, centers)
+        labels = objectives.nearest_center(centers, z)
+        sums, sizes = _cell_totals(labels, z, k)
+        means = (centers + sums) / (1 + sizes)  # an empty cell stays put
+    variances = ((z - means[labels]).square().mean(0) * units**2 + 1e-3 * scales.local).expand(k, -1)
+    scatter = torch.diag_embed(variances) if kind in ("full", "tied") else variances
+    return Gaussian(scales.mean + means * units, torch.div(*pool(kind, scatter, torch.ones_like(means[:, 0]))))
+
+
+def _cell_totals(labels: Tensor, z: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The sum and the number of the rows in each cell."""
+    cells = torch.arange(k, device=z.device).split(max(1, (1 << 22) // len(z)))
+    members = ((labels == some[:, None]).double() for some in cells)
+    return concatenated(((own @ z, own.sum(1, keepdim=True)) for own in members), k)
+
+
+def _some_rows(key: Key, x: Tensor, most: int) -> Tensor:
+    return (x if len(x) <= most else x[random.randint(key, most, 0, len(x))]).double()
+
+
+# The floor under the variances, which gives a density even to a Gaussian on rows with no spread
+
+_LEVELS = 256  # the most values of a discrete column
+_SPAN = 8  # the number of neighbouring values over which a column's density is measured
+
+
+def check_ridge(ridge: Scalar | None) -> None:
+    if ridge is not None:
+        _checks.within("ridge", ridge, 0, open_low=True)
+
+
+def variance_floor(x: Tensor, kind: str, scales: Scales, ridge: Scalar | None) -> Tensor:
+    """For each column, `ridge` times its local variance. Without a `ridge` it is too little to widen any cluster.
+
+    That is no more than rounding, except in the columns where Gaussians are bound to be flat. There all
+    must share one variance well above rounding, or rounding would decide between them.
+    """
+    if ridge is not None:
+        return ridge * scales.local
+    x, matrices = x.detach(), kind in ("full", "tied")
+    blocks = x.split(max(1, (1 << 17) // len(x)), 1)
+    levels, densest, largest = concatenated(map(_survey, blocks), x.shape[1])
+    local = torch.where(scales.constant, scales.local, scales.local.minimum(densest))
+    rounding = (ROUNDING * largest).square().clamp(min=torch.finfo(torch.float64).tiny).minimum(RIDGE * local)
+    flat = discrete = scales.constant | (levels <= min(_LEVELS, len(x) // 4))
+    if matrices:  # a continuous column can follow a discrete one as closely as it likes
+        flat = scales.constant | discrete.all() | _dependent(x, scales)
+    floor = torch.where(flat, RIDGE * local, torch.where(discrete, ROUNDING * local, rounding))
+    return floor.min().expand_as(floor) if kind == "spherical" else floor
+
+
+def _survey(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each column: its number of distinct values, the variance of a Gaussian that is as dense as those are at
+    their densest, and its largest magnitude.
+    """
+    values = _sorted((columns if columns.dtype == torch.float32 else columns.double()).T.contiguous())
+    largest = values[:, [0, -1]].double().abs().amax(1)
+    repeats = values.diff() <= values[:, 1:].abs().mul_(ROUNDING)
+    levels = len(columns) - repeats.sum(1)
+    values[:, 1:].masked_fill_(repeats, torch.inf)
+    distinct = torch.nn.functional.pad(_sorted(values), (0, _SPAN), value=torch.inf).double()
+    narrowest = (distinct[:, _SPAN:] - distinct[:, :-_SPAN]).nan_to_num_(torch.inf, torch.inf).amin(1)
+    return levels, (narrowest * levels / _SPAN).square() / (2 * math.pi), largest
+
+
+def _sorted(x: Tensor) -> Tensor:
+    if x.is_cpu and _checks.untransformed(x):  # NumPy's is vectorised, and ten times as fast
+        return torch.from_numpy(np.sort(x.numpy()))
+    return x.sort().values
+
+
+def _dependent(x: Tensor, scales: Scales) -> Tensor:
+    """The columns that others determine to within rounding, such as a total and its parts."""
+    covariance = running_sum(block.T @ block for block in centered_blocks(x, scales.mean)) / len(x)
+    # By the values and not the dtype, so that widening float32 data changes nothing.
+    inexact = running_sum((block != block.float()).sum(0) for block in map(Tensor.double, row_blocks(x)))
+    half_unit = torch.finfo(torch.float32).eps / 2 * (inexact == 0)
+    rounding = ROUNDING * scales.variances + half_unit**2 * (scales.variances + scales.mean.square())
+    blurred = Gaussian(scales.mean[None], (covariance + torch.diag_embed(rounding))[None])
+    shares = rounding * diagonal(precisions(blurred)[0])[0]  # a flat direction shares 1 among its columns
+    return ~(shares < 0.25 / x.shape[1])
+
+
+# Restarts and collapse
+
+
+class CollapseWarning(UserWarning):
+    """In every restart a Gaussian shrank onto rows that do not vary in some direction."""
+
+
+def likeliest(
+    key: Key,
+    algorithm: Algorithm,
+    data: Tree,
+    metric: str,
+    *,
+    restarts: int,
+    init: Tree | list[Tree],
+    steps: int,
+    tol: float,
+    collapse: Callable[[Tree], float],
+) -> Run:
+    """The run whose `metric` ends highest, of those with no `collapse` if there are any.
+
+    `collapse(params)` is the part of the metric that is owed to the floor under the variances, and does not count.
+    `init` is None, or the params of the only restart, or a list with those of each.
+    """
+    starts = [init] if hasattr(init, "_fields") else init
+    if starts is not None and not (
+        isinstance(starts, Sequence) and starts and all(hasattr(s, "_fields") for s in starts)
+    ):
+        raise TypeError(f"`init` must be Params, or a list of them, not {type(init).__name__}")
+    stop = plateau(metric, "max", tol=tol, patience=1 if tol else steps)
+    runs = all_restarts(key, algorithm, data, restarts=restarts, starts=starts, steps=steps, stop=stop)
+    owed = functools.cache(lambda run: collapse(run.params))
+    return best_of(
+        runs,
+        lambda run: float(run.history[metric][-1]) - owed(run),
+        "max",
+        prefer=lambda run: owed(run) == 0,
+        failure="no restart has a finite likelihood; check that `init` gives every row a positive probability "
+        "and has positive definite covariances, and that the squares of `x` do not overflow",
+    )
+
+
+class Collapse:
+    """Finds and mends the collapsed Gaussians of a fit to `x`. It reads `x` only when it has to."""
+
+    def __init__(self, x: Tensor, kind: str, ridge: float | None) -> None:
+        self._x, self._ridge = x, ridge
+        self._scales = functools.cache(lambda: column_scales(x))
+        self._floor = functools.cache(lambda: variance_floor(x, kind, self._scales(), ridge))
+
+    def gain(self, gaussian: Gaussian, weights: Tensor) -> float:
+        """The nats per row that are owed to the floor. It is 0 if no Gaussian has collapsed."""
+        return float(owed_to_floor(gaussian, weights, self._x, self._scales().local, self._ridge, self._floor))
+
+    def warn_and_widen(self, gaussian: Gaussian, remedy: str) -> Gaussian:
+        """Unless the fit had a `ridge`, the flat directions get enough variance to outlast rounding."""
+        message = "in every restart a Gaussian has no spread in some direction, so its likelihood is arbitrary"
+        warn_caller(f"{message}; {remedy}", CollapseWarning)
+        if self._ridge is not None:
+            return gaussian
+        floor, local = (_like_variances(own, gaussian.covariances) for own in (self._floor(), self._scales().local))
+        added = diagonal(_added(gaussian.covariances, floor))
+        # A flat direction shares 1 among its columns.
+        shares = (added * diagonal(precisions(gaussian)[0]))[:, : len(floor)]
+        more = torch.where(shares > 0.25 / len(floor), (RIDGE * local - floor).clamp(min=0), 0)
+        return gaussian._replace(covariances=plus_diagonal(gaussian.covariances, more))
+
+
+def owed_to_floor(
+    gaussian: Gaussian,
+    weights: Tensor,
+    x: Tensor,
+    local: Tensor,
+    ridge: float | None = None,
+    floor: Callable[[], Tensor] | None = None,
+) -> Tensor:
+    """The nats per row that collapsed directions gain over having the variances `local`. It is 0 without any.
+
+    A direction has collapsed if it is narrow, the Gaussian's own rows have no spread in it, and the data has
+    some. `floor()` is what the fit added to the variances; without it, that is what the rows do not account for.
+    """
+    means, covariances = gaussian
+    local = _like_variances(local, covariances)
+    own, overall = _directions(gaussian, weights, _added(covariances, (ridge or RIDGE) * local))
+    if _checks.readable() and not _checks.anywhere(own > overall):
+        return weights.new_zeros(())
+
+    counts, spread = _spread(gaussian, weights, x)
+    added = covariances - spread if floor is None else _added(spread, _like_variances(floor(), covariances))
+    flat, flat_overall = _directions(Gaussian(means, spread + added), weights, added)
+    # With no row to spare, a narrow Gaussian is a coincidence, not a tight cluster.
+    few = counts < (means.shape[1] if covariances.ndim == 3 else 1) + 1.5
+    own, overall = torch.where(few, own, own.fmin(flat)), overall.fmin(flat_overall)
+    gains = _gain(gaussian, local, own) - _gain(_merged(gaussian, weights), local, overall)
+    return (weights * torch.where(own > overall, gains.clamp(min=0), 0)).sum()
+
+
+def _like_variances(values: Tensor, covariances: Tensor) -> Tensor:
+    return values.mean(0, keepdim=True) if covariances.shape[1] < len(values) else values
+
+
+def _added(covariances: Tensor, floor: Tensor) -> Tensor:
+    return plus_diagonal(torch.zeros_like(covariances), floor + ROUNDING * diagonal(covariances))
+
+
+def _directions(gaussian: Gaussian, weights: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
+    """In how many directions `added` is most of the variance: of each Gaussian, and of the mixture."""
+
+    def count(gaussian: Gaussian, added: Tensor) -> Tensor:
+        # Each adds nearly 1 to tr(added·Σ⁻¹), and any other direction nearly 0.
+        return (precisions(gaussian)[0] * added).flatten(1).sum(1).round().clamp(0, gaussian.means.shape[1])
+
+    merged, pooled = _merged(gaussian, weights), (each(weights, added) * added).sum(0, keepdim=True)
+    return count(gaussian, added), count(merged, plus_diagonal(pooled, ROUNDING * diagonal(merged.covariances)))
+
+
+def _merged(gaussian: Gaussian, weights: Tensor) -> Gaussian:
+    """One Gaussian with the covariance of the mixture."""
+    means, covariances = gaussian
+    gaps = means - weights @ means
+    whole = (each(weights, covariances) * (covariances + outer(gaps, gaps, covariances))).sum(0, keepdim=True)
+    whole = whole.mean(1, keepdim=True) if covariances.shape[1] < means.shape[1] else whole
+    return Gaussian(means[:1], plus_diagonal(whole, ROUNDING * diagonal(whole)))
+
+
+def _spread(gaussian: Gaussian, weights: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The number of rows behind each covariance, and their own covariance of that kind, with nothing added."""
+    density, covariances = Centered(gaussian), gaussian.covariances
+    counts, first, second = density.moments(
+        running_sum(
+            density.sums(block, (weights.log()[:, None] + density.log_density(block)).softmax(0))
+            for block in density.blocks(x)
+        )
+    )
+    counts = counts + 1e-200
+    scatter = second - outer(first, first / counts[:, None], second)
+    if len(covariances) < len(counts):
+        counts, scatter = counts.sum(0, keepdim=True), scatter.sum(0, keepdim=True)
+    scatter = scatter.mean(1, keepdim=True) if covariances.shape[1] < x.shape[1] else scatter
+    return counts, scatter / each(counts, scatter)
+
+
+def _gain(gaussian: Gaussian, local: Tensor, directions: Tensor) -> Tensor:
+    """The log-density that each Gaussian would lose if its narrowest `directions` had the variances `local` added."""
+    scaled = (whitening(gaussian)[0] * local.sqrt()).nan_to_num(0, 0, 0)
+    ratios = torch.linalg.svdvals(scaled) if scaled.ndim == 3 else scaled.sort(descending=True).values
+    narrowest = torch.arange(ratios.shape[1], device=ratios.device) < directions[:, None]
+    return 0.5 * (ratios.square().log1p() * narrowest).sum(1)
