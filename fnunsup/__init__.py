@@ -8,7 +8,7 @@ from fnunsup.train.api import fit, sweep
 from fnunsup.train.backends.hints import PerformanceWarning
 from fnunsup.train.composition import alternate, map_params, repeat
 from fnunsup.train.descent import descend, mean_gradient
-from fnunsup.train.distributed.ranks import RankError, rank
+from fnunsup.train.distributed.group import RankError, rank
 from fnunsup.train.engine.step import unroll
 from fnunsup.train.expectation import em
 from fnunsup.train.protocol import Algorithm, Info, State

@@ -8,8 +8,7 @@ import numpy as np
 from fnunsup import stats
 from fnunsup.plot import _style
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.results.contrasts import contrasts
-from fnunsup.train.results.runs import Metric, Runs
+from fnunsup.train.results.runs import Metric, Runs, paired_scores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -86,7 +85,7 @@ def differences(
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Each row of `runs.compare`: the difference on every seed, and their mean with its corrected interval."""
-    family = contrasts(runs, metric, baseline)
+    family = paired_scores(runs, metric, baseline)
     results = [stats.paired(c.scores, c.baseline, mode, level=level, comparisons=len(family)) for c in family]
     ax, names = _style.axes(ax), []
     for i, (contrast, result) in enumerate(zip(family, results, strict=True)):

@@ -42,12 +42,26 @@ def descend(
 ) -> Algorithm:
     """Minimise `loss(params, key, batch, **scheduled) -> (losses, info)` from `init(key, data)`.
 
-    Integer leaves, leaves under a "buffers" key and leaves outside the path prefixes `wrt` are not
-    trained. They take their new values from an optional third result of the loss, which may be a
-    partial tree. Each of `schedules` gets the number of steps that this algorithm has taken.
+    Integer leaves, leaves under a "buffers" key and leaves outside `wrt` are not trained. They take their new
+    values from an optional third result of the loss, which may be a partial tree.
 
-    Unless `evaluate` is given, held-out data gets the loss and its info. A loss with schedules has no
-    fixed meaning, so it has no such default.
+    Args:
+        loss: It gives a loss for each row, and a dict of other metrics.
+        init: It gives the starting params. It may be None in a part of `alternate`.
+        optimizer: One from `fu.optim`.
+        wrt: One or more path prefixes to train, such as "critic". By default all leaves are trained.
+        gradient: A function like `mean_gradient`, such as one that clips each row's gradient.
+        schedules: Functions of the number of steps that this algorithm has taken. The loss gets each one's value
+            under its name.
+        evaluate: `evaluate(params, key, data) -> info` gives the held-out metrics, by default the loss and its info.
+            A loss with schedules has no fixed meaning, so it has no such default.
+
+    >>> import fnunsup as fu
+    >>> def loss(params, key, batch):
+    ...     return (batch - params["mean"]).square(), {}
+    >>> algorithm = fu.descend(loss, lambda key, data: {"mean": torch.zeros(())}, fu.optim.sgd(0.25))
+    >>> fu.fit(fu.random.key(0), algorithm, torch.tensor([1.0, 3.0]), steps=30, progress=False).params
+    {'mean': tensor(2.)}
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"`optimizer` must come from fu.optim, such as fu.optim.adam(1e-3), not be {optimizer!r}")

@@ -1,4 +1,4 @@
-"""When to stop a run, and which of its readings is the best."""
+"""When to stop a run, and which of its evaluations is the best."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -17,12 +17,12 @@ class Plateau(NamedTuple):
     after: int
     relative: bool
 
-    def update(self, best: Tensor, stale: Tensor, reading: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        """Each run's best cost so far, and the number of readings since that last improved."""
+    def update(self, best: Tensor, stale: Tensor, value: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        """Each run's best cost so far, and the number of evaluations since that last improved."""
         if step < self.after:
             return best, stale
-        cost = sign(self.mode) * reading
-        # A reading that is not finite says nothing of convergence, either way.
+        cost = sign(self.mode) * value
+        # A value that is not finite says nothing of convergence, either way.
         improved = cost.isfinite() & (cost + self.tol * (cost.abs() if self.relative else 1) < best)
         return torch.where(improved, cost, best), torch.where(improved, 0, stale + cost.isfinite())
 
@@ -30,10 +30,15 @@ class Plateau(NamedTuple):
 def plateau(
     metric: str, mode: str, *, tol: float, patience: int = 1, after: int = 0, relative: bool = False
 ) -> Plateau:
-    """A rule for `stop`: a run has converged when `patience` readings in a row fail to beat its best by `tol`.
+    """A rule for `stop`: a run has converged when `patience` evaluations in a row fail to beat its best by `tol`.
 
-    Readings come every `every` steps, and those before step `after` are ignored. With `relative`, `tol`
-    is a share of the reading, so the units of the data do not matter.
+    Args:
+        metric: The name of a training or held-out metric. It is evaluated every `every` steps.
+        mode: Whether "min" or "max" is better.
+        tol: The least improvement that counts.
+        patience: The number of evaluations in a row without one.
+        after: Evaluations before this step are ignored.
+        relative: Take `tol` as a share of the metric, so that the units of the data do not matter.
     """
     sign(mode)
     _checks.within("tol", tol, 0)

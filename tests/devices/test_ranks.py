@@ -5,15 +5,15 @@ from pathlib import Path
 import torch
 
 import fnunsup as fu
-from fnunsup.train.distributed import ranks
+from fnunsup.train.distributed import group
 from tests.train.distributed.test_ranks import SHARED_BATCHES, ablation, assert_same_runs, on_batches
 from tests.train.job import finish
 
 
 def two_ranks(folder):
     if torch.cuda.device_count() < 2:  # NCCL refuses two ranks on one GPU
-        group = ranks._group
-        ranks._group = lambda world, timeout, backend: group(world, timeout, "gloo")
+        usual = group._group
+        group._group = lambda world, timeout, backend: usual(world, timeout, "gloo")
     own = Path(folder) / str(fu.rank())
     fu.save(own / "ablation", ablation(device="cuda"))
     for name in SHARED_BATCHES:
@@ -30,7 +30,7 @@ def test_two_ranks_equal_one_process_on_the_cpu(gpu, tmp_path):
 
 def sum_alone():
     x = torch.arange(4.0, device="cuda")
-    assert ranks._Job(60).shard(4).add(x).equal(x)
+    assert group._Job(60).axis(4).add(x).equal(x)
 
 
 def test_nccl_starts_and_sums(gpu):

@@ -78,13 +78,12 @@ def test_every_algorithm_trains_and_evaluates_there(case, second_device):
 
 
 @each_case
-def test_every_algorithm_matches_the_cpu_and_networks_are_replayed(case, gpu, monkeypatch):
-    said = []
-    monkeypatch.setattr(hints, "say_once", said.append)
+def test_every_algorithm_matches_the_cpu_and_networks_are_replayed(case, gpu, recwarn):
+    hints.say_once.cache_clear()
     options = {"grid": case.grid, "batch_size": case.batch_size, "seeds": 2, "steps": 3, "progress": False}
     here, there = (fu.sweep(case.make, case.data, device=device, **options) for device in ("cpu", gpu))
     torch.testing.assert_close(*([run.history for run in runs] for runs in (there, here)), **CLOSE)
-    assert not (said and case.name in REPLAYED)
+    assert case.name not in REPLAYED or fu.PerformanceWarning not in {warning.category for warning in recwarn}
 
 
 @each_case
@@ -129,3 +128,12 @@ def fail_to_capture():
 
 def test_a_failed_capture_leaves_the_gpu_usable(gpu):
     finish(1, fail_to_capture)
+
+
+def test_a_factorisation_that_fails_while_a_graph_is_captured_ends_only_its_run(gpu):
+    def make(drop):
+        return fu.map_params(lambda params, key, x: torch.linalg.cholesky(params) - drop)
+
+    options = {"params": torch.eye(1), "grid": {"drop": [0.0, 2.0]}, "seeds": 1, "steps": 4, "device": gpu}
+    runs = fu.sweep(make, torch.zeros(4, 2), **options)
+    assert [(run.status, run.record["steps_taken"]) for run in runs] == [("finished", 4), ("diverged", 1)]

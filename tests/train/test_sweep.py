@@ -1,5 +1,6 @@
 """Grids, per-run inputs, chunks and the errors that come before training."""
 
+import itertools
 import weakref
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy import stats
 
 import fnunsup as fu
 from fnunsup.models import gmm, kmeans, vae
-from fnunsup.train.engine import cohort
+from fnunsup.train.backends.meter import Meter
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
 X = normal(0, 40, 2)
@@ -21,25 +22,21 @@ def sweep(make=mean_finder, data=X, **options):
     return fu.sweep(make, data, **{"seeds": 2, "steps": 3, "progress": False, **options})
 
 
-@pytest.fixture
-def cohorts(monkeypatch):
-    """Every batched program that trains."""
-    made, init = [], cohort.Cohort.__init__
-
-    def spy(self, *args):
-        init(self, *args)
-        made.append(self)
-
-    monkeypatch.setattr(cohort.Cohort, "__init__", spy)
-    return made
+def sweep_in_turns(*args, **options):
+    """The runs, and the number of batches in which they trained: in each, the callback's steps start again."""
+    steps = []
+    runs = sweep(*args, every=1, callback=lambda config, step, metrics: steps.append(step), **options)
+    return runs, 1 + sum(later < earlier for earlier, later in itertools.pairwise(steps))
 
 
-def test_grid_values_arrive_as_tensors_and_static_ones_as_they_are(cohorts):
+def test_grid_values_arrive_as_tensors_and_static_ones_as_they_are():
     def make(lr, widths):
         assert isinstance(lr, torch.Tensor)
         return mean_finder(lr * len(widths))
 
-    runs = sweep(make, seeds=[5, 2], grid={"lr": np.array([0.1, 0.2])}, static={"widths": [[8], [8, 8]]})
+    runs, batches = sweep_in_turns(
+        make, seeds=[5, 2], grid={"lr": np.array([0.1, 0.2])}, static={"widths": [[8], [8, 8]]}
+    )
     assert [tuple(run.config.values()) for run in runs[:5]] == [
         ([8], 0.1, 5),
         ([8], 0.1, 2),
@@ -48,7 +45,7 @@ def test_grid_values_arrive_as_tensors_and_static_ones_as_they_are(cohorts):
         ([8, 8], 0.1, 5),
     ]
     assert_close(runs[2].params, runs[4].params)
-    assert len(cohorts) == 2
+    assert batches == 2
 
 
 def test_whole_numbers_in_a_grid_do_pythons_arithmetic():
@@ -78,18 +75,18 @@ def rows_of(config):
 
 
 @pytest.mark.parametrize(("batch_size", "chunk", "programs"), [(6, None, 1), (None, None, 2), (6, 3, 3)])
-def test_per_run_inputs_equal_separate_fits(batch_size, chunk, programs, cohorts):
+def test_per_run_inputs_equal_separate_fits(batch_size, chunk, programs):
     inputs = {
         "held_out": lambda config: X[-3 - config["seed"] :],
         "params": lambda config: {"mean": torch.full((2,), config["lr"] * config["seed"])},
     }
     options = {"steps": 10, "batch_size": batch_size, "progress": False}
-    runs = sweep(data=rows_of, seeds=4, grid={"lr": [0.1, 0.2]}, chunk=chunk, **inputs, **options)
-    assert len(cohorts) == programs
+    runs, batches = sweep_in_turns(data=rows_of, seeds=4, grid={"lr": [0.1, 0.2]}, chunk=chunk, **inputs, **options)
+    assert batches == programs
     for run in runs:
         own = {name: fn(run.config) for name, fn in inputs.items()}
         algorithm, key = mean_finder(run.config["lr"]), fu.random.key(run.config["seed"])
-        alone = fu.fit(key, algorithm, rows_of(run.config), **own, **options)
+        alone = fu.fit(key, algorithm, rows_of(run.config), every=1, **own, **options)
         assert_close(*((r.params, r.history, r.evals) for r in (run, alone)))
 
 
@@ -105,7 +102,7 @@ def test_stepwise_em_scales_to_each_runs_own_row_count():
     assert sweep(make, rows_of, seeds=4, batch_size=5).map(lambda run: run.params.item()) == [20, 20, 25, 25]
 
 
-def test_equal_arrays_are_held_once(cohorts):
+def test_equal_arrays_are_held_once():
     def loss(params, key, batch):
         return (params * batch["weight"] * batch["x"][:, 0]), {}
 
@@ -113,11 +110,12 @@ def test_equal_arrays_are_held_once(cohorts):
         return fu.descend(loss, lambda key, data: torch.zeros(()), fu.optim.sgd(lr))
 
     def data(config):
-        return {"x": X, "weight": normal(config["seed"], 40)}
+        return {"x": wide, "weight": normal(config["seed"], 40)}
 
-    runs = sweep(make, data, seeds=3, grid={"lr": [1, 2]}, steps=1)
-    assert len(cohorts[0].data["x"]) == 40
-    assert len(cohorts[0].data["weight"]) == 3 * 40
+    wide = X.repeat(1, 50_000)
+    with Meter() as meter:
+        runs = sweep(make, data, seeds=3, grid={"lr": [1, 2]}, steps=1)
+    assert meter.peak < 2 * wide.nbytes
     assert runs[-1].params == pytest.approx(-2 * (normal(2, 40) * X[:, 0]).mean())
 
 
@@ -224,7 +222,7 @@ def branching(lr, wide):
         ({"data": lambda config: X + np.random.default_rng().random(), "chunk": 1}, r"config\['seed'\]"),
     ],
 )
-def test_bad_input_is_refused_before_any_training(options, message, cohorts):
-    with pytest.raises((TypeError, ValueError), match=message):
+def test_bad_input_is_refused_before_any_training(options, message):
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
         sweep(**options)
-    assert not cohorts
+    assert not any(run.record["steps_taken"] for run in caught.value.runs)

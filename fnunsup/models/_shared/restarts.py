@@ -12,6 +12,7 @@ from torch import Tensor
 from fnunsup import _checks, _columns, random, tree
 from fnunsup.random import Key
 from fnunsup.train.api import sweep
+from fnunsup.train.engine.memory import SweepTooLarge
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.results.runs import Run, Runs
 from fnunsup.train.stopping import Plateau, sign
@@ -85,10 +86,8 @@ def sweep_that_fits(algorithm: Algorithm, data: Any, seeds: list[int], repeats: 
     while True:
         try:
             return sweep(lambda: algorithm, data, seeds=seeds, **options)
-        except MemoryError as error:
-            shortage, _, advice = str(error).partition("; ")
-            if "chunk" not in advice:  # not from the estimate that comes before training
-                raise
+        except SweepTooLarge as error:
+            shortage = error.args[0]
         if (size := min(options.get("chunk") or len(seeds), len(seeds))) == 1:
             raise MemoryError(
                 f"even with one run at a time, {shortage}; lower {repeats}, or use a smaller model or less data"

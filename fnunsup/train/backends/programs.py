@@ -1,4 +1,4 @@
-"""Ways to take several steps of stacked runs: eagerly, compiled in groups, or replayed as a CUDA graph."""
+"""Ways to take several steps of a batch of runs: eagerly, compiled in groups, or replayed as a CUDA graph."""
 
 import functools
 from collections.abc import Callable
@@ -8,97 +8,98 @@ import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train.backends import compilation, cpu, hints, tracing
+from fnunsup.train.backends import compilation, cpu, cuda, hints, tracing
 from fnunsup.train.backends.meter import Meter
 from fnunsup.train.engine import failures
-from fnunsup.train.engine.family import Seats
-from fnunsup.train.engine.step import Window
+from fnunsup.train.engine.step import StepInputs
 from fnunsup.train.protocol import Info, State
 from fnunsup.tree import Tree
 
-# `Family.step`: (seats, states, windows, step, data, index) -> (states, info, a sum of each run's values)
+# `BatchedAlgorithm.step`: (inputs, step, data, index) -> (states, info, a sum of each run's values)
 Step: TypeAlias = Callable[..., tuple[State, Info, Tensor]]
 
 
-class Stack(NamedTuple):
-    """Every tensor has a first axis of runs."""
-
-    seats: Seats
-    states: State
-    windows: Window
-
-
-class Stretch(NamedTuple):
-    """Steps in a row. If some run did not come out of one with finite values, what follows it is missing or void."""
+class Block(NamedTuple):
+    """A block of steps. If some run did not come out of one with finite values, what follows it is missing or void."""
 
     states: State
-    history: Info  # [steps, runs]
+    metrics: Info  # [steps, runs]
     finite: Tensor  # [steps, runs]
 
 
-# (stack, the number of the first step, the batch indices of each step and run); it leaves the stack as it was.
-Program: TypeAlias = Callable[[Stack, int, Tensor], Stretch]
+# (inputs, the number of the first step, the batch indices of each step and run); it leaves the inputs as they were.
+Program: TypeAlias = Callable[[StepInputs, int, Tensor], Block]
+
+
+def choose(step: Step, inputs: StepInputs, data: Tree, index: Tensor, *, traced: bool, compile: bool) -> Program:
+    """The program for inputs and batch indices like these."""
+    if not traced:
+        return eager(step, data)
+    if not index.is_cuda:
+        return compiled(step, inputs, data, index)
+    with torch.cuda.device(index.device):
+        return captured(step, inputs, data, index, compile=compile, capture=cuda.capture)
 
 
 def eager(step: Step, data: Tree) -> Program:
     """One step at a time."""
 
-    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
-        states, info, sums = step(*stack, _counter(stack, first), data, batches[0])
-        return Stretch(states, {name: x[None] for name, x in info.items()}, _checked(sums, states, lambda: info)[None])
+    def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
+        states, info, sums = step(inputs, _counter(inputs, first), data, batches[0])
+        return Block(states, {name: x[None] for name, x in info.items()}, _checked(sums, states, lambda: info)[None])
 
     return run
 
 
-def compiled(step: Step, stack: Stack, data: Tree, index: Tensor) -> Program:
+def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Program:
     """For a CPU. Each thread takes one group of runs at a time through all the steps, so it stays in the cache."""
-    runs = tree.rows(stack)
+    runs = tree.rows(inputs)
     with Meter() as meter:
-        step(*tree.take(stack, slice(1)), _counter(stack, 0), data, index[:1])
+        step(tree.take(inputs, slice(1)), _counter(inputs, 0), data, index[:1])
     threads, size = cpu.layout(runs, meter.peak)
     spread = cpu.workers(threads)
 
-    def arguments(stack: Stack, start: int, first: int) -> tuple[Any, ...]:
-        return *_copy(tree.take(stack, slice(start, start + size))), _counter(stack, first), data
+    def arguments(inputs: StepInputs, start: int, first: int) -> tuple[Any, ...]:
+        return _copy(tree.take(inputs, slice(start, start + size))), _counter(inputs, first), data
 
     with cpu.single_thread(threads > 1):
         program = compilation.compiled(
-            _in_place(step), *arguments(stack, 0, 0), index[:size].clone(), threaded=threads > 1, one_run=size == 1
+            _in_place(step), *arguments(inputs, 0, 0), index[:size].clone(), threaded=threads > 1, one_run=size == 1
         )
 
-    def run_group(stack: Stack, first: int, batches: Tensor, stepped: State, seat: int) -> tuple[Info, Tensor]:
-        start = min(seat, runs - size)  # the last group reaches back to be full, so that one program serves all
-        own, kept = arguments(stack, start, first), slice(seat - start, None)
-        states, leaves, results = own[1], tree.leaves(own), []
+    def run_group(inputs: StepInputs, first: int, batches: Tensor, stepped: State, row: int) -> tuple[Info, Tensor]:
+        start = min(row, runs - size)  # the last group reaches back to be full, so that one program serves all
+        own, kept = arguments(inputs, start, first), slice(row - start, None)
+        states, leaves, results = own[0].states, tree.leaves(own), []
         for index in batches[:, start : start + size]:
             *metrics, sums = flat = program.flat(*leaves, index)
             results.append([*metrics, _checked(sums, states, lambda flat=flat: program.rebuild(flat)[0])])
             if not results[-1][-1].all():
                 break
-        tree.map(lambda whole, part: whole[seat : start + size].copy_(part[kept]), stepped, states)
+        tree.map(lambda whole, part: whole[row : start + size].copy_(part[kept]), stepped, states)
         return program.rebuild([torch.stack(column)[:, kept] for column in zip(*results, strict=True)])
 
-    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
-        stepped = tree.map(lambda x: x.new_empty(x.shape), stack.states)
-        parts = list(spread(functools.partial(run_group, stack, first, batches, stepped), range(0, runs, size)))
+    def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
+        stepped = tree.map(lambda x: x.new_empty(x.shape), inputs.states)
+        parts = list(spread(functools.partial(run_group, inputs, first, batches, stepped), range(0, runs, size)))
         taken = min(len(finite) for _, finite in parts)
-        return Stretch(stepped, *tree.map(lambda *xs: torch.cat([x[:taken] for x in xs], 1), *parts))
+        return Block(stepped, *tree.map(lambda *xs: torch.cat([x[:taken] for x in xs], 1), *parts))
 
     return run
 
 
-def replayed(
-    step: Step, stack: Stack, data: Tree, index: Tensor, *, compile: bool, capture: Callable[..., Any]
+def captured(
+    step: Step, inputs: StepInputs, data: Tree, index: Tensor, *, compile: bool, capture: Callable[..., Any]
 ) -> Program:
     """For a GPU, with no wait for the host. `capture(fn)` gives a function that runs `fn`'s kernels again, if any."""
-    own, counter, index = _copy(stack), _counter(stack, 0), index.clone()
+    own, counter, index = _copy(inputs), _counter(inputs, 0), index.clone()
 
     def guarded(*arguments: Any) -> tuple[State, Info, Tensor]:
         # The host does not look in between, and a NaN that became an index would end the process.
         new, info, _ = step(*arguments)
         return tree.map(lambda x: x.nan_to_num(0, 0, 0), new), info, all_finite((new, failures.losses(info)))
 
-    arguments = *own, counter, data, index
+    arguments = own, counter, data, index
     try:
         program = (compilation.compiled if compile else tracing.traced)(_in_place(guarded), *arguments)
         take_step = functools.partial(program.flat, *tree.leaves(arguments))
@@ -113,14 +114,14 @@ def replayed(
             return eager(step, data)  # its shapes may depend on its values, which the trace has frozen
         replay = take_step
 
-    def run(stack: Stack, first: int, batches: Tensor) -> Stretch:
-        tree.map(Tensor.copy_, own, stack)
+    def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
+        tree.map(Tensor.copy_, own, inputs)
         counter.fill_(first)
         results = []
         for batch in batches:
             index.copy_(batch)
             results.append([x.clone() for x in replay()])
-        return Stretch(_copy(own.states), *program.rebuild([torch.stack(x) for x in zip(*results, strict=True)]))
+        return Block(_copy(own.states), *program.rebuild([torch.stack(x) for x in zip(*results, strict=True)]))
 
     return run
 
@@ -136,10 +137,10 @@ def all_finite(stacked: Tree) -> Tensor:
 def _in_place(step: Step) -> Callable[..., tuple[Info, Tensor]]:
     """The step, writing over its states and counting itself."""
 
-    def advance(seats: Seats, states: State, windows: Window, counter: Tensor, *rows: Tree) -> tuple[Info, Tensor]:
+    def advance(inputs: StepInputs, counter: Tensor, *rows: Tree) -> tuple[Info, Tensor]:
         # Copies, which the compiler drops: a result may be another leaf of the old state, about to be overwritten.
-        new, info, check = tree.map(torch.clone, step(seats, states, windows, counter, *rows))
-        tree.map(Tensor.copy_, states, new)
+        new, info, check = tree.map(torch.clone, step(inputs, counter, *rows))
+        tree.map(Tensor.copy_, inputs.states, new)
         counter.add_(1)
         return info, check
 
@@ -156,5 +157,5 @@ def _copy(values: Tree) -> Tree:
     return tree.map(lambda x: x.clone(memory_format=torch.contiguous_format), values)
 
 
-def _counter(stack: Stack, step: int) -> Tensor:
-    return stack.windows.rows.new_full((), step)
+def _counter(inputs: StepInputs, step: int) -> Tensor:
+    return inputs.windows.rows.new_full((), step)

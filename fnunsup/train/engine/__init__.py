@@ -1,1 +1,10 @@
-"""How `fit` and `sweep` train."""
+"""How `fit` and `sweep` train.
+
+A `RunBatch` is runs that train together. Its `BatchedAlgorithm` is their algorithm under `vmap`, and its `StepInputs`
+are the tensors that tell them apart. A run has an index in the sweep, and a row in its batch.
+
+- Before training: `options`, `configs` and `sources` check the call, `memory` that it fits, and `setup` starts the
+  runs and tries a step, with `purity`, `python_state` and `generators`.
+- In training: `loop` repeats `step` on the rows from `batches`, runs `evaluation`, and keeps a `history`.
+- When it ends badly: `failures` for one run, `interruption` for the call.
+"""

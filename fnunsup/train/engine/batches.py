@@ -9,12 +9,38 @@ from torch.func import vmap
 from fnunsup import random
 from fnunsup.random import Key
 
+LONGEST_BLOCK = 1000  # steps
+_INDICES, _CUDA_INDICES = 1 << 19, 1 << 23  # of batch rows, worked out at once
+_PIECES = 4  # of that size in a block of steps
 _ROUNDS = 4
 _ODD = 0x2545F4914F6CDD1D  # the multiplier of Vigna's xorshift64*
 
 
+class Lookahead:
+    """The batches of several runs, worked out many steps ahead. Each run has a key and a number of `rows`.
+
+    A batch has `size` rows, of which this rank takes a `part`. No step from `last` on will be asked for.
+    """
+
+    def __init__(self, keys: Key, rows: Tensor, size: int, part: range, last: int) -> None:
+        self._keys, self._rows, self._size, self._part, self._last = keys, rows, size, part, last
+        self._first, self._known = 0, rows.new_empty(0, len(rows), len(part))
+
+    def take(self, first: int, steps: int) -> Tensor:
+        """The indices of the batches from step `first` on, as [steps, runs, rows]. It may give fewer steps."""
+        # Piece by piece, since working them out takes ten times their room.
+        most = max(1, (_CUDA_INDICES if self._rows.is_cuda else _INDICES) // (len(self._rows) * len(self._part)))
+        steps = min(steps, _PIECES * most)
+        pieces = [self._known[first - self._first :]]
+        while (known := first + sum(map(len, pieces))) < first + steps:
+            upcoming = range(known, min(known + most, known + LONGEST_BLOCK, self._last))
+            pieces.append(batches_ahead(self._keys, self._rows, upcoming, self._size, self._part))
+        self._first, self._known = first, torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return self._known[:steps]
+
+
 def batch_indices(key: Key, step: Tensor, rows: Tensor, batch_size: int, part: range | None = None) -> Tensor:
-    """The rows of one batch, or of a `part` of it: a stretch of a keyed permutation that is new each epoch.
+    """The rows of one batch, or of a `part` of it: a slice of a keyed permutation that is new each epoch.
 
     An epoch has `rows // batch_size` steps, and the rows left over differ from one epoch to the next.
     A batch of all the rows keeps their order, on which params for each row depend.

@@ -4,7 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from fnunsup.tree import Tree
 
 # Errors that the values of one run can cause, such as an index made of a NaN.
 ERRORS = (ValueError, RuntimeError, IndexError, ArithmeticError, AssertionError)
+
+# Something that is done for some rows of a batch of runs, and may raise.
+Attempt: TypeAlias = Callable[[Sequence[int]], object]
 
 
 class Failure(NamedTuple):
@@ -34,7 +37,7 @@ def losses(info: Info) -> Info:
     return whole or {name: x for name, x in info.items() if name.endswith("/loss")}  # those of the parts
 
 
-def reading(history: Info, values: Tensor, axis: int) -> Tensor:
+def window_mean(history: Info, values: Tensor, axis: int) -> Tensor:
     """The mean of a metric's `values`. NaN is skipped only beside a loss, or the metric may be the objective."""
     return values.double().nanmean(axis) if losses(history) else values.double().mean(axis)
 
@@ -59,7 +62,22 @@ def _in_torch(variables: dict[str, object]) -> bool:
     return str(variables.get("__name__")).partition(".")[0] == "torch"
 
 
-def culprits(attempt: Callable[[Sequence[int]], object], runs: Sequence[int]) -> dict[int, Exception]:
+def at_fault(error: Exception, attempt: Attempt, control: Attempt | None, rows: Sequence[int]) -> dict[int, Exception]:
+    """The rows whose own values make `attempt` raise, as it did for the whole batch. If there are none, raise `error`.
+
+    `control` is the same attempt from a grid point and a state that are known to work. Without one, only a
+    numerical error counts as a run's own.
+    """
+    if not (control or is_numerical(error)) or not (errors := culprits(attempt, rows)):
+        raise error
+    # A bad label, or a fault of the machine, raises with sound values too.
+    doubtful = [row for row, own in errors.items() if not is_numerical(own)]
+    if control and doubtful and culprits(control, doubtful):
+        raise error
+    return errors
+
+
+def culprits(attempt: Attempt, runs: Sequence[int]) -> dict[int, Exception]:
     """Those of `runs` for which `attempt` raises when they are alone, found by halving."""
     try:
         attempt(runs)

@@ -29,6 +29,22 @@ _GENERATORS = {
 }
 
 
+class GlobalRandomness(ValueError):
+    def __str__(self) -> str:
+        return (
+            "the algorithm uses global random numbers; draw from its key with fu.random instead, "
+            "and construct any nn.Module outside `make`"
+        )
+
+
+def keyed(fn: Callable[[], T]) -> T:
+    """The result of `fn`, which must leave the global random numbers alone."""
+    result, library = watched(fn)
+    if library:
+        raise GlobalRandomness
+    return result
+
+
 def watched(fn: Callable[[], T], *, seeding_too: bool = False) -> tuple[T, str | None]:
     """The result of `fn`, and the library whose global generator it uses, if any.
 

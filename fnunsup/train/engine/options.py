@@ -99,5 +99,5 @@ class Options:
 
     @property
     def interval(self) -> int:
-        """Steps between readings. The default does not depend on `steps`, so a longer run extends a shorter one."""
+        """Steps between evaluations. The default does not depend on `steps`, so a longer run extends a shorter one."""
         return int(self.every or (1 if self.batch_size is None else 100))

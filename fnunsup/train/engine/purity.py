@@ -16,9 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fnunsup import _checks, tree
+from fnunsup.train.backends import hints, turns
 from fnunsup.train.backends.meter import storages
 from fnunsup.train.engine import python_state
-from fnunsup.train.engine.family import Family, Trial
+from fnunsup.train.engine.run_batch import Trial
+from fnunsup.train.engine.step import BatchedAlgorithm
 from fnunsup.train.protocol import Algorithm
 from fnunsup.tree import Tree
 
@@ -31,10 +33,10 @@ _VALUES = 1024  # of a tensor that the step closes over, by which it is told fro
 class Probe:
     """One run's first step, which can be taken again to see if its Python still does the same."""
 
-    def __init__(self, family: Family, trial: Trial, *, size: int, shuffle: bool) -> None:
-        self._family, self._trial, self._size, self._shuffle = family, trial, size, shuffle
+    def __init__(self, batched: BatchedAlgorithm, trial: Trial, data: Tree) -> None:
+        self._batched, self._trial, self._data = batched, trial, data
         self._algorithm = self._make()
-        self._code = family.code(trial.seat)
+        self._code = batched.code(trial.inputs)
         self._seen = python_state.snapshot(self._code)
         self._first = self._operations(self._algorithm)
 
@@ -80,17 +82,51 @@ class Probe:
         return operations, python_state.changed(before, after, "value", "size", "generator"), numbers
 
     def _make(self) -> Algorithm:
-        return self._family.algorithm(tree.take(self._trial.seat.grid, 0))
+        return self._batched.algorithm(tree.take(self._trial.inputs.grid, 0))
 
     def _operations(self, algorithm: Algorithm) -> list[str]:
-        with _Recorder(self._trial) as recorder:
-            Family(lambda **grid: algorithm, batched=False).step(*self._trial, size=self._size, shuffle=self._shuffle)
+        with _Recorder((self._trial.inputs, self._data)) as recorder:
+            self._trial.step(BatchedAlgorithm(lambda **grid: algorithm, vmapped=False), self._data)
         return recorder.log
 
     def _whole(self, algorithm: Algorithm) -> list[str]:
-        with _Recorder(self._trial) as recorder:
-            algorithm.init(self._trial.seat.keys.init[0], self._trial.data, None)
+        with _Recorder((self._trial.inputs, self._data)) as recorder:
+            algorithm.init(self._trial.inputs.keys.init[0], self._data, None)
         return recorder.log + self._operations(algorithm)
+
+
+class DriftGuard:
+    """Notices when Python state comes to change what a step does: a counter, or a variable that a callback sets.
+
+    A traced step can then go on as Python. A call that has `resumed`, or whose batch of runs is not the `last`, would
+    give a wrong result, and is ended. Without a `probe` nothing is watched.
+    """
+
+    def __init__(self, probe: Probe | None, *, resumed: bool, last: bool) -> None:
+        self._probe, self._resumed, self._last = probe, resumed, last
+
+    def trace_is_stale(self) -> bool:
+        """After a callback."""
+        if names := self._drift():
+            hints.say_once(f"`callback` sets {names[:4]}, which a trace would freeze; the step runs uncompiled")
+            self._check(names, ended=False)
+        return bool(names)
+
+    def before_save(self) -> None:
+        self._check(self._drift() if self._resumed else [], ended=False)
+
+    def at_end(self) -> None:
+        self._check(self._drift() if not self._last else [], ended=True)
+
+    def _check(self, names: list[str], *, ended: bool) -> None:
+        if names and self._resumed:
+            raise refusal(names, "the `checkpoint` from which this call resumed did not hold it")
+        if names and ended:
+            raise refusal(names, SHARED)
+
+    def _drift(self) -> list[str]:
+        with turns.exclusive():
+            return self._probe.drift() if self._probe else []
 
 
 def refusal(names: Sequence[str], because: str) -> ValueError:
@@ -120,7 +156,7 @@ class _Recorder(TorchDispatchMode):
             return x if isinstance(x, int | float | complex | str | np.generic) else type(x)
         if all(storage in self._own for storage in storages(x)):
             return None
-        return x.detach().reshape(-1)[:: max(1, x.numel() // _VALUES)].tolist()
+        return python_state.sample(x, _VALUES)
 
 
 class _NoCollectives(TorchFunctionMode):

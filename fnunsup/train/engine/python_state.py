@@ -80,7 +80,7 @@ def _noted(value: Any, settings_only: bool, users: bool) -> Noted | None:
     if isinstance(value, torch.nn.Module) and settings_only:
         return Noted("code", repr(value))
     if isinstance(value, torch.Tensor):
-        return Noted("tensor", _sample(value) if settings_only and users else id(value))
+        return Noted("tensor", sample(value) if settings_only and users else id(value))
     if hasattr(type(value), "iloc"):
         return Noted("value", str(value.iloc[:: 1 + value.size // _SAMPLE].to_numpy().tolist()))
     if isinstance(value, np.ndarray):
@@ -100,10 +100,11 @@ def _noted(value: Any, settings_only: bool, users: bool) -> Noted | None:
     return None
 
 
-def _sample(x: torch.Tensor) -> str:
+def sample(x: torch.Tensor, values: int = _SAMPLE) -> str:
+    """Evenly spaced values of a tensor, by which it is told from another."""
     if x.layout != torch.strided or x.is_meta or not x.numel() or _checks.plain(x) is not x:
         return str(x.shape)
-    return str(x.detach().take(torch.arange(0, x.numel(), 1 + x.numel() // _SAMPLE, device=x.device)).tolist())
+    return str(x.detach().take(torch.arange(0, x.numel(), 1 + x.numel() // values, device=x.device)).tolist())
 
 
 def _parts(name: str, value: Any) -> Iterable[tuple[str, Any]]:

@@ -1,6 +1,10 @@
-"""The one training step, which `fit`, `sweep` and `unroll` share."""
+"""The one training step, which `fit`, `sweep` and `unroll` share: for one run, and under `vmap` for many."""
 
-from typing import NamedTuple
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +13,11 @@ from fnunsup import _checks, _collectives, _columns, _dropped, random, tree
 from fnunsup.data import as_tensors
 from fnunsup.data._features import CONDITION, FEATURES, columns_of, fitted_columns, in_fitted_order
 from fnunsup.random import Key
+from fnunsup.train.backends import cuda
+from fnunsup.train.engine import generators
 from fnunsup.train.engine.batches import batch_indices
+from fnunsup.train.engine.evaluation import evaluate
+from fnunsup.train.engine.sources import Window, grouped
 from fnunsup.train.protocol import Algorithm, Info, State, averaged, on_device
 from fnunsup.tree import Tree
 
@@ -25,13 +33,6 @@ class Keys(NamedTuple):
 
 def run_keys(key: Key) -> Keys:
     return Keys(*random.split(key, 4))
-
-
-class Window(NamedTuple):
-    """Where a run's rows are in data that several runs share: their number, and the first in each leaf."""
-
-    rows: Tensor
-    starts: dict[str, Tensor]  # by path; a leaf that is not listed belongs to the run as a whole
 
 
 def take_step(
@@ -64,17 +65,88 @@ def take_step(
     return State(*new_state), _collectives.pmean(info)
 
 
-def watched(algorithm: Algorithm) -> Algorithm:
-    """`algorithm` with a step that refuses to drop a new value."""
+class StepInputs(NamedTuple):
+    """What tells runs apart. Every tensor has a row for each run. Before `init`, there are only keys and a grid."""
 
-    def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
-        with _dropped.watching(state.params) as watch:
-            (params, carry), info = algorithm.step(key, state, batch)
-            if watch:
-                watch.check(params)
-        return State(params, carry), info
+    keys: Keys
+    grid: dict[str, Tensor]
+    states: Any = ()  # a State
+    windows: Any = ()  # a Window
 
-    return algorithm._replace(step=step)
+    def for_evaluation(self) -> "StepInputs":
+        return StepInputs(self.keys, self.grid, State(self.states.params, ()))
+
+
+@dataclass(frozen=True)
+class BatchedAlgorithm:
+    """`make(**grid)` gives one run's algorithm, and these are its functions for many runs at once.
+
+    Data is shared by the runs. All other arguments and results have a row for each.
+    """
+
+    make: Callable[..., Algorithm]
+    vmapped: bool = True  # `fit` runs without vmap, so that print and a debugger see plain tensors
+
+    def init(self, inputs: StepInputs, data: Tree, params: Tree) -> State:
+        def one(run: StepInputs, *params: Tree) -> State:
+            return _only_tensors(State(*self.algorithm(run.grid).init(run.keys.init, data, *params or [None])))
+
+        states = self._over_runs(one, inputs, *([] if params is None else [params]))
+        # A leaf that stayed on the host, such as a counter, would stand still in a CUDA graph.
+        return tree.map(lambda x: x.to(inputs.keys.init.device), states)
+
+    def step(
+        self, inputs: StepInputs, step: Tensor, data: Tree, *index: Tensor, size: int, shuffle: bool
+    ) -> tuple[State, Info, Tensor]:
+        """The new states, the metrics, and for each run a sum that is finite if all of those are."""
+
+        def one(run: StepInputs, *index: Tensor) -> tuple[State, Info]:
+            arguments = self.algorithm(run.grid), run.keys, run.states, step, data, run.windows, *index
+            return _only_tensors(take_step(*arguments, size=size, shuffle=shuffle))
+
+        stepped, info = self._over_runs(one, inputs, *index)
+        (old, replaced), new = tree.edit(inputs.states), tree.paths(stepped)
+        _check_stable(old, new)
+        floats = [x for x in (*new.values(), *info.values()) if x.is_floating_point()]
+        if not _checks.readable():  # compiled, a leaf and its moments can be added up in one loop
+            floats = [sum(alike[1:], alike[0]) for alike in grouped(floats, lambda x: (x.shape, x.dtype))]
+        sums = [x.sum(tuple(range(1, x.ndim))) if x.ndim > 1 else x for x in floats]
+        # In the old structure: a compiled step is fed its leaves by position, and a step may reorder a dict.
+        return replaced(new), info, sum(sums, start=torch.zeros_like(inputs.windows.rows))
+
+    def evaluate(self, inputs: StepInputs, held_out: Tree, *, size: int) -> Info:
+        def one(run: StepInputs) -> Info:
+            measure = self.algorithm(run.grid).evaluate
+            if measure is None:
+                raise ValueError("`held_out` was given, but the algorithm has no `evaluate`; pass one to `descend`")
+            runs = len(inputs.keys.init)
+            return evaluate(measure, run.states.params, run.keys.evaluation, held_out, size=size, runs=runs)
+
+        return {f"val/{name}": value for name, value in self._over_runs(one, inputs.for_evaluation()).items()}
+
+    def algorithm(self, grid: dict[str, Tensor]) -> Algorithm:
+        """That of one run."""
+        algorithm = self.make(**grid) if grid else self._only_algorithm
+        if not isinstance(algorithm, Algorithm):
+            raise TypeError(f"expected an Algorithm, such as fu.descend(...), not {type(algorithm).__name__}")
+        return algorithm
+
+    def wrapped(self, wrap: Callable[[Algorithm], Algorithm]) -> "BatchedAlgorithm":
+        return BatchedAlgorithm(lambda **grid: wrap(self.algorithm(grid)), self.vmapped)
+
+    def code(self, inputs: StepInputs) -> Any:
+        """The Python that runs in each step: with a grid that is `make`, and else only the algorithm that it gave."""
+        return self.make if inputs.grid else self.algorithm({})
+
+    @functools.cached_property
+    def _only_algorithm(self) -> Algorithm:
+        return generators.keyed(self.make)
+
+    def _over_runs(self, fn: Callable[..., Any], inputs: StepInputs, *args: Tree) -> Any:
+        with cuda.exact_kernels() if inputs.keys.init.is_cuda else contextlib.nullcontext():
+            if self.vmapped:
+                return torch.func.vmap(fn)(inputs, *args)
+            return tree.map(lambda x: x[None], fn(*tree.take((inputs, *args), 0)))
 
 
 def unroll(
@@ -82,7 +154,7 @@ def unroll(
 ) -> tuple[State, Info]:
     """The final state and history of `fit`, as a function that works under `grad` and `vmap`.
 
-    It does not evaluate, stop early or watch for divergence.
+    It does not evaluate, stop early or watch for divergence. The arguments are those of `fit`.
     """
     steps = _checks.count("steps", steps)
     columns = columns_of(data) | fitted_columns(params)
@@ -101,6 +173,19 @@ def unroll(
     return State(params, state.carry), tree.stack(infos)
 
 
+def watched(algorithm: Algorithm) -> Algorithm:
+    """`algorithm` with a step that refuses to drop a new value."""
+
+    def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
+        with _dropped.watching(state.params) as watch:
+            (params, carry), info = algorithm.step(key, state, batch)
+            if watch:
+                watch.check(params)
+        return State(params, carry), info
+
+    return algorithm._replace(step=step)
+
+
 def check_batch_size(batch_size: int | None, rows: int) -> None:
     if batch_size is not None and _checks.count("batch_size", batch_size) > rows:
         raise ValueError(f"`batch_size` is {batch_size}, but the data has {rows} rows; lower it, or leave it out")
@@ -108,3 +193,20 @@ def check_batch_size(batch_size: int | None, rows: int) -> None:
 
 def on_device_of(key: Key, data: Tree) -> Key:
     return random.checked(key).to(next((x.device for x in tree.leaves(data)), None))
+
+
+def _check_stable(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:
+    for path in old | new:
+        before, after = ((own[path].shape[1:], own[path].dtype) if path in own else None for own in (old, new))
+        if before != after:
+            raise ValueError(
+                f"a step changed {path!r} in the state from {before} to {after}; "
+                "`init` (or `params`) must give each leaf the shape and dtype that `step` returns"
+            )
+
+
+def _only_tensors(state: Tree) -> Tree:
+    if not all(isinstance(x, Tensor) for x in tree.leaves(state)):
+        wrong = {path: x for path, x in tree.paths(state).items() if not isinstance(x, Tensor)}
+        raise TypeError(f"a State must hold only tensors, but has {wrong}; use () for an empty carry")
+    return state

@@ -6,7 +6,7 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,10 @@ from fnunsup import tree
 from fnunsup.data._features import CONDITION, FEATURES
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train.engine import python_state
-from fnunsup.train.engine.inputs import Inputs, Sources
+from fnunsup.train.engine.configs import Config
 from fnunsup.train.engine.options import Options
-from fnunsup.train.engine.planning import Chunk, Plan
-from fnunsup.train.protocol import Algorithm
+from fnunsup.train.engine.run_batch import RunBatch
+from fnunsup.train.engine.sources import RunData, Sources
 from fnunsup.train.results.labels import label
 from fnunsup.version import __version__
 
@@ -28,55 +28,56 @@ _LISTED = 32  # constants
 
 
 def records(
-    chunk: Chunk, plan: Plan, inputs: list[Inputs], options: Options, ranks: int, per_run: list[str]
+    batch: RunBatch, given: Mapping[int, RunData], options: Options, ranks: int, per_run: list[str]
 ) -> list[dict[str, Any]]:
-    """One for each run of the plan. `per_run` names the inputs that were functions."""
-    if not chunk.family.batched and inputs[0].params is not None:
+    """One for each run of the batch. `per_run` names the arguments that were functions of the config."""
+    start = given[batch.trial.run].params
+    if not batch.algorithm.vmapped and start is not None:
         per_run = ["params"]  # in a loop of fits, each seed may have its own start
-    start = None if "params" in per_run else inputs[0].params
     shared = {
-        "shapes": {path: list(x.shape[1:]) for path, x in tree.paths(plan.states.params).items()},
-        "constants": plan.constants,
+        "shapes": {path: list(x.shape[1:]) for path, x in tree.paths(batch.inputs.states.params).items()},
+        "constants": batch.constants,
         "per_run": per_run,
-        "start": None if start is None else _digest(map(fingerprint, tree.leaves(start))),
+        "start": None if start is None or "params" in per_run else digest(map(fingerprint, tree.leaves(start))),
         "steps": int(options.steps),
         **options.settings(),
         **_source(),
         "versions": versions(),
-        "hardware": _hardware(plan.seats.keys.init.device) | {"ranks": ranks},
+        "hardware": _hardware(batch.device) | {"ranks": ranks},
     }
     by_setting: dict[Hashable, str] = {}
 
-    def description(position: int) -> str:
-        config = chunk.configs[plan.members[position]]
-        if (setting := tuple(id(config[name]) for name in plan.seats.grid)) not in by_setting:
-            by_setting[setting] = chunk.family.algorithm(tree.take(plan.seats.grid, position)).description
+    def description(row: int, config: Config) -> str:
+        if (setting := tuple(id(config[name]) for name in batch.inputs.grid)) not in by_setting:
+            by_setting[setting] = batch.algorithm.algorithm(tree.take(batch.inputs.grid, row)).description
         return by_setting[setting]
 
     return [
         {
-            "seed": chunk.configs[member]["seed"],
-            "config": {name: label(value) for name, value in chunk.configs[member].items()},
-            "algorithm": description(position),
-            "data_shapes": _shapes({"data": inputs[member].data, "held_out": inputs[member].held_out}),
-            "fingerprints": inputs[member].fingerprints,
-            "columns": list(inputs[member].columns.get(FEATURES, ())) or None,
-            "condition_columns": list(inputs[member].columns.get(CONDITION, ())) or None,
+            "seed": config["seed"],
+            "config": {name: label(value) for name, value in config.items()},
+            "algorithm": description(row, config),
+            "data_shapes": _shapes({"data": given[index].data, "held_out": given[index].held_out}),
+            "fingerprints": given[index].fingerprints,
+            "columns": list(given[index].columns.get(FEATURES, ())) or None,
+            "condition_columns": list(given[index].columns.get(CONDITION, ())) or None,
             **shared,
         }
-        for position, member in enumerate(plan.members)
+        for row, (index, config) in enumerate(batch.configs.items())
     ]
 
 
-def constants(algorithm: Algorithm, grid: Iterable[str], moved: Collection[str], sources: Sources) -> dict[str, str]:
+def constants(batch: RunBatch, sources: Sources) -> dict[str, str]:
     """The plain values and the code of an algorithm and of per-run inputs, by which a table tells it from another.
 
     Those that the user's functions refer to are listed, and the rest share one hash. They compare only within
     one scope, whose name is "", since a `grid` or another release of the library or of Python gives other closures.
     """
+    grid = batch.trial.inputs.grid
+    algorithm = batch.algorithm.algorithm(tree.take(grid, 0))
     # A tensor in an algorithm may be a grid value, of whichever run came first.
     own = python_state.snapshot(algorithm._replace(description=""), settings_only=True).items()
-    found = [(name, x) for (name, _), x in own if x.kind in ("value", "code") and name not in moved]
+    found = [(name, x) for (name, _), x in own if x.kind in ("value", "code") and name not in batch.changed]
     by_name: dict[str, set[str]] = {}
     for name, (_, value, users) in [*found, *sources.settings()]:
         if users and (name in by_name or len(by_name) < _LISTED):
@@ -84,19 +85,18 @@ def constants(algorithm: Algorithm, grid: Iterable[str], moved: Collection[str],
         elif " at 0x" not in str(value):  # the keys of a dict may be addresses too
             by_name.setdefault("other settings", set()).add(f"{name.partition('[')[0]}={value}")
     texts = {name: ", ".join(sorted(values)) for name, values in by_name.items()}
-    scope = _digest([_library(), sys.version_info[:2], str(torch.__version__), sorted(grid)])
-    return {name: text if len(text) <= 24 else f"#{_digest([text])}" for name, text in texts.items()} | {"": scope}
+    scope = digest(map(str, [_library(), sys.version_info[:2], torch.__version__, sorted(grid)]))
+    return {name: text if len(text) <= 24 else digest([text]) for name, text in texts.items()} | {"": scope}
 
 
 @functools.cache
 def _library() -> str:
-    return _digest(
-        hashlib.sha256(path.read_bytes()).digest() for path in sorted(Path(__file__).parents[1].rglob("*.py"))
-    )
+    return digest(path.read_text("utf-8") for path in sorted(Path(__file__).parents[2].rglob("*.py")))
 
 
-def _digest(parts: Iterable[Any]) -> str:
-    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:12]
+def digest(parts: Iterable[str]) -> str:
+    """Checkpoints store these, so it must stay as it is."""
+    return "#" + hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
 
 def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.engine.failures import Failure, reading
+from fnunsup.train.engine.failures import Failure, window_mean
 from fnunsup.train.protocol import Info, State
 from fnunsup.train.stopping import check_metric, sign
 from fnunsup.tree import Tree
@@ -49,44 +49,44 @@ class Run:
     @property
     def eval_steps(self) -> Tensor:
         """The number of steps taken at each entry of `evals`."""
-        return self._reading_steps()[: min(map(len, self.evals.values()), default=0)]
+        return self._evaluation_steps()[: min(map(len, self.evals.values()), default=0)]
 
     def curve(self, metric: str) -> tuple[Tensor, Tensor]:
-        """The steps at which `metric` was read, and the readings.
+        """The steps at which `metric` was evaluated, and its values there.
 
-        A training metric is read as its mean over the last `every` steps.
+        For a training metric that is its mean over the last `every` steps.
         """
         if self.status == "diverged" and not self.metrics:  # its first step raised
             return torch.zeros(0, dtype=torch.int64), torch.zeros(0, dtype=torch.float64)
         check_metric("metric", metric, self.metrics)
         if metric in self.evals:
             return self.eval_steps, self.evals[metric]
-        values, every, steps = self.history[metric], self.record["every"], self._reading_steps()
+        values, every, steps = self.history[metric], self.record["every"], self._evaluation_steps()
         whole = len(values) // every
         windows = values[: whole * every].view(whole, every), values[None, -every:]
-        means = torch.cat([reading(self.history, window, 1) for window in windows])
+        means = torch.cat([window_mean(self.history, window, 1) for window in windows])
         return steps, means[: len(steps)]
 
     def final(self, metric: str) -> float:
-        """The last reading of `metric`, or NaN if the run diverged or has none yet."""
-        readings = self.curve(metric)[1]
-        return math.nan if self.status == "diverged" or not len(readings) else float(readings[-1])
+        """The last value of `metric`, or NaN if the run diverged or has none yet."""
+        values = self.curve(metric)[1]
+        return math.nan if self.status == "diverged" or not len(values) else float(values[-1])
 
     def kept(self, metric: str) -> float:
-        """The reading of `metric` that describes `best_params`, or without `keep_best` the `final` one."""
+        """The value of `metric` that describes `best_params`, or without `keep_best` the `final` one."""
         if not self.record.get("keep_best"):
             return self.final(metric)
         watched, mode = self.record["keep_best"]
-        readings, costs = self.curve(metric)[1], sign(mode) * self.curve(watched)[1]
+        values, costs = self.curve(metric)[1], sign(mode) * self.curve(watched)[1]
         if self.best_params is None or not len(costs):
             return math.nan
         best = int(torch.where(costs.isfinite(), costs, math.inf).argmin())
         if self.record["every"] == 1:  # one step's training metric describes the params from before that step
             best += (metric in self.history) - (watched in self.history)
-            best = min(best, len(readings) - 1)
-        return float(readings[best]) if 0 <= best < len(readings) else math.nan
+            best = min(best, len(values) - 1)
+        return float(values[best]) if 0 <= best < len(values) else math.nan
 
-    def _reading_steps(self) -> Tensor:
+    def _evaluation_steps(self) -> Tensor:
         taken, every = self.record["steps_taken"], self.record["every"]
         return torch.arange(every, taken + every, every).clamp(max=taken)
 

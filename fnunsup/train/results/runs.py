@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 from torch import Tensor
 
 from fnunsup import stats
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.results.contrasts import contrasts
+from fnunsup.train.results.comparisons import Contrast, Side, contrasts
 from fnunsup.train.results.labels import Labels, matches
-from fnunsup.train.results.likeness import check_alike
+from fnunsup.train.results.pooling import check_alike
 from fnunsup.train.results.run import Run
 from fnunsup.train.stopping import check_metric, sign
 
@@ -103,7 +103,7 @@ class Runs(Sequence[Run]):
     def best(self, metric: Metric, mode: str) -> Run:
         """The run with the lowest ("min") or highest ("max") `metric`, among those that did not fail.
 
-        That is the final reading, or with `keep_best` the one that describes a run's `best_params`.
+        That is the final value, or with `keep_best` the one that describes a run's `best_params`.
         """
         factor = sign(mode)
         if isinstance(metric, str):
@@ -118,6 +118,11 @@ class Runs(Sequence[Run]):
         """A row for each setting: the "mean", "median" or "iqm" of `metric` over seeds, and its interval.
 
         `runs` counts every run. The `failures` among them, which diverged or have no finite score, are left out.
+
+        Args:
+            metric: The name of a metric, or a function that scores a run.
+            statistic: "mean", "median" or "iqm", the interquartile mean.
+            level: The confidence level of the interval.
         """
         rows = []
         for setting, runs in self.by_setting():
@@ -135,11 +140,13 @@ class Runs(Sequence[Run]):
         All the intervals of the difference hold together at `level`, and the p-values are corrected alike.
 
         Args:
+            metric: The name of a metric, or a function that scores a run.
             mode: Whether "min" or "max" is better.
             baseline: Config values, such as {"beta": 1}: each other setting meets the one that has those
                 values and is otherwise like it. Or the runs of another sweep. By default all pairs meet.
+            level: The confidence level.
         """
-        family = contrasts(self, metric, baseline)
+        family = paired_scores(self, metric, baseline)
         results = [stats.paired(c.scores, c.baseline, mode, level=level, comparisons=len(family)) for c in family]
         return self.labels.table(
             (c.setting, {"versus": c.versus, **result._asdict()}) for c, result in zip(family, results, strict=True)
@@ -172,3 +179,27 @@ class Runs(Sequence[Run]):
         subset = Runs(runs)
         subset._labels = self.labels
         return subset
+
+
+def paired_scores(runs: Runs, metric: Metric, baseline: Config | Runs | None) -> list[Contrast]:
+    """The comparisons that `Runs.compare` describes."""
+    if baseline is None:
+        return contrasts(_sides(runs, metric), None, (), runs.labels)
+    if isinstance(baseline, Mapping) and "seed" not in baseline:
+        controls, free = runs.select(**baseline), list(baseline)
+    elif isinstance(baseline, Runs):
+        controls, free = baseline, []
+    else:
+        raise TypeError(f"`baseline` must be a setting, such as {{'beta': 1}}, or other Runs, not {baseline!r}")
+    taken = set(controls)
+    others = _sides(Runs(run for run in runs if run not in taken), metric)
+    return contrasts(others, _sides(controls, metric), free, controls.labels)
+
+
+def _sides(runs: Runs, metric: Metric) -> list[Side]:
+    sides = []
+    for setting, group in runs.by_setting():
+        if not all("seed" in run.config for run in group):
+            raise ValueError(f"runs are paired by seed, but one of those of {setting} has no 'seed' in its config")
+        sides.append(Side(setting, dict(zip((run.config["seed"] for run in group), group.scores(metric), strict=True))))
+    return sides

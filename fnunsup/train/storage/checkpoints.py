@@ -1,4 +1,4 @@
-"""A folder in which a call saves its cohorts as they train, and from which the same call resumes."""
+"""A folder in which a call saves its runs as they train, and from which the same call resumes."""
 
 import contextlib
 import dataclasses
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from fnunsup import tree
-from fnunsup.train.engine.cohort import Cohort
+from fnunsup.train.engine.configs import Config
 from fnunsup.train.engine.failures import Failure
-from fnunsup.train.engine.ledger import Series, Standing, as_runs
+from fnunsup.train.engine.history import History, Series, Status, as_runs
 from fnunsup.train.results.run import Run
 from fnunsup.train.results.runs import Runs
 from fnunsup.train.storage import files, identity, lock
@@ -19,6 +19,8 @@ from fnunsup.train.storage import files, identity, lock
 _CALL = "call.safetensors"
 # The history is sealed into files of this many rows, so that a save does not slow down as it grows.
 _SEGMENT = 1000
+# The fields of a `Status` as files name them. They call a batch of runs a cohort.
+_STATUS_FIELDS = "states", "status", "steps", "readings", "best_params", "best_cost", "plateau_cost", "stale"
 
 
 @contextlib.contextmanager
@@ -42,8 +44,8 @@ def opened(folder: Path, call: dict[str, Any]) -> Iterator[None]:
         yield
 
 
-def pieces(folder: Path, number: int) -> dict[range, Path]:
-    """The files of plan `number`, by the runs in them. A job with more ranks leaves pieces within pieces."""
+def saved_rows(folder: Path, number: int) -> dict[range, Path]:
+    """The files of batch `number`, by the rows in them. A job with more ranks leaves ranges within ranges."""
     paths = folder.glob(f"cohort-{number}-*.safetensors")
     return {range(*map(int, path.stem.split("-")[2:])): path for path in paths}
 
@@ -53,56 +55,67 @@ def check_visible(folder: Path) -> None:
         raise ValueError(f"`checkpoint` {folder} must be one folder that all ranks see, on a shared file system")
 
 
-class Slot:
-    """The files of one cohort: `runs` of plan `number`. `who` gives their places in the sweep, configs and records."""
+class Checkpoint:
+    """The files of some `rows` of batch `number`. `configs` has those runs by their index in the sweep."""
 
-    def __init__(self, folder: Path, number: int, runs: range, who: dict[str, Any]) -> None:
-        self._path, self._who = folder / f"cohort-{number}-{runs.start}-{runs.stop}.safetensors", who
-        self._runs, self._saved = runs, pieces(folder, number)
+    def __init__(
+        self, folder: Path, number: int, rows: range, configs: dict[int, Config], records: list[dict[str, Any]]
+    ) -> None:
+        self._path = folder / f"cohort-{number}-{rows.start}-{rows.stop}.safetensors"
+        self._rows, self._configs, self._records = rows, configs, records
+        self._saved = saved_rows(folder, number)
         self._sealed = {"history": 0, "evals": 0}
 
-    def save(self, cohort: Cohort, resume: Standing | None = None) -> None:
-        """`resume` is the standing to go on from, if that is not the present one."""
-        standings, tails = {"standing": cohort.standing()._asdict(), "resume": resume and resume._asdict()}, {}
-        for name, columns in cohort.ledger.so_far()._asdict().items():
-            # The last row is never sealed: if it is a closing reading, a longer call replaces it.
+    def save(self, history: History, resume: Status | None = None) -> None:
+        """`resume` is the status to go on from, if that is not the present one."""
+        tails = {}
+        for name, columns in history.so_far()._asdict().items():
+            # The last row is never sealed: if it is a closing evaluation, a longer call replaces it.
             while columns and (start := self._sealed[name] * _SEGMENT) + _SEGMENT < tree.rows(columns):
                 rows = tree.take(columns, slice(start, start + _SEGMENT))
                 files.write(_segment(self._path, name, self._sealed[name]), "rows", rows)
                 self._sealed[name] += 1
             tails[name] = tree.take(columns, slice(self._sealed[name] * _SEGMENT, None))
-        who = self._who | {"records": cohort.ledger.with_failures(self._who["records"])}
-        files.write(self._path, "cohort", {**standings, "sealed": self._sealed, "tails": tails, **who})
+        content = {
+            "standing": dict(zip(_STATUS_FIELDS, history.status, strict=True)),
+            "resume": resume and dict(zip(_STATUS_FIELDS, resume, strict=True)),
+            "sealed": self._sealed,
+            "tails": tails,
+            "places": list(self._configs),
+            "configs": list(self._configs.values()),
+            "records": history.with_failures(self._records),
+        }
+        files.write(self._path, "cohort", content)
 
-    def resume(self, cohort: Cohort) -> None:
-        """Bring a new cohort to where it was saved, if it was."""
-        around = [runs for runs in self._saved if runs.start <= self._runs.start and self._runs.stop <= runs.stop]
+    def restore(self, history: History) -> bool:
+        """Bring a new history to where it was saved, and say whether it was."""
+        around = [rows for rows in self._saved if rows.start <= self._rows.start and self._rows.stop <= rows.stop]
         if not around:
-            return
+            return False
         source = min(around, key=len)
         saved, series = _read(self._saved[source])
-        own = slice(self._runs.start - source.start, self._runs.stop - source.start)
-        standing, steps = tree.take(Standing(**(saved["resume"] or saved["standing"])), own), cohort.options.steps
-        if (reached := int(standing.steps.max())) > steps:
+        own = slice(self._rows.start - source.start, self._rows.stop - source.start)
+        status, steps = tree.take(_status(saved["resume"] or saved["standing"]), own), history.options.steps
+        if (reached := int(status.steps.max())) > steps:
             raise ValueError(f"`steps` is {steps}, but `checkpoint` has reached step {reached}; ask for at least that")
-        if source == self._runs:
+        if source == self._rows:
             self._sealed = saved["sealed"]
         failed = {run: record.get("failure") for run, record in enumerate(saved["records"][own])}
-        cohort.ledger.failures = {run: Failure(**failure) for run, failure in failed.items() if failure}
-        history = tree.map(lambda x: x[:reached, own], series.history)
-        cohort.restore(
-            Series(history, tree.map(lambda x: x[: int(standing.readings.max()), own], series.evals)), standing
-        )
+        history.failures = {run: Failure(**failure) for run, failure in failed.items() if failure}
+        metrics = tree.map(lambda x: x[:reached, own], series.history)
+        evals = tree.map(lambda x: x[: int(status.evaluations.max()), own], series.evals)
+        history.restore(Series(metrics, evals), status)
+        return True
 
 
 def load(folder: Path) -> Runs:
     """The runs that have been saved, in the order of their sweep."""
     placed: dict[int, Run] = {}
     for runs in sorted(map(_runs_in, folder.glob("cohort-*.safetensors")), key=len, reverse=True):
-        placed.update(runs)  # a smaller piece is newer
+        placed.update(runs)  # a file with fewer runs was written later
     if not placed:
         raise FileNotFoundError(f"{folder} holds no saved runs")
-    # A longer call that was cut short has not reached every cohort.
+    # A longer call that was cut short has not reached every batch.
     steps = max(run.record["steps_taken"] for run in placed.values())
     return Runs(
         dataclasses.replace(run, status="unfinished")
@@ -115,8 +128,12 @@ def load(folder: Path) -> Runs:
 def _runs_in(path: Path) -> dict[int, Run]:
     saved, series = _read(path)
     with files.blaming(path):
-        runs = as_runs(series, Standing(**saved["standing"]), saved["configs"], saved["records"])
+        runs = as_runs(series, _status(saved["standing"]), saved["configs"], saved["records"])
         return dict(zip(saved["places"], runs, strict=True))
+
+
+def _status(saved: dict[str, Any]) -> Status:
+    return Status(*(saved[name] for name in _STATUS_FIELDS))
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Series]:

@@ -1,48 +1,49 @@
 """What makes two calls the same: all that decides their results, apart from the number of steps."""
 
 import functools
-import hashlib
 import itertools
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fnunsup import tree
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train.backends import tracing
 from fnunsup.train.engine.configs import Config, is_plain
-from fnunsup.train.engine.inputs import Inputs
 from fnunsup.train.engine.options import Options
-from fnunsup.train.engine.planning import Chunk, Plan
+from fnunsup.train.engine.run_batch import RunBatch
+from fnunsup.train.engine.sources import RunData, Sources
 from fnunsup.train.results.labels import label
-from fnunsup.train.results.record import versions
+from fnunsup.train.results.record import digest, versions
 from fnunsup.tree import Tree
 
 
-def of_cohort(chunk: Chunk, plan: Plan, inputs: Sequence[Inputs], options: Options) -> dict[str, Any]:
+def of_batch(batch: RunBatch, given: Mapping[int, RunData], options: Options) -> dict[str, Any]:
     """The step and the evaluation count by their traced graphs and the tensors in them, never by a name."""
-    family, own, trial = chunk.family, inputs[plan.members[plan.tried]], plan.trial(inputs)
-    seat, state = trial.seat, trial.state
+    algorithm, trial, states, own = batch.algorithm, batch.trial, batch.inputs.states, given[batch.trial.run]
     size = options.batch_size or tree.rows(own.data)
-    step = functools.partial(family.step, size=size, shuffle=options.batch_size is not None)
     facts = {
-        "model shapes": {path: list(x.shape[1:]) for path, x in tree.paths(state.params).items()},
-        "starting params": _digest(map(fingerprint, tree.leaves(plan.states.params))),
-        "starting carry": _digest(map(fingerprint, tree.leaves(plan.states.carry))),
-        "metrics": [name for metrics in plan.metrics for name in metrics],
-        **({} if plan.errors else _program("training step", step, *trial)),
+        "model shapes": {path: list(x.shape[1:]) for path, x in tree.paths(states.params).items()},
+        "starting params": digest(map(fingerprint, tree.leaves(states.params))),
+        "starting carry": digest(map(fingerprint, tree.leaves(states.carry))),
+        "metrics": [*trial.metrics, *trial.held_out_metrics],
     }
-    if own.held_out is not None and not plan.errors:
-        evaluate = functools.partial(family.evaluate, size=size)
-        facts |= _program("evaluation", evaluate, seat, state.params, tree.take(own.held_out, slice(size)))
-    return {"facts": facts, "algorithm": family.algorithm(tree.take(seat.grid, 0)).description}
+    if not batch.errors:
+        step = functools.partial(algorithm.step, size=size, shuffle=trial.shuffle)
+        facts |= _program("training step", step, trial.inputs, trial.first_step, own.data)
+    if own.held_out is not None and not batch.errors:
+        evaluate = functools.partial(algorithm.evaluate, size=size)
+        facts |= _program("evaluation", evaluate, trial.inputs.for_evaluation(), tree.take(own.held_out, slice(size)))
+    return {"facts": facts, "algorithm": algorithm.algorithm(tree.take(trial.inputs.grid, 0)).description}
 
 
 def of_call(
-    chunks: Sequence[Chunk], fingerprints: Sequence[dict[str, str]], cohorts: list[dict[str, Any]], options: Options
+    chunks: Sequence[RunBatch], sources: Sources, batches: list[dict[str, Any]], options: Options
 ) -> dict[str, Any]:
-    configs, grid = [config for chunk in chunks for config in chunk.configs], chunks[0].seats.grid
+    """`batches` has what `of_batch` gave for each."""
+    configs, grid = [config for chunk in chunks for config in chunk.configs.values()], chunks[0].inputs.grid
+    fingerprints = [own for _, own in sorted(sources.fingerprints.items())]
     static = [name for name in configs[0] if name != "seed" and name not in grid]
     runs = {
         "seeds": _distinct(configs, "seed"),
@@ -52,12 +53,12 @@ def of_call(
         "number of runs": len(configs),
     }
     inputs = {
-        name: _digest(digest for own in fingerprints for path, digest in own.items() if path.startswith(name))
+        name: digest(x for own in fingerprints for path, x in own.items() if path.startswith(name))
         for name in ("data", "held_out")
     }
-    chunked = len(chunks) > 1 and chunks[1].family is chunks[0].family
+    chunked = len(chunks) > 1 and chunks[1].algorithm is chunks[0].algorithm
     settings = {"chunk": len(chunks[0].configs) if chunked else None, **options.settings()}
-    return {"runs": runs, "inputs": inputs, "settings": settings, "cohorts": cohorts, "versions": versions()}
+    return {"runs": runs, "inputs": inputs, "settings": settings, "cohorts": batches, "versions": versions()}
 
 
 def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -80,16 +81,12 @@ def _program(name: str, fn: Callable[..., Tree], *args: Tree) -> dict[str, Any]:
     code = re.sub(r", index=\d+\)", ")", tracing.source(graph))  # the same on any GPU
     return {
         f"the {name} (its loss, a rate or the model)": code,
-        f"the tensors that the {name} closes over": _digest(map(fingerprint, constants)),
+        f"the tensors that the {name} closes over": digest(map(fingerprint, constants)),
     }
 
 
 def _distinct(configs: Sequence[Config], name: str) -> list[str]:
     return list(dict.fromkeys(str(label(c[name])) if is_plain(c[name]) else "<object>" for c in configs))
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return "#" + hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
 
 def _compared(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

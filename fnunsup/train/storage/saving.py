@@ -1,24 +1,58 @@
 """`save` and `load`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fnunsup.train.backends import turns
 from fnunsup.train.engine.configs import Config
 from fnunsup.train.results.labels import Labels
 from fnunsup.train.results.run import Run
 from fnunsup.train.results.runs import Runs
 from fnunsup.train.storage import checkpoints, codec, files
-from fnunsup.train.storage.garbage import uncollected
+
+_pauses: list[None] = []
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause Python's cycle collector, which would search millions of new objects again and again, in vain.
+
+    Only a pause that turns the collector off turns it on, so threads may overlap.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.append(None)
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+        del _pauses[-1:]
+
+
+def _resume_in_child() -> None:
+    """The thread that would end the pause does not survive a fork."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+turns.at_fork(after_in_child=_resume_in_child)
 
 
 @uncollected()
 def save(path: str | PathLike[str], value: Any) -> None:
     """Write params, a `Run` or `Runs` to one file, atomically.
 
-    A static value that is not plain data, such as a function, is saved as its name.
+    Args:
+        path: The file, such as "runs.safetensors". Its folder is made if it is missing.
+        value: What to write. A static value that is not plain data, such as a function, is saved as its name.
     """
     if not isinstance(path, str | PathLike):
         raise TypeError(f"`path` comes first, as in fu.save('runs.safetensors', runs), but is a {type(path).__name__}")

@@ -2,14 +2,13 @@
 
 import functools
 import threading
-from unittest import mock
 
 import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.train.backends import compilation, cpu, cuda, hints, programs
-from fnunsup.train.engine import cohort
+from fnunsup.train.backends import compilation, cpu, hints, programs
+from fnunsup.train.engine import batches, loop
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
 X = normal(0, 40, 2)
@@ -23,7 +22,7 @@ def uncompiled(monkeypatch):
 
 
 def eventful(**options):
-    """Of 15 runs, some converge, some finish, and some diverge between two readings."""
+    """Of 15 runs, some converge, some finish, and some diverge between two evaluations."""
     stop, grid = fu.plateau("val/loss", "min", tol=1e-3), {"lr": [0.7, 300.0, 0.02, 1e5, 1e12]}
     settings = {"steps": 37, "every": 12, "batch_size": 8, "held_out": X[:9], "progress": False}
     runs = fu.sweep(
@@ -45,7 +44,7 @@ def test_groups_on_threads(layout, expected, monkeypatch):
     statuses, values = eventful(compile=True)
     assert statuses == expected[0]
     assert_close(values, expected[1])
-    monkeypatch.setattr(cohort, "_SECONDS", 0)  # as on a slow machine
+    monkeypatch.setattr(loop, "_BLOCK_SECONDS", 0)  # as on a slow machine
     assert_equal(eventful(compile=True)[1], values)
 
 
@@ -57,39 +56,40 @@ def test_batches_in_pieces_are_the_same_batches(data, steps_in_a_piece, monkeypa
         return [run.history for run in runs]
 
     at_once = history()
-    monkeypatch.setattr(cohort, "_INDICES", steps_in_a_piece * 3 * 8)
+    monkeypatch.setattr(batches, "_INDICES", steps_in_a_piece * 3 * 8)
     assert_close(history(compile=True), at_once)
     assert_equal(history(), at_once)
 
 
-def test_a_replayed_step(expected, monkeypatch):
-    def capture(fn):
+def capture(fn):
+    """What a CUDA graph does, on the CPU."""
+    try:
         results = fn()
+    except RuntimeError:
+        return None
 
-        def replay():
-            for kept, new in zip(results, fn(), strict=True):
-                kept.copy_(new)
-            return results
+    def replay():
+        for kept, new in zip(results, fn(), strict=True):
+            kept.copy_(new)
+        return results
 
-        return replay
+    return replay
 
-    monkeypatch.setattr(programs, "compiled", lambda *args: programs.replayed(*args, compile=False, capture=capture))
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """`compile=True` takes the way of a default step on a GPU."""
+    monkeypatch.setattr(programs, "compiled", functools.partial(programs.captured, compile=False, capture=capture))
+    hints.say_once.cache_clear()
+
+
+def test_a_captured_step(expected, as_on_a_gpu):
     statuses, values = eventful(compile=True)
     assert statuses == expected[0]
     assert_close(values, expected[1])
 
 
-@pytest.fixture
-def said(monkeypatch):
-    """`compile=True` takes the way of an eager step on a GPU, with a CUDA that does nothing. Gives the hints."""
-    messages, replayed = [], functools.partial(programs.replayed, compile=False, capture=cuda.capture)
-    monkeypatch.setattr(cuda, "torch", mock.MagicMock())
-    monkeypatch.setattr(programs, "compiled", replayed)
-    monkeypatch.setattr(hints, "say_once", messages.append)
-    return messages
-
-
-def test_a_factorisation_that_fails_while_a_graph_is_prepared_ends_only_its_run(said):
+def test_a_factorisation_that_fails_while_a_graph_is_prepared_ends_only_its_run(as_on_a_gpu):
     def make(drop):
         return fu.map_params(lambda params, key, x: torch.linalg.cholesky(params) - drop)
 
@@ -97,11 +97,11 @@ def test_a_factorisation_that_fails_while_a_graph_is_prepared_ends_only_its_run(
     assert [(run.status, run.record["steps_taken"]) for run in runs] == [("finished", 4), ("diverged", 1)]
 
 
-def test_a_step_that_cannot_be_traced_runs_without_a_graph(said):
+def test_a_step_that_cannot_be_traced_runs_without_a_graph(as_on_a_gpu):
     algorithm = fu.map_params(lambda params, key, x: params + x[fu.random.randint(key, (), 0, 40)])
-    runs = [fu.fit(fu.random.key(0), algorithm, X, params=X[0], steps=4, compile=flag) for flag in (True, False)]
+    with pytest.warns(fu.PerformanceWarning, match="CUDA graph"):
+        runs = [fu.fit(fu.random.key(0), algorithm, X, params=X[0], steps=4, compile=flag) for flag in (True, False)]
     assert_equal(runs[0].params, runs[1].params)
-    assert len(said) == 1
 
 
 def test_all_finite_is_exact():

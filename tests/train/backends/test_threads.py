@@ -15,7 +15,7 @@ import torch
 import fnunsup as fu
 from fnunsup.testing import check_objective
 from fnunsup.train.backends import cpu, cuda, turns
-from fnunsup.train.engine import generators, signals
+from fnunsup.train.engine import generators, interruption
 from tests.helpers import ROOT, assert_equal, mean_finder, normal
 from tests.train.company import meanwhile, together
 
@@ -87,7 +87,7 @@ def test_a_fork_that_a_step_waits_for_goes_ahead_with_the_usual_settings(monkeyp
 @forks
 def test_a_child_does_not_put_off_its_termination():
     started = multiprocessing.get_context("fork").Event()
-    with signals.Deferred(), signals.Deferred():
+    with interruption.DeferredSignals(), interruption.DeferredSignals():
         code = exit_code(
             lambda: (started.set(), threading.Event().wait()), lambda c: started.wait(60) and c.terminate()
         )

@@ -14,7 +14,7 @@ import torch
 import fnunsup as fu
 from fnunsup.data import augment
 from fnunsup.models import gmm, kmeans, simclr, vae
-from fnunsup.train.distributed import ranks
+from fnunsup.train.distributed import group
 from fnunsup.train.results.run import Run
 from tests.helpers import assert_close, assert_equal, blobs, mean_finder, normal
 from tests.train.job import calling, finish, job
@@ -126,8 +126,8 @@ def message(rank):
 
 
 def exchanged():
-    with mock.patch.object(ranks, "_PART_BYTES", 4096), ranks.joined(True, 60) as team:
-        return team.exchange(message(fu.rank()))
+    with mock.patch.object(group, "_PART_BYTES", 4096), group.joined(True, 60) as ranks:
+        return ranks.exchange(message(fu.rank()))
 
 
 def forbid_pickles():

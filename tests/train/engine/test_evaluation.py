@@ -96,12 +96,12 @@ def test_how_many_rows_are_evaluated_at_once_changes_no_figure(monkeypatch):
 
 def test_a_training_metric_is_its_mean_over_the_last_steps():
     run = fit(scripted([1.0, 2, 3, 4, 5, 6, 70]), steps=7, every=3, keep_best=("m", "max"))
-    steps, readings = run.curve("m")
-    assert (steps.tolist(), readings.tolist()) == ([3, 6, 7], [2, 5, 27])
+    steps, evaluations = run.curve("m")
+    assert (steps.tolist(), evaluations.tolist()) == ([3, 6, 7], [2, 5, 27])
     assert run.best_params == 7
 
 
-def test_best_params_are_those_of_the_best_reading():
+def test_best_params_are_those_of_the_best_evaluation():
     def evaluate(params, key, x):
         return {"gap": (params - 3.4).abs().expand(len(x))}
 

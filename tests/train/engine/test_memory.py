@@ -44,15 +44,13 @@ def test_the_meter_counts_live_storage_under_vmap():
 
 
 def test_memory_grows_with_neither_runs_times_data_nor_steps(monkeypatch):
-    monkeypatch.setattr(
-        "fnunsup.train.engine.cohort._INDICES", 64 * 32
-    )  # the bound on batches that are worked out ahead
+    monkeypatch.setattr("fnunsup.train.engine.batches._INDICES", 64 * 32)  # the bound on those worked out ahead
 
     def used(rows, steps):
         return peak(mean_finder, torch.zeros(rows, 2), seeds=64, batch_size=32, steps=steps)
 
     assert used(200_000, 2) < used(100, 2) + 200_000 * 8  # one block of the data is copied to be hashed
-    assert used(100, 30) < used(100, 2) + 3 * 30 * 64 * 4  # the history, in the ledger and in the runs
+    assert used(100, 30) < used(100, 2) + 3 * 30 * 64 * 4  # the history, in training and in the results
 
 
 def test_batches_worked_out_ahead_take_under_50_mb():

@@ -21,7 +21,7 @@ from hypothesis.extra import numpy as arrays
 import fnunsup as fu
 from fnunsup import _columns
 from fnunsup.models import kmeans
-from fnunsup.train.storage import codec, files, garbage
+from fnunsup.train.storage import codec, files, saving
 from tests.helpers import blobs, mean_finder, normal
 
 
@@ -254,13 +254,13 @@ def test_the_collector_is_left_as_it_was_found(path):
     entered, leave = threading.Event(), threading.Event()
 
     def pause():
-        with garbage.uncollected():
+        with saving.uncollected():
             entered.set()
             leave.wait()
 
     (other := threading.Thread(target=pause)).start()
     entered.wait()
-    with garbage.uncollected():
+    with saving.uncollected():
         leave.set()
         other.join()
     with pytest.raises(FileNotFoundError):

@@ -1,13 +1,11 @@
 """Which settings a comparison sets against each other, with their scores lined up by seed."""
 
 import itertools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 from fnunsup.train.engine.configs import Config, same
-
-if TYPE_CHECKING:
-    from fnunsup.train.results.runs import Metric, Runs
+from fnunsup.train.results.labels import Labels
 
 
 class Contrast(NamedTuple):
@@ -17,27 +15,17 @@ class Contrast(NamedTuple):
     baseline: list[float]
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     setting: Config
     scores: dict[int, float]  # by seed
 
 
-def contrasts(runs: "Runs", metric: "Metric", baseline: "Config | Runs | None") -> list[Contrast]:
-    """The comparisons that `Runs.compare` describes."""
-    labels = runs.labels
-    if baseline is None:
-        meetings = [(later, earlier) for earlier, later in itertools.combinations(_sides(runs, metric), 2)]
+def contrasts(sides: list[Side], controls: list[Side] | None, free: Collection[str], labels: Labels) -> list[Contrast]:
+    """Each side against the control that is like it but for the `free` names. Without `controls`, all pairs."""
+    if controls is None:
+        meetings = [(later, earlier) for earlier, later in itertools.combinations(sides, 2)]
     else:
-        if isinstance(baseline, Mapping) and "seed" not in baseline:
-            controls, free = runs.select(**baseline), set(baseline)
-        elif isinstance(baseline, type(runs)):
-            controls, free, labels = baseline, set(), baseline.labels
-        else:
-            raise TypeError(f"`baseline` must be a setting, such as {{'beta': 1}}, or other Runs, not {baseline!r}")
-        taken = set(controls)
-        others = _sides(type(runs)(run for run in runs if run not in taken), metric)
-        candidates = _sides(controls, metric)
-        meetings = [(side, _counterpart(side, candidates, free)) for side in others]
+        meetings = [(side, _counterpart(side, controls, set(free))) for side in sides]
     if not meetings:
         raise ValueError("there is only one setting, so nothing to compare; sweep over more, or pass other Runs")
 
@@ -52,17 +40,7 @@ def contrasts(runs: "Runs", metric: "Metric", baseline: "Config | Runs | None") 
     return family
 
 
-def _sides(runs: "Runs", metric: "Metric") -> list[_Side]:
-    sides = []
-    for setting, group in runs.by_setting():
-        if not all("seed" in run.config for run in group):
-            raise ValueError(f"runs are paired by seed, but one of those of {setting} has no 'seed' in its config")
-        seeds = [run.config["seed"] for run in group]
-        sides.append(_Side(setting, dict(zip(seeds, group.scores(metric), strict=True))))
-    return sides
-
-
-def _counterpart(side: _Side, controls: list[_Side], free: set[str]) -> _Side:
+def _counterpart(side: Side, controls: list[Side], free: set[str]) -> Side:
     """The only control, or the one that agrees with `side` on every name that they share, except the `free` ones."""
     alike = [
         control

@@ -38,8 +38,8 @@ def rank() -> int:
     return dist.get_rank() if _initialised() else int(os.environ.get("RANK", 0))
 
 
-class Team:
-    """A process on its own."""
+class ProcessGroup:
+    """The processes that make a call together. This one is a process on its own."""
 
     rank, size = 0, 1
 
@@ -50,19 +50,19 @@ class Team:
         """The `value` of every rank, once all have got this far. It travels as `save` writes it, never as a pickle."""
         return [value]
 
-    def shard(self, rows: int) -> Axis | None:
+    def axis(self, rows: int) -> Axis | None:
         """This rank's part of a batch of `rows`, or None if that is all of it."""
         return None
 
 
 @contextlib.contextmanager
-def joined(wanted: bool, timeout: float) -> Iterator[Team]:
+def joined(wanted: bool, timeout: float) -> Iterator[ProcessGroup]:
     """The ranks of the job. A call from inside another, such as from a callback, is its own rank's alone."""
     size = dist.get_world_size() if _initialised() else int(os.environ.get("WORLD_SIZE", 1))
     job = _Job(timeout) if wanted and size > 1 and not _training.get() else None
     token = _training.set(True)
     try:
-        yield job or Team()
+        yield job or ProcessGroup()
     except BaseException as error:
         if job and not isinstance(error, RankError):
             job.report(error)
@@ -71,7 +71,7 @@ def joined(wanted: bool, timeout: float) -> Iterator[Team]:
         _training.reset(token)
 
 
-class _Job(Team):
+class _Job(ProcessGroup):
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         with self._explained():
@@ -115,7 +115,7 @@ class _Job(Team):
             for rank, data in enumerate(sent)
         ]
 
-    def shard(self, rows: int) -> Axis:
+    def axis(self, rows: int) -> Axis:
         if rows < self.size:
             raise ValueError(f"a batch of {rows} rows cannot be shared among {self.size} ranks; raise `batch_size`")
         return Axis([(rows + rank) // self.size for rank in range(self.size)], self.rank, self._sum)

@@ -15,21 +15,27 @@ from fnunsup.data.arrays import fingerprint, to_tensor
 from fnunsup.train.engine import python_state
 from fnunsup.train.engine.configs import Config
 from fnunsup.train.engine.options import check_device
-from fnunsup.train.engine.step import Window
 from fnunsup.tree import Tree
 
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | None
 
 
-class Inputs(NamedTuple):
-    """Those of one run. Runs with equal arrays hold the very same tensors."""
+class RunData(NamedTuple):
+    """What one run is given. Runs with equal arrays hold the very same tensors."""
 
     data: Tree
     held_out: Tree
     params: Tree
     fingerprints: dict[str, str]  # of the data and the held-out data, by path
     columns: Columns
+
+
+class Window(NamedTuple):
+    """Where a run's rows are in data that several runs share: their number, and the first in each leaf."""
+
+    rows: Tensor
+    starts: dict[str, Tensor]  # by path; a leaf that is not listed belongs to the run as a whole
 
 
 class Sources:
@@ -39,6 +45,7 @@ class Sources:
         self._given, self._device = {"data": data, "held_out": held_out, "params": params}, own_device(device)
         self._shared = _Store(self._device, hashed)
         self._first_settings = self._settings()
+        self.fingerprints: dict[int, dict[str, str]] = {}  # of the runs that have been loaded
         self._fixed: dict[Hashable, _Stored] = {}  # by argument, and the order that its columns were put in
 
     @property
@@ -54,17 +61,22 @@ class Sources:
     def _settings(self) -> python_state.Snapshot:
         return python_state.snapshot({name: self._given[name] for name in self.per_run}, settings_only=True)
 
-    def load(self, configs: Sequence[Config]) -> list[Inputs]:
-        """The inputs of some runs. Per-run arrays are freed when the result is dropped."""
-        store, loaded = _Store(self._device, copies=True), []
-        for config in configs:
+    def load(self, configs: dict[int, Config]) -> dict[int, RunData]:
+        """For some runs, by their index in the sweep. Per-run arrays are freed when the result is dropped."""
+        store, loaded = _Store(self._device, copies=True), {}
+        for index, config in configs.items():
             params = self._one("params", config, store, {})
             data = self._one("data", config, store, params.columns)
             held_out = self._one("held_out", config, store, params.columns | data.columns)
             if held_out.value is not None:
                 store.check_alike(data, held_out)
             prints, columns = data.fingerprints | held_out.fingerprints, params.columns | data.columns
-            loaded.append(Inputs(data.value, held_out.value, params.value, prints, columns))
+            if self.fingerprints.setdefault(index, prints) != prints:
+                raise ValueError(
+                    "`data` or `held_out` gave other values when called again with the same config; "
+                    "draw any randomness in it from config['seed']"
+                )
+            loaded[index] = RunData(data.value, held_out.value, params.value, prints, columns)
         store.check_maps()
         return loaded
 
@@ -80,19 +92,9 @@ class Sources:
             error.add_note(f"This is about the run with config {config}.")
             raise
 
-    def reload(self, configs: Sequence[Config], fingerprints: Sequence[dict[str, str]]) -> list[Inputs]:
-        """The inputs of runs that were checked and started on data with these fingerprints."""
-        inputs = self.load(configs)
-        if fingerprints != [own.fingerprints for own in inputs]:
-            raise ValueError(
-                "`data` or `held_out` gave other values when called again with the same config; "
-                "draw any randomness in it from config['seed']"
-            )
-        return inputs
-
-    def own_bytes(self, inputs: Sequence[Inputs]) -> int:
+    def own_bytes(self, given: Iterable[RunData]) -> int:
         """The size of the distinct arrays that were made for these runs."""
-        made = [getattr(own, name) for own in inputs for name in self.per_run]
+        made = [getattr(own, name) for own in given for name in self.per_run]
         return sum({id(x): x.nbytes for x in tree.leaves(made) if x is not None}.values())
 
 
