@@ -66,8 +66,9 @@ def fit(
         save_every: Steps between saves: by default `every` if that is given, or else 100.
         callback: Gets `(config, step, metrics)` for each run at each evaluation.
         compile: Compile the whole step. Results then differ from eager ones by rounding.
-        progress: Show a progress bar.
-        device: Where to train, by default where the data is. Unless batches are shared, the data moves there whole.
+        progress: Show a progress bar, on rank 0 only.
+        device: Where to train, by default where the data is. The data moves there whole, or batch by batch if
+            ranks share the batches.
         distribute: In a job of several processes, "batches" gives each rank a slice of every batch.
         timeout: The seconds after which a silent rank ends the job.
 
@@ -131,7 +132,8 @@ def sweep(
         data: As for `fit`, or a function of a run's config: a dict of its setting and "seed". So are
             `held_out` and `params`. Such a function must give the same result when it is called again.
         seeds: A count, or a list.
-        grid: Numbers that reach `make` as tensors, all in one batched program.
+        grid: Numbers that reach `make` as tensors, all in one batched program. Two that are equal in float32 are
+            refused, and a name that `make` never reads gets a warning.
         static: Values of any kind that reach `make` as they are, with one program for each.
         chunk: The most runs to train at once, to bound memory.
         memory: The bytes that the sweep may use, by default those that are free. One that needs more is

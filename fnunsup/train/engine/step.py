@@ -101,8 +101,8 @@ class BatchedAlgorithm:
         """The new states, the metrics, and for each run a sum that is finite if all of those are."""
 
         def one(run: StepInputs, *index: Tensor) -> tuple[State, Info]:
-            arguments = self.algorithm(run.grid), run.keys, run.states, step, data, run.windows, *index
-            return _only_tensors(take_step(*arguments, size=size, shuffle=shuffle))
+            take = functools.partial(take_step, size=size, shuffle=shuffle)
+            return _only_tensors(take(self.algorithm(run.grid), run.keys, run.states, step, data, run.windows, *index))
 
         stepped, info = self._over_runs(one, inputs, *index)
         (old, replaced), new = tree.edit(inputs.states), tree.paths(stepped)

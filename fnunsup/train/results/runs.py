@@ -58,7 +58,10 @@ class Runs(Sequence[Run]):
 
     @property
     def labels(self) -> Labels:
-        """How tables and figures name config values. A selection keeps the labels of the whole."""
+        """How tables and figures name config values. A selection keeps the labels of the whole.
+
+        Different values with one name are numbered, as in "<lambda> #1".
+        """
         self._labels = self._labels or Labels(run.config for run in self)
         return self._labels
 

@@ -34,7 +34,7 @@ def test_a_runs_evaluations(swept):
     run, loss = swept[0], swept[0].history["loss"].double()
     steps, evaluations = run.curve("loss")
     assert steps.tolist() == run.eval_steps.tolist() == run.curve("val/loss")[0].tolist() == [2, 4, 5]
-    torch.testing.assert_close(readings, torch.stack([loss[:2].mean(), loss[2:4].mean(), loss[3:].mean()]))
+    torch.testing.assert_close(evaluations, torch.stack([loss[:2].mean(), loss[2:4].mean(), loss[3:].mean()]))
     assert run.final("loss") == evaluations[-1]
     assert run.final("val/loss") == pytest.approx(float((X[:4] - run.params["mean"]).square().sum(1).mean() / 2))
     assert run.metrics == ["loss", "val/loss"]
