@@ -1,4 +1,4 @@
-"""Fine-tuning as a probe: one run of `models.classifier`, stopped where the validation rows say."""
+"""Fine-tuning as a probe: one run of `models.classifier`, kept at the step that is best on the validation rows."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,10 +31,11 @@ class FineTuned(NamedTuple):
     run: Run
 
     def probabilities(self, x: Any) -> Float[Tensor, "rows classes"]:
-        """Of each of `classes`, for new inputs."""
+        """The probability of each of `classes`, for the new inputs `x`."""
         return classifier.probabilities(self.model, self.params, self._aligned(x))
 
     def predict(self, x: Any) -> Any:
+        """The likeliest label of each of the new inputs `x`."""
         return _labelled.decoded(classifier.predict(self.model, self.params, self._aligned(x)), self.classes)
 
     def _aligned(self, x: Any) -> Any:
@@ -62,17 +63,26 @@ def fine_tune(
     augment: Callable[[Key, Tensor], Tensor] | None = None,
     progress: bool = False,
 ) -> FineTuned:
-    """Train `encoder` and a linear head on `train`, and score them on `test`, each a pair (inputs, labels).
+    """Train `encoder` and a linear head on `train`, and score them on `test`.
 
     Args:
+        train, test: Each is a pair (inputs, labels).
+        encoder: A net from inputs to features.
         params: The encoder's pretrained params, or a method's whole params, which also match a DataFrame's columns to
             those of the pretraining. Without them it trains from scratch.
-        divide_by: That of its pretraining, such as 255 for uint8 images.
-        validation: The rows on which the best of ten evaluations is chosen, by accuracy with the class weights. By
-            default they are a stratified fifth of `train`, which is then not trained on. If consecutive rows are
-            related, they are runs of each class, and a second run takes the chosen number of steps on all rows.
+        divide_by: Inputs are divided by it. Use the value of the pretraining, such as 255 for uint8 images.
+        validation: The pair on which the best of ten evaluations is chosen, by accuracy with the class weights. By
+            default it is a stratified fifth of `train`, which is then not trained on. If consecutive rows are
+            related, as in a time series, that fifth is made of consecutive rows of each class, and a second run
+            then takes the chosen number of steps on all of `train`.
         class_weights: "balanced", or a weight for each label.
-        optimizer: By default Adam at 1e-3. The options that follow are those of `classifier.algorithm` and `fit`.
+        optimizer: By default Adam at 1e-3.
+        steps, batch_size, progress: As in `fu.fit`.
+        frozen, encoder_rate, augment: As in `classifier.algorithm`.
+
+    >>> pair = torch.eye(2).repeat(10, 1), torch.arange(20) % 2
+    >>> fine_tune(random.key(0), pair, pair, encoder=nn.linear(2, 4), optimizer=optim.adam(0.1), steps=10).accuracy
+    1.0
     """
     every = max(1, _checks.count("steps", steps) // 10)
     _checks.count("batch_size", batch_size)
@@ -90,9 +100,10 @@ def fine_tune(
 
     encoder_key = random.fold_in(init_key, 0)
     params = encoder.init(encoder_key) if params is None else encoder_params(encoder, encoder_key, params)
-    code = encoder.apply(params, rows.x[:2] if divide_by == 1 else rows.x[:2] / divide_by)
+    features = encoder.apply(params, rows.x[:2] if divide_by == 1 else rows.x[:2] / divide_by)
     head = nn.sequential(
-        lambda code: code.reshape(len(code), -1), nn.linear(code[0].numel(), len(classes), dtype=code.dtype)
+        lambda features: features.reshape(len(features), -1),
+        nn.linear(features[0].numel(), len(classes), dtype=features.dtype),
     )
     model = classifier.Model(encoder, head, len(classes), divide_by)
     weights = _labelled.weights_of(class_weights, data[1], classes)

@@ -158,11 +158,10 @@ def _solve(
     start_key, step_key = random.split(key)
     x = _started(start_key, start, clip)
     schedule = noise_schedules.checked(schedule, target).to(x.device)
-    times = (
-        torch.tensor(steps, device=x.device)
-        if isinstance(start, Tensor)
-        else _times_from_noise(schedule, steps, target)
-    )
+    if isinstance(start, Tensor):
+        times = torch.tensor(steps, device=x.device)
+    else:
+        times = _times_from_noise(schedule, steps, target)
     alpha_bar = schedule[times]
     of_x, of_estimate, of_noise = _step_weights(alpha_bar, eta).to(x.dtype)
     ahead = _extrapolation_weights(alpha_bar).to(x.dtype)
