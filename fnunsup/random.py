@@ -41,7 +41,12 @@ _SEEDS = range(-(2**32), 2**32)  # the numbers that people choose, and one key i
 
 
 def key(seed: int | Tensor, *, device: torch.device | str | None = None) -> Key:
-    """The key of an integer seed. Draws are made on the key's device."""
+    """The key of an integer seed. Draws are made on the key's device.
+
+    Args:
+        seed: Any integer of 64 bits.
+        device: By default the CPU.
+    """
     return _marked(_splitmix(torch.as_tensor(_word("seed", seed), device=device) ^ _SEED))
 
 
@@ -73,7 +78,13 @@ def bits(key: Key, shape: Shape = ()) -> Tensor:
 def uniform(
     key: Key, shape: Shape = (), *, low: Scalar = 0.0, high: Scalar = 1.0, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """Uniform between `low` and `high`. On the default interval it is never 0 or 1."""
+    """Uniform between `low` and `high`. On the default interval it is never 0 or 1.
+
+    Args:
+        shape: A length, or a sequence of them.
+        low, high: Numbers, or tensors that broadcast against `shape`.
+        dtype: By default torch's default dtype.
+    """
     dtype = dtype or torch.get_default_dtype()
     digits = -round(math.log2(torch.finfo(dtype).eps))
     # Midpoints of 2**digits cells are exact in `dtype`, so none rounds to an end.
@@ -82,7 +93,12 @@ def uniform(
 
 
 def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype | None = None) -> Tensor:
-    """Standard normal, by the Box-Muller transform."""
+    """Standard normal, by the Box-Muller transform.
+
+    Args:
+        shape: A length, or a sequence of them.
+        dtype: By default torch's default dtype.
+    """
     words = bits(key, shape)
     # Kernels differ in the last digit of log and cos; in float64 that is lost when rounding to float32.
     radius = (-2 * ((_shift(words, 32).double() + 0.5) * 2.0**-32).log()).sqrt()

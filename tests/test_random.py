@@ -177,7 +177,8 @@ def test_discrete_distributions():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_uniform_excludes_both_ends(dtype):
-    keys = key_with_bits(0), key_with_bits(-1)
+    keys = [key_with_bits(random.seed_of(key_with_bits(word)) ^ random._SEED) for word in (0, -1)]
+    assert [random.bits(key).item() for key in keys] == [0, -1]
     low, high = (random.uniform(key, dtype=dtype) for key in keys)
     assert 0 < low < 0.01 < 0.99 < high < 1
     assert all(random.normal(key, dtype=dtype).isfinite() for key in keys)

@@ -87,6 +87,13 @@ def events(
     They are ranked by `excess`, the most by which a score passed its threshold; `peak`, `threshold` and `regime`
     are those of that row. With `shares`, `sensor` has the largest mean `share` over the alarms. An event
     made of NaN scores alone has no peak, and comes first.
+
+    Args:
+        scores: One for each row, higher for stranger rows.
+        threshold, missing: As in `alarms`.
+        time, machine, regime: A value for each row.
+        shares: Each sensor's share of each row's score, as in `Scores`.
+        sensors: The names of the columns of `shares`.
     """
     import pandas
 

@@ -20,7 +20,12 @@ _DAY = 86_400
 
 
 def pointwise(alarms: Any, labels: Any, *, by: Any = None) -> "DataFrame":
-    """Counts of rows, F1, and the rates of false alarms and misses. One alarm earns one row: no point adjustment."""
+    """Counts of rows, F1, and the rates of false alarms and misses. One alarm earns one row: no point adjustment.
+
+    Args:
+        alarms, labels: Whether each row has an alarm, and whether it is a fault.
+        by: Each row's group, for a row of results for each group.
+    """
     import pandas
 
     on = _series.flags(alarms, "alarms")
@@ -54,6 +59,11 @@ def eventwise(
     A step above `max_gap`, by default five times the median of a machine's first 100, is downtime, and counts as
     one usual step.
     A fault or false alarm belongs to the group of its first row. `time` holds timestamps or seconds.
+
+    Args:
+        alarms, labels: Whether each row has an alarm, and whether it is a fault.
+        machine: Each row's machine, if there are several.
+        by: Each row's group, for a row of results for each group.
     """
     import pandas
 

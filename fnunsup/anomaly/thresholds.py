@@ -43,7 +43,13 @@ def by_rate(scores: Any, rate: float) -> float:
 
 
 def by_cost(scores: Any, labels: Any, *, miss: float, false_alarm: float) -> float:
-    """The threshold with the least total cost on labelled scores, midway between two of them. Ties go to the lower."""
+    """The threshold with the least total cost on labelled scores, midway between two of them. Ties go to the lower.
+
+    Args:
+        scores: One for each row, higher for stranger rows.
+        labels: Whether each row is a fault.
+        miss, false_alarm: The cost of one faulty row without an alarm, and of one normal row with an alarm.
+    """
     values = _series.numbers(scores, "scores")
     faulty = _series.flags(labels, "labels", len(values))
     _series.check_both_kinds(faulty, "to weigh; with normal rows only, use `by_rate`")

@@ -42,7 +42,13 @@ def as_vector(x: Any, name: str, rows: int | None = None) -> Tensor:
 
 
 def as_matrix(x: Any, name: str = "x", *, features: int | None = None) -> Tensor:
-    """One checked [rows, features] tensor, in the dtype that it came in."""
+    """One checked [rows, features] tensor, in the dtype that it came in.
+
+    Args:
+        x: A tensor, an array or a DataFrame.
+        name: What errors call it.
+        features: The number of columns that it must have, if that is known.
+    """
     matrix = as_array(x, name)
     if matrix.ndim != 2:
         raise ValueError(

@@ -39,6 +39,7 @@ CHECKSUMS = {
     "t10k-labels-idx1-ubyte.gz": "md5:bb300cfdad3c16e7a12a480ee83cd310",
 }
 
+# The simulated pumps.
 _SENSORS = ("vibration", "temperature", "pressure", "flow", "current")
 _ROWS_A_DAY, _DAYS_A_FAULT = 144, 4
 _LOW_LOAD = np.array([2.0, 55.0, 3.0, 40.0, 12.0])
@@ -124,6 +125,10 @@ def fleet(key: Key, *, machines: int = 6, days: int = 28, faults: int = 2) -> "D
     hours, with a surge that dies away within an hour. The first half of the days is free of faults. In the second,
     each machine has `faults` of them, which grow linearly for 12 to 24 hours until it fails and is repaired.
     `fault` is 1 from the start of that growth, when nothing shows yet, to the failure.
+
+    Args:
+        machines: The number of pumps.
+        days: The length of each log, at least four for each of its `faults`.
     """
     import pandas
 

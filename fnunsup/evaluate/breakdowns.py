@@ -43,6 +43,11 @@ def robustness(
 
     Beside the scores and their intervals, "drop" is the accuracy lost and "changed" the share of predictions
     that differ from the clean ones. All corruptions get the same keys, so strengths of one kind are paired.
+
+    Args:
+        test: A pair (inputs, labels).
+        corruptions: A dict from names to functions `fn(key, x)`, such as those of `data.augment`.
+        level: The confidence level of the interval.
     """
     import pandas
 
@@ -75,6 +80,10 @@ def by_subgroup(labels: Any, predictions: Any, groups: Any, *, level: float = 0.
     """The "rows", scores and intervals of each subgroup, and its "gap" in accuracy from all rows together.
 
     `groups` has a value for each row. A DataFrame or dict of such columns gives each combination that occurs.
+
+    Args:
+        labels, predictions: The true and the predicted class of each row.
+        level: The confidence level of the interval.
     """
     import pandas
 

@@ -29,6 +29,12 @@ def model_card(
 
     Each section takes text, a DataFrame, a dict or named tuple of figures, or a list of those. A dict
     of tables gives each its own heading. No text is read as Markdown or HTML.
+
+    Args:
+        title: The heading of the card.
+        purpose, data, limits: The sections on what the model is for, what it was trained on, and its limits.
+        results: The section for its scores, such as a probe.
+        subgroups, shift, memorization: The sections for the results of `by_subgroup`, `robustness` and `memorization`.
     """
     if not isinstance(run, Run):
         raise TypeError(f"`run` must be one Run, such as runs[0] or runs.best(...), not {type(run).__name__}")

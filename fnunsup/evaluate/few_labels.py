@@ -55,6 +55,10 @@ def label_curve(
 
     The columns are "labels", "accuracy" with the "low" and "high" of its t interval over the draws, the same
     three with "balanced_" in front, and "repeats".
+
+    Args:
+        train, test: Pairs (features, labels).
+        level: The confidence level of the interval.
     """
     import pandas
 

@@ -27,6 +27,10 @@ def pairwise_distances(
 
     Equal rows are at distance 0, with gradient 0. It works under `vmap`, and has derivatives of any order.
 
+    Args:
+        squared: Whether to give the squares of the distances.
+        max_pairs: The size of the largest result that is allowed, as a guard against running out of memory.
+
     >>> pairwise_distances(torch.tensor([[30000.0], [30003.0]]))[0]
     tensor([0., 3.])
     """

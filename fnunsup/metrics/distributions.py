@@ -84,6 +84,11 @@ def sliced_wasserstein(key: Key, x: Any, y: Any, *, projections: int = 256, p: f
     """The p-th root of the mean of Wₚᵖ over random directions (Rabin et al., 2011), in the units of the data.
 
     Along each direction the transport is exact, whatever the two sizes. Use one key for all sets that you compare.
+
+    Args:
+        x, y: Two sets of rows with the same columns.
+        projections: The number of random directions.
+        p: The order of the Wasserstein distance.
     """
     x, y = checked(1, x=x, y=y)
     _checks.count("projections", projections)

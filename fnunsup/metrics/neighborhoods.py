@@ -51,6 +51,11 @@ def trustworthiness(x: Any, embedding: Any, neighbors: int = 5, *, per_row: bool
 
     It is 1 − 2 / (n·k·(2n − 3k − 1)) Σᵢ Σⱼ max(0, rᵢⱼ − k), where j runs over the k nearest rows to i in
     the embedding, and rᵢⱼ is the rank of j by its distance from i in `x`. The mean of `per_row` is the whole.
+
+    Args:
+        x, embedding: The same rows, before and after the embedding.
+        neighbors: k, which must be below half of the rows.
+        per_row: Whether to give each row's score in place of their mean.
     """
     x, embedding = _checked(x, embedding, neighbors)
     scores = _rank_scores(x, embedding, neighbors)

@@ -24,6 +24,10 @@ def silhouette(x: Any, labels: Any) -> Float[Tensor, " rows"]:
     `a` is the row's mean distance to the rest of its cluster, and `b` that to the nearest other cluster.
     A row alone in its cluster scores 0. Time grows with the square of the rows.
 
+    Args:
+        x: [rows, features].
+        labels: Each row's cluster, as whole numbers or text.
+
     >>> silhouette(torch.tensor([[0.0], [2.0], [10.0]]), [0, 0, 1])
     tensor([0.8000, 0.7500, 0.0000])
     """

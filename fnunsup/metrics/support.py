@@ -31,6 +31,10 @@ def precision_recall(real: Any, samples: Any, neighbors: int = 5) -> Support:
     than k other real rows in a ball, density divides by that number, and stays near 1 on repeated or discrete rows.
     All but density depend on the sizes of the sets, so compare sets of one size.
 
+    Args:
+        real, samples: Two sets of rows with the same columns.
+        neighbors: k, which must be below the size of each set.
+
     >>> real = torch.tensor([[0.0], [1.0], [10.0], [11.0]])
     >>> [value.item() for value in precision_recall(real, torch.tensor([[0.25], [0.75]]), 1)]
     [1.0, 0.5, 2.0, 0.5]
@@ -79,6 +83,12 @@ def mode_coverage(
 
     A sample that is not finite is near no mode. By default `sigmas` is 3, or more where that would hold under 97% of
     true samples, as it does beyond three features; and `min_share` is 0.02, or half a mode's even share if less.
+
+    Args:
+        samples, centers: Rows with the same columns. There is one centre for each mode.
+        std: The standard deviation of each feature within a mode.
+        min_share: The share of all samples that a mode needs to count as covered.
+        min_quality: The share of samples that must be near some mode for the coverage to be `full`.
 
     >>> mode_coverage(torch.tensor([[0.0], [0.1], [0.2], [3]]), torch.tensor([[0.0], [5]]), std=0.1).shares.tolist()
     [0.75, 0.0]

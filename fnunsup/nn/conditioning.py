@@ -62,6 +62,13 @@ def modulated_mlp(
     al., 2018). Layers of equal width are residual. The vector also gates a path from each input straight
     to its output, so that noise in more features than the hidden layers have can still be removed.
 
+    Args:
+        features: The width of `x` and of the output.
+        hidden: The width of each hidden layer.
+        context: The width of the vector.
+        dropout_rate: The probability of dropping a unit in training. By default there is no dropout.
+        dtype: That of the params, by default torch's default dtype.
+
     >>> net = modulated_mlp(4, [16, 16], context=3)
     >>> net.apply(net.init(random.key(0)), (torch.ones(5, 4), torch.ones(5, 3))).shape
     torch.Size([5, 4])

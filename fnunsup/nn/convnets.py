@@ -31,6 +31,11 @@ def cnn(
     `stride` is one number, or one for each block. `norm` is "group", "batch", "layer" or None. The default
     `pool` gives [n, channels[-1]]; `flatten` keeps the positions apart, and None gives the feature map.
 
+    Args:
+        kernel: The side of every convolution's kernel.
+        activation: A net, or a function of one tensor.
+        dtype: That of the params, by default torch's default dtype.
+
     >>> from fnunsup import random
     >>> net = cnn([1, 8, 16])
     >>> net.apply(net.init(random.key(0)), torch.zeros(5, 1, 28, 28)).shape

@@ -55,6 +55,13 @@ def conv2d(
 
     The default padding, (kernel − 1) // 2 · dilation zeros on each side, lets an odd kernel keep the size.
     With stride 2, kernels 3 and 4 halve it.
+
+    Args:
+        inputs, outputs: The numbers of channels.
+        kernel: The side of the square kernel.
+        stride, padding, dilation: One integer for both axes, with the meaning that `torch.nn.Conv2d` gives it.
+        bias: Whether to add one to each output channel.
+        dtype: That of the params, by default torch's default dtype.
     """
     return _convolution(2, inputs, outputs, kernel, stride, padding, dilation, bias, dtype)
 

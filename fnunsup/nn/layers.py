@@ -31,6 +31,11 @@ def linear(inputs: int, outputs: int, *, bias: bool = True, dtype: torch.dtype |
     """x @ weight + bias, with `weight` of shape [inputs, outputs] and the input cast to its dtype.
 
     Both start uniform within ±1/√inputs, as in `torch.nn.Linear`.
+
+    Args:
+        inputs, outputs: The numbers of features.
+        bias: Whether to add one.
+        dtype: That of the params, by default torch's default dtype.
     """
     inputs, outputs = _checks.count("inputs", inputs), _checks.count("outputs", outputs)
 
@@ -66,6 +71,13 @@ def mlp(
     """Linear layers through `sizes`, input first.
 
     Each hidden layer is followed by layer norm (if `norm`), the activation, and dropout (if it has a rate).
+
+    Args:
+        sizes: The widths of the input, of each hidden layer and of the output.
+        activation: A net, or a function of one tensor.
+        norm: Whether the hidden layers have layer norm.
+        dropout_rate: The probability of dropping a unit in training. By default there is no dropout.
+        dtype: That of the params, by default torch's default dtype.
 
     >>> net = mlp([4, 16, 2])
     >>> net.apply(net.init(random.key(0)), torch.zeros(5, 4)).shape

@@ -16,7 +16,13 @@ from fnunsup.tree import Tree
 
 
 def layer_norm(features: int, *, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
-    """Standardise the last axis, then apply a trained scale and bias."""
+    """Standardise the last axis, then apply a trained scale and bias.
+
+    Args:
+        features: The length of the last axis.
+        eps: Added to the variance.
+        dtype: That of the params, by default torch's default dtype.
+    """
     features = _checks.count("features", features)
 
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
@@ -46,7 +52,14 @@ def channel_layer_norm(channels: int, dtype: torch.dtype | None) -> Net:
 
 
 def group_norm(groups: int, channels: int, *, eps: float = 1e-5, dtype: torch.dtype | None = None) -> Net:
-    """Standardise each example's groups of channels, then scale and shift each channel (Wu and He, 2018)."""
+    """Standardise each example's groups of channels, then scale and shift each channel (Wu and He, 2018).
+
+    Args:
+        groups: The number of groups, which must divide `channels`.
+        channels: The length of axis 1.
+        eps: Added to the variance.
+        dtype: That of the params, by default torch's default dtype.
+    """
     groups, channels = _checks.count("groups", groups), _checks.count("channels", channels)
     if channels % groups:
         raise ValueError(f"`groups` must divide the {channels} channels, but is {groups}")
@@ -74,6 +87,11 @@ def batch_norm(channels: int, *, momentum: Scalar = 0.1, eps: float = 1e-5, dtyp
 
     With a key it uses the batch's statistics, and `update` moves the running ones under "buffers"
     towards them by `momentum`, as `torch.nn.BatchNorm2d` does. Without a key it uses the running ones.
+
+    Args:
+        channels: The length of axis 1.
+        eps: Added to the variance.
+        dtype: That of the params, by default torch's default dtype.
     """
     channels = _checks.count("channels", channels)
     _checks.share("momentum", momentum)

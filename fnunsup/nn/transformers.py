@@ -20,7 +20,13 @@ from fnunsup.tree import Tree
 
 
 def embedding(count: int, width: int, *, std: Scalar = 1.0, dtype: torch.dtype | None = None) -> Net:
-    """A trained vector for each integer from 0 to `count` − 1, normal at the start. It adds a last axis."""
+    """A trained vector for each integer from 0 to `count` − 1, normal at the start. It adds a last axis.
+
+    Args:
+        width: The length of each vector.
+        std: The standard deviation of the initial values.
+        dtype: That of the params, by default torch's default dtype.
+    """
     count, width = _checks.count("count", count), _checks.count("width", width)
     _checks.within("std", std, 0)
 
@@ -58,6 +64,11 @@ def attention(width: int, heads: int, *, causal: bool = False, dtype: torch.dtyp
     """Multi-head self-attention, softmax(QKᵀ/√d)·V. If `causal`, no position sees a later one.
 
     The params are two `linear` layers: "qkv", to the queries, keys and values side by side, and "out".
+
+    Args:
+        width: The features at each position.
+        heads: The number of heads, which must divide `width`.
+        dtype: That of the params, by default torch's default dtype.
     """
     width, heads = _checks.count("width", width), _checks.count("heads", heads)
     if width % heads:
@@ -94,6 +105,12 @@ def transformer(
     """`depth` pre-norm blocks of attention and a GELU MLP (`hidden` wide, by default 4·width), then a layer norm.
 
     It knows nothing of order unless it is `causal`, so put `positions` before it. Dropout acts on each branch's output.
+
+    Args:
+        width: The features at each position.
+        heads: The number of attention heads, which must divide `width`.
+        dropout_rate: The probability of dropping a unit in training. By default there is no dropout.
+        dtype: That of the params, by default torch's default dtype.
     """
     width, depth = _checks.count("width", width), _checks.count("depth", depth)
     hidden = 4 * width if hidden is None else _checks.count("hidden", hidden)
@@ -119,6 +136,10 @@ def vit(
     """A vision transformer (Dosovitskiy et al., 2021) for images of `shape` (channels, height, width).
 
     It gives the mean of the patches' outputs, [n, width], or without `pool` all of them, [n, patches, width].
+
+    Args:
+        patch: The side of a square patch, which must divide the height and the width.
+        width, depth, heads, hidden, dropout_rate, dtype: As in `transformer`.
 
     >>> net = vit((1, 28, 28), 7, width=16, depth=1, heads=2)
     >>> net.apply(net.init(random.key(0)), torch.zeros(5, 1, 28, 28)).shape

@@ -36,6 +36,12 @@ def unet(
     has one block on the way down and, but for the last, one on the way up. The vector, through one layer
     of width `embedding`, scales and shifts every block. With `axes=1` it takes signals [n, channels, time].
 
+    Args:
+        channels: Those of the input and of the output.
+        context: The width of the vector.
+        dropout_rate: The probability of dropping a unit in training. By default there is no dropout.
+        dtype: That of the params, by default torch's default dtype.
+
     >>> from fnunsup import random
     >>> net = unet(1, [8, 16], context=3)
     >>> net.apply(net.init(random.key(0)), (torch.ones(5, 1, 7, 9), torch.ones(5, 3))).shape

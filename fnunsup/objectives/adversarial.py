@@ -60,6 +60,10 @@ def gradient_penalty(
     """(‖∇critic‖ − 1)² at mix·real + (1 − mix)·fake for each row (Gulrajani et al., 2017), to be minimised.
 
     `mix` is uniform noise. A critic that couples rows, as batch norm does in training, is refused.
+
+    Args:
+        critic: A function from a batch to a score for each row.
+        real, fake: Batches of one shape.
     """
     _arguments.matching(real=real, fake=fake)
     _arguments.tensors(mix=mix)

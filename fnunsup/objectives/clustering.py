@@ -28,21 +28,6 @@ def nearest_center(centers: Float[Tensor, "k features"], x: Float[Tensor, "rows 
     return _labels(x, centers.double())[0]
 
 
-def _labels_all(x: Tensor, centers: Tensor) -> list[Tensor]:
-    (labels,), start = _labels_shapes(x, centers), 0
-    for block in nearest_blocks(x, centers) if labels.numel() else ():
-        labels[..., start : start + block.x.shape[1]] = block.labels
-        start += block.x.shape[1]
-    return [labels]
-
-
-def _labels_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:
-    return [x.new_empty((*centers.shape[:2], x.shape[1]), dtype=torch.int64)]
-
-
-_labels = over_runs("nearest_center", _labels_all, _labels_shapes)
-
-
 def em_bound(log_joint: Float[Tensor, "rows k"], q: Float[Tensor, "rows k"]) -> Tensor:
     """Σ_z q(z)·(log p(x, z) − log q(z)) for each row, to be maximised.
 
@@ -62,7 +47,13 @@ def expected_log_ratio(log_joint: Tensor, q: Tensor) -> Tensor:
 def student_assignments(
     centers: Float[Tensor, "k latent"], z: Float[Tensor, "rows latent"], alpha: Scalar = 1.0
 ) -> Float[Tensor, "rows k"]:
-    """log q, where q_ij ∝ (1 + ‖z_i − c_j‖²/α)^(−(α + 1)/2) sums to 1 over the centres."""
+    """log q, where q_ij ∝ (1 + ‖z_i − c_j‖²/α)^(−(α + 1)/2) sums to 1 over the centres.
+
+    Args:
+        centers: The cluster centres c.
+        z: The embeddings.
+        alpha: The degrees of freedom of the Student's t kernel.
+    """
     _arguments.tensors(centers=centers, z=z)
     _arguments.one_number("alpha", alpha)
     _checks.within("alpha", alpha, 0, open_low=True)
@@ -100,7 +91,25 @@ def cluster_kl(
     """KL(targets ‖ q) for each row, to be minimised, with q from `student_assignments`.
 
     Each row of `targets` is scaled to sum to 1.
+
+    Args:
+        centers, z, alpha: As in `student_assignments`.
     """
     log_q = student_assignments(centers, z, alpha)
     _arguments.matching(assignments=log_q, targets=targets)
     return -expected_log_ratio(log_q, _arguments.distributions("targets", targets))
+
+
+def _labels_all(x: Tensor, centers: Tensor) -> list[Tensor]:
+    (labels,), start = _labels_shapes(x, centers), 0
+    for block in nearest_blocks(x, centers) if labels.numel() else ():
+        labels[..., start : start + block.x.shape[1]] = block.labels
+        start += block.x.shape[1]
+    return [labels]
+
+
+def _labels_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:
+    return [x.new_empty((*centers.shape[:2], x.shape[1]), dtype=torch.int64)]
+
+
+_labels = over_runs("nearest_center", _labels_all, _labels_shapes)

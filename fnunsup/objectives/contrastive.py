@@ -29,6 +29,10 @@ def nt_xent(
     Row i of `z1` and of `z2` are two views of one example, and all other rows of both are negatives,
     so each value depends on the whole batch. Examples with the same integer in `groups` are not each
     other's negatives, nor are they positives.
+
+    Args:
+        z1, z2: The embeddings of the two views. They are normalised here.
+        temperature: What the cosines are divided by. A lower one gives the nearest negatives more weight.
     """
     z = _arguments.unit_rows(torch.cat(_arguments.pair(z1=z1, z2=z2)))
     rows = len(z1)
@@ -55,6 +59,12 @@ def info_nce(
     """For each query, the cross-entropy of its own key against all `negatives`, to be minimised.
 
     All three are normalised here, and all get gradients. A negative whose group is the query's is left out.
+
+    Args:
+        queries, keys: Embeddings. Row i of `keys` is the positive of query i.
+        negatives: Embeddings that all queries share, such as a queue of earlier keys.
+        temperature: What the cosines are divided by.
+        groups, negative_groups: An integer for each query and for each negative. Pass both or neither.
     """
     queries, keys = _arguments.pair(queries=queries, keys=keys)
     _arguments.tensors(negatives=negatives)

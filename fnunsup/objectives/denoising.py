@@ -26,6 +26,12 @@ def noise_prediction(
 
     With ᾱ = alpha_bar[t], x_t = √ᾱ·x0 + √(1 − ᾱ)·noise. The `target` is the noise ("eps"), the
     clean data ("x0"), or √ᾱ·noise − √(1 − ᾱ)·x0 ("v").
+
+    Args:
+        x0: The clean data.
+        t: Each row's noise level, as an index into `alpha_bar`.
+        alpha_bar: The schedule, with the share of signal variance at each level.
+        noise: Standard normal, shaped like `x0`.
     """
     _checks.choice("target", target, TARGETS)
     _arguments.matching(x0=x0, noise=noise)
@@ -57,6 +63,11 @@ def flow_matching(
 
     x_t = (1 − t)·x0 + t·noise is the straight path of Lipman et al. (2023) and Liu et al. (2023). As in
     diffusion, the data is at t = 0 and the noise at t = 1.
+
+    Args:
+        x0: The clean data.
+        t: Each row's time, in [0, 1].
+        noise: Standard normal, shaped like `x0`.
     """
     _arguments.matching(x0=x0, noise=noise)
     _arguments.tensors(t=t)

@@ -42,7 +42,12 @@ def vicreg(
     variance: Scalar = 25.0,
     covariance: Scalar = 1.0,
 ) -> Tensor:
-    """The weighted sum of `vicreg_terms`: one number for the batch, to be minimised (Bardes et al., 2022)."""
+    """The weighted sum of `vicreg_terms`: one number for the batch, to be minimised (Bardes et al., 2022).
+
+    Args:
+        z1, z2: The embeddings of the two views.
+        invariance, variance, covariance: The weights of the three terms.
+    """
     return vicreg_terms(z1, z2).weighted(invariance, variance, covariance)
 
 

@@ -30,6 +30,11 @@ def elbo(
 
     `encode(x)` gives the mean and log-variance of q(z|x), and `noise` is standard normal. The
     reconstruction is log p(x|z) at z = mean + σ·noise; see `log_likelihood`.
+
+    Args:
+        decode: Maps latents to the `output` of `log_likelihood`.
+        likelihood: "bernoulli", "gaussian", "categorical" or a function, as in `log_likelihood`.
+        beta: The weight of the KL term.
     """
     _arguments.one_number("beta", beta)
     mean, log_variance = _posterior(encode, x)

@@ -17,7 +17,13 @@ from fnunsup.tree import Tree
 
 
 def sgd(lr: Rate, *, momentum: Scalar = 0.0, nesterov: bool = False, weight_decay: Scalar = 0.0) -> Optimizer:
-    """Stochastic gradient descent. `weight_decay` is added to the gradient, as an L2 penalty."""
+    """Stochastic gradient descent. `weight_decay` is added to the gradient, as an L2 penalty.
+
+    Args:
+        lr: The learning rate: a number, a tensor or a schedule.
+        momentum: The decay of the velocity. With 0 no velocity is kept.
+        nesterov: Whether to use Nesterov's form of momentum.
+    """
     _checks.within("momentum", momentum, 0, 1)
     _checks.within("weight_decay", weight_decay, 0)
 
@@ -36,21 +42,43 @@ def sgd(lr: Rate, *, momentum: Scalar = 0.0, nesterov: bool = False, weight_deca
 
 
 def adam(lr: Rate = 1e-3, *, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> Optimizer:
-    """Adam (Kingma and Ba, 2015)."""
+    """Adam (Kingma and Ba, 2015).
+
+    Args:
+        lr: The learning rate: a number, a tensor or a schedule.
+        b1, b2: The decays of the running means of the gradient and of its square.
+        eps: Added to the root of the mean square.
+
+    >>> params, optimizer = torch.ones(1), adam(0.1)
+    >>> updates, state = optimizer.update(2 * params, optimizer.init(params), params)
+    >>> params + updates
+    tensor([0.9000])
+    """
     return _elementwise("adam", _adam_rule(b1, b2, eps, 0.0), ["mean", "square"], lr, b1=b1, b2=b2, eps=eps)
 
 
 def adamw(
     lr: Rate = 1e-3, *, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8, weight_decay: Scalar = 0.01
 ) -> Optimizer:
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), taken on the params before the step."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), taken on the params before the step.
+
+    Args:
+        lr, b1, b2, eps: As in `adam`.
+        weight_decay: Each step shrinks the params by the share lr·weight_decay.
+    """
     _checks.within("weight_decay", weight_decay, 0)
     rule = _adam_rule(b1, b2, eps, weight_decay)
     return _elementwise("adamw", rule, ["mean", "square"], lr, b1=b1, b2=b2, eps=eps, weight_decay=weight_decay)
 
 
 def rmsprop(lr: Rate = 1e-2, *, alpha: Scalar = 0.99, eps: Scalar = 1e-8, momentum: Scalar = 0.0) -> Optimizer:
-    """RMSprop (Tieleman and Hinton, 2012); `alpha` is the decay of the mean square."""
+    """RMSprop (Tieleman and Hinton, 2012); `alpha` is the decay of the mean square.
+
+    Args:
+        lr: The learning rate: a number, a tensor or a schedule.
+        eps: Added to the root of the mean square.
+        momentum: The decay of the velocity. With 0 no velocity is kept.
+    """
     _checks.within("alpha", alpha, 0, 1)
     _checks.within("eps", eps, 0)
     _checks.within("momentum", momentum, 0, 1)

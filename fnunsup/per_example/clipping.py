@@ -30,6 +30,11 @@ def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chun
     guarantee: batches are not Poisson samples, and keys are not secret. See `gradients` for the options.
 
     A loss that couples rows is refused, since `max_norm` would not bound the effect of one.
+
+    Args:
+        max_norm: Each row's gradient is scaled down to this norm if it is longer.
+        noise: The standard deviation of the Gaussian noise, as a multiple of `max_norm`.
+        method, chunk: As in `gradients`.
     """
     _checks.within("max_norm", max_norm, 0, open_low=True)
     _checks.within("noise", noise, 0)

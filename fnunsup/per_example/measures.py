@@ -64,6 +64,9 @@ def noise_scale(
 
     Both parts are float64, and unbiased if the rows are independent draws. With too few rows to tell the signal
     from zero, its estimate can be negative, and the scale is then infinite. A loss that couples rows is refused.
+
+    Args:
+        loss, batch, wrt, method, chunk: As in `gradients`.
     """
     batch = _rows(batch, params)
     if (rows := tree.rows(batch)) < 2:
@@ -97,6 +100,11 @@ def self_influence(
 
     The loss sees `batch_size` consecutive rows at a time, with a new key for each batch and checkpoint. The last
     batch reaches back to be as large as the others, which matters if the loss couples rows.
+
+    Args:
+        loss, wrt, method, chunk: As in `gradients`.
+        checkpoints: The params at several steps of one run.
+        data: The rows to score.
     """
     if type(checkpoints) not in (list, tuple) or len({tree.signature(params) for params in checkpoints}) != 1:
         raise ValueError("`checkpoints` must be a list of one model's params; for one checkpoint, pass [params]")

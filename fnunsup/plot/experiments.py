@@ -20,6 +20,12 @@ def curves(
     """For each setting, `metric` over seeds against the step, with its interval as a band.
 
     A run that converged keeps its last value.
+
+    Args:
+        runs: The result of a sweep.
+        statistic: "mean", "median" or "iqm", over the seeds.
+        level: The confidence level of the interval.
+        ax: The Axes to draw on, by default those of a new figure.
     """
     bands = []
     for setting, group in runs.by_setting():
@@ -41,6 +47,12 @@ def sensitivity(
     """The final `metric` against the hyperparameter `against`, with a line for each setting of the others.
 
     Positive values that are spaced more evenly on a logarithmic axis get one. Other than numbers are categories.
+
+    Args:
+        runs: The result of a sweep.
+        statistic: "mean", "median" or "iqm", over the seeds.
+        level: The confidence level of the interval.
+        ax: The Axes to draw on, by default those of a new figure.
     """
     groups = runs.by_setting()
     if not groups or not all(against in setting for setting, _ in groups):
@@ -84,7 +96,12 @@ def differences(
     level: float = 0.95,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Each row of `runs.compare`: the difference on every seed, and their mean with its corrected interval."""
+    """Each row of `runs.compare`: the difference on every seed, and their mean with its corrected interval.
+
+    Args:
+        metric, mode, baseline, level: As in `runs.compare`.
+        ax: The Axes to draw on, by default those of a new figure.
+    """
     family = paired_scores(runs, metric, baseline)
     results = [stats.paired(c.scores, c.baseline, mode, level=level, comparisons=len(family)) for c in family]
     ax, names = _style.axes(ax), []

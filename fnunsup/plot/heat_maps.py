@@ -28,6 +28,11 @@ def heat_map(
 
     Signed values get colours that are white at 0. The most extreme 2% of `x` share the colours at the ends.
     `name` heads the colour bar.
+
+    Args:
+        row_order, column_order: The indices to draw, in order. By default all are drawn as they come.
+        row_classes, column_classes: A label for each row and for each column of `x`.
+        ax: The Axes to draw on, by default those of a new figure.
     """
     values = to_numpy(as_matrix(x).double())
     rows, columns = (

@@ -19,6 +19,10 @@ def images(x: Any, *, columns: int = 10, limits: tuple[float, float] | None = No
 
     `limits` are the values drawn as black and white: 0 and 255 for uint8, and otherwise 0 and 1, widened
     to hold every value.
+
+    Args:
+        columns: The most images in one line of the grid.
+        ax: The Axes to draw on, by default those of a new figure.
     """
     x = to_tensor(x, "x").detach().cpu()
     if not x.numel() or not (x.ndim == 3 or (x.ndim == 4 and x.shape[1] in (1, 3))):
@@ -57,6 +61,12 @@ def nearest_images(
 
     Samples are ranked by the distance to their nearest training image over that to the sixth nearest, which is
     written below them: 0 is a copy. Distance alone would pick plain images, which are near to everything.
+
+    Args:
+        train, samples: The training images and the generated ones.
+        neighbors: The number of training images to show below each sample.
+        features: A function of a batch, in whose output the distances are taken. By default they are in pixels.
+        ax: The Axes to draw on, by default those of a new figure.
     """
     train, samples = to_tensor(train, "train"), to_tensor(samples, "samples")
     if train.ndim not in (3, 4):

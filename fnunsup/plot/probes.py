@@ -15,7 +15,13 @@ if TYPE_CHECKING:
 def label_curves(
     tables: "DataFrame | Mapping[str, DataFrame]", *, balanced: bool = False, ax: "Axes | None" = None
 ) -> "Axes":
-    """Accuracy against the number of labels, with intervals, from `label_curve`."""
+    """Accuracy against the number of labels, with intervals, from `label_curve`.
+
+    Args:
+        tables: One table, or a dict of them by name.
+        balanced: Whether to draw the balanced accuracy.
+        ax: The Axes to draw on, by default those of a new figure.
+    """
     named, ax, lines = _named(tables), _style.axes(ax), []
     for i, table in enumerate(named.values()):
         center, margins = _bars(table, balanced)
@@ -32,7 +38,13 @@ def label_curves(
 def accuracies(
     tables: "DataFrame | Mapping[str, DataFrame]", *, balanced: bool = False, ax: "Axes | None" = None
 ) -> "Axes":
-    """Each row of `robustness`, `by_subgroup` or `sensitive_probe`, with its interval and any chance level."""
+    """Each row of `robustness`, `by_subgroup` or `sensitive_probe`, with its interval and any chance level.
+
+    Args:
+        tables: One table, or a dict of them by name.
+        balanced: Whether to draw the balanced accuracy.
+        ax: The Axes to draw on, by default those of a new figure.
+    """
     named, ax = _named(tables), _style.axes(ax)
     lines: list[Any] = []
     places: dict[str, int] = {}

@@ -26,6 +26,13 @@ def timeline(
     """Scores against their threshold, with labelled faults shaded and a strip of alarms along the top.
 
     With `shares`, each alarm has the colour of the sensor with the largest. Rows with no score are marked below.
+
+    Args:
+        scores, threshold: As in `anomaly.alarms`, for one machine.
+        time: Each row's time.
+        labels: Whether each row is a fault.
+        sensors: The names of the columns of `shares`.
+        ax: The Axes to draw on, by default those of a new figure.
     """
     values = _series.numbers(scores, "scores", nan=True)
     limits, on = alarming.limits(threshold, len(values)), alarming.alarms(values, threshold, missing="quiet").numpy()

@@ -1,6 +1,6 @@
 """Estimates and paired comparisons with confidence intervals, in closed form: nothing here is random.
 
-Each takes a score for each seed, or an array whose first axis is the seeds. One seed gives no
+An estimate takes a score for each seed, or an array whose first axis is the seeds. One seed gives no
 interval, so its ends are NaN.
 
 >>> [round(x, 2) for x in mean([1, 2, 3, 4, 5])]
@@ -27,12 +27,22 @@ class Estimate(NamedTuple):
 
 
 def mean(scores: Any, *, level: float = 0.95) -> Estimate:
-    """The mean, with Student's t interval."""
+    """The mean, with Student's t interval.
+
+    Args:
+        scores: One for each seed, or an array whose first axis is the seeds.
+        level: The confidence level of the interval.
+    """
     return _estimate(scores, level, lambda ordered: _trimmed_mean(ordered, 0, level))
 
 
 def interquartile_mean(scores: Any, *, level: float = 0.95) -> Estimate:
-    """The mean without the n // 4 lowest and highest scores, with the interval of Tukey and McLaughlin (1963)."""
+    """The mean without the n // 4 lowest and highest scores, with the interval of Tukey and McLaughlin (1963).
+
+    Args:
+        scores: One for each seed, or an array whose first axis is the seeds.
+        level: The confidence level of the interval.
+    """
     return _estimate(scores, level, lambda ordered: _trimmed_mean(ordered, len(ordered) // 4, level))
 
 
@@ -40,6 +50,10 @@ def median(scores: Any, *, level: float = 0.95) -> Estimate:
     """The median, with an interval between order statistics (Hettmansperger and Sheather, 1986).
 
     With too few seeds for that, five or fewer at 95%, it spans the scores and the t interval.
+
+    Args:
+        scores: One for each seed, or an array whose first axis is the seeds.
+        level: The confidence level of the interval.
     """
     return _estimate(scores, level, lambda ordered: _median(ordered, level))
 

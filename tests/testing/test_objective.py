@@ -158,7 +158,7 @@ def test_a_reused_key():
         return distance(x + fu.random.normal(first, x.shape), x * fu.random.uniform(second, x.shape))
 
     check_objective(lambda key, x: views(*fu.random.split(key), x), KEY, X)
-    message = r"^\[keys\].*twice, at test_check_objective.py:\d+ in views"
+    message = r"^\[keys\].*twice, at test_objective.py:\d+ in views"
     fails(message, lambda key, x: views(key, key, x), KEY, X)
     fails(message, lambda key, x: views(fu.random.split(key)[0], fu.random.split(key)[0], x), KEY, X)
 
