@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, random
-from fnunsup._numerics import concatenated, row_blocks
+from fnunsup._numerics import map_rows
 from fnunsup.data.arrays import as_array, as_matrix
 from fnunsup.models._shared.restarts import refuse_transforms
 from fnunsup.random import Key
@@ -68,10 +68,12 @@ class Model(NamedTuple):
 
 @summarized
 class Params(NamedTuple):
-    multipliers: Tensor  # λ
-    moments: Tensor  # m
-    entropy: Tensor  # H, in nats
-    window: Any  # where the quadrature has its nodes; () for a discrete model
+    """The multipliers λ, the moments m, the entropy H in nats, and where the quadrature has its nodes."""
+
+    multipliers: Tensor
+    moments: Tensor
+    entropy: Tensor
+    window: Any  # a `Window`, or () for a discrete model
 
 
 class NoSolutionError(ValueError):
@@ -122,8 +124,8 @@ def log_prob(model: Model, params: Params, x: Any) -> Tensor:
         return torch.where((x >= support.low) & (x <= support.high), values, -torch.inf)
     # In float32, so that 0.1 is the same point in either precision.
     points, rows = support.to(x.device).float().reshape(len(support), -1), x.float().reshape(len(x), -1)
-    inside = ((block[:, None] == points).all(2).any(1) for block in row_blocks(rows, (1 << 22) // len(points)))
-    return torch.where(concatenated(inside, len(rows)), values, -torch.inf)
+    inside = map_rows(lambda block: (block[:, None] == points).all(2).any(1), rows, (1 << 22) // points.numel())
+    return torch.where(inside, values, -torch.inf)
 
 
 def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:
@@ -137,9 +139,8 @@ def sample(model: Model, params: Params, key: Key, n: int) -> Tensor:
     cells = torch.searchsorted(cumulative[:-1], random.uniform(cell_key, (n,), dtype=torch.float64))
     if not isinstance(model.support, Interval):
         return model.support.to(cells.device)[cells]
-    return _place(
-        model.support, params.window, (cells + random.uniform(place_key, (n,), dtype=torch.float64)) / _CELLS
-    )[0]
+    positions = (cells + random.uniform(place_key, (n,), dtype=torch.float64)) / _CELLS
+    return _place(model.support, params.window, positions)[0]
 
 
 def algorithm(model: Model) -> Algorithm:

@@ -31,7 +31,7 @@ from fnunsup.tree import summarized
 
 _PATIENCE = 10  # steps without progress before a run stops, since a rejected step makes none
 _HELD_OUT_UPDATES = 50
-_SWEEP_BLOCK = 8  # components
+_SWEEP_BLOCK = 8  # components that coordinate descent updates between two matrix products
 _TINY = 1e-150  # its square is still a normal number
 
 
@@ -128,7 +128,7 @@ def fit(
     Args:
         x: Non-negative rows, [rows, features].
         k: The number of components.
-        loss: "frobenius", or "kl" for counts. It holds whichever loss `init` was fitted with.
+        loss: "frobenius", or "kl" for counts. It need not be the loss that `init` was fitted with.
         restarts: The number of random starts.
         init: Where to start, in place of the restarts: `Params` with a code for each row of `x`, or a list of them.
         steps: The most steps of a run.
@@ -214,7 +214,10 @@ def _checked_start(params: Any, x: Tensor, k: int, name: str) -> Params:
 def _given_start(init: Any, x: Tensor, k: int) -> Params:
     if not isinstance(init, KLParams):
         _checks.params_of("nmf", init, Params, "init")
-    return _checked_start(init, x, k, "init")
+    start = _checked_start(init, x, k, "init")
+    if x.any() and not (start.codes.any() or start.components.any()):
+        raise ValueError("`init` is all zero, and no update can leave that; pass positive factors, or leave it out")
+    return start
 
 
 def _first_codes(x: Tensor, h: Tensor) -> Float[Tensor, "k rows"]:

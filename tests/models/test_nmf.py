@@ -155,6 +155,7 @@ def test_init_sets_the_order_of_the_columns_and_can_be_moved_to_other_rows():
         (PARTS, TypeError, "`init` must be nmf.Params"),
         ([], TypeError, "`init` must be nmf.Params"),
         (START._replace(components=PARTS[:2]), ValueError, r"`init` must have .* components of \(3, 8\)"),
+        (nmf.Params(0 * START.codes, 0 * PARTS), ValueError, "`init` is all zero"),
         (START._replace(codes=-START.codes), ValueError, "`init` has negative values"),
         (START._replace(codes=START.codes * torch.nan), ValueError, "`init`.*NaN"),
     ],

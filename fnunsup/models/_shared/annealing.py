@@ -21,8 +21,8 @@ from fnunsup.models._shared.restarts import warn_caller
 from fnunsup.random import Key
 
 ASCENT_STEPS = 30  # of mean-field ascent towards a mode
-_CHAINS = 512
-_FIRST_STEPS = 250
+_CHAINS = 512  # in a trial pass of `sample`, and the fewest random starts of the search for modes
+_FIRST_STEPS = 250  # of the first pass
 _NEGLIGIBLE = 12  # nats below the best mode
 _SPARE = 0.02  # the share of the chains that is spread evenly over the components, whatever they seem to weigh
 _ROUNDS = 4  # of crossing the best modes
