@@ -49,7 +49,8 @@ def write(events: "DataFrame", path: str | PathLike[str]) -> None:
 def read(path: str | PathLike[str], **options: Any) -> "DataFrame":
     """A queue, however a spreadsheet saved it. `options` are those of `data.read_table`.
 
-    A verdict is "fault", "false alarm", "unsure" or empty, in any letter case.
+    A verdict is "fault", "false alarm", "unsure" or empty, in any letter case. Every line break within a cell
+    comes back as a line feed.
     """
     import pandas
 

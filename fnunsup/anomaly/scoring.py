@@ -59,7 +59,10 @@ def mixture(params: gmm.Params, x: Any) -> Scores:
 
 
 def reconstruction(reconstruct: Callable[[Tensor], Tensor], x: Any) -> Scores:
-    """The mean squared error of `reconstruct` on rows [n, sensors] or windows [n, sensors, time], in chunks."""
+    """The mean squared error of `reconstruct` on rows [n, sensors] or windows [n, sensors, time], in chunks.
+
+    A DataFrame is refused if its columns are in another order than that of the fitted model inside `reconstruct`.
+    """
     names, x = _columns.names_of(x), as_array(x)
     if x.ndim < 2:
         raise ValueError(f"`x` must be [rows, sensors] or [rows, sensors, time], not {tuple(x.shape)}")

@@ -82,7 +82,7 @@ def per_group(rule: Callable[..., float], by: Any, *columns: Any, **options: Any
 
 
 def for_rows(thresholds: Mapping[Any, float], by: Any) -> Tensor:
-    """Each row's threshold, from those of `per_group`."""
+    """Each row's threshold, from those of `per_group`. A group that has none is refused."""
     if isinstance(by, Mapping) or hasattr(by, "columns"):
         by = {name: by[name] for name in in_key_order(thresholds, list(by))}
     first = next(iter(by.values()), ()) if isinstance(by, Mapping) else by

@@ -28,7 +28,7 @@ def model_card(
     """What `run` is, what it was trained on and how it scored. A section that was not given says so.
 
     Each section takes text, a DataFrame, a dict or named tuple of figures, or a list of those. A dict
-    of tables gives each its own heading. No text is read as Markdown or HTML.
+    of tables gives each its own heading. No text is read as Markdown or HTML, and an array appears only as its shape.
 
     Args:
         title: The heading of the card.

@@ -94,8 +94,9 @@ def linear_probe(
     """Fit on `train` and score on `test`, each a pair (features, labels). Rows of any shape are flattened.
 
     Args:
-        validation: The rows on which to choose the penalty. By default they are folds of `train`, each a run of
-            consecutive rows of every class, and the probe is then fitted on all of `train`.
+        validation: The rows on which to choose the penalty. By default they are random fifths of each class in
+            `train`, and the probe is then fitted on all of `train`. Where consecutive rows are related, the fifths are
+            runs of them, and the related rows on each side, up to a fifth of the class, are left out of the fit.
         penalty: Fixes the penalty. By default it moves by factors of √10 while the validation log loss falls.
         class_weights: "balanced", or a weight for each label. They weigh the validation loss too.
         standardize: True scales each feature to variance 1, and False gives all one scale. By default it is True,

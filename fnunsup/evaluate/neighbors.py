@@ -71,7 +71,7 @@ def knn_probe(
 
     Args:
         validation: The rows on which to choose `k`. By default they are up to 2,000 rows of `train`, each
-            classified by all the others but the related rows next to it.
+            classified by all the others but the related rows on each side of it, up to a third of its class.
         k: The number of neighbours, or those to choose from. Of equally good ones the smallest is taken.
         metric: "euclidean" or "cosine".
         class_weights: "balanced", or a weight for each label. They weigh the votes and the validation rows.

@@ -70,7 +70,8 @@ def hierarchy(x: Any, *, linkage: str = "ward", metric: str = "euclidean", max_r
     Args:
         x: Rows, [rows, features], or a square matrix of distances.
         linkage: "single", "complete", "average" or "ward".
-        metric: "euclidean", "manhattan", "cosine", or "precomputed" if `x` holds distances.
+        metric: "euclidean", "manhattan", "cosine", or "precomputed" if `x` holds distances. "cosine" refuses
+            a row of zeros.
         max_rows: More rows are refused, because memory is 8·n² bytes: 3.2 GB at the default.
     """
     from scipy.cluster.hierarchy import linkage as merge

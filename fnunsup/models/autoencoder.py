@@ -253,7 +253,8 @@ def algorithm(
         augment: `fn(key, x)`, which comes first and changes both.
         sparsity: The weight of the latents' L1 norm, or with `activity`, of `objectives.kl_sparsity`.
         activity: The wanted mean of each latent unit, for latents in [0, 1].
-        contraction: The weight of the encoder's squared Jacobian, estimated without bias in one backward pass.
+        contraction: The weight of the encoder's squared Jacobian, estimated without bias in one backward pass
+            from one vector of random signs for each row.
         gradient: Replaces the mean gradient, as in `descend`.
 
     >>> import fnunsup as fu

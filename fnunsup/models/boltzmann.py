@@ -108,6 +108,8 @@ def gibbs(params: Params, key: Key, states: Any, steps: int = 1) -> Tensor:
 def ais(params: Params, key: Key, *, chains: int = 512, tol: float = 0.02, max_steps: int = 16_000) -> Estimate:
     """log Z by annealed importance sampling, for a machine of any size. It warns if the estimate is unreliable.
 
+    If the chains miss modes, `standard_error` is at least the shortfall in log Z that the warning reports.
+
     Args:
         chains: The number of chains, at least 16.
         tol: The standard error to reach, in nats.

@@ -265,7 +265,7 @@ def fit(
     """The most likely of all restarts.
 
     The factors are rotated so that Λᵀ·Ψ⁻¹·Λ is diagonal and falling. Each one's largest standardised
-    loading is positive.
+    loading is positive. A constant column gets no loadings.
 
     Args:
         x: Rows, [rows, features], with NaN for a missing value.

@@ -133,7 +133,7 @@ def free_parameters(params: Params) -> int:
 def bic(params: Params, x: Any) -> Tensor:
     """−2·log L + free parameters·log(rows), in float64. Lower is better.
 
-    A collapsed component is counted as if it had the data's spread, or it would win every comparison.
+    A collapsed direction counts as having the columns' local variance, or a collapse would win every comparison.
 
     Args:
         x: The rows, [rows, features].
@@ -146,7 +146,7 @@ def bic(params: Params, x: Any) -> Tensor:
 def aic(params: Params, x: Any) -> Tensor:
     """−2·log L + 2·free parameters, in float64. Lower is better.
 
-    A collapsed component is counted as if it had the data's spread, or it would win every comparison.
+    A collapsed direction counts as having the columns' local variance, or a collapse would win every comparison.
 
     Args:
         x: The rows, [rows, features].
@@ -269,12 +269,16 @@ def fit(
 ) -> Params:
     """The restart with the highest bound, of those in which no component has collapsed.
 
+    If every restart has a collapse it warns, and each flat direction gets 1e-7 of the local variance, which is that
+    of a column within a cluster. Restarts that do not fit in memory together run in turn.
+
     Args:
         x: The rows, [rows, features].
         k: The number of components. With `variational` it is an upper limit, and only those in use are returned.
         covariance, prior, variational, ridge: As in `algorithm`.
         restarts: The number of runs, each from its own starting point.
-        init: Where to start, in place of the restarts: `Params`, or a list with those of each run.
+        init: Where to start, in place of the restarts: `Params`, or a list with those of each run. If they were
+            fitted on a DataFrame, they set the order of the columns.
         steps: The most steps of a run.
         tol: A run has converged when a step gains no more than this many nats per row. With 0 it takes all `steps`.
 

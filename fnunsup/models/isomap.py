@@ -57,6 +57,8 @@ def transform(params: Params, x: Any) -> Tensor:
 def fit(x: Any, k: int = 2, *, neighbors: int = 10, max_rows: int = MAX_ROWS) -> Params:
     """Embed the rows. A neighbour graph that is in pieces raises `DisconnectedGraphError`.
 
+    Each axis has the sign that makes its largest coordinate positive.
+
     Args:
         x: Rows, [rows, features].
         k: The number of coordinates.

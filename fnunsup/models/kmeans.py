@@ -73,6 +73,7 @@ def plus_plus(key: Key, x: Tensor, k: int) -> Params:
 
     Each is the best of 2 + ln k rows that are drawn in proportion to their squared distance from the centres so far.
     On large data they are drawn from a random sample, together with any rows that it leaves far from every centre.
+    The sample has 16,384 rows, or fewer above 128 features, but at least 8·k.
 
     Args:
         x: The rows, [rows, features].
@@ -168,11 +169,14 @@ def fit(
 ) -> Params:
     """The best of `restarts` runs of Lloyd's algorithm, improved by `split_merge` and settled by Lloyd's again.
 
+    The centres are float64 for float64 data, and otherwise float32.
+
     Args:
         x: The rows, [rows, features].
         k: The number of clusters.
         restarts: The number of runs, each from its own k-means++ centres.
         init: Where to start, in place of the restarts: `Params` or centres, or a list or stack with those of each run.
+            A DataFrame of centres is matched to `x` by its column names.
         steps: The most steps of each of the three stages.
         tol: Lloyd's algorithm has converged when a step lowers J by no more than this share.
         search: Whether to go on after the first stage. By default it does, unless `init` is given.

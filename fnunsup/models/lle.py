@@ -60,6 +60,9 @@ def transform(params: Params, x: Any) -> Tensor:
 def fit(x: Any, k: int = 2, *, neighbors: int = 10, ridge: float = 1e-3, max_rows: int = MAX_ROWS) -> Params:
     """Embed the rows. A neighbour graph that is in pieces raises `DisconnectedGraphError`.
 
+    Any two groups with no neighbour outside themselves count as pieces, and the error labels the rows between them
+    −1. Each axis has variance 1, and the sign that makes its largest coordinate positive.
+
     Args:
         x: Rows, [rows, features].
         k: The number of coordinates, below `neighbors`.

@@ -151,6 +151,8 @@ def fit(
 ) -> Params:
     """The map with the least stress of all restarts, on its principal axes.
 
+    Each axis has the sign that makes its largest coordinate positive.
+
     Args:
         distances: A square, symmetric table with a zero diagonal.
         k, metric, max_rows: As in `algorithm`.

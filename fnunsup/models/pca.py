@@ -1,7 +1,7 @@
 """Principal component analysis: the orthonormal directions of most variance (Pearson, 1901).
 
 They are the leading eigenvectors of the covariance, Cv = λv, and the variances are the λ, over n − 1.
-Each component's largest entry is positive. Params are always float64.
+Each component's largest entry is positive, and of entries that tie within 1e-4, the first. Params are always float64.
 
 >>> x = torch.tensor([[0.0, 1.0], [2.0, 1.0], [4.0, 1.0]])
 >>> transform(fit(x, 1), x).flatten().tolist()
@@ -199,6 +199,10 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
 @_columns.fitted_on("x")
 def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
     """Exact PCA. With neither `k` nor `share`, it gives all the components.
+
+    It takes the SVD of the centred rows. On a CPU, for tall data with rows × features² of 10⁸ or more, it first tries
+    the faster covariance, and keeps that result if rounding is 10,000 times smaller than every gap between the
+    variances asked for.
 
     Args:
         x: Rows, or the result of `summarize`.

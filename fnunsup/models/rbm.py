@@ -86,6 +86,9 @@ def log_partition(params: Machine) -> Tensor:
 def ais(params: Machine, key: Key, *, chains: int = 512, tol: float = 0.02, max_steps: int = 16_000) -> Estimate:
     """log Z by annealed importance sampling, for a machine of any size. It warns if the estimate is unreliable.
 
+    If the chains miss modes, `standard_error` is at least the shortfall in log Z that the warning reports. A binary
+    layer of at most 64 units is annealed with the other layer summed out. Larger machines use block Gibbs steps.
+
     Args:
         chains: The number of chains, at least 16.
         tol: The standard error to reach, in nats.

@@ -39,6 +39,10 @@ def gradients(
     and holds `chunk` of them at once. "dense" costs one in all, and refuses a loss unless its graph shows that
     rows stay apart and params enter only as weights, scales and biases. "auto" takes "dense" where it can.
 
+    The general method batches its backward passes with `vmap`, so torch warns of a slow fallback for a few
+    operations, such as attention on 4-D tensors. That batching gives wrong gradients of `torch.cdist`, which are
+    corrected here.
+
     >>> def loss(w, key, x):
     ...     return w * w * x, {}
     >>> gradients(loss, torch.tensor(3.0), random.key(0), torch.tensor([1.0, 2.0])).tolist()

@@ -57,7 +57,8 @@ def cramer_rao(
     """The least covariance of an unbiased estimator from `n` rows: J·I⁻¹·Jᵀ / n.
 
     It estimates `of(params)`, whose Jacobian is J, or else `params`. `x` and `options` are those of
-    `fisher_information`. The bound holds only if the support does not depend on the params.
+    `fisher_information`. The bound holds only if the support does not depend on the params, which is not checked.
+    A singular information matrix raises a `ValueError`.
     """
     n = _checks.count("n", n)
     information = fisher_information(log_density, params, x, **options)

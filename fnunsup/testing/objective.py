@@ -45,6 +45,10 @@ def check_objective(
 ) -> None:
     """Raise an AssertionError that says what is wrong with `objective(*inputs)`, if anything is.
 
+    The "extremes" check sets an input to zero, scales it to 200 with its signs kept, or makes all examples equal. An
+    input in [0, 1] is rounded to 0 and 1. The checks in float64 also widen the float32 tensors and modules that the
+    objective closes over, and ignore its casts to float32.
+
     Args:
         objective: Gives one value per example, or a tuple that starts with those.
         inputs: A few examples. Arrays, trees of them and modules are varied; the rest is passed as it is.

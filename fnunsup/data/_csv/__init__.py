@@ -39,12 +39,13 @@ def read_table(
 
     Every column but `time` and `text` must hold numbers, and becomes float64 with NaN where a value is
     missing. A column of percentages becomes shares, and one of money loses its currency sign. Names match
-    whatever their case, and come back as they are spelled in the call.
+    whatever their case, and come back as they are spelled in the call. A sign without a number, such as `$-`,
+    is refused.
 
     Args:
         time: The column of dates and times. Those with a zone are given in UTC. Columns such as
             ("date", "clock") are joined into one, which has the name of the first.
-        text: Columns to keep as text, such as a machine's name or an ID.
+        text: Columns to keep as they are written, at any length, such as a machine's name or an ID.
         columns: The columns of numbers to read, by default all the others.
         separator: By default a tab, ";", "|" or ",", whichever the lines agree on.
         decimal: "." or ",", for a file whose numbers fit both, as 1,234 does.
@@ -54,7 +55,8 @@ def read_table(
         header: The line of the column names, from 1. By default titles above it are passed over.
         names: The column names, for a file that has none, or in place of those on line `header`.
         skip: Lines to leave out, from 1, such as a line of units.
-        totals: "keep" reads a line that looks like the total or the mean of others as data.
+        totals: "keep" reads a line that looks like the total or the mean of others as data. A label that most of
+            its lines do not bear out, such as "Average" among grades, is always read as a category.
         encoding: By default UTF-8, UTF-16 or Windows-1252.
     """
     import pandas

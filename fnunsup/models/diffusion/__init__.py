@@ -5,7 +5,9 @@ A net learns to predict, from x_t = √ᾱ[t]·x0 + √(1 − ᾱ[t])·noise, th
 One of the `samplers` then goes from noise to data, using a moving average of the weights.
 
 The model standardises each feature or channel by the training rows, so data can be in any units. The
-metrics are "loss" and "val/loss", squared errors in those standard units.
+metrics are "loss" and "val/loss", squared errors in those standard units. In flattened images, no pixel is scaled
+by less than an eighth of the range from black to white. A column that spans under 1/512 of that range is not
+taken for a pixel, and keeps its own scale.
 
 >>> import fnunsup as fu
 >>> key = fu.random.key(0)

@@ -112,7 +112,7 @@ def simulate(params: Params, key: Key, n: int, length: int) -> tuple[Tensor, Ten
 
 
 def sample(params: Params, key: Key, n: int, length: int) -> Tensor:
-    """Sequences drawn from the model, [n, length, features].
+    """Sequences drawn from the model, [n, length, features]. Poisson rates above 1e10 are refused.
 
     Args:
         n: The number of sequences.
@@ -143,13 +143,13 @@ def algorithm(
 ) -> Algorithm:
     """Baum-Welch, on [sequences, time, features] or on what `pack` gives. "log_likelihood" is per step of time.
 
-    A probability that is 0 in the starting params stays 0.
+    A probability that is 0 in the starting params stays 0, and a state that no step visits keeps its params.
 
     Args:
         states: The number of hidden states.
         emission: "gaussian", "poisson" or "categorical".
         covariance, ridge, expand: For Gaussian emissions, as in `gmm.algorithm`.
-        symbols: For categorical emissions; by default one more than the highest in the data.
+        symbols: For categorical emissions; by default one more than the highest in the data, up to 2²⁰.
         rate: Gives stepwise EM for minibatches of whole sequences, which must be of one length.
 
     >>> import fnunsup as fu

@@ -136,6 +136,8 @@ def fit(
 ) -> Params:
     """The embedding with the lowest KL of all restarts, on its principal axes.
 
+    Each axis has the sign that makes its largest coordinate positive.
+
     Args:
         x: Rows, [rows, features].
         k, perplexity, exaggerated_steps: As in `algorithm`.
