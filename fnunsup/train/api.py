@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -44,7 +44,7 @@ def fit(
     save_every: int | None = None,
     callback: Callback | None = None,
     compile: bool = False,
-    progress: bool = True,
+    progress: bool | Literal["delayed"] = True,
     device: torch.device | str | None = None,
     distribute: str | None = None,
     timeout: float = 600,
@@ -66,7 +66,7 @@ def fit(
         save_every: Steps between saves: by default `every` if that is given, or else 100.
         callback: Gets `(config, step, metrics)` for each run at each evaluation.
         compile: Compile the whole step. Results then differ from eager ones by rounding.
-        progress: Show a progress bar, on rank 0 only.
+        progress: Show a progress bar, on rank 0 only. With "delayed" it appears only after two seconds.
         device: Where to train, by default where the data is. The data moves there whole, or batch by batch if
             ranks share the batches.
         distribute: In a job of several processes, "batches" gives each rank a slice of every batch.

@@ -1,19 +1,21 @@
 """The restarts behind each classical method's one-line `fit`."""
 
+import dataclasses
 import inspect
 import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random, tree
 from fnunsup.random import Key
 from fnunsup.train.api import sweep
 from fnunsup.train.engine.memory import SweepTooLarge
-from fnunsup.train.protocol import Algorithm
+from fnunsup.train.protocol import Algorithm, State
 from fnunsup.train.results.runs import Run, Runs
 from fnunsup.train.stopping import Plateau, sign
 from fnunsup.tree import Tree
@@ -21,6 +23,18 @@ from fnunsup.tree import Tree
 
 class ConvergenceWarning(UserWarning):
     """A method ended before it had converged. The message says what to change."""
+
+
+class Heat(NamedTuple):
+    """A short first stage for all restarts. Of those that have not converged in it, only the `keep` best go on.
+
+    They are ranked by the last value of the metric of `stop`, or by `score` in the same mode. They go on from their
+    whole state, but `stop` starts afresh, and the keys of their steps repeat those of the heat.
+    """
+
+    steps: int
+    keep: int
+    score: Callable[[Run], Tensor | float] | None = None
 
 
 def best_restart(
@@ -67,14 +81,82 @@ def best_of(
 
 
 def all_restarts(
-    key: Key, algorithm: Algorithm, data: Tree, *, restarts: int, starts: Sequence[Tree] | None = None, **options: Any
+    key: Key,
+    algorithm: Algorithm,
+    data: Tree,
+    *,
+    restarts: int,
+    starts: Sequence[Tree] | None = None,
+    heats: Sequence[Heat] = (),
+    **options: Any,
 ) -> Runs:
-    """One sweep of `restarts` runs, or in their place one run from each of the params in `starts`."""
+    """A sweep of `restarts` runs, or in their place one run from each of the params in `starts`.
+
+    The runs that drop out in one of the `heats` are not among the results. Each heat costs one more call of `sweep`.
+    """
     refuse_transforms((key, data))
     seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
     if starts is not None:
         options["params"] = lambda config: starts[seeds.index(config["seed"])]
-    return sweep_that_fits(algorithm, data, seeds, "`restarts`", **{"fingerprint": False, **options})
+    steps = _checks.count("steps", options.pop("steps"))
+
+    def train(runs: Sequence[Run], until: int) -> list[Run]:
+        """`runs`, or without any the new ones, after `until` steps in all."""
+        own = {"fingerprint": False, "steps": until, **options}
+        if runs:
+            return _continued(runs, algorithm, data, **own)
+        return list(sweep_that_fits(algorithm, data, seeds, "`restarts`", **own))
+
+    going: list[Run] = []
+    ended: list[Run] = []
+    dropped: list[list[Run]] = []
+    for heat, taken in zip(heats, itertools.accumulate(heat.steps for heat in heats), strict=True):
+        if taken >= steps or len(going or seeds) <= heat.keep:
+            continue
+        runs = train(going, taken)
+        ended += [run for run in runs if run.status != "finished"]
+        ranked = _ranked([run for run in runs if run.status == "finished"], heat, options["stop"])
+        going, dropped = ranked[: heat.keep], [*dropped, ranked[heat.keep :]]
+        if not going:
+            break
+    else:
+        ended += train(going, steps)
+    for reserves in filter(None, reversed(dropped)):
+        if all(run.status == "diverged" for run in ended):
+            ended += train(reserves, steps)
+    return Runs(sorted(ended, key=lambda run: seeds.index(run.config["seed"])))
+
+
+def _ranked(runs: list[Run], heat: Heat, stop: Plateau) -> list[Run]:
+    def cost(run: Run) -> float:
+        value = sign(stop.mode) * float(heat.score(run) if heat.score else run.final(stop.metric))
+        return value if math.isfinite(value) else math.inf
+
+    return sorted(runs, key=cost)
+
+
+def _continued(
+    runs: Sequence[Run], algorithm: Algorithm, data: Tree, *, steps: int, stop: Plateau, **options: Any
+) -> list[Run]:
+    """`runs`, which have taken equally many steps, after `steps` in all, with their whole history."""
+    seeds, taken = [run.config["seed"] for run in runs], runs[0].record["steps_taken"]
+    states = tree.stack([run.state for run in runs])
+
+    # `params` cannot hold a carry, so each run gets its row of `states` in their place.
+    def init(key: Key, data: Tree, row: Tensor) -> State:
+        return tree.map(lambda leaf: leaf[row][0], states)
+
+    options["params"] = lambda config: torch.tensor([seeds.index(config["seed"])])
+    options |= {"steps": steps - taken, "stop": stop._replace(after=max(0, stop.after - taken))}
+    later = sweep_that_fits(algorithm._replace(init=init), data, seeds, "`restarts`", **options)
+    return [
+        dataclasses.replace(
+            run,
+            history={name: torch.cat([x, run.history.get(name, x[:0])]) for name, x in before.history.items()},
+            record=run.record | {"steps": steps, "steps_taken": taken + run.record["steps_taken"]},
+        )
+        for before, run in zip(runs, later, strict=True)
+    ]
 
 
 def sweep_that_fits(algorithm: Algorithm, data: Any, seeds: list[int], repeats: str, **options: Any) -> Runs:
@@ -82,7 +164,7 @@ def sweep_that_fits(algorithm: Algorithm, data: Any, seeds: list[int], repeats: 
 
     `repeats` is the caller's argument that sets the number of runs.
     """
-    options = {"progress": False, "distribute": None, **options}
+    options = {"progress": "delayed", "distribute": None, **options}
     while True:
         try:
             return sweep(lambda: algorithm, data, seeds=seeds, **options)
@@ -126,7 +208,7 @@ def refuse_transforms(inputs: Tree) -> None:
 def warn_unless_converged(*runs: Run) -> None:
     if slow := sum(run.status != "converged" for run in runs):
         share = f"{slow} of {len(runs)} runs " if len(runs) > 1 else ""
-        warn_caller(f"{share}not converged after {runs[0].record['steps']} steps; raise `steps`")
+        warn_caller(f"{share}not converged after {max(run.record['steps'] for run in runs)} steps; raise `steps`")
 
 
 def warn_caller(message: str, category: type[Warning] = ConvergenceWarning) -> None:

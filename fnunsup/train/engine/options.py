@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -33,7 +33,7 @@ class Options:
     save_every: int | None = None
     callback: Callback | None = None
     compile: bool = False
-    progress: bool = True
+    progress: bool | Literal["delayed"] = True
     device: torch.device | str | None = None
     distribute: str | None = None
     timeout: float = 600

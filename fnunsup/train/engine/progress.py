@@ -10,6 +10,7 @@ from fnunsup.train.engine.options import Options
 
 _WORTH_COMPILING = 120.0  # seconds of eager training: a few times what a cold compilation takes
 _WATCH = 3.0  # seconds before the pace is trusted
+_DELAY = 2.0  # seconds before a delayed bar appears
 
 
 class Progress:
@@ -23,8 +24,11 @@ class Progress:
         label = f"{runs} runs" if runs > 1 else None
         pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every refresh
         hidden = not (shown and options.progress)
+        delay = _DELAY if options.progress == "delayed" else 0
         with turns.exclusive():  # or a fork could copy tqdm's lock while it is held
-            self._bar = tqdm(total=options.steps, desc=label, unit="step", mininterval=pause, disable=hidden)
+            self._bar = tqdm(
+                total=options.steps, desc=label, unit="step", mininterval=pause, delay=delay, disable=hidden
+            )
         self._may_project = options.stop is None
 
     def skip(self, run_steps: int) -> None:
