@@ -32,7 +32,7 @@ figures: .venv/installed
 
 bench: .venv/installed
 	$(INSTALL) ".[bench]" --quiet
-	for name in sweep startup ranks per_example classical larger_than_memory storage; do $(BIN)/python scripts/bench/$$name.py || exit; done
+	for name in sweep startup ranks per_example defaults classical larger_than_memory storage; do $(BIN)/python scripts/bench/$$name.py || exit; done
 
 # The demo needs none of the development tools. pip shows its progress here, as torch can be several GB.
 .venv/library: pyproject.toml constraints.txt
