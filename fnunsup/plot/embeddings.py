@@ -74,6 +74,6 @@ def u_matrix(params: som.Params, x: Any = None, labels: Any = None, *, ax: "Axes
         lines, columns = np.divmod(own, distances.shape[1])
         ax.scatter(columns, lines, s=areas[own], edgecolors="white", linewidths=0.6, **_style.dot(i))
         dots += ax.plot([], [], linestyle="none", **_style.dot(i))
-    title = "area: rows won" if labels is None else "commonest class; area: rows won"
+    title = "area: number of rows" if labels is None else "colour: commonest class; area: number of rows"
     _style.legend_above(ax, dots, names, title)
     return ax

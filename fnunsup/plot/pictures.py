@@ -13,12 +13,14 @@ from fnunsup.plot import _style
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_GAP = (0.36, 0.5, 0.64, 1.0)  # a blue, so that no shade of grey merges with the space between images
+
 
 def images(x: Any, *, columns: int = 10, limits: tuple[float, float] | None = None, ax: "Axes | None" = None) -> "Axes":
     """Images of shape [n, height, width], or [n, 1 or 3, height, width], as one grid.
 
     `limits` are the values drawn as black and white: 0 and 255 for uint8, and otherwise 0 and 1, widened
-    to hold every value.
+    to hold every value. A pixel that is NaN is transparent.
 
     Args:
         columns: The most images in one line of the grid.
@@ -38,9 +40,9 @@ def images(x: Any, *, columns: int = 10, limits: tuple[float, float] | None = No
     n, _, height, width = x.shape
     columns = min(n, _checks.count("columns", columns))
     lines = math.ceil(n / columns)
-    # What is padded, or NaN, is transparent, which separates the tiles.
     rgba = torch.cat([x.nan_to_num().expand(-1, 3, -1, -1), ~x.isnan().any(1, keepdim=True)], 1)
-    tiles = torch.nn.functional.pad(rgba, (0, 1, 0, 1, 0, 0, 0, lines * columns - n))
+    tiles = x.new_tensor(_GAP)[:, None, None].repeat(lines * columns, 1, height + 1, width + 1)
+    tiles[:n, :, :-1, :-1] = rgba
     sheet = tiles.view(lines, columns, 4, height + 1, width + 1).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     ax = _style.axes(ax)
     ax.imshow(sheet[:-1, :-1].numpy(), interpolation="nearest")
