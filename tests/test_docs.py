@@ -10,6 +10,8 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
+from types import ModuleType
 
 import pytest
 from markdown_it import MarkdownIt
@@ -17,6 +19,7 @@ from markdown_it import MarkdownIt
 import fnunsup
 from tests.helpers import ROOT
 from tests.laws import test_laws
+from tests.models import test_conventions as conventions
 
 MODULES = ["fnunsup", *(module.name for module in pkgutil.walk_packages(fnunsup.__path__, "fnunsup."))]
 MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -83,6 +86,20 @@ def test_the_method_in_contributing_passes_its_tests(tmp_path):
     (case,), (test,) = names["CASES"], [value for name, value in names.items() if name.startswith("test_")]
     test_laws.test_laws(case, "cpu")
     test()
+
+
+def test_the_method_in_contributing_keeps_the_conventions(monkeypatch):
+    method = ModuleType("geometric_median")
+    monkeypatch.setitem(sys.modules, method.__name__, method)
+    exec(blocks(ROOT / "CONTRIBUTING.md")[0][1], vars(method))
+    monkeypatch.setitem(conventions.OTHER_FITS, method, partial(method.fit, conventions.X))
+    conventions.test_a_method_has_the_names_of_its_kind(method)
+    conventions.test_arguments_have_the_usual_names_and_order(method)
+    conventions.test_an_option_has_one_default_in_a_method(method)
+    conventions.test_a_docstring_gives_every_argument_and_no_other(method)
+    conventions.test_the_main_entry_point_has_an_example(method)
+    conventions.test_fit_gives_the_params_of_the_module_and_the_same_ones_again(method)
+    assert tuple(doctest.testmod(method)) == (0, 1)  # failed, attempted
 
 
 def test_links_lead_somewhere():
