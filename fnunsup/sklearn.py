@@ -188,7 +188,10 @@ class GaussianMixture(DensityMixin, _Likelihood):
 
 @dataclass(eq=False, repr=False)
 class PCA(_Projection):
-    """`models.pca`. `n_components` is a count, a share of the variance between 0 and 1, or None for all."""
+    """`models.pca`. `n_components` is a count, a share of the variance between 0 and 1, or None for all.
+
+    It has `mean_`, `components_`, `n_components_`, `explained_variance_` and `explained_variance_ratio_`.
+    """
 
     n_components: int | float | None = None
     _: KW_ONLY

@@ -22,6 +22,8 @@ _DAY = 86_400
 def pointwise(alarms: Any, labels: Any, *, by: Any = None) -> "DataFrame":
     """Counts of rows, F1, and the rates of false alarms and misses. One alarm earns one row: no point adjustment.
 
+    The three measures are the columns "f1", "false_alarm_rate" and "miss_rate".
+
     Args:
         alarms, labels: Whether each row has an alarm, and whether it is a fault.
         by: Each row's group, for a row of results for each group.

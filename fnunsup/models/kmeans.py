@@ -169,7 +169,7 @@ def fit(
 ) -> Params:
     """The best of `restarts` runs of Lloyd's algorithm, improved by `split_merge` and settled by Lloyd's again.
 
-    The centres are float64 for float64 data, and otherwise float32.
+    The centres are float32, unless the data is float64 or has integers of 32 or 64 bits.
 
     Args:
         x: The rows, [rows, features].
