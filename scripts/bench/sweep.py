@@ -1,15 +1,17 @@
-"""Train one model over many seeds: with `fu.sweep`, as a loop of nn.Modules, and for the VAE in JAX.
+"""Train one model over many seeds: with `fu.sweep`, as a loop of nn.Modules, and in JAX. One seed is `fu.fit`.
 
 Every contender runs in a process of its own, on the same float32 data, model, optimizer and number of
-steps, and records its loss at every step. They take turns, so that a slow spell of the machine hits
-all alike. A step's time is the difference between a long and a short warm call, per step, as the median
+steps, and records its loss at every step. They take turns, with new seeds each time, so that a slow spell of the
+machine hits all alike. A step's time is the difference between a long and a short warm call, per step, as the median
 over the turns. Start-up is the time of the short call: the first in its process, which compiles
-unless `--cache` has the program, and later ones.
+unless `--cache` has the program, and later ones. The cases share one compiler cache.
+
+The contenders marked "modules" train the loop's own nn.Modules through `fu.nn.from_module`.
 """
 
 import argparse
 import contextlib
-import importlib
+import importlib.util
 import os
 import tempfile
 import timeit
@@ -21,41 +23,62 @@ import numpy as np
 from trainers import RATE, Case
 
 CASES = {
+    "fit": Case("vae", 64, 128, 8, 64, 1, 2000),
+    "three": Case("vae", 64, 128, 8, 64, 3, 1500),
+    "medium": Case("vae", 64, 128, 8, 64, 32, 600),
+    "large": Case("vae", 784, 256, 16, 128, 8, 150),
+    "simclr": Case("simclr", 784, 32, 16, 64, 8, 120),
+    "unet": Case("unet", 784, 16, 8, 16, 8, 40),
+    "transformer": Case("transformer", 64, 64, 4, 16, 8, 50),
+    "pipeline": Case("pipeline", 784, 32, 16, 64, 8, 150),
     "small": Case("vae", 8, 32, 2, 64, 256, 1000),
-    "medium": Case("vae", 64, 128, 8, 64, 32, 1000),
-    "large": Case("vae", 784, 256, 16, 128, 8, 200),
     "gan": Case("gan", 64, 128, 8, 64, 32, 200),
     "diffusion": Case("diffusion", 64, 128, 8, 64, 32, 200),
-    "simclr": Case("simclr", 784, 32, 16, 64, 8, 50),
     "bf16": Case("vae", 64, 128, 8, 64, 8, 200),
     "gpu": Case("vae", 64, 128, 8, 64, 1024, 2000),
 }
+MAIN_CASES = list(CASES)[:7]
 SHORT = 10  # steps
-LOOP_SEEDS = 8  # the loop's seeds run one after another, so its time for more of them is a multiple
+LOOP_SEEDS = 2  # in each turn; they run one after another, so the time for more of them is a multiple
 
 
 def load(case: Case) -> np.ndarray:
     """Fashion-MNIST for 784 features, the digits for 64, and the fourth line of each digit for 8."""
     if case.features == 784:
-        return harness.fashion_images(10_000)
+        x = harness.fashion_images(10_000)
+        return x if case.model == "vae" else x.reshape(-1, 1, 28, 28)
     from sklearn.datasets import load_digits
 
+    if case.model == "transformer":
+        return load_digits().data.astype(np.int64)
     x = (load_digits().data / 16).astype(np.float32)
     return x if case.features == 64 else x[:, 24:32].copy()
 
 
-# A contender takes (case, x, device) and gives `train(steps)`, which trains every seed and returns losses[seed, step].
+def held_out(trainer, x):
+    """The rows to train on, and those that the trainer holds out, if any."""
+    rows = getattr(trainer, "HELD_OUT", 0)
+    return x[rows:], x[:rows] if rows else None
+
+
+# A contender takes (case, x, device) and gives `train(steps, seeds)`, which returns losses[seed, step].
 
 
 def fnunsup_sweep(case, x, device, *, compile, **settings):
     import fnunsup as fu
 
     trainer = importlib.import_module(f"trainers.{case.model}")
-    make = partial(trainer.algorithm, case, **settings)
+    make, (x, unseen) = partial(trainer.algorithm, case, **settings), held_out(trainer, x)
 
-    def train(steps):
+    def train(steps, seeds):
         options = {"steps": steps, "batch_size": case.batch, "compile": compile, "device": device, "progress": False}
-        return np.stack([run.history[trainer.METRIC].cpu() for run in fu.sweep(make, x, seeds=case.seeds, **options)])
+        with tempfile.TemporaryDirectory() as folder:
+            options |= {} if unseen is None else trainer.options(unseen, folder)
+            if len(seeds) == 1:
+                runs = [fu.fit(fu.random.key(seeds[0]), make(), x, **options)]
+            else:
+                runs = fu.sweep(make, x, seeds=seeds, **options)
+        return np.stack([run.history[trainer.METRIC].cpu() for run in runs])
 
     return train
 
@@ -63,22 +86,23 @@ def fnunsup_sweep(case, x, device, *, compile, **settings):
 def module_loop(case, x, device, *, fused=None, products=contextlib.nullcontext):
     import torch
 
-    modules = importlib.import_module(f"trainers.{case.model}").modules
-    data, per_epoch = torch.from_numpy(x).to(device), len(x) // case.batch
+    trainer = importlib.import_module(f"trainers.{case.model}")
+    data, unseen = held_out(trainer, torch.from_numpy(x).to(device))
+    per_epoch, adam = len(data) // case.batch, partial(torch.optim.Adam, lr=RATE, fused=fused)
 
-    def train_one(seed, steps):
+    def train_one(seed, steps, folder):
         torch.manual_seed(seed)
         with torch.device(device):
-            take_step, losses = modules(case, partial(torch.optim.Adam, lr=RATE, fused=fused)), []
+            take_step, losses = trainer.modules(case, adam, *([] if unseen is None else [unseen, folder])), []
         for step in range(steps):
             if step % per_epoch == 0:
                 batches = torch.randperm(len(data), device=device).split(case.batch)
             losses.append(take_step(data[batches[step % per_epoch]]).detach())
         return torch.stack(losses).cpu()
 
-    def train(steps):
-        with products():
-            return np.stack([train_one(seed, steps) for seed in range(case.seeds)])
+    def train(steps, seeds):
+        with products(), tempfile.TemporaryDirectory() as folder:
+            return np.stack([train_one(seed, steps, folder) for seed in seeds])
 
     return train
 
@@ -87,30 +111,36 @@ def tuned_loop(case, x, device):
     """Fused Adam, and the matrix kernels that `sweep` selects if the products repay their overhead."""
     from fnunsup.train.backends.cpu import fast_products
 
-    large = case.batch * case.features * case.hidden > 1 << 21
+    large = case.model == "transformer" or case.batch * case.features * case.hidden > 1 << 21
     return module_loop(case, x, device, fused=True, products=fast_products if large else contextlib.nullcontext)
 
 
 def jax_scan(case, x, device):
     os.environ |= {"JAX_PLATFORMS": device.split(":")[0], "JAX_DEFAULT_MATMUL_PRECISION": "float32"}
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the other contenders need the GPU's memory too
-    return importlib.import_module("trainers.vae_in_jax").contender(case, x, RATE)
+    return importlib.import_module("trainers.in_jax").contender(case, x)
 
 
 CONTENDERS = {
     "loop": module_loop,
-    "loop, tuned": tuned_loop,
+    "tuned-loop": tuned_loop,
     "jax": jax_scan,
-    "sweep, eager": partial(fnunsup_sweep, compile=False),
-    "sweep, compiled": partial(fnunsup_sweep, compile=True),
-    "sweep, eager, bf16": partial(fnunsup_sweep, compile=False, bf16=True),
+    "default": partial(fnunsup_sweep, compile=False),
+    "compiled": partial(fnunsup_sweep, compile=True),
+    "default-modules": partial(fnunsup_sweep, compile=False, from_module=True),
+    "compiled-modules": partial(fnunsup_sweep, compile=True, from_module=True),
+    "default-bf16": partial(fnunsup_sweep, compile=False, bf16=True),
 }
+MAIN_CONTENDERS = list(CONTENDERS)[:6]
 
 
-def contenders(name: str, case: Case) -> list[str]:
-    if name == "bf16":
-        return ["loop", "sweep, eager", "sweep, eager, bf16"]
-    return ["loop", "loop, tuned", *(["jax"] if case.model == "vae" else []), "sweep, eager", "sweep, compiled"]
+def contenders(label: str, case: Case, wanted: list[str] | None) -> list[str]:
+    """The loop, and those of the `wanted` that have the case's model."""
+    wanted = wanted or (["default", "default-bf16"] if label == "bf16" else MAIN_CONTENDERS)
+    lacking = {"jax", "default-modules", "compiled-modules"} if case.model in ("gan", "diffusion") else set()
+    lacking |= {"jax"} if case.model == "pipeline" or not importlib.util.find_spec("jax") else set()
+    lacking |= {"default-bf16"} if case.model != "vae" else set()
+    return [name for name in CONTENDERS if name in ("loop", *wanted) and name not in lacking]
 
 
 def contender(name: str, case: Case, x: np.ndarray, device: str, cache: str):
@@ -119,27 +149,30 @@ def contender(name: str, case: Case, x: np.ndarray, device: str, cache: str):
 
 
 def measure(names: list[str], case: Case, x: np.ndarray, args: argparse.Namespace) -> dict[str, dict[str, float]]:
-    seeds = {name: min(case.seeds, LOOP_SEEDS) if name.startswith("loop") else case.seeds for name in names}
-    with tempfile.TemporaryDirectory() as empty:
-        where = x, args.device, args.cache or empty
-        makers = {name: partial(contender, name, case._replace(seeds=n), *where) for name, n in seeds.items()}
-        with harness.workers(makers) as call:
-            first = {name: call(name, SHORT).seconds for name in names}
-            if "jax" in names:
-                call("jax", case.steps)  # it compiles once for each length
-            calls = [{name: (call(name, SHORT), call(name, case.steps)) for name in names} for _ in range(args.turns)]
+    seeds = {name: min(case.seeds, LOOP_SEEDS) if name.endswith("loop") else case.seeds for name in names}
+    with harness.workers({name: partial(contender, name, case, x, args.device, args.cache) for name in names}) as call:
+
+        def timed(name: str, steps: int, turn: int = 0) -> harness.Timing:
+            return call(name, steps, range(turn * seeds[name], (turn + 1) * seeds[name]))
+
+        first = {name: timed(name, SHORT).seconds for name in names}
+        if "jax" in names:
+            timed("jax", case.steps)  # it compiles once for each length
+        calls = [
+            {name: (timed(name, SHORT, turn), timed(name, case.steps, turn)) for name in names}
+            for turn in range(args.turns)
+        ]
     results = {}
     for name in names:
         short, long = (np.array([turn[name][i].seconds for turn in calls]) for i in (0, 1))
-        _, losses, peak = calls[-1][name][1]
-        finals = losses[:, -case.steps // 4 :].mean(1)
+        finals = np.concatenate([turn[name][1].result[:, -case.steps // 4 :].mean(1) for turn in calls])
         results[name] = {
             "ms_per_step": 1000 * np.median(long - short) / (case.steps - SHORT) * case.seeds / seeds[name],
             "first_start_s": first[name],
             "warm_start_s": np.median(short),
-            "peak_mb": peak,
+            "peak_mb": calls[-1][name][1].peak_mb,
             "loss": float(finals.mean()),
-            "loss_error": float(finals.std(ddof=1) / len(finals) ** 0.5),
+            "loss_error": float(finals.std(ddof=1) / len(finals) ** 0.5) if len(finals) > 1 else np.inf,
         }
     return results
 
@@ -161,28 +194,34 @@ def matrix_work(case: Case, x: np.ndarray) -> int:
     from torch.utils.flop_counter import FlopCounterMode
 
     with FlopCounterMode(display=False) as counter:
-        module_loop(case._replace(seeds=1), x, "cpu")(1)
+        module_loop(case, x, "cpu")(1, [0])
     return counter.get_total_flops() * case.seeds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, help="by default all but gpu, or on a GPU that one")
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="by default the first seven, or on a GPU the last")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="by default the first six; always the loop")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--turns", type=int, default=7, help="timings of each contender")
+    parser.add_argument("--turns", type=int, default=5, help="timings of each contender")
     parser.add_argument("--cache", help="a folder to keep compiled steps in, in place of an empty one")
     parser.add_argument("--quick", action="store_true", help="a tiny case, to see that the script works")
     parser.add_argument("--out", type=Path, default=Path("out/bench-sweep"), help="folder for metrics.json")
     args = parser.parse_args()
-    chosen = args.cases or [name for name in CASES if (name == "gpu") != (args.device == "cpu")]
+    chosen = args.cases or (MAIN_CASES if args.device == "cpu" else ["gpu"])
     cases = {"quick": Case("vae", 8, 8, 2, 16, 8, 100)} if args.quick else {name: CASES[name] for name in chosen}
+    with tempfile.TemporaryDirectory() as empty:
+        args.cache = args.cache or empty
+        compare(cases, args)
 
+
+def compare(cases: dict[str, Case], args: argparse.Namespace) -> None:
     peak, disagree = matrix_peak(args.device), []
     metrics = {"matrix_peak_gflops": peak / 1e9}
     print(f"matrix peak: {peak / 1e9:.0f} GFLOP/s")
     for label, case in cases.items():
         x = load(case)
-        results, work = measure(contenders(label, case), case, x, args), matrix_work(case, x)
+        results, work = measure(contenders(label, case, args.contenders), case, x, args), matrix_work(case, x)
         print(f"\n{case}: {case.steps} steps")
         print(f"{'':19}  ms/step  × loop  × jax  of peak  first s  warm s  peak MB   loss ± s.e.")
         loop = results["loop"]
@@ -199,7 +238,7 @@ def main() -> None:
             metrics.update({f"{case}/{name}/{key}": value for key, value in own.items()})
             if not abs(own["loss"] - loop["loss"]) <= 4 * np.hypot(own["loss_error"], loop["loss_error"]):
                 disagree.append(f"{name} on {case}")
-    harness.write_metrics(args.out, metrics)
+        harness.write_metrics(args.out, metrics)
     if disagree:
         raise SystemExit(f"the loss is over four standard errors from the loop's for: {'; '.join(disagree)}")
 

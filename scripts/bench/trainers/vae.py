@@ -8,10 +8,18 @@ from trainers import RATE, minimise
 METRIC = "loss"
 
 
-def algorithm(case, *, bf16=False):
+def encoder_and_decoder(case):
+    sizes = [(case.features, 2 * case.latent), (case.latent, case.features)]
+    return [nn.Sequential(nn.Linear(a, case.hidden), nn.ReLU(), nn.Linear(case.hidden, b)) for a, b in sizes]
+
+
+def algorithm(case, *, from_module=False, bf16=False):
     import fnunsup as fu
 
     model = fu.models.vae.mlp(case.features, [case.hidden], case.latent)
+    if from_module:
+        encoder, decoder = (fu.nn.from_module(lambda i=i: encoder_and_decoder(case)[i]) for i in range(2))
+        model = model._replace(encoder=encoder, decoder=decoder)
     if bf16:
         model = model._replace(
             encoder=fu.nn.mixed_precision(model.encoder), decoder=fu.nn.mixed_precision(model.decoder)
@@ -20,10 +28,7 @@ def algorithm(case, *, bf16=False):
 
 
 def modules(case, adam):
-    encoder, decoder = (
-        nn.Sequential(nn.Linear(inputs, case.hidden), nn.ReLU(), nn.Linear(case.hidden, outputs))
-        for inputs, outputs in [(case.features, 2 * case.latent), (case.latent, case.features)]
-    )
+    encoder, decoder = encoder_and_decoder(case)
     optimizer = adam([*encoder.parameters(), *decoder.parameters()])
 
     def step(batch):

@@ -1,0 +1,203 @@
+"""The models in JAX, with images as NHWC, and Adam under jit(vmap(scan)).
+
+A model is a pair of functions: `init(key, case)` gives the params, and `loss(params, key, batch)` a number.
+"""
+
+import math
+from functools import partial
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import gelu, log_softmax, relu, silu
+
+from trainers import BETAS, DEPTH, EMBEDDING, HIDDEN_PIXELS, LEVELS, RATE, TEMPERATURE, TIMES
+
+
+def layers(key, *shapes):
+    """A weight of each shape, whose last axis is the outputs, and its bias. They start as torch's do."""
+
+    def layer(key, shape):
+        bound = math.prod(shape[:-1]) ** -0.5
+        draw = partial(jax.random.uniform, minval=-bound, maxval=bound)
+        weight_key, bias_key = jax.random.split(key)
+        return draw(weight_key, shape), draw(bias_key, shape[-1:])
+
+    return [layer(k, shape) for k, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)]
+
+
+def affine(width):
+    return jnp.ones(width), jnp.zeros(width)
+
+
+def dense(layer, x):
+    return x @ layer[0] + layer[1]
+
+
+def mlp(first, second, x, activation=relu):
+    return dense(second, activation(dense(first, x)))
+
+
+def conv(weight, x, stride=1):
+    """On a CPU, a product with the patches: there XLA's own convolution is many times slower inside `scan`."""
+    size, (_, height, width, _) = len(weight), x.shape
+    padding = [(size // 2,) * 2] * 2
+    if jax.default_backend() != "cpu":
+        return jax.lax.conv_general_dilated(x, weight, (stride,) * 2, padding, None, None, ("NHWC", "HWIO", "NHWC"))
+    x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+    patches = [x[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(size, size)]
+    return jnp.concatenate(patches, 3) @ weight.reshape(-1, weight.shape[3])
+
+
+def standardized(x, axes):
+    return jax.nn.standardize(x, axes, epsilon=1e-5)
+
+
+def vae_init(key, case):
+    features, hidden, latent = case.features, case.hidden, case.latent
+    return layers(key, (features, hidden), (hidden, 2 * latent), (latent, hidden), (hidden, features))
+
+
+def vae_loss(params, key, batch, beta=1):
+    mean, log_variance = jnp.split(mlp(*params[:2], batch), 2, axis=1)
+    logits = mlp(*params[2:], mean + jnp.exp(0.5 * log_variance) * jax.random.normal(key, mean.shape))
+    kl = 0.5 * (mean**2 + jnp.exp(log_variance) - 1 - log_variance).sum()
+    return ((jax.nn.softplus(logits) - batch * logits).sum() + beta * kl) / len(batch)
+
+
+def simclr_init(key, case):
+    kernels = [(3, 3, *pair) for pair in pairwise([1, case.hidden // 4, case.hidden // 2, case.hidden])]
+    *convolutions, first, second = layers(key, *kernels, (case.hidden, case.hidden), (case.hidden, case.latent))
+    return [(weight, *affine(len(bias))) for weight, bias in convolutions], (first, second)
+
+
+def simclr_loss(params, key, batch):
+    """It is spared batch norm's running statistics."""
+    blocks, head = params
+    x = jnp.concatenate([batch, batch])
+    x = x * jax.random.bernoulli(key, 1 - HIDDEN_PIXELS, x.shape)
+    for weight, scale, bias in blocks:
+        x = relu(standardized(conv(weight, x, 2), (0, 1, 2)) * scale + bias)
+    z = mlp(*head, x.mean((1, 2)))
+    z = z / jnp.linalg.norm(z, axis=1, keepdims=True)
+    logits = jnp.where(jnp.eye(len(z), dtype=bool), -jnp.inf, z @ z.T / TEMPERATURE)
+    return (jax.nn.logsumexp(logits, 1) - (z * jnp.roll(z, len(batch), 0)).sum(1) / TEMPERATURE).mean()
+
+
+def unet_init(key, case):
+    fine, coarse, (key, *block_keys) = case.hidden, 2 * case.hidden, jax.random.split(key, 4)
+    blocks = [
+        [*layers(k, (3, 3, width, width), (3, 3, width, width), (EMBEDDING, 2 * width)), affine(width)]
+        for k, width in zip(block_keys, (fine, coarse, fine), strict=True)
+    ]
+    ends = layers(key, (case.latent, EMBEDDING), (3, 3, 1, fine), (3, 3, fine, coarse), (1, 1, coarse, fine))
+    return blocks, ends, jax.tree.map(jnp.zeros_like, layers(key, (3, 3, fine, 1), (EMBEDDING, 1)))
+
+
+def unet_loss(params, key, batch):
+    (down, middle, up), (embed, first, halve, narrow), (output, gate) = params
+
+    def convolve(layer, x, stride=1):
+        return conv(layer[0], x, stride) + layer[1]
+
+    def block(params, h):
+        first, second, film, (scale, bias) = params
+        groups = math.gcd(h.shape[3] // 4, 8)
+        y = standardized(convolve(first, silu(h)).reshape(*h.shape[:3], groups, -1), (1, 2, 4)).reshape(h.shape)
+        gain, shift = jnp.split(dense(film, embedded)[:, None, None], 2, axis=3)
+        return h + convolve(second, silu((y * scale + bias) * (1 + gain) + shift))
+
+    time_key, noise_key = jax.random.split(key)
+    t, noise = jax.random.randint(time_key, (len(batch),), 0, TIMES), jax.random.normal(noise_key, batch.shape)
+    signal = jnp.asarray(np.cumprod(1 - np.linspace(*BETAS, TIMES)), jnp.float32)[t, None, None, None]
+    x = jnp.sqrt(signal) * batch + jnp.sqrt(1 - signal) * noise
+    embedded = silu(dense(embed, jnp.cos(t[:, None] / TIMES * jnp.arange(1, len(embed[0]) + 1))))
+    skip = block(down, convolve(first, x))
+    h = convolve(narrow, block(middle, convolve(halve, skip, 2)))
+    h = block(up, skip + h.repeat(2, 1).repeat(2, 2))
+    guess = convolve(output, silu(h)) + dense(gate, embedded)[:, None, None] * x
+    return ((guess - noise) ** 2).sum() / len(batch)
+
+
+def transformer_init(key, case):
+    width, (embedding_key, output_key, *block_keys) = case.hidden, jax.random.split(key, 2 + DEPTH)
+    shapes = (width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)
+    blocks = [[*layers(k, *shapes), affine(width), affine(width)] for k in block_keys]
+    time, feature = jnp.arange(case.features)[:, None], jnp.arange(width)
+    positions = jnp.sin(time * 10_000 ** (-(feature - feature % 2) / width) + feature % 2 * (math.pi / 2))
+    embedding = jax.random.normal(embedding_key, (LEVELS, width))
+    return embedding, positions, blocks, affine(width), *layers(output_key, (width, LEVELS))
+
+
+def transformer_loss(params, key, tokens, heads):
+    embedding, positions, blocks, last_norm, output = params
+
+    def norm(layer, x):
+        return standardized(x, -1) * layer[0] + layer[1]
+
+    x = embedding[jnp.pad(tokens[:, :-1], [(0, 0), (1, 0)])] + positions
+    for qkv, out, first, second, mixing_norm, dense_norm in blocks:
+        q, k, v = jnp.split(dense(qkv, norm(mixing_norm, x)).reshape(*tokens.shape, 3 * heads, -1), 3, axis=2)
+        x = x + dense(out, jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        x = x + mlp(first, second, norm(dense_norm, x), partial(gelu, approximate=False))
+    return -jnp.take_along_axis(log_softmax(dense(output, norm(last_norm, x))), tokens[..., None], 2).mean()
+
+
+MODELS = {
+    "vae": (vae_init, vae_loss),
+    "simclr": (simclr_init, simclr_loss),
+    "unet": (unet_init, unet_loss),
+    "transformer": (transformer_init, transformer_loss),
+}
+
+
+def adam(params, moments, grads, count, rate):
+    first = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, moments[0], grads)
+    second = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, moments[1], grads)
+    size, correction = rate / (1 - 0.9**count), 1 / (1 - 0.999**count)
+    params = jax.tree.map(lambda p, m, v: p - size * m / (jnp.sqrt(v * correction) + 1e-8), params, first, second)
+    return params, (first, second)
+
+
+def train(key, data, case, *, rate=RATE, evaluate=None, **settings):
+    """The loss at each step; or with `evaluate(params, key)`, its value after each hundred."""
+    init, loss = MODELS[case.model]
+    init_key, order_key, noise_key = jax.random.split(key, 3)
+    params, per_epoch = init(init_key, case), len(data) // case.batch
+
+    def step(carry, count):
+        params, moments, order = carry
+        order = jax.lax.cond(
+            count % per_epoch == 0,
+            lambda: jax.random.permutation(jax.random.fold_in(order_key, count), len(data)),
+            lambda: order,
+        )
+        batch = data[jax.lax.dynamic_slice_in_dim(order, count % per_epoch * case.batch, case.batch)]
+        value, grads = jax.value_and_grad(loss)(params, jax.random.fold_in(noise_key, count), batch, **settings)
+        return (*adam(params, moments, grads, count + 1, rate), order), value
+
+    def hundred(carry, counts):
+        carry, _ = jax.lax.scan(step, carry, counts)
+        return carry, evaluate(carry[0], noise_key)
+
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    start, counts = (params, (zeros, zeros), jnp.arange(len(data))), jnp.arange(case.steps)
+    if evaluate is None:
+        return jax.lax.scan(step, start, counts)[1]
+    return jax.lax.scan(hundred, start, counts.reshape(-1, 100))[1]
+
+
+def contender(case, x, *, batched=True):
+    """Unless `batched`, the seeds take turns inside one program."""
+    settings = {"heads": case.latent} if case.model == "transformer" else {}
+    data = jnp.asarray(np.moveaxis(x, 1, -1))
+
+    @partial(jax.jit, static_argnums=2)
+    def program(seeds, data, steps):
+        def one(seed):
+            return train(jax.random.key(seed), data, case._replace(steps=steps), **settings)
+
+        return jax.vmap(one)(seeds) if batched else jax.lax.map(one, seeds)
+
+    return lambda steps, seeds: np.asarray(program(np.array(seeds), data, steps))
