@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fnunsup import _checks
-from fnunsup.data._csv import _cells, _dates, _numbers, _totals
+from fnunsup.data._csv import _bulk, _cells, _dates, _numbers, _totals
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -74,24 +74,39 @@ def read_table(
             if times or texts or asked:
                 raise ValueError("a .npy file is read whole, and has no `time`, `text` or `columns`")
             return _mapped(path, names)
-        needed = [*times, *texts, *asked]
-        cells, separator = _cells.read(path, needed, texts, separator, header, names, skipped, encoding)
-        is_time = cells.columns.isin(times)
-        numeric = ~is_time & ~cells.columns.isin(texts) & (columns is None or cells.columns.isin(asked))
-        usual = "," if separator == ";" else "."
+        content, is_utf8 = _cells.in_utf8(path, encoding)
+        separator = separator or _cells.separator_of(content)
+        layout = _cells.Layout([*times, *texts, *asked], texts, separator, header, names, skipped)
+        usual, not_numeric, chosen = "," if separator == ";" else ".", {*times, *texts}, set(asked)
+
+        def is_numeric(name: str) -> bool:
+            return name not in not_numeric and (columns is None or name in chosen)
+
+        try:
+            source = path if is_utf8 and path.is_file() else None
+            cells, numbers, empty, order = _bulk.read(content, source, layout, is_numeric, decimal, usual)
+        except ValueError:
+            cells = _cells.read(content, layout)
+            numbers, empty, order = None, np.empty((len(cells), 0), bool), list(cells)
+        is_time, numeric = cells.columns.isin(times), np.array([*map(is_numeric, cells)], bool)
         for name in times[1:]:
             cells[times[0]] += " " + cells[name]
         style = _dates.Style(dayfirst, time_format, first_year, decimal, usual)
         parsed = {name: _dates.parse(cells[name], style) for name in times[:1]}
-        numbers = _numbers.parse(cells.loc[:, numeric], decimal, usual=usual)
-        if totals == "refuse" and numbers:
-            others = cells.loc[:, ~is_time & ~numeric]
-            unread = _numbers.where_possible(others, decimal or usual)
-            _totals.check(cells.loc[:, ~is_time], others, np.column_stack([*numbers.values(), unread]))
+        if numbers is None:
+            numbers = _numbers.parse(cells.loc[:, numeric], decimal, usual=usual)
+        if totals == "refuse" and numbers.size:
+            others, values = cells.loc[:, ~is_time & ~numeric], numbers.to_numpy()
+            if (unread := _numbers.where_possible(others, decimal or usual)).size:
+                values = np.column_stack([values, unread])
+            _totals.check(np.column_stack([empty, cells.loc[:, ~is_time].to_numpy() == ""]), others, values)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    parsed |= numbers | {name: _cells.text(cells[name]) for name in texts}
-    return pandas.DataFrame({name: parsed[name] for name in cells if name in parsed})
+    parsed |= {name: _cells.text(cells[name]) for name in texts}
+    table = pandas.concat([numbers, pandas.DataFrame(parsed)], axis=1) if parsed else numbers
+    kept = set(table)
+    order = [name for name in order if name in kept]
+    return table if order == list(table) else table[order]
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:

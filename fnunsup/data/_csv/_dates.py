@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
 
-from fnunsup.data._csv._cells import where
+from fnunsup.data._csv._cells import shapes, where
 
 if TYPE_CHECKING:
     from pandas import Series
@@ -35,6 +35,7 @@ _SHORT_YEAR = rf"(?i)^({_DAY_AND_MONTH})(\d\d)(?!\d)"
 _DATE = rf"\d{{4}}[./-](?:0?[1-9]|1[0-2])[./-]\d\d?|\d{{8}}(?=T)|{_DAY_AND_MONTH}\d{{4}}"
 _HALF_DAY = r"(?:\s?[ap]\.?m\.?)?"
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?|(?<=T)\d{4}(?:\d\d(?:\.\d+)?)?"
+_DIGITAL_CLOCK = r"00?:00(?::00(?:\.0{1,9})?)?"  # as a shape
 _ZONE = r" ?(?:z|utc|gmt|[-+](?:\d(?::[0-5]\d)?|(?:0\d|1[0-4])(?::?[0-5]\d)?))"
 # A whole date in a known order, then at most a time and a zone. pandas would guess at anything else: it takes
 # 2024-13-01 for a day in January and 10-30-15 for a time with a zone, and completes a date from today's.
@@ -54,7 +55,8 @@ class Style(NamedTuple):
 def parse(column: "Series", style: Style) -> np.ndarray:
     time_format = style.time_format
     # pandas reads "now" and "today" off the clock, whatever the format.
-    text = column.where((column.str.len() <= _LONGEST) & ~column.isin(["now", "today"]), "")
+    usable = all(len(shape) <= _LONGEST and shape not in ("now", "today") for shape in set(shapes(column.to_numpy())))
+    text = column if usable else column.where((column.str.len() <= _LONGEST) & ~column.isin(["now", "today"]), "")
     if time_format in _UNITS:
         times = _counted(text, *_UNITS[time_format], style)
     elif time_format:
@@ -211,6 +213,8 @@ def _in_century(column: "Series", times: "Series", first_year: int | None) -> "S
 
 
 def _any_spelling(column: "Series", style: Style) -> "Series":
+    if (times := _usual_spelling(column, style)) is not None:
+        return times
     # pandas would read UTC+2 as POSIX does, as two hours behind UTC.
     text = _year_first(column, style.dayfirst).str.replace(r"(?i)(?:utc|gmt) ?(?=[-+]\d)", "", regex=True)
     # It would also take the century of 5-Jan-75 from today's date.
@@ -229,6 +233,34 @@ def _any_spelling(column: "Series", style: Style) -> "Series":
     if not zoned.any() and column.iloc[0][:1].isalpha():
         _check_weekdays(column, times)
     return times
+
+
+def _usual_spelling(column: "Series", style: Style) -> "Series | None":
+    """The times, if all are in digits, with whole years and at most a clock. No cell then needs a look of its own."""
+    cells = column.to_numpy()
+    forms = set(shapes(cells))
+    if all(re.fullmatch(rf"0000-00-00(?:[ T]{_DIGITAL_CLOCK})?", form) for form in forms):
+        text = column
+    elif all(re.fullmatch(r"0000-00-00[ T]00:00:00(?:\.0{1,9})?(?:Z|[-+]00:00)", form) for form in forms):
+        if not all(re.fullmatch(_ZONE, zone) for zone in {cell[-6:] for cell in cells if cell[-1] != "Z"}):
+            return None
+        text = column
+    elif all(re.fullmatch(rf"00?[./-]00?[./-]0000(?: {_DIGITAL_CLOCK})?", form) for form in forms):
+        # Days repeat, and each is put in order once. A refusal comes from `_any_spelling`, which quotes the whole cell.
+        days = [cell.partition(" ")[0] for cell in cells]
+        distinct = [*dict.fromkeys(days)]
+        try:
+            ordered = dict(
+                zip(distinct, _year_first(type(column)(distinct, dtype=object), style.dayfirst), strict=True)
+            )
+        except ValueError:
+            return None
+        pairs = zip(days, cells, strict=True)
+        text = type(column)([ordered[day] + cell[len(day) :] for day, cell in pairs], column.index, object)
+    else:
+        return None
+    times = _converted(text, format="ISO8601")
+    return times if times.notna().all() else None
 
 
 def _check_not_ranges(column: "Series") -> None:

@@ -1,5 +1,6 @@
 """Columns of text as numbers, under one convention for the whole file."""
 
+import contextlib
 import math
 import re
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
@@ -13,16 +14,16 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 _SPACES = " '’\u00a0\u202f"  # which group thousands, as does the mark that is not the decimal one
-_OTHER = {".": ",", ",": "."}
+OTHER = {".": ",", ",": "."}
 _PATTERNS = {
     mark: re.compile(
         rf"[-+−]?(?=[{mark}]?\d)([1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+|\d*)([{mark}]\d*)?(e[-+]?\d+)?"
     )
-    for mark, other in _OTHER.items()
+    for mark, other in OTHER.items()
 }
-_TO_PLAIN = {mark: str.maketrans(f"{mark}−", ".-", other + _SPACES) for mark, other in _OTHER.items()}
+_TO_PLAIN = {mark: str.maketrans(f"{mark}−", ".-", other + _SPACES) for mark, other in OTHER.items()}
 _EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX, traps=[])
-_SAFE_DIGITS = 15  # float64 keeps any number that has no more
+SAFE_DIGITS = 15  # float64 keeps any number that has no more
 
 
 class _Attempt(NamedTuple):
@@ -30,10 +31,12 @@ class _Attempt(NamedTuple):
     wrong: np.ndarray  # where a cell is neither a number nor a word for a missing one
 
 
-def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> dict[str, np.ndarray]:
+def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> "DataFrame":
     """Without `decimal`, the mark is the one under which every cell is a number. `usual` goes with the separator."""
+    import pandas
+
     if not len(cells.columns):
-        return {}
+        return pandas.DataFrame()
     cells, signs = _unsigned(cells)
     if cells.shape[1] == 1 and " " in cells.columns[0] and cells.iloc[:, 0].str.contains(" ").all():
         raise ValueError("the columns seem to be separated by spaces; pass separator=' '")
@@ -46,17 +49,25 @@ def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> dict[str, n
         raise ValueError(_not_numbers(cells, min(attempts, key=lambda attempt: attempt.wrong.sum())))
     values = attempts[-1].values
     if decimal is None and _other_may_be_meant(cells.to_numpy(), mark, usual):
-        _check_same_values(cells, values, _read(cells, _OTHER[mark]))
+        _check_same_values(cells, values, _read(cells, OTHER[mark]))
     for (_, column), own in zip(cells.items(), values.T, strict=True):
-        _check_digits(column, own, mark)
-    return {name: own / 100 if signs[name] == "%" else own for name, own in zip(cells, values.T, strict=True)}
+        check_digits(column, own, mark)
+    values[:, [signs[name] == "%" for name in cells]] /= 100
+    return pandas.DataFrame(values, columns=list(cells), copy=False)
+
+
+def settles(cell: str, mark: str) -> bool:
+    """Whether a number shows that `mark` is the decimal one, as 1.25 does and 1.250 does not."""
+    return number(cell, OTHER[mark]) is None
 
 
 def where_possible(cells: "DataFrame", mark: str) -> np.ndarray:
     """Columns that need not be numbers, with NaN for any other cell. Those with none at either end are left out."""
+    if not cells.size:
+        return np.empty(cells.shape)
     cells = _unsigned(cells)[0]
     ends = cells.iloc[np.r_[:10, -10:0] if len(cells) > 20 else slice(None)]
-    counts = {own: np.isfinite(_read(ends, own).values).sum(0) for own in (mark, _OTHER[mark])}
+    counts = {own: np.isfinite(_read(ends, own).values).sum(0) for own in (mark, OTHER[mark])}
     mark = max(counts, key=lambda own: counts[own].sum())
     return _read(cells.loc[:, counts[mark] > 0], mark).values
 
@@ -84,11 +95,11 @@ def _without(column: "Series", sign: str) -> "Series":
 
 def _other_may_be_meant(texts: np.ndarray, mark: str, usual: str) -> bool:
     """Whether the file leaves open that the other mark is the decimal one, though all cells can be read with `mark`."""
-    if mark == "." and all(_number(cell, ",") is not None for cell in texts.flat):
+    if mark == "." and all(number(cell, ",") is not None for cell in texts.flat):
         return mark != usual or any("," in cell for cell in texts.flat)
     # One 2.5 typed among 1,234 and 2,345 must not make thousands of them. A number such as 1,234.5 does.
     grouped = [cell for cell in texts.flat if usual in cell] if mark != usual else []
-    return bool(grouped) and all(_number(cell, usual) is not None for cell in grouped)
+    return bool(grouped) and all(number(cell, usual) is not None for cell in grouped)
 
 
 def _check_same_values(cells: "DataFrame", values: np.ndarray, other: _Attempt) -> None:
@@ -101,16 +112,16 @@ def _check_same_values(cells: "DataFrame", values: np.ndarray, other: _Attempt) 
         )
 
 
-def _check_digits(column: "Series", values: np.ndarray, mark: str) -> None:
+def check_digits(column: "Series", values: np.ndarray, mark: str) -> None:
     """No whole number may change, and no two cells that differ by more than their spelling may become one value."""
     texts, remedy = column.to_numpy(), "name the column in `text`, or leave it out of `columns`"
     lengths, starts = np.fromiter(map(len, texts), int, len(texts)), texts.astype("U1")
     padded = (starts == "0") & (lengths > 1) & (values >= 1)
     extreme = np.isinf(values) | ((values == 0) & (lengths > 5))
-    ranked = np.sort(values) if (padded | extreme | (lengths > _SAFE_DIGITS)).any() else values[:0]
+    ranked = np.sort(values) if (padded | extreme | (lengths > SAFE_DIGITS)).any() else values[:0]
     shared = np.isin(values, ranked[1:][ranked[1:] == ranked[:-1]])
-    suspect = np.isinf(values) | ((lengths > _SAFE_DIGITS) & (np.abs(values) > 2**52))
-    suspect |= shared & np.isin(values, values[padded | extreme | (lengths > _SAFE_DIGITS)])
+    suspect = np.isinf(values) | ((lengths > SAFE_DIGITS) & (np.abs(values) > 2**52))
+    suspect |= shared & np.isin(values, values[padded | extreme | (lengths > SAFE_DIGITS)])
 
     spellings: dict[float, list[str]] = {}
     for cell, value in dict(zip(texts[suspect], values[suspect].tolist(), strict=True)).items():
@@ -121,9 +132,9 @@ def _check_digits(column: "Series", values: np.ndarray, mark: str) -> None:
             continue
         written = {cell: _EXACT.create_decimal(cell.lower().translate(_TO_PLAIN[mark])) for cell in own}
         merges = len(set(written.values())) > 1
-        for cell, number in written.items():
-            whole = abs(value) > 2**52 and "e" not in cell.lower() and number == number.to_integral_value()
-            if math.isinf(value) or ((merges or whole) and not _is_print_of(number, value)):
+        for cell, exact in written.items():
+            whole = abs(value) > 2**52 and "e" not in cell.lower() and exact == exact.to_integral_value()
+            if math.isinf(value) or ((merges or whole) and not _is_print_of(exact, value)):
                 raise ValueError(f"{where(column, texts == cell)} has more digits than float64 holds; {remedy}")
         codes = [cell for cell in own if cell.isdecimal()]
         if value and len({cell.lstrip("0") for cell in codes}) < len(codes):
@@ -133,13 +144,13 @@ def _check_digits(column: "Series", values: np.ndarray, mark: str) -> None:
             )
 
 
-def _is_print_of(number: Decimal, value: float) -> bool:
-    """Whether `number` is `value` in its shortest digits, or rounded to more of them, as 0.10000000000000001 is 0.1."""
-    rounded = Context(len(number.as_tuple().digits), Emin=MIN_EMIN, Emax=MAX_EMAX).create_decimal_from_float(value)
-    return number in (Decimal(repr(value)), rounded)
+def _is_print_of(exact: Decimal, value: float) -> bool:
+    """Whether `exact` is `value` in its shortest digits, or rounded to more of them, as 0.10000000000000001 is 0.1."""
+    rounded = Context(len(exact.as_tuple().digits), Emin=MIN_EMIN, Emax=MAX_EMAX).create_decimal_from_float(value)
+    return exact in (Decimal(repr(value)), rounded)
 
 
-def _number(cell: str, mark: str) -> float | None:
+def number(cell: str, mark: str) -> float | None:
     cell = cell.lower()
     return float(cell.translate(_TO_PLAIN[mark])) if _PATTERNS[mark].fullmatch(cell) else WORDS.get(cell)
 
@@ -149,9 +160,18 @@ def _read(cells: "DataFrame", mark: str) -> _Attempt:
     values, wrong = np.empty(cells.shape), np.empty(cells.shape, bool)
     for i, name in enumerate(cells):
         codes, distinct = cells[name].factorize()
-        numbers = [_number(cell, mark) for cell in distinct]
-        values[:, i], wrong[:, i] = np.array(numbers, float)[codes], np.array([n is None for n in numbers])[codes]
+        numbers, unread = _read_each(distinct.to_numpy(), mark)
+        values[:, i], wrong[:, i] = numbers[codes], unread[codes]
     return _Attempt(values, wrong)
+
+
+def _read_each(texts: np.ndarray, mark: str) -> _Attempt:
+    joined = "".join(texts)
+    if mark == "." and joined.isascii() and not joined.encode().translate(None, b"0123456789.eE+-"):
+        with contextlib.suppress(ValueError):  # with only these characters, `float` takes what `number` takes
+            return _Attempt(np.where(texts == "", "nan", texts).astype(float), np.zeros(len(texts), bool))
+    numbers = [number(cell, mark) for cell in texts]
+    return _Attempt(np.array(numbers, float), np.array([own is None for own in numbers]))
 
 
 def _not_numbers(cells: "DataFrame", attempt: _Attempt) -> str:
@@ -159,7 +179,7 @@ def _not_numbers(cells: "DataFrame", attempt: _Attempt) -> str:
     column, wrong = cells.iloc[:, i], attempt.wrong[:, i]
     first = np.argmax(wrong)
     texts = list(cells.columns[np.isnan(attempt.values).all(0) & attempt.wrong.any(0)])
-    if any(_number(column.iloc[first], mark) is not None for mark in ".,"):
+    if any(number(column.iloc[first], mark) is not None for mark in ".,"):
         cause = "has the other decimal mark; write all numbers alike, or correct `decimal`"
     elif column.name in texts:
         cause = (

@@ -4,11 +4,14 @@ An honest row can equal such a sum by chance: 1, 2, 3 does. So each column that 
 a label multiplies them, and a row counts as a total when its odds pass a bar. All odds here are logarithms.
 """
 
+import itertools
 import re
 from math import log
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+from fnunsup.data._csv._cells import shapes
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -30,10 +33,14 @@ _BAR, _BAR_OF_A_MEAN, _BAR_AMONG_SUBTOTALS = log(100), log(100_000), log(10)
 _PASSES = 20  # each finds the next of the subtotals that have no label
 _SAMPLE = 100  # rows at each end, which show how a column is rounded
 _ROUNDING = 5e-4  # of a number written with four digits
+_SCALES = 10.0 ** np.arange(16).clip(max=12)
+_PLACES = np.array([10.0**-digits if digits <= 12 else 0 for digits in range(16)])
 
 
 class _Table(NamedTuple):
     values: np.ndarray  # [rows, columns], NaN where there is no number
+    terms: np.ndarray  # the same with 0 there
+    reach: np.ndarray  # for each value, the furthest that a sum can be from it and still agree
     lines: np.ndarray
     says_total: np.ndarray
     says_mean: np.ndarray  # or total, as a pivot table of means calls its last row
@@ -42,18 +49,25 @@ class _Table(NamedTuple):
     step: np.ndarray  # the multiple of that in which it moves
 
 
-def check(cells: "DataFrame", labels: "DataFrame", values: np.ndarray) -> None:
-    """Refuse totals, subtotals and means, below their rows or above. `values` has the numbers among the `cells`."""
-    if len(cells) < 2 or not values.size:
+def check(empty: np.ndarray, labels: "DataFrame", values: np.ndarray) -> None:
+    """Refuse totals, subtotals and means, below their rows or above. `empty` marks the cells with nothing in them."""
+    import pandas
+
+    if len(labels) < 2 or not values.size:
         return
     with np.errstate(all="ignore"):
-        codes, says = _labels(labels)
-        found = _above_or_below(_table(cells, values, says[:, codes]))
-        # "Average" beside "Poor" and "Good" is a category: most of its rows do not add up, and a few do by chance.
-        uses, hits = (np.bincount(own.ravel(), minlength=says.shape[1]) for own in (codes, codes[found]))
-        if found.any() and (categories := says & (uses > 1) & (2 * hits < uses)).any():
-            found = _above_or_below(_table(cells, values, (says & ~categories)[:, codes]))
-    if lines := cells.index[found].tolist():
+        cells = labels.to_numpy().T
+        says = np.zeros((2, *cells.shape), bool)
+        for i, column in enumerate(cells):
+            says[:, i] = _says(column)
+        table = _table(labels.index.to_numpy(), empty, values, says)
+        if (found := _above_or_below(table)).any():
+            # "Average" beside "Poor" and "Good" is a category: most of its rows do not add up, and a few do by chance.
+            codes = pandas.factorize(cells.ravel())[0].reshape(cells.shape)
+            uses, hits = (np.bincount(own.ravel(), minlength=codes.size)[codes] for own in (codes, codes[:, found]))
+            if (categories := says & (uses > 1) & (2 * hits < uses)).any():
+                found = _above_or_below(_table(table.lines, empty, values, says & ~categories))
+    if lines := labels.index[found].tolist():
         subject = f"line {lines[0]} is" if len(lines) == 1 else f"line {lines[0]} and {len(lines) - 1} more are"
         raise ValueError(
             f"{subject} the total or the mean of other lines, by the look of it; pass skip={lines}, "
@@ -61,36 +75,45 @@ def check(cells: "DataFrame", labels: "DataFrame", values: np.ndarray) -> None:
         )
 
 
-def _labels(labels: "DataFrame") -> tuple[np.ndarray, np.ndarray]:
-    """A code for each cell, and for each code whether it says total, and whether it says mean."""
-    import pandas
-
-    codes, texts = pandas.factorize(labels.to_numpy().ravel())
-    texts = [text[:100].lower().replace("_", " ") for text in texts]
-    says = np.array([[bool(word.search(text)) for text in texts] for word in (_TOTAL, _MEAN)], bool)
-    return codes.reshape(labels.shape), says
+def _says(labels: np.ndarray) -> np.ndarray:
+    """For each label whether it says total, and whether it says mean."""
+    own = shapes(labels)
+    texts = {shape: shape[:100].lower().replace("_", " ") for shape in set(own)}
+    saying = [{shape for shape, text in texts.items() if word.search(text)} for word in (_TOTAL, _MEAN)]
+    return np.array([[shape in some for shape in own] if some else np.zeros(len(own), bool) for some in saying])
 
 
-def _table(cells: "DataFrame", values: np.ndarray, says: np.ndarray) -> _Table:
-    says_total, says_mean = says.sum(2) > 0
-    empty = cells.to_numpy() == ""
-    blank = empty[:, empty.mean(0) <= 1 / 3].any(1)
+def _table(lines: np.ndarray, empty: np.ndarray, values: np.ndarray, says: np.ndarray) -> _Table:
+    says_total, says_mean = says.any(1)
+    blank = empty[:, empty.mean(0) <= 1 / 3].any(1) if empty.any() else np.zeros(len(empty), bool)
 
-    values = np.where(np.isfinite(values), values, np.nan)
-    sample = np.nan_to_num(values if len(values) < 2 * _SAMPLE else np.r_[values[:_SAMPLE], values[-_SAMPLE:]])
+    values = np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
+    sample = _zeroed(values if len(values) < 2 * _SAMPLE else np.r_[values[:_SAMPLE], values[-_SAMPLE:]])
     places = np.sort(np.where(sample == 0, np.inf, _last_place(sample)), 0)
     unit = places[np.maximum((sample != 0).sum(0) - 1, 0) // 2, np.arange(sample.shape[1])].clip(max=1)
     step = unit * np.gcd.reduce((sample / unit).round().clip(-(2**62), 2**62).astype(np.int64)).clip(min=1)
-    return _Table(values, cells.index.to_numpy(), says_total, says_total | says_mean, blank, unit, step)
+    reach = np.abs(values)
+    reach *= _ROUNDING
+    reach += unit * np.sqrt(len(values) + 1)
+    np.maximum(reach, 0.5, out=reach, where=values == values.round())
+    return _Table(values, _zeroed(values), reach, lines, says_total, says_total | says_mean, blank, unit, step)
 
 
 def _last_place(values: np.ndarray) -> np.ndarray:
     """1 for 120, and 0.01 for 1.25. Past twelve digits it is the twelfth."""
     noise = 1e-12 * np.abs(values)
-    place = noise
-    for digits in range(12, -1, -1):
-        place = np.where(np.abs(values - values.round(digits)) <= noise, 10.0**-digits, place)
-    return np.maximum(place, noise)
+    digits = np.zeros(values.shape, np.uint8)  # the fewest that hold the value, by bisection
+    for more in 8, 4, 2, 1:
+        scale = _SCALES[more - 1 :][digits]
+        error = np.rint(values * scale)
+        error /= scale
+        error -= values
+        digits += np.uint8(more) * (np.abs(error, out=error) > noise)
+    return np.maximum(_PLACES[digits], noise)
+
+
+def _zeroed(values: np.ndarray) -> np.ndarray:
+    return np.where(missing, 0, values) if (missing := np.isnan(values)).any() else values
 
 
 def _above_or_below(table: _Table) -> np.ndarray:
@@ -105,19 +128,20 @@ def _search(table: _Table, handicap: float) -> np.ndarray:
     top, last, found = np.zeros(rows, int), np.arange(rows) == rows - 1, np.zeros(rows, bool)
     inner = np.where(last, 0, log(rows / 2)) + handicap  # the more rows are tried, the more chance can do
     # Under subtotals, the grand total is half of all that is above it.
-    half = np.where(last[:, None], 2 * table.values, table.values)
-    subtotals = rows > 5 and _sum_odds(table._replace(values=half), top, last)[-1] > _BAR + handicap + log(5)
+    subtotals = rows > 5 and _sum_odds(table, top, last, times=2)[-1] > _BAR + handicap + log(5)
+    rest = table
     for _ in range(_PASSES):
-        rest = table._replace(values=np.where(found[:, None], np.nan, table.values))
         starts = _block_starts(table, found)
         bar = _BAR_AMONG_SUBTOTALS if subtotals or found[:-1].any() else _BAR + inner
         new = np.zeros(rows, bool)
         for own in [top, starts] if starts.any() else [top]:
-            new |= _sum_odds(rest, own, ~found) > bar
+            new |= _sum_odds(rest, own, ~found & (_most_sum_odds(rest, own) > bar)) > bar
             new |= _mean_odds(rest, own, last | table.says_mean) > _BAR_OF_A_MEAN + inner
         if not new.any():
             break
         found |= new
+        values = np.where(found[:, None], np.nan, table.values)
+        rest = table._replace(values=values, terms=_zeroed(values))
     return found | (last & subtotals)
 
 
@@ -128,17 +152,40 @@ def _block_starts(table: _Table, found: np.ndarray) -> np.ndarray:
     return np.r_[0, starts[:-1]]
 
 
-def _sum_odds(table: _Table, starts: np.ndarray, tried: np.ndarray) -> np.ndarray:
-    terms, odds = np.nan_to_num(table.values), np.full(len(starts), -np.inf)
+def _most_sum_odds(table: _Table, starts: np.ndarray) -> np.ndarray:
+    """A limit on `_sum_odds`, in a few passes. In most tables it rules out every row."""
+    errors = np.empty_like(table.terms)
+    errors[0] = 0
+    np.cumsum(table.terms[:-1], 0, out=errors[1:])
+    if starts.any():
+        errors -= errors[starts]
+    errors -= table.values
+    near = np.abs(errors, out=errors) <= table.reach
+    rows = np.flatnonzero(near.any(1))
+    x, near, odds = table.values[rows], near[rows], np.full(len(starts), -np.inf)
+    largest = np.fmax.reduce(np.abs(x) + table.reach[rows], initial=0)
+    column_odds = np.nan_to_num(np.log((largest / table.step).clip(min=1) * len(starts)))
+    hint = np.where(table.says_total[rows], _NAMED, _BLANK * table.blank[rows])
+    odds[rows] = near @ column_odds + _DISAGREES * (~near & ~np.isnan(x)).sum(1) + hint
+    odds[-1] = np.inf if table.says_total[-1] else odds[-1]  # it may count rows that are left out
+    return odds
+
+
+def _sum_odds(table: _Table, starts: np.ndarray, tried: np.ndarray, times: int = 1) -> np.ndarray:
+    """The odds that the sum is so many `times` the row."""
+    terms, odds = table.terms, np.full(len(starts), -np.inf)
     rows = np.flatnonzero(tried)
-    x, sums = table.values[rows], _sums(terms, starts, rows)
+    x, sums = times * table.values[rows], _sums(terms, starts, rows)
     tolerance = table.unit * np.sqrt(rows - starts[rows] + 1)[:, None] + _ROUNDING * np.abs(x)
     near = np.abs(x - sums) <= np.maximum(tolerance, (x == x.round()) / 2)
-    if table.says_total[-1] and table.says_total.sum() == 1:  # it may count rows that are left out
+    if len(rows) and table.says_total[-1] and table.says_total.sum() == 1:  # it may count rows that are left out
         near[-1] |= (rows[-1] == len(starts) - 1) & (x[-1] > sums[-1]) & (sums[-1] > 0) & (rows[-1] > 1)
-    balanced = table.says_total[rows, None] & (_sums(terms != 0, starts, rows) > 0)
+    balanced = table.says_total[rows, None]
+    balanced = balanced & (_sums(terms != 0, starts, rows) > 0) if balanced.any() else balanced
     some = (near & ((sums != 0) | balanced)).any(1)
     rows, x, sums, near = rows[some], x[some], sums[some], near[some]
+    if not len(rows):
+        return odds
 
     named, size = table.says_total[rows], rows - starts[rows]
     error, norm = np.abs(x - sums), np.sqrt(_sums(terms**2, starts, rows))
@@ -146,7 +193,7 @@ def _sum_odds(table: _Table, starts: np.ndarray, tried: np.ndarray) -> np.ndarra
     column_odds = np.log(np.abs(sums) / (2 * error + table.step)) + 2 * np.log(np.abs(sums) / norm).clip(min=0)
     column_odds = (column_odds + _ROUNDED * (error > table.step / 2)).clip(min=0)
     telling = near & (np.abs(np.abs(sums) - norm) > _ROUNDING * np.abs(x))  # or else it only repeats one term
-    telling &= (named | (telling & ~_continues(table, rows)).any(1))[:, None]
+    telling &= (named | (telling & ~_continues(table, rows, x)).any(1))[:, None]
     hint = np.where(named, _NAMED, _BLANK * table.blank[rows] - log(5) * (size == 2))
     odds[rows] = _joined(np.where(telling, column_odds, 0), near, x) + hint
     return odds
@@ -154,32 +201,44 @@ def _sum_odds(table: _Table, starts: np.ndarray, tried: np.ndarray) -> np.ndarra
 
 def _mean_odds(table: _Table, starts: np.ndarray, tried: np.ndarray) -> np.ndarray:
     odds, rows = np.full(len(starts), -np.inf), np.flatnonzero(tried)
+    x, counts = table.values[rows], _sums(~np.isnan(table.values), starts, rows)
+    place = _last_place(x)
+    tolerance = (place + table.unit / np.sqrt(counts)) / 2 + 1e-6 * np.abs(x)
+    # Only the columns that may agree need a closer look.
+    own = np.flatnonzero((np.abs(x - _sums(table.terms, starts, rows) / counts) <= 2 * tolerance).any(0))
+    others = (~np.isnan(np.delete(x, own, 1))).sum(1)
+    values, x, counts, place, tolerance = (columns[:, own] for columns in (table.values, x, counts, place, tolerance))
     # About a middle value: the squares keep their digits, and a column that is mostly one value gives no odds.
-    middle = np.sort(np.nan_to_num(table.values[:: 1 + len(starts) // _SAMPLE]), 0)
+    middle = np.sort(_zeroed(values[:: 1 + len(starts) // _SAMPLE]), 0)
     middle = middle[len(middle) // 2]
-    terms, x, named = np.nan_to_num(table.values - middle), table.values[rows], table.says_mean[rows]
-    counts = _sums(~np.isnan(table.values), starts, rows)
+    terms = _zeroed(values - middle)
     means = _sums(terms, starts, rows) / counts
     spread = np.sqrt((_sums(terms**2, starts, rows) / counts - means**2).clip(min=0))
-    error, place = np.abs(x - middle - means), _last_place(x)
-    width = 2 * error + np.where(place < table.unit, place, table.step)
+    error = np.abs(x - middle - means)
+    width = 2 * error + np.where(place < table.unit[own], place, table.step[own])
     column_odds = np.where((x != middle) | (len(starts) < 10), np.log(spread / width).clip(min=0), 0)
-    near = error <= (place + table.unit / np.sqrt(counts)) / 2 + 1e-6 * np.abs(x)
-    joined = _joined(column_odds, near, x) + np.where(named, 2 * _NAMED, _BLANK * table.blank[rows])
+    near, hint = error <= tolerance, np.where(table.says_mean[rows], 2 * _NAMED, _BLANK * table.blank[rows])
+    joined = _joined(column_odds, near, x) + _DISAGREES * others + hint
     odds[rows] = np.where((near & (spread > 0)).any(1), joined, -np.inf)
     return odds
 
 
 def _sums(terms: np.ndarray, starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """For each of `rows`, the sum from its start to the row before it."""
-    running = np.zeros((len(terms), terms.shape[1]))
-    np.cumsum(terms[:-1], 0, out=running[1:])
-    return running[rows] - running[starts[rows]]
+    if len(rows) > 20 + len(terms) // 20:
+        running = np.zeros((len(terms), terms.shape[1]))
+        np.cumsum(terms[:-1], 0, out=running[1:])
+        return running[rows] - running[starts[rows]]
+    cuts = np.unique(np.r_[0, rows, starts[rows]])
+    running = np.zeros((len(cuts), terms.shape[1]))
+    for i, (start, end) in enumerate(itertools.pairwise(cuts), 1):
+        running[i] = running[i - 1] + terms[start:end].sum(0)
+    return running[cuts.searchsorted(rows)] - running[cuts.searchsorted(starts[rows])]
 
 
-def _continues(table: _Table, rows: np.ndarray) -> np.ndarray:
+def _continues(table: _Table, rows: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Whether a value is just the next of a progression, as in 10, 20, 30 and in 1, 2, 4, 8."""
-    x, before, earlier = (table.values[np.maximum(rows - lag, 0)] for lag in range(3))
+    before, earlier = (table.values[np.maximum(rows - lag, 0)] for lag in (1, 2))
     slack = np.minimum(2 * table.unit, np.abs(x) / 50) + _ROUNDING * np.abs(x)
     return (np.abs(2 * before - earlier - x) <= slack) | (np.abs(before**2 / earlier - x) <= slack)
 
