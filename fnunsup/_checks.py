@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,13 +43,14 @@ def within(
 ) -> None:
     """A number in [low, high), or a tensor that holds one for each run."""
     if isinstance(value, Tensor):
-        numbers = plain(value).flatten().tolist() if readable() else []
+        numbers: Sequence[Any] = bounds(value) or []
     elif isinstance(value, Real) and not math.isnan(value):
         numbers = [value]
     else:
         raise TypeError(f"`{name}` must be a number or a tensor, not {value!r}")
     for number in numbers:
-        if number < low or number > high or (open_low and number == low) or (open_high and number == high < math.inf):
+        below = number <= low if open_low else number < low
+        if below or (number >= high if open_high and high < math.inf else number > high):
             interval = f"{'(' if open_low else '['}{low}, {high}{')' if open_high else ']'}"
             raise ValueError(f"`{name}` must be in {interval}, not {number:g}")
 
@@ -109,6 +110,23 @@ def row_limit(name: str, rows: int, max_rows: int, instead: str = "fit a sample"
         raise ValueError(
             f"`{name}` has {rows:,} rows, above `max_rows`, {max_rows:,}, and {cost}; {instead}, or raise `max_rows`"
         )
+
+
+class Bounds(NamedTuple):
+    """As tensors: a step that only compares them can be replayed, and one that reads a number cannot."""
+
+    low: Tensor
+    high: Tensor
+
+    def __str__(self) -> str:
+        return str((self.low.item(), self.high.item()))
+
+
+def bounds(x: Tensor) -> Bounds | None:
+    """The least and greatest value of all runs, or None where values cannot be read."""
+    if not readable() or not x.numel():
+        return None
+    return Bounds(*(end.double() if x.is_floating_point() else end.long() for end in plain(x.detach()).aminmax()))
 
 
 def anywhere(wrong: Tensor) -> bool:

@@ -4,10 +4,11 @@ These are the trees that `torch.func` understands. A leaf's path joins its keys 
 "encoder/0/weight".
 """
 
-import builtins
+import collections
+import functools
 import math
 import reprlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -21,17 +22,21 @@ Class = TypeVar("Class", bound=type)
 
 def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `fn` to matching leaves of trees with one structure."""
-    return _pytree.tree_map(fn, tree, *others)
+    if others:
+        return _pytree.tree_map(fn, tree, *others)
+    flat, rebuild = flatten(tree)
+    return rebuild([fn(leaf) for leaf in flat])
 
 
 def leaves(tree: Tree) -> list[Any]:
-    return _pytree.tree_leaves(tree)
+    return flatten(tree)[0]
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
     """The leaves, and a function that builds the same structure around other leaves."""
-    flat, structure = _pytree.tree_flatten(tree)
-    return flat, structure.unflatten
+    flat: list[Any] = []
+    structure = _walk(tree, flat)
+    return flat, functools.partial(_rebuilt, structure, len(flat))
 
 
 def paths(tree: Tree) -> dict[str, Any]:
@@ -50,15 +55,16 @@ def replace(tree: Tree, new: Mapping[str, Any]) -> Tree:
 
 def edit(tree: Tree) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], Tree]]:
     """`paths`, and `replace` as a function of the new leaves, from one pass over the tree."""
-    flat, structure = _pytree.tree_flatten_with_path(tree)
-    old = {"/".join(builtins.map(_key_name, path)): leaf for path, leaf in flat}
+    flat: list[Any] = []
+    structure = _walk(tree, flat)
+    old = dict(zip(_paths(structure), flat, strict=True))
     if len(old) < len(flat):
         raise ValueError("two leaves have the same path; rename the dict key that contains '/'")
 
     def replaced(new: Mapping[str, Any]) -> Tree:
         if unknown := new.keys() - old.keys():
             raise ValueError(f"no leaf at {sorted(unknown)}; the paths are {list(old)}")
-        return structure.unflatten([new.get(path, leaf) for path, leaf in old.items()])
+        return _built(structure, (new.get(path, leaf) for path, leaf in old.items()))
 
     return dict(old), replaced
 
@@ -112,6 +118,47 @@ def _brief(leaf: Any) -> str:
     if isinstance(leaf, Tensor | np.ndarray):
         return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
     return reprlib.repr(leaf)
+
+
+# These do what torch's own functions do, in a quarter of the time, which counts in every eager step.
+# A structure is None for a leaf, and else (a function of the children, their names, their structures).
+
+
+def _walk(tree: Tree, flat: list[Any]) -> Any:
+    build: Callable[[list[Any]], Tree]
+    if (kind := type(tree)) is dict:
+        names, children = [*tree], tree.values()
+        build = lambda children: dict(zip(names, children, strict=True))  # noqa: E731
+    elif kind is list or kind is tuple:
+        build, names, children = kind, range(len(tree)), tree
+    elif kind is Tensor or (node_type := _pytree._get_node_type(tree)) not in _pytree.SUPPORTED_NODES:
+        return flat.append(tree)
+    elif node_type is collections.namedtuple:
+        build, names, children = lambda children: kind(*children), kind._fields, tree
+    else:
+        node = _pytree.SUPPORTED_NODES[node_type]
+        children, context = node.flatten_fn(tree)
+        build = lambda children: node.unflatten_fn(children, context)  # noqa: E731
+        keyed = node.flatten_with_keys_fn
+        names = [_key_name(key) for key, _ in keyed(tree)[0]] if keyed else range(len(children))
+    return build, names, [_walk(child, flat) for child in children]
+
+
+def _rebuilt(structure: Any, count: int, flat: Sequence[Any]) -> Tree:
+    if len(flat := list(flat)) != count:
+        raise ValueError(f"the tree has {count} leaves, but {len(flat)} were given")
+    return _built(structure, iter(flat))
+
+
+def _built(structure: Any, flat: Iterator[Any]) -> Tree:
+    return structure[0]([_built(child, flat) for child in structure[2]]) if structure else next(flat)
+
+
+def _paths(structure: Any) -> list[str]:
+    if not structure:
+        return [""]
+    children = zip(structure[1], structure[2], strict=True)
+    return [f"{name}/{path}" if child else str(name) for name, child in children for path in _paths(child)]
 
 
 def _key_name(entry: Any) -> str:

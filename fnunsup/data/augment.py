@@ -293,8 +293,8 @@ def _luma(x: Tensor) -> Tensor:
 
 def _check_range(x: Tensor) -> None:
     """Clipping would wipe out standardised or 8-bit images without a word."""
-    if _checks.readable() and x.numel():
-        low, high = torch.stack(_checks.plain(x.detach()).aminmax()).tolist()
+    if span := _checks.bounds(x):
+        low, high = span
         if low < -0.01 or high > 1.01:  # interpolation may overshoot by rounding
             raise ValueError(
                 f"`color_jitter` needs values in [0, 1], but `x` has some from {low:g} to {high:g}; "

@@ -229,7 +229,7 @@ def _chosen_times(schedule: Tensor, steps: Steps, default: int | None, power: fl
 
 def _times_from_noise(schedule: Tensor, steps: list[int], target: str) -> Tensor:
     """The times to visit when sampling starts from pure noise."""
-    if (bounds := _arguments.bounds(schedule[steps[0]])) and bounds[1] > _MOST_SIGNAL:
+    if (bounds := _checks.bounds(schedule[steps[0]])) and bounds[1] > _MOST_SIGNAL:
         message = f"sampling starts from pure noise at ᾱ = {bounds[1]:.2g}, where training still saw the data"
         warnings.warn(f"{message}; use a schedule and `steps` that reach nearly 0", stacklevel=4)
     times = torch.tensor(steps, device=schedule.device)

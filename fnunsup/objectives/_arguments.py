@@ -36,16 +36,8 @@ def per_row(name: str, result: Tensor, rows: int) -> None:
         )
 
 
-def bounds(x: Tensor) -> tuple[float, float] | None:
-    """The least and greatest value of all runs, or None where values cannot be read."""
-    if not _checks.readable() or not x.numel():
-        return None
-    low, high = _checks.plain(x.detach()).aminmax()
-    return low.item(), high.item()
-
-
 def shares(name: str, x: Tensor) -> None:
-    if (span := bounds(x)) and (span[0] < 0 or span[1] > 1):
+    if (span := _checks.bounds(x)) and (span[0] < 0 or span[1] > 1):
         raise ValueError(f"`{name}` must be in [0, 1], but spans {span}")
 
 
@@ -59,7 +51,7 @@ def distributions(name: str, x: Tensor) -> Tensor:
 
 def unit_range(name: str, x: Tensor, needed_by: str, remedy: str) -> None:
     """Outside [0, 1] a cross-entropy has no minimum, and training would run away."""
-    if (span := bounds(x)) and (span[0] < -_SLACK or span[1] > 1 + _SLACK):
+    if (span := _checks.bounds(x)) and (span[0] < -_SLACK or span[1] > 1 + _SLACK):
         raise ValueError(
             f"{needed_by} needs values in [0, 1], but `{name}` has some from {span[0]:g} to {span[1]:g}; {remedy}"
         )

@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from fnunsup import _checks
 from fnunsup._numerics import widen
 from fnunsup.objectives import _arguments
 
@@ -38,5 +39,5 @@ def class_cross_entropy(
 def check_labels(labels: Tensor, classes: int, name: str) -> None:
     if labels.is_floating_point():
         raise TypeError(f"`{name}` must hold integer classes, not {labels.dtype}; convert them with .long()")
-    if (bounds := _arguments.bounds(labels.to(torch.int64))) and not 0 <= bounds[0] <= bounds[1] < classes:
+    if (bounds := _checks.bounds(labels.to(torch.int64))) and not 0 <= bounds[0] <= bounds[1] < classes:
         raise ValueError(f"`{name}` must hold classes from 0 to {classes - 1}, not from {bounds[0]} to {bounds[1]}")

@@ -42,7 +42,7 @@ def noise_prediction(
     if t.shape != x0.shape[:1] or t.is_floating_point():
         raise ValueError(f"`t` must hold one integer for each of {len(x0)} rows, not {t.dtype} {tuple(t.shape)}")
     # A negative index would count from the noisiest end without a word.
-    if (times := _arguments.bounds(t)) and not 0 <= times[0] <= times[1] < len(alpha_bar):
+    if (times := _checks.bounds(t)) and not 0 <= times[0] <= times[1] < len(alpha_bar):
         raise ValueError(f"`t` must index `alpha_bar`, from 0 to {len(alpha_bar) - 1}, but spans {times}")
     given_dtype = x0.dtype if x0.is_floating_point() else noise.dtype
     x0, noise = widen(x0), widen(noise)
@@ -97,7 +97,7 @@ def convert_prediction(prediction: Tensor, x_t: Tensor, alpha_bar: Scalar, *, so
     if kept.shape not in ((), x_t.shape[:1]):
         raise ValueError(f"`alpha_bar` must be one number, or one for each of {len(x_t)} rows, not {tuple(kept.shape)}")
     _arguments.shares("alpha_bar", kept)
-    low, high = _arguments.bounds(kept) or (0.5, 0.5)
+    low, high = _checks.bounds(kept) or (0.5, 0.5)
     prediction, x_t = widen(prediction), widen(x_t)
     if source == target:
         return prediction
@@ -126,7 +126,7 @@ def min_snr_weight(snr: Tensor, gamma: Scalar = 5.0, *, target: str = "eps") -> 
     _arguments.tensors(snr=snr)
     _arguments.one_number("gamma", gamma)
     _checks.within("gamma", gamma, 0, open_low=True)
-    if (bounds := _arguments.bounds(snr)) and bounds[0] < 0:
+    if (bounds := _checks.bounds(snr)) and bounds[0] < 0:
         raise ValueError(f"`snr` must be a ratio, not its logarithm, but goes down to {bounds[0]:g}")
     snr = widen(snr)
     capped = snr.clamp(max=cast(gamma, snr))

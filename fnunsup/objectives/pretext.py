@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from fnunsup import _checks
 from fnunsup._numerics import row_sums, widen
 from fnunsup.objectives import _arguments
 
@@ -25,7 +26,7 @@ def masked_cross_entropy(
             f"not {tokens.dtype} {tuple(tokens.shape)}"
         )
     tokens = torch.where(_flags(hidden), tokens.long(), 0)
-    if (span := _arguments.bounds(tokens)) and not 0 <= span[0] <= span[1] < logits.shape[-1]:
+    if (span := _checks.bounds(tokens)) and not 0 <= span[0] <= span[1] < logits.shape[-1]:
         raise ValueError(f"hidden `tokens` must be from 0 to {logits.shape[-1] - 1}, but span {span}")
     log_probs = torch.where(hidden[..., None], widen(logits), 0).log_softmax(-1)
     return masked_mean(-log_probs.gather(-1, tokens[..., None])[..., 0], hidden)

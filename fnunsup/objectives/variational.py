@@ -135,8 +135,8 @@ def _categorical(logits: Tensor, x: Tensor) -> Tensor:
             f"a categorical likelihood needs `output` in the shape of `x`, {tuple(x.shape)}, with a last axis of "
             f"categories, not {tuple(logits.shape)}"
         )
-    span = _arguments.bounds(widen(x))
-    fractions = x.is_floating_point() and _arguments.bounds(x.frac())
+    span = _checks.bounds(widen(x))
+    fractions = x.is_floating_point() and _checks.bounds(x.frac())
     if span and (span[0] < 0 or span[1] >= logits.shape[-1] or (fractions and any(fractions))):
         raise ValueError(
             f"a categorical likelihood needs whole numbers from 0 to {logits.shape[-1] - 1}, "

@@ -122,8 +122,8 @@ def _check_shape(model: Conditioned, condition: Tensor, rows: int, label: str) -
 
 
 def _check_classes(model: Conditioned, condition: Tensor, label: str) -> None:
-    if model.classes and _checks.readable():
-        low, high = map(int, _checks.plain(condition).long().aminmax())
+    if model.classes and (span := _checks.bounds(condition.long())):
+        low, high = span
         if low < 0 or high >= model.classes:
             raise ValueError(
                 f"{label} has classes from {low} to {high}, but the model's are 0 to {model.classes - 1}; "

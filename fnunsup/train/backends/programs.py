@@ -1,15 +1,18 @@
-"""Ways to take several steps of a batch of runs: eagerly, compiled in groups, or replayed as a CUDA graph."""
+"""Ways to take several steps of a batch of runs: eagerly, replayed, compiled in groups, or as a CUDA graph."""
 
 import functools
+import math
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.train.backends import compilation, cpu, cuda, hints, tracing
+from fnunsup.train.backends import compilation, cpu, cuda, hints, replay, tracing
 from fnunsup.train.backends.meter import Meter
+from fnunsup.train.backends.recording import View
 from fnunsup.train.engine import failures
 from fnunsup.train.engine.step import StepInputs
 from fnunsup.train.protocol import Info, State
@@ -31,10 +34,8 @@ class Block(NamedTuple):
 Program: TypeAlias = Callable[[StepInputs, int, Tensor], Block]
 
 
-def choose(step: Step, inputs: StepInputs, data: Tree, index: Tensor, *, traced: bool, compile: bool) -> Program:
-    """The program for inputs and batch indices like these."""
-    if not traced:
-        return eager(step, data)
+def traced(step: Step, inputs: StepInputs, data: Tree, index: Tensor, *, compile: bool) -> Program:
+    """The program of the step's trace, for inputs and batch indices like these."""
     if not index.is_cuda:
         return compiled(step, inputs, data, index)
     with torch.cuda.device(index.device):
@@ -45,10 +46,86 @@ def eager(step: Step, data: Tree) -> Program:
     """One step at a time."""
 
     def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
-        states, info, sums = step(inputs, _counter(inputs, first), data, batches[0])
-        return Block(states, {name: x[None] for name, x in info.items()}, _checked(sums, states, lambda: info)[None])
+        return _single(*step(inputs, _counter(inputs, first), data, batches[0]))
 
     return run
+
+
+class Replaying:
+    """For a CPU, with no compiler: the first steps are eager, and the later ones replay their kernels if they can.
+
+    It is for runs with the keys and grid of `inputs`, which take no step from `last` on.
+    """
+
+    def __init__(self, step: Step, inputs: StepInputs, data: Tree, code: Any, last: int, warm_up: int) -> None:
+        def of_states(states: State, counter: Tensor, index: Tensor) -> tuple[State, Info, Tensor]:
+            return step(fixed._replace(states=states), counter, data, index)
+
+        fixed = inputs._replace(states=())
+        self.step = replay.Replayed(of_states, code, warm_up=warm_up, lean=lambda *args: of_states(*args)[:2])
+        self._last, self._seconds = last, 0.0
+
+    def __call__(self, inputs: StepInputs, first: int, batches: Tensor) -> Block:
+        if (ready := self.step.replay) and (block := self._replayed(ready, inputs, first, batches)):
+            return block
+        # A recording costs two more steps, and the time of a few in Python.
+        worthwhile = self._last - first >= (32 if self._seconds < 0.05 else 200)
+        started, index = monotonic(), batches[0].clone()
+        block = _single(*self.step.as_python(inputs.states, _counter(inputs, first), index, worthwhile=worthwhile))
+        self._seconds = monotonic() - started
+        return block
+
+    def _replayed(self, ready: replay.Replay, inputs: StepInputs, first: int, batches: Tensor) -> Block | None:
+        """None if Python has to take the first step."""
+        leaves, rows = tree.leaves(inputs.states), []
+        count = len(leaves)
+        if not ready.accepts(replay.views(leaves)):
+            self.step.forget()
+            return None
+        steady, watched = ready.accepts(ready.outputs[:count]), _may_recover(ready, count)
+        try:
+            for step, index in enumerate(batches if steady else batches[:1], first):
+                results = ready.flat(*leaves, _counter(inputs, step), index.clone())
+                leaves = results[:count]
+                rows.append(results[count:])
+                if len(batches) > 1 and not all(math.isfinite(leaves[i].sum()) for i in watched):
+                    break
+        except replay.Diverted:
+            self.step.forget()
+        except failures.ERRORS:
+            if len(batches) > 1:
+                raise
+            self.step.forget()  # Python raises it again, with the user's own lines in the traceback
+        if not rows:
+            return None
+        states, metrics = ready.rebuild([*leaves, *map(torch.stack, zip(*rows, strict=True))])
+        losses = [x.T for x in failures.losses(metrics).values()]
+        return Block(states, metrics, all_finite((leaves, losses)).expand(len(rows), -1))
+
+
+@functools.lru_cache(maxsize=1)
+def _may_recover(ready: replay.Replay, count: int) -> list[int]:
+    """The leaves that must be checked at every step. One that a step only adds to stays NaN or infinite once it is.
+
+    That saves a pass over the params and their moments. A library that meets a NaN may hang, so it must not meet one.
+    """
+    aten = torch.ops.aten
+    sums = aten.add.Tensor, aten.sub.Tensor, aten.lerp.Scalar, aten.lerp.Tensor
+    terms = {call.results[0]: call.reads[:2] for call in ready.calls if call.kernel in sums}
+    if any(call.kernel.namespace == "fnunsup" or "linalg" in call.kernel.__name__ for call in ready.calls):
+        terms = {}
+
+    def is_added_to(old: View, new: View) -> bool:
+        size = math.prod(old.shape)
+        return any(term.buffer == old.buffer and _elements(term) == size for term in terms.get(new.buffer, ()))
+
+    pairs = enumerate(zip(ready.inputs[:count], ready.outputs, strict=False))
+    return [i for i, (old, new) in pairs if new.dtype.is_floating_point and not is_added_to(old, new)]
+
+
+def _elements(view: View) -> int:
+    """Without those that are repeated by broadcasting."""
+    return math.prod(size for size, stride in zip(view.shape, view.stride, strict=True) if stride)
 
 
 def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Program:
@@ -103,16 +180,16 @@ def captured(
     try:
         program = (compilation.compiled if compile else tracing.traced)(_in_place(guarded), *arguments)
         take_step = functools.partial(program.flat, *tree.leaves(arguments))
-        replay = capture(take_step)
+        graph = capture(take_step)
     except (tracing.Untraceable, RuntimeError):  # the tracer's own error, for a value that torch's C++ reads
         if compile:
             raise
-        replay = None
-    if replay is None:
+        graph = None
+    if graph is None:
         hints.say_once("this step waits for the host, so it cannot be replayed as a CUDA graph")
         if not compile:
             return eager(step, data)  # its shapes may depend on its values, which the trace has frozen
-        replay = take_step
+        graph = take_step
 
     def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
         tree.map(Tensor.copy_, own, inputs)
@@ -120,7 +197,7 @@ def captured(
         results = []
         for batch in batches:
             index.copy_(batch)
-            results.append([x.clone() for x in replay()])
+            results.append([x.clone() for x in graph()])
         return Block(_copy(own.states), *program.rebuild([torch.stack(x) for x in zip(*results, strict=True)]))
 
     return run
@@ -145,6 +222,10 @@ def _in_place(step: Step) -> Callable[..., tuple[Info, Tensor]]:
         return info, check
 
     return advance
+
+
+def _single(states: State, info: Info, sums: Tensor) -> Block:
+    return Block(states, {name: x[None] for name, x in info.items()}, _checked(sums, states, lambda: info)[None])
 
 
 def _checked(sums: Tensor, states: State, info: Callable[..., Info]) -> Tensor:

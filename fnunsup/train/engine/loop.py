@@ -17,6 +17,7 @@ from torch import Tensor
 from fnunsup import _collectives, tree
 from fnunsup.train.backends import compilation, cpu, cuda, hints, programs, turns
 from fnunsup.train.backends.programs import Block, Program, all_finite
+from fnunsup.train.backends.replay import Replayed
 from fnunsup.train.distributed import agreement, sharing
 from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine import failures, purity, setup
@@ -34,8 +35,11 @@ from fnunsup.train.results.run import Run
 from fnunsup.train.storage import checkpoints
 from fnunsup.train.storage import identity as identities
 from fnunsup.train.storage.saving import storable
+from fnunsup.tree import Tree
 
 _BLOCK_SECONDS = 1.0
+_SMALL_PRODUCT = 1 << 22  # multiplications, below which the faster kernels cost more to call than they save
+_WARM_UP = 4  # eager steps before a recording
 
 
 @torch.no_grad()  # torch.func.grad is unaffected, and closed-over modules build no graph
@@ -74,13 +78,15 @@ def train(
             try:
                 guard = _drift_guard(trainer, given, last=not waiting)
                 _to_the_end(trainer, checkpoint, guard, progress, group)
-            finally:
+                results.offer(batch, trainer.history, records)
+            except BaseException:  # which may also come while the results are put together
                 trainer.status()
                 results.offer(batch, trainer.history, records)
+                raise
 
         numbered = enumerate(shares)
         for chunk, batches in zip(chunks, started, strict=True):
-            given = given if len(chunks) == 1 else sources.load(chunk.configs)
+            given = given if len(chunks) == 1 else sources.load(chunk.configs, again=True)
             while batches:  # a batch's first states are freed once it has trained
                 batch, (number, share) = batches.pop(0), next(numbered)
                 if options.shares_batches:
@@ -150,8 +156,8 @@ def _to_the_end(
             interrupted = signals and signals.waiting
             if interrupted or (due and trainer.steps > before):
                 save()
-            if speaks and _call_back(trainer, evaluated) and trainer.traced and guard.trace_is_stale():
-                trainer.stop_tracing()
+            if speaks and _call_back(trainer, evaluated):
+                trainer.after_callback(guard)
             if signals and interrupted:
                 signals.deliver()
             group.beat()
@@ -190,7 +196,9 @@ class Trainer:
         self.live = self.at = self._occupants = torch.arange(len(batch), device=batch.device)
         # A compiled or captured program has one shape, and takes many steps at once.
         self.traced = batch.traceable and (bool(options.compile) or (self.live.is_cuda and not self._axis))
+        self._kernels = _kernels(batch, self.data, self.size)
         self._program: Program | None = None
+        self._evaluation: Replayed | None = None
         self._lookahead: Lookahead | None = None
         self._pace = 1  # the steps in the next block
         self._settle()
@@ -214,11 +222,11 @@ class Trainer:
             self._fail(self._diagnose(block, indices), then=block.states)
         self.steps += len(block.finite)
         self._settle()
-        return self._evaluate() if len(self.live) and self.steps % self.options.interval == 0 else None
+        return self._evaluate() if self._evaluates and self.steps % self.options.interval == 0 else None
 
     def finish(self) -> Tensor | None:
         """End the live runs, with a last evaluation if they are between two. It gives the runs that were evaluated."""
-        evaluated = self._evaluate() if len(self.live) and self.steps % self.options.interval else None
+        evaluated = self._evaluate() if self._evaluates and self.steps % self.options.interval else None
         self.end(torch.ones_like(self.live, dtype=torch.bool), "finished")
         return evaluated
 
@@ -242,14 +250,21 @@ class Trainer:
         self._regroup(self.history.status.states, self.live)
         self._settle()
 
-    def stop_tracing(self) -> None:
-        self.traced, self._program, self._pace = False, None, 1
+    def after_callback(self, guard: purity.DriftGuard) -> None:
+        """It may have set something that the step reads."""
+        if self.traced and guard.trace_is_stale():
+            self.traced, self._program = False, None
+        if isinstance(self._program, programs.Replaying):
+            self._program.step.doubt(recheck=True)
 
     # The steps
 
     def _block_length(self) -> int:
         options = self.options
-        marks = [options.interval, *([options.save_interval] if options.checkpoint else [])]
+        if not self._takes_blocks:
+            return 1
+        marks = [options.interval] if self._evaluates else []
+        marks += [options.save_interval] if options.checkpoint else []
         return min(self._pace, options.steps - self.steps, *(mark - self.steps % mark for mark in marks))
 
     def _batches(self, steps: int) -> Tensor:
@@ -266,9 +281,7 @@ class Trainer:
         pace, self._pace = self._pace, 1
         try:
             with self._stepping():
-                if self._program is None:
-                    arguments = self._step(self.batch.algorithm), self.inputs, self.data, indices[0]
-                    self._program = programs.choose(*arguments, traced=self.traced, compile=self.options.compile)
+                self._program = self._program or self._new_program(indices[0])
                 started = monotonic()
                 block = self._program(self.inputs, self.steps, indices)
         except failures.ERRORS as error:
@@ -278,18 +291,38 @@ class Trainer:
             return None
         if not block.finite.all():
             return block if len(indices) == 1 else None
-        if self.traced:
+        if not self._takes_blocks:
+            self._evaluation = None
+        else:
             # On a CPU, few enough steps that the bar moves and Ctrl-C is heard. Their number changes no result.
-            in_time = 1 + int(_BLOCK_SECONDS * len(indices) / (monotonic() - started + 1e-9))
+            in_time = 1 + int(_BLOCK_SECONDS * len(block.finite) / (monotonic() - started + 1e-9))
             self._pace = min(4 * pace, LONGEST_BLOCK, LONGEST_BLOCK if self.live.is_cuda else in_time)
         return block
+
+    def _new_program(self, index: Tensor) -> Program:
+        step, options = self._step(self.batch.algorithm), self.options
+        if self.traced:
+            return programs.traced(step, self.inputs, self.data, index, compile=options.compile)
+        # After each callback one step is taken as Python, to see that the replay still holds.
+        if self._axis or not self.live.is_cpu or (options.callback and options.interval < _WARM_UP):
+            return programs.eager(step, self.data)
+        warm_up = _WARM_UP * (4 if options.stop and options.interval < _WARM_UP else 1)  # it may end any moment
+        return programs.Replaying(step, self.inputs, self.data, self._code, options.steps, warm_up)
+
+    @property
+    def _code(self) -> Any:
+        return self.batch.algorithm.code(self.inputs)
+
+    @property
+    def _takes_blocks(self) -> bool:
+        return self.traced or (isinstance(self._program, programs.Replaying) and bool(self._program.step.replay))
 
     def _step(self, algorithm: BatchedAlgorithm) -> programs.Step:
         return functools.partial(algorithm.step, size=self.size, shuffle=self.options.batch_size is not None)
 
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:
-        with cuda.exact_kernels() if self.live.is_cuda else cpu.fast_products(), _collectives.bound(self._axis):
+        with self._kernels(), _collectives.bound(self._axis):
             yield
 
     def _record(self, block: Block) -> None:
@@ -311,16 +344,23 @@ class Trainer:
         source = torch.zeros_like(kept)  # the first live run stands in for each one that has ended
         source[self.at] = torch.arange(len(self.live), device=source.device)
         self._occupants, self._lookahead = self.live[source], None
+        self._program, self._evaluation = self._program if self.traced else None, None
         states = tree.map(lambda x: x[at[source]].contiguous(), states)
         self.inputs = tree.take(self._start._replace(states=()), self._occupants)._replace(states=states)
 
     # Evaluation
 
+    @property
+    def _evaluates(self) -> bool:
+        options = self.options
+        wanted = self.history.series.evals or options.keep_best or options.stop or options.callback
+        return bool(wanted and len(self.live))
+
     def _evaluate(self) -> Tensor:
         evals = None
         while evals is None:
             try:
-                evals = tree.take(self._held_out_metrics(self.inputs, range(len(self._occupants))), self.at)
+                evals = tree.take(self._all_held_out_metrics(), self.at)
             except failures.ERRORS as error:
                 self._fail_alone(error, "`evaluate`", self._held_out_metrics)
                 if not len(self.live):
@@ -334,6 +374,24 @@ class Trainer:
         if converged.any():
             self.end(converged, "converged")
         return evaluated
+
+    def _all_held_out_metrics(self) -> Info:
+        """By a replay if the steps are taken without Python too, so that nothing can have changed what it reads."""
+        if not self.history.series.evals:
+            return {}
+        if self._evaluation is None:
+            inputs, rows = self.inputs._replace(states=()), range(len(self._occupants))
+
+            def of_params(params: Tree) -> Info:
+                return self._held_out_metrics(inputs._replace(states=State(params, ())), rows)
+
+            self._evaluation = Replayed(of_params, self._code, warm_up=2)
+        quiet = self._takes_blocks and self.live.is_cpu and not self.options.callback
+        worthwhile = quiet and self.options.steps - self.steps >= _WARM_UP * self.options.interval
+        metrics = self._evaluation(self.inputs.states.params, worthwhile=worthwhile)
+        if not self._evaluation.was_replayed and isinstance(self._program, programs.Replaying):
+            self._program.step.doubt(recheck=False)
+        return metrics
 
     def _held_out_metrics(self, inputs: StepInputs, rows: Sequence[int]) -> Info:
         """Filled in for some `rows` of `inputs`, in one call for each distinct held-out set."""
@@ -381,6 +439,16 @@ class Trainer:
             control = functools.partial(attempt, self.inputs._replace(grid=grid, states=states))
         errors = failures.at_fault(error, functools.partial(attempt, self.inputs), control, self.at.tolist())
         self._fail({row: failures.raised(where, own) for row, own in errors.items()})
+
+
+def _kernels(batch: RunBatch, data: Tree, size: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """The settings under which the steps are taken."""
+    if batch.device.type == "cuda":
+        return cuda.exact_kernels
+    # On rows of numbers, a product is about as large as the batch times a weight. Tokens and images multiply that.
+    largest = size * max((x.numel() for x in tree.leaves(batch.inputs.states.params)), default=0)
+    is_table = any(x.ndim == 2 and x.is_floating_point() for x in tree.leaves(data))
+    return contextlib.nullcontext if is_table and largest < _SMALL_PRODUCT else cpu.fast_products
 
 
 def _drift_guard(trainer: Trainer, given: Mapping[int, RunData], *, last: bool) -> purity.DriftGuard:

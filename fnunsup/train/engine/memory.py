@@ -118,7 +118,7 @@ def _need(chunk: RunBatch, runs: int, sources: Sources, options: Options) -> Nee
     bare = Options(steps=1, batch_size=options.batch_size)
     with Meter() as meter:
         batch = setup.start(few, given, bare)[0]  # which takes a step of one run
-        if len(batch) > 1:
+        if len(batch) > 1 and not batch.errors:
             Trainer(batch, given, bare).advance()
     state = sum(x[0].nbytes + _TENSOR for x in tree.leaves(batch.inputs.states))
     history = _history_bytes(batch, options)

@@ -1,10 +1,12 @@
 """The Python values that a function can reach, which a trace of it would freeze."""
 
 import argparse
+import array
 import contextlib
 import dis
 import functools
 import itertools
+import logging
 import operator
 import random
 import sys
@@ -21,6 +23,8 @@ from fnunsup import _checks
 
 # Nearer values are found first. Beyond these numbers lies data, of which a container's length is noted.
 _WIDEST, _MOST = 256, 10_000
+_UNWATCHED = types.ModuleType, torch.Tensor, logging.Logger
+_CUT = "", -1
 _SAMPLE = 512  # values of an array
 
 
@@ -34,11 +38,11 @@ class Noted(NamedTuple):
 Snapshot: TypeAlias = dict[tuple[str, int], Noted]
 
 
-def snapshot(root: Any, *, settings_only: bool = False) -> Snapshot:
+def snapshot(root: Any, *, settings_only: bool = False, thorough: bool = False) -> Snapshot:
     """What `root` closes over, and what the user's own functions and objects among that refer to.
 
     With `settings_only` it leaves out what may be a log or be unused: the user's lists, and the entries and
-    attributes that the user's function does not name.
+    attributes that the user's function does not name. A `thorough` one also looks into the objects of other libraries.
     """
     found: Snapshot = {}
     counts, seen = Counter[str](), {}
@@ -50,15 +54,22 @@ def snapshot(root: Any, *, settings_only: bool = False) -> Snapshot:
         if noted := _noted(value, settings_only, words is not None):
             found[name, counts[name]] = noted._replace(users=words is not None or noted.users)
             counts[name] += 1
+        if thorough and (contents := _contents(value)) is not None:
+            found[f"the contents of {name}", counts[name]] = Noted("value", contents)
         if id(value) in seen or (settings_only and isinstance(value, torch.nn.Module)):
             continue
-        seen[id(value)], parts = value, _parts(name, value)
+        seen[id(value)], parts = value, _parts(name, value, thorough)
         if isinstance(value, types.FunctionType):
             words = _words(value.__code__) if _is_users(value.__globals__.get("__name__")) else None
         elif settings_only and words is not None and not isinstance(value, tuple | functools.partial):
             parts = [part for part in parts if part[0].rstrip("']").replace("['", ".").rpartition(".")[2] in words]
         waiting.extend((*part, words) for part in parts)
-    return found
+    return found | ({_CUT: Noted("size", 0)} if waiting and thorough else {})
+
+
+def is_cut(found: Snapshot) -> bool:
+    """Whether a thorough snapshot had to leave values out."""
+    return _CUT in found
 
 
 def changed(before: Snapshot, after: Snapshot, *kinds: str) -> list[str]:
@@ -100,6 +111,18 @@ def _noted(value: Any, settings_only: bool, users: bool) -> Noted | None:
     return None
 
 
+def _contents(value: Any) -> Hashable:
+    """Something that changes with what lies in a tensor, or in a container that is too long to be walked."""
+    if isinstance(value, torch.Tensor):
+        return None if value.is_inference() else value._version
+    if isinstance(value, bytearray | array.array) or (isinstance(value, np.ndarray) and value.size <= _MOST):
+        return value.tobytes() if isinstance(value, np.ndarray) else bytes(value)
+    if isinstance(value, set | deque) or (isinstance(value, list | dict) and len(value) > _WIDEST):
+        items = value.values() if isinstance(value, dict) else value
+        return hash(tuple(x if type(x) in (int, float) else id(x) for x in itertools.islice(items, _MOST)))
+    return None
+
+
 def sample(x: torch.Tensor, values: int = _SAMPLE) -> str:
     """Evenly spaced values of a tensor, by which it is told from another."""
     if x.layout != torch.strided or x.is_meta or not x.numel() or _checks.plain(x) is not x:
@@ -107,7 +130,7 @@ def sample(x: torch.Tensor, values: int = _SAMPLE) -> str:
     return str(x.detach().take(torch.arange(0, x.numel(), 1 + x.numel() // values, device=x.device)).tolist())
 
 
-def _parts(name: str, value: Any) -> Iterable[tuple[str, Any]]:
+def _parts(name: str, value: Any, thorough: bool) -> Iterable[tuple[str, Any]]:
     if isinstance(value, types.FunctionType):
         return _variables(value)
     if isinstance(value, functools.partial):
@@ -129,6 +152,8 @@ def _parts(name: str, value: Any) -> Iterable[tuple[str, Any]]:
         attributes = {key: getattr(value, key, None) for key in slots if key != "__dict__"}
         attributes |= getattr(value, "__dict__", {})
         return [(name, type(value)), *((f"{name}.{key}", x) for key, x in attributes.items())]
+    if thorough and not isinstance(value, _UNWATCHED):
+        return [(f"{name}.{key}", x) for key, x in getattr(value, "__dict__", {}).items()]
     return []
 
 

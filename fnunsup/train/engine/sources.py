@@ -61,8 +61,11 @@ class Sources:
     def _settings(self) -> python_state.Snapshot:
         return python_state.snapshot({name: self._given[name] for name in self.per_run}, settings_only=True)
 
-    def load(self, configs: dict[int, Config]) -> dict[int, RunData]:
-        """For some runs, by their index in the sweep. Per-run arrays are freed when the result is dropped."""
+    def load(self, configs: dict[int, Config], *, again: bool = False) -> dict[int, RunData]:
+        """For some runs, by their index in the sweep. Per-run arrays are freed when the result is dropped.
+
+        Loaded `again`, they must be what the runs were started on.
+        """
         store, loaded = _Store(self._device, copies=True), {}
         for index, config in configs.items():
             params = self._one("params", config, store, {})
@@ -71,11 +74,12 @@ class Sources:
             if held_out.value is not None:
                 store.check_alike(data, held_out)
             prints, columns = data.fingerprints | held_out.fingerprints, params.columns | data.columns
-            if self.fingerprints.setdefault(index, prints) != prints:
+            if again and self.fingerprints[index] != prints:
                 raise ValueError(
                     "`data` or `held_out` gave other values when called again with the same config; "
                     "draw any randomness in it from config['seed']"
                 )
+            self.fingerprints[index] = prints
             loaded[index] = RunData(data.value, held_out.value, params.value, prints, columns)
         store.check_maps()
         return loaded

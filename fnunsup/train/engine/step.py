@@ -144,9 +144,17 @@ class BatchedAlgorithm:
 
     def _over_runs(self, fn: Callable[..., Any], inputs: StepInputs, *args: Tree) -> Any:
         with cuda.exact_kernels() if inputs.keys.init.is_cuda else contextlib.nullcontext():
-            if self.vmapped:
-                return torch.func.vmap(fn)(inputs, *args)
-            return tree.map(lambda x: x[None], fn(*tree.take((inputs, *args), 0)))
+            if not self.vmapped:
+                return tree.map(lambda x: x[None], fn(*tree.take((inputs, *args), 0)))
+            (leaves, rebuild), rebuilders = tree.flatten((inputs, *args)), []
+
+            def of_leaves(*leaves: Tensor) -> tuple[Tensor, ...]:  # vmap takes long over trees
+                results, rebuild_results = tree.flatten(fn(*rebuild(leaves)))
+                rebuilders.append(rebuild_results)
+                return tuple(results)
+
+            results = torch.func.vmap(of_leaves)(*leaves)
+            return rebuilders[0](results)
 
 
 def unroll(

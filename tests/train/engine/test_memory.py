@@ -208,3 +208,11 @@ def test_training_on_a_file_larger_than_the_heap(tmp_path):
     assert metrics["file_mb"] > 4 * metrics["room_mb"]
     assert metrics["kmeans/10x/objective"] == pytest.approx(metrics["kmeans/1x/objective"], rel=0.1)
     assert metrics["vae/10x/objective"] > metrics["vae/1x/objective"]
+
+
+def test_the_estimate_survives_first_runs_that_all_fail():
+    def make(sign):
+        return fu.map_params(lambda params, key, x: torch.linalg.cholesky(sign * params))
+
+    with pytest.raises(MemoryError, match="chunk"):
+        fu.sweep(make, torch.ones(4), params=torch.eye(99), grid={"sign": [-1, 1]}, seeds=50, steps=1, memory=8e6)
