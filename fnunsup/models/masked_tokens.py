@@ -270,7 +270,7 @@ def _checked(model: Model, tokens: Any, name: str = "tokens") -> Tensor:
     if tokens.ndim != 2 or tokens.is_floating_point():
         raise ValueError(f"`{name}` must be integer tokens [rows, time], not {tokens.dtype} {tuple(tokens.shape)}")
     for block in row_blocks(_checks.plain(tokens)) if _checks.readable() else ():
-        low, high = map(int, block.long().aminmax())
+        low, high = block.long().aminmax()
         if low < 0 or high >= model.vocabulary:
             raise ValueError(
                 f"`{name}` has the token {low if low < 0 else high}, outside a `vocabulary` of {model.vocabulary}"

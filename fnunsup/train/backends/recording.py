@@ -82,8 +82,8 @@ class Recording(TorchDispatchMode):
         _check_ordinary(x)
         if (buffer := self._buffers.get(x.untyped_storage())) is None:
             self.fixed[buffer := self._new_buffer(x, varies=False)] = x
-        if x.dtype != self.whole[buffer].dtype:
-            raise Unreplayable("it views a tensor as another dtype")
+        if x.itemsize != self.whole[buffer].dtype.itemsize:
+            raise Unreplayable("it views a tensor as a dtype of another size")
         return View.of(x, buffer)
 
     def note_read(self, x: Tensor) -> None:
@@ -202,13 +202,22 @@ def recorded(inputs: Sequence[Tensor]) -> Iterator[Recording]:
 
 
 @contextlib.contextmanager
-def side_effects() -> Iterator[list[str]]:
-    """What the code inside does that a replay would leave out: printing, files, clocks, and setting globals."""
+def side_effects(exempt: Callable[..., Any]) -> Iterator[list[str]]:
+    """What the code inside does that a replay would leave out: printing, files, clocks, and setting globals.
+
+    What happens in a call of `exempt` does not count.
+    """
     found: list[str] = []
     seen: set[CodeType] = set()
+    depth = 0
 
     def profile(frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call":
+        nonlocal depth
+        if frame.f_code is exempt.__code__:
+            depth += (event == "call") - (event == "return")
+        elif depth:
+            return
+        elif event == "c_call":
             owner = function.__self__
             module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
             if (module in _OUTSIDE or f"{module}.{function.__name__}" in _OUTSIDE) and _package(frame) != "fnunsup":

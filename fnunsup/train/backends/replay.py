@@ -17,6 +17,7 @@ from fnunsup import tree
 from fnunsup.train.backends import recording
 from fnunsup.train.backends.recording import Call, Recording, Unreplayable, View
 from fnunsup.train.engine import failures, python_state
+from fnunsup.train.engine.step import BatchedAlgorithm
 from fnunsup.tree import Tree
 
 _PRODUCTS = {"mm", "bmm", "addmm"}
@@ -97,7 +98,8 @@ class Replayed:
         if self._replay:
             return self._checked(self._replay, args)
         self._seen = python_state.snapshot(self._code, thorough=True)
-        with recording.side_effects() as effects:
+        # With a grid, `make` is called in each step. It may well build a module, and was checked to be pure.
+        with recording.side_effects(exempt=BatchedAlgorithm.algorithm) as effects:
             result = self._fn(*args)
         if names := effects or self._changed():
             self.obstacle = f"it uses or changes {names[0]!r}"
@@ -265,6 +267,7 @@ class _Writer:
         if view not in known:
             known[view] = f"b{view.buffer}_{len(known)}"
             line = f"{known[view]} = as_strided(b{view.buffer}, {view.shape}, {view.stride}, {view.offset})"
+            line += f".view({self._global(view.dtype)})" * (view.dtype != self._found.whole[view.buffer].dtype)
             (self._once if view.buffer in self._constant else self._lines).append(line)
         return known[view]
 

@@ -268,7 +268,7 @@ def overlapping_operands(x):
 
 
 def rows_of_a_table(x):
-    return X[(x.abs() * 5).long()], X.T[(x > 0).long()], x.half() * 0.1
+    return X[(x.abs() * 5).long()], X.T[(x > 0).long()], x.half() * 0.1, x.view(torch.int32) + 1
 
 
 @pytest.mark.parametrize("fn", [in_place_through_views, batch_norm, overlapping_operands, rows_of_a_table])
@@ -281,7 +281,7 @@ def test_a_replay_equals_its_function_on_other_values(fn):
 
 
 @pytest.mark.parametrize(
-    "fn", [lambda x: x.add_(1), lambda x: x.view(torch.int32) + 1, lambda x: x.to_sparse().to_dense()]
+    "fn", [lambda x: x.add_(1), lambda x: x.view(torch.int16) + 1, lambda x: x.to_sparse().to_dense()]
 )
 def test_what_cannot_be_replayed_is_refused(fn):
     with pytest.raises(Unreplayable):
