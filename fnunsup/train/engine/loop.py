@@ -33,7 +33,7 @@ from fnunsup.train.protocol import Info, State
 from fnunsup.train.results import record
 from fnunsup.train.results.run import Run
 from fnunsup.train.storage import checkpoints
-from fnunsup.train.storage import identity as identities
+from fnunsup.train.storage.identity import of_call
 from fnunsup.train.storage.saving import storable
 from fnunsup.tree import Tree
 
@@ -48,11 +48,11 @@ def train(
 ) -> list[Run]:
     """Check and start every run, then train this rank's share of them. One chunk's data is held at a time."""
     cpu.keep_freed_memory()
-    started, facts, given = _start_all(chunks, sources, options, group)
+    started, facts, given = setup.start_all(chunks, sources, options, group)
     if options.compile and started[0][0].device.type == "cpu" and not compilation.has_compiler():
         hints.say_once(f"`compile=True` needs {compilation.missing_tool()}, and found none; running eagerly")
         options = replace(options, compile=False)
-    call = identities.of_call(chunks, sources, facts, options)
+    call = of_call(chunks, sources, facts, options)
     agreement.check_same_call(group, call, options)
 
     configs = [config for chunk in chunks for config in chunk.configs.values()]
@@ -99,31 +99,6 @@ def train(
                     else:
                         results.expect(batch.take(rows), options)
         return results.collect()
-
-
-def _start_all(
-    chunks: Sequence[RunBatch], sources: Sources, options: Options, group: ProcessGroup
-) -> tuple[list[list[RunBatch]], list[dict[str, Any]], dict[int, RunData]]:
-    """The batches of each chunk, what a checkpoint knows each batch by, and the data of the last chunk."""
-    started, facts = [], []
-    findings: dict[int, dict[str, Any]] = {}  # for each algorithm, from its first batch that can take a step
-    for chunk in chunks:
-        given = sources.load(chunk.configs)
-        with turns.exclusive():
-            started.append(batches := setup.start(chunk, given, options))
-            for batch in batches:
-                if not batch.errors and id(batch.algorithm) not in findings:
-                    traceable = setup.check_pure(batch, given, options, alone=len(chunks) == len(batches) == 1)
-                    findings[id(batch.algorithm)] = {
-                        "traceable": traceable,
-                        "constants": record.constants(batch, sources),
-                    }
-            if options.checkpoint is not None:
-                facts += [identities.of_batch(batch, given, options) for batch in batches]
-        group.beat()
-    if not findings:  # no run can take a step
-        raise next(iter(started[0][0].errors.values()))
-    return [[replace(own, **findings.get(id(own.algorithm), {})) for own in owns] for owns in started], facts, given
 
 
 def _to_the_end(

@@ -1,24 +1,53 @@
 """Start every run and try one step, so that mistakes surface before any training."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from fnunsup import tree
-from fnunsup.train.backends import hints
+from fnunsup.train.backends import hints, turns
+from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine import failures, generators, purity, python_state
 from fnunsup.train.engine.configs import grid_tensor
 from fnunsup.train.engine.options import Options
 from fnunsup.train.engine.run_batch import RunBatch, Trial
-from fnunsup.train.engine.sources import RunData, grouped, identity, pool
+from fnunsup.train.engine.sources import RunData, Sources, grouped, identity, pool
 from fnunsup.train.engine.step import BatchedAlgorithm, check_batch_size, on_device_of, watched
 from fnunsup.train.protocol import Info
+from fnunsup.train.results import record
 from fnunsup.train.stopping import check_metric
+from fnunsup.train.storage.identity import of_batch
 
 _SAMPLE = 8  # runs
 _MISTAKES = TypeError, ValueError, RuntimeError, IndexError
+
+
+def start_all(
+    chunks: Sequence[RunBatch], sources: Sources, options: Options, group: ProcessGroup
+) -> tuple[list[list[RunBatch]], list[dict[str, Any]], dict[int, RunData]]:
+    """The batches of each chunk, what a checkpoint knows each batch by, and the data of the last chunk."""
+    started, facts = [], []
+    findings: dict[int, dict[str, Any]] = {}  # for each algorithm, from its first batch that can take a step
+    for chunk in chunks:
+        given = sources.load(chunk.configs)
+        with turns.exclusive():
+            started.append(batches := start(chunk, given, options))
+            for batch in batches:
+                if not batch.errors and id(batch.algorithm) not in findings:
+                    traceable = _check_pure(batch, given, options, alone=len(chunks) == len(batches) == 1)
+                    findings[id(batch.algorithm)] = {
+                        "traceable": traceable,
+                        "constants": record.constants(batch, sources),
+                    }
+            if options.checkpoint is not None:
+                facts += [of_batch(batch, given, options) for batch in batches]
+        group.beat()
+    if not findings:  # no run can take a step
+        raise next(iter(started[0][0].errors.values()))
+    return [[replace(own, **findings.get(id(own.algorithm), {})) for own in owns] for owns in started], facts, given
 
 
 def start(chunk: RunBatch, given: Mapping[int, RunData], options: Options) -> list[RunBatch]:
@@ -51,7 +80,7 @@ def start(chunk: RunBatch, given: Mapping[int, RunData], options: Options) -> li
     return [replace(batch, changed=python_state.changed(before, after)) for batch in batches]
 
 
-def check_pure(batch: RunBatch, given: Mapping[int, RunData], options: Options, *, alone: bool) -> bool:
+def _check_pure(batch: RunBatch, given: Mapping[int, RunData], options: Options, *, alone: bool) -> bool:
     """Refuse Python state that the call would misread, and say whether the step may be traced.
 
     The batch is `alone` if no other trains before or after it.
