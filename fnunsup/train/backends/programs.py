@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fnunsup import tree
 from fnunsup.train.backends import compilation, cpu, cuda, hints, replay, tracing
+from fnunsup.train.backends.codegen import Diverted
 from fnunsup.train.backends.meter import Meter
 from fnunsup.train.backends.recording import View
 from fnunsup.train.engine import failures
@@ -20,6 +21,8 @@ from fnunsup.tree import Tree
 
 # `BatchedAlgorithm.step`: (inputs, step, data, index) -> (states, info, a sum of each run's values)
 Step: TypeAlias = Callable[..., tuple[State, Info, Tensor]]
+
+WORTH_RECORDING = 24  # calls still to come; a recording takes as long as a dozen small ones
 
 
 class Block(NamedTuple):
@@ -58,7 +61,7 @@ class Replaying:
     """
 
     def __init__(self, step: Step, inputs: StepInputs, data: Tree, code: Any, last: int, warm_up: int) -> None:
-        def of_states(states: State, counter: Tensor, index: Tensor) -> tuple[State, Info, Tensor]:
+        def of_states(states: State, index: Tensor, counter: Tensor) -> tuple[State, Info, Tensor]:
             return step(fixed._replace(states=states), counter, data, index)
 
         fixed = inputs._replace(states=())
@@ -68,10 +71,10 @@ class Replaying:
     def __call__(self, inputs: StepInputs, first: int, batches: Tensor) -> Block:
         if (ready := self.step.replay) and (block := self._replayed(ready, inputs, first, batches)):
             return block
-        # A recording costs two more steps, and the time of a few in Python.
-        worthwhile = self._last - first >= (32 if self._seconds < 0.05 else 200)
+        # A slow step spends its time in kernels, so it takes longer to repay the two more calls of a recording.
+        worthwhile = self._last - first >= WORTH_RECORDING * (1 if self._seconds < 0.25 else 4)
         started, index = monotonic(), batches[0].clone()
-        block = _single(*self.step.as_python(inputs.states, _counter(inputs, first), index, worthwhile=worthwhile))
+        block = _single(*self.step.as_python(inputs.states, index, _counter(inputs, first), worthwhile=worthwhile))
         self._seconds = monotonic() - started
         return block
 
@@ -85,12 +88,12 @@ class Replaying:
         steady, watched = ready.accepts(ready.outputs[:count]), _may_recover(ready, count)
         try:
             for step, index in enumerate(batches if steady else batches[:1], first):
-                results = ready.flat(*leaves, _counter(inputs, step), index.clone())
+                results = ready.flat(*leaves, index.clone(), _counter(inputs, step))
                 leaves = results[:count]
                 rows.append(results[count:])
                 if len(batches) > 1 and not all(math.isfinite(leaves[i].sum()) for i in watched):
                     break
-        except replay.Diverted:
+        except Diverted:
             self.step.forget()
         except failures.ERRORS:
             if len(batches) > 1:

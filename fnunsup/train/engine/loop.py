@@ -362,7 +362,7 @@ class Trainer:
 
             self._evaluation = Replayed(of_params, self._code, warm_up=2)
         quiet = self._takes_blocks and self.live.is_cpu and not self.options.callback
-        worthwhile = quiet and self.options.steps - self.steps >= _WARM_UP * self.options.interval
+        worthwhile = quiet and self.options.steps - self.steps >= programs.WORTH_RECORDING * self.options.interval
         metrics = self._evaluation(self.inputs.states.params, worthwhile=worthwhile)
         if not self._evaluation.was_replayed and isinstance(self._program, programs.Replaying):
             self._program.step.doubt(recheck=False)

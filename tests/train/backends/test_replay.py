@@ -286,3 +286,16 @@ def test_a_replay_equals_its_function_on_other_values(fn):
 def test_what_cannot_be_replayed_is_refused(fn):
     with pytest.raises(Unreplayable):
         Replay(fn, normal(0, 3, 4))
+
+
+def draws(step):
+    keys = fu.random.split(fu.random.fold_in(KEY, step), 3)
+    uniform = torch.func.vmap(lambda key: fu.random.uniform(key, (2, 5)))(keys)
+    others = fu.random.randint(keys[1], 7, 0, 9), fu.random.bernoulli(keys[2], 0.3, 4), fu.random.normal(keys[0], 33)
+    return keys[1:], uniform.mT / 3, step.double() * torch.ones(2), (step * 0.1 + X[0]).add_(step), *others
+
+
+def test_what_depends_on_the_step_alone_is_right_at_every_step():
+    replay = Replay(draws, torch.tensor(3), counts=True)
+    for step in map(torch.tensor, [4, 31, 32, 33, 1000, 5]):
+        assert_equal(tuple(replay.flat(step)), draws(step))
