@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fnunsup.train.backends import compilation, hints
 from tests.devices import simulation
 
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -68,3 +69,12 @@ def real_data():
 @pytest.fixture(scope="session")
 def fashion_folder():
     return _folder("/usr/share/datasets/fashion-mnist", "install Debian's dataset-fashion-mnist")
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """`compile=True` runs the traced graph as it is, which is quick and takes no compiler."""
+    monkeypatch.setattr(compilation, "_programs", {})
+    monkeypatch.setattr(compilation, "_compile", lambda graph, *_, **__: graph)
+    monkeypatch.setattr(compilation, "has_compiler", lambda: True)
+    hints.say_once.cache_clear()

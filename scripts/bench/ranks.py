@@ -53,8 +53,8 @@ def main() -> None:
     options = {"seeds": 4, "steps": 5} if args.quick else {"seeds": 32, "steps": 1500, "compile": True}
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as threads:
-        seats = {"alone": (0, 1), "rank 0": (0, 2), "rank 1": (1, 2)}
-        with harness.workers({name: partial(start, *seat, folder, options) for name, seat in seats.items()}) as call:
+        ranks = {"alone": (0, 1), "rank 0": (0, 2), "rank 1": (1, 2)}
+        with harness.workers({name: partial(start, *own, folder, options) for name, own in ranks.items()}) as call:
 
             def on_both(job):
                 return max(threads.map(lambda name: call(name, job), ["rank 0", "rank 1"]))

@@ -1,6 +1,5 @@
 """What has been measured for a batch of runs, and the status of each."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -141,8 +140,7 @@ def as_runs(series: Series, status: Status, configs: Sequence[Config], records: 
         state, best_params = rebuild([x[run].clone() for x in leaves])
         history = {name: x[: steps[run], run].clone() for name, x in series.history.items()}
         evals = {name: x[: evaluations[run], run].clone() for name, x in series.evals.items()}
-        # A deep copy, several times as fast.
-        record = pickle.loads(pickle.dumps(records[run])) | {"steps_taken": steps[run]}
+        record = tree.map(lambda x: x, records[run]) | {"steps_taken": steps[run]}  # its lists are its own
         best_params = best_params if record["keep_best"] and has_best[run] else None
         if any(columns := (record.get("columns"), record.get("condition_columns"))):
             params, best_params = (_columns.named(own, *columns) for own in (state.params, best_params))

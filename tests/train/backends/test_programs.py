@@ -7,18 +7,12 @@ import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.train.backends import compilation, cpu, hints, programs
+from fnunsup.train.backends import cpu, hints, programs
 from fnunsup.train.engine import batches, loop
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
 X = normal(0, 40, 2)
-
-
-@pytest.fixture(autouse=True)
-def uncompiled(monkeypatch):
-    """The traced graphs run as they are, which is quick."""
-    monkeypatch.setattr(compilation, "_programs", {})
-    monkeypatch.setattr(compilation, "_compile", lambda graph, *_: graph)
+pytestmark = pytest.mark.usefixtures("uncompiled")
 
 
 def eventful(**options):

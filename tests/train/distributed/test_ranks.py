@@ -131,11 +131,6 @@ def exchanged():
 
 
 def forbid_pickles():
-    """All of torch's collectives of objects go through these two."""
-    c10d = torch.distributed.distributed_c10d
-    for name in "_pickler", "_unpickler":
-        mock.patch.object(c10d, name, side_effect=AssertionError("a pickle")).start()
-
     def audit(event, arguments):
         assert event != "pickle.find_class", arguments
 

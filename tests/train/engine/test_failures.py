@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import fnunsup as fu
-from fnunsup.train.backends import compilation
 from tests.helpers import assert_equal, mean_finder, normal
 
 KEY = fu.random.key(0)
@@ -178,9 +177,7 @@ def test_a_single_fit_shows_an_error_unless_it_is_numerical():
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "traced"])
-def compile(request, monkeypatch):
-    monkeypatch.setattr(compilation, "_compile", lambda graph, *_: graph)
-    monkeypatch.setattr(compilation, "_programs", {})
+def compile(request, uncompiled):
     return request.param
 
 

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fnunsup as fu
-from fnunsup.train.backends import compilation, hints
 from fnunsup.train.engine import configs
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
@@ -282,22 +281,13 @@ def test_a_counter_that_make_would_reset_at_every_step_is_refused():
         sweep(lambda scale: counting(lambda calls: scale * calls), grid={"scale": [1, 2]})
 
 
-@pytest.fixture
-def frozen_by_compile(monkeypatch):
-    """The bare trace freezes what the compiler would, and takes no compiler."""
-    monkeypatch.setattr(compilation, "_compile", lambda graph, *_: graph)
-    monkeypatch.setattr(compilation, "_programs", {})
-    monkeypatch.setattr(compilation, "has_compiler", lambda: True)
-    hints.say_once.cache_clear()
-
-
-def test_a_counter_that_acts_only_later_is_not_frozen(frozen_by_compile):
+def test_a_counter_that_acts_only_later_is_not_frozen(uncompiled):
     with pytest.warns(fu.PerformanceWarning, match=r"\['calls'\].*uncompiled"):
         run = fit(counting(lambda calls: float(calls > 20)), steps=40, compile=True)
     assert (run.history["weight"][0], run.history["weight"][-1]) == (0, 1)
 
 
-def test_a_variable_that_a_callback_sets_is_not_frozen(frozen_by_compile):
+def test_a_variable_that_a_callback_sets_is_not_frozen(uncompiled):
     settings = types.SimpleNamespace(weight=0.0, log=[])
 
     def callback(config, step, metrics):
