@@ -1,5 +1,7 @@
+import getpass
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,9 @@ from fnunsup.train.backends import compilation, hints
 from tests.devices import simulation
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Not the user's own cache of compiled steps. Importing parts of torch sets the variable to a default, which means that.
+if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_"):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{tempfile.gettempdir()}/fnunsup-tests-{getpass.getuser()}"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -24,7 +24,7 @@ def start(rank: int, ranks: int, folder: str, options: dict):
 
     import fnunsup as fu
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/compiled"}
     torch.set_num_threads(1)
     data = {name: load(CASES[name]) for name in ("medium", "large")}
 

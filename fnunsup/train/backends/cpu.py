@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fnunsup import random
 from fnunsup.train.backends import turns
 
 _GROUP_BYTES = 8 << 20  # that a step of one group allocates
+_SMALL_STEP_BYTES = 2 << 20
 _OMP_PAUSE_SOFT = 1
 
 _read_precision = torch._C._get_float32_matmul_precision
@@ -27,17 +27,11 @@ def fast_products() -> Iterator[None]:
         yield
 
 
-def narrow_product(a: Tensor, b: Tensor) -> Any:
-    """A rewrite of `torch.bmm` where the result has few columns: MKL takes half as long for its transpose."""
-    if a.is_cpu and b.shape[2] < min(a.shape[1], 16):
-        return torch.bmm(b.mT, a.mT).mT.contiguous()  # the compiler makes no such copy
-    return NotImplemented
-
-
 def layout(runs: int, step_bytes: int) -> tuple[int, int]:
     """The threads that take groups of runs, and the runs in a group. With too few runs, kernels use the threads."""
     threads = torch.get_num_threads()
-    if runs < threads or (runs % threads and runs < 4 * threads):
+    uneven = runs % threads and runs < 4 * threads  # that wastes less than sharing out small kernels would
+    if runs < threads or (uneven and step_bytes > _SMALL_STEP_BYTES):
         return 1, runs
     rounds = -(-runs // (threads * max(1, _GROUP_BYTES // max(1, step_bytes))))
     return threads, -(-runs // (threads * rounds))

@@ -144,20 +144,23 @@ def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Progr
 
     with cpu.single_thread(threads > 1):
         program = compilation.compiled(
-            _in_place(step), *arguments(inputs, 0, 0), index[:size].clone(), threaded=threads > 1, one_run=size == 1
+            _in_place(step), *arguments(inputs, 0, 0), index[:size].clone(), one_run=size == 1
         )
 
     def run_group(inputs: StepInputs, first: int, batches: Tensor, stepped: State, row: int) -> tuple[Info, Tensor]:
         start = min(row, runs - size)  # the last group reaches back to be full, so that one program serves all
         own, kept = arguments(inputs, start, first), slice(row - start, None)
         states, leaves, results = own[0].states, tree.leaves(own), []
-        for index in batches[:, start : start + size]:
-            *metrics, sums = flat = program.flat(*leaves, index)
-            results.append([*metrics, _checked(sums, states, lambda flat=flat: program.rebuild(flat)[0])])
-            if not results[-1][-1].all():
-                break
+        finite = torch.ones(len(batches), size, dtype=torch.bool, device=batches.device)
+        for index in batches[:, start : start + size].contiguous().unbind():
+            results.append(flat := program.flat(*leaves, index))
+            if not math.isfinite(sum(flat[-1].tolist())):
+                finite[len(results) - 1] = all_finite((states, failures.losses(program.rebuild(flat)[0])))
+                if not finite.all():
+                    break
         tree.map(lambda whole, part: whole[row : start + size].copy_(part[kept]), stepped, states)
-        return program.rebuild([torch.stack(column)[:, kept] for column in zip(*results, strict=True)])
+        metrics, _ = program.rebuild([torch.stack(column)[:, kept] for column in zip(*results, strict=True)])
+        return metrics, finite[: len(results), kept]
 
     def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
         stepped = tree.map(lambda x: x.new_empty(x.shape), inputs.states)

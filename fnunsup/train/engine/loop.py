@@ -122,7 +122,7 @@ def _to_the_end(
     progress.skip(trainer.steps * runs)
     with DeferredSignals() if checkpoint else contextlib.nullcontext() as signals:
         while not trainer.done:
-            with turns.exclusive():
+            with turns.exclusive(), progress.compiling() if trainer.will_compile else contextlib.nullcontext():
                 before, evaluated = trainer.steps, trainer.advance()
             progress.add((trainer.steps - before) * runs)
             due = trainer.steps % options.save_interval == 0
@@ -184,6 +184,10 @@ class Trainer:
     @property
     def done(self) -> bool:
         return self.steps >= self.options.steps or not len(self.live)
+
+    @property
+    def will_compile(self) -> bool:
+        return bool(self.options.compile) and self.traced and self._program is None
 
     def advance(self) -> Tensor | None:
         """A block of steps, up to the next evaluation or save. It gives the runs that were evaluated, if any."""

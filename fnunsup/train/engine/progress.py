@@ -1,6 +1,8 @@
 """The progress bar, and the hint that compiling would pay."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from time import monotonic
 
 from tqdm import tqdm
@@ -8,8 +10,8 @@ from tqdm import tqdm
 from fnunsup.train.backends import compilation, hints, turns
 from fnunsup.train.engine.options import Options
 
-_WORTH_COMPILING = 120.0  # seconds of eager training: a few times what a cold compilation takes
-_WATCH = 3.0  # seconds before the pace is trusted
+_WORTH_COMPILING = 120.0  # seconds still to train, at which even a small gain repays a cold compilation
+_WATCH = 3.0  # seconds in which the first, slow steps are over, and again over which the pace is taken
 _DELAY = 2.0  # seconds before a delayed bar appears
 
 
@@ -21,6 +23,7 @@ class Progress:
         self._done = self._skipped = 0
         self._may_hint = shown and not options.compile and not options.shares_batches
         self._start = monotonic()
+        self._watched: tuple[float, int] | None = None  # since when, and the steps that had been taken
         label = f"{runs} runs" if runs > 1 else None
         pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every refresh
         hidden = not (shown and options.progress)
@@ -40,13 +43,32 @@ class Progress:
         self._done += run_steps
         with turns.exclusive():
             self._bar.update(self._done // self._runs - self._bar.n)
-        if self._may_hint and (elapsed := monotonic() - self._start) > _WATCH:
-            share = (self._done - self._skipped) / max(1, self._runs * self._steps - self._skipped)
-            expected = elapsed / share if self._may_project and share else elapsed
-            if expected > _WORTH_COMPILING:
-                self._may_hint = False
-                if compilation.has_compiler():
-                    hints.say_once("this is a long eager run; `compile=True` would probably make it faster")
+        if self._may_hint and self._is_long():
+            self._may_hint = False
+            if compilation.has_compiler():
+                hints.say_once("this is a long run; `compile=True` would probably make it faster")
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Say so meanwhile, and leave the time out of the rate."""
+        with turns.exclusive():
+            self._bar.set_postfix_str("compiling")
+        try:
+            yield
+        finally:
+            with turns.exclusive():
+                self._bar.unpause()
+                self._bar.set_postfix_str("")
+
+    def _is_long(self) -> bool:
+        now, taken = monotonic(), self._done - self._skipped
+        if self._watched is None:
+            self._watched = (now, taken) if now - self._start > _WATCH else None
+            return False
+        seconds, steps = now - self._watched[0], taken - self._watched[1]
+        if not self._may_project:
+            return seconds > _WORTH_COMPILING
+        return seconds > _WATCH and seconds * (self._runs * self._steps - self._done) > _WORTH_COMPILING * steps > 0
 
     def close(self) -> None:
         with turns.exclusive():

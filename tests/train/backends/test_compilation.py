@@ -1,15 +1,20 @@
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 import warnings
+from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
+import platformdirs
 import pytest
 import torch
+import tqdm
 
 import fnunsup as fu
-from fnunsup.train.backends import compilation, cpu, hints, tracing
+from fnunsup.train.backends import compilation, cpu, hints, inductor, rewrites, tracing
 from fnunsup.train.engine import progress
 from tests.helpers import ROOT, assert_close, mean_finder, normal
 
@@ -206,9 +211,101 @@ def test_a_long_eager_run_says_once_that_compiling_would_pay(seconds_per_step, c
     hints.say_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        sweep(compile=compile)
-        sweep(compile=compile)
+        sweep(compile=compile, steps=8)
+        sweep(compile=compile, steps=8)
     assert sum("`compile=True`" in str(warning.message) for warning in caught) == count
+
+
+def test_slow_first_steps_do_not_make_a_run_seem_long(monkeypatch):
+    clock = iter([0, 2, 4, *(4 + i / 10 for i in range(1, 100))])
+    monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
+    monkeypatch.setattr(hints, "say_once", pytest.fail)
+    bar = progress.Progress(1, SimpleNamespace(steps=10**5, compile=False, shares_batches=0, progress=0, stop=None))
+    for steps in 1, 1, *[1000] * 99:
+        bar.add(steps)
+
+
+def test_the_bar_says_that_it_compiles_and_leaves_that_time_out(monkeypatch, graphs, capsys):
+    seconds = [0]
+
+    def slowly(graph, *_):
+        assert capsys.readouterr().err.rstrip().endswith("compiling]")
+        seconds[0] += 3600
+        return graph
+
+    def time():
+        seconds[0] += 1
+        return seconds[0]
+
+    monkeypatch.setattr(compilation, "_compile", slowly)
+    monkeypatch.setattr(tqdm.std, "time", time)
+    sweep(compile=True, progress=True, steps=20)
+    later = capsys.readouterr().err
+    assert seconds[0] > 3600 and "20/20" in later and "compiling" not in later
+    assert all(re.search(r"\[00:\d\d<(0\d:\d\d|\?),", line) for line in later.strip().split("\r") if line.strip())
+
+
+@pytest.fixture
+def cache_home(tmp_path, monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name, **_: tmp_path / "home" / name)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())  # as importing torch's compiler does
+    return tmp_path / "home"
+
+
+def test_the_cache_is_in_the_users_folder_only_while_a_step_compiles(cache_home, monkeypatch):
+    from torch._inductor import codecache
+
+    def places(*_, **__):
+        return codecache.cache_dir(), codecache._HEADER_DIR
+
+    monkeypatch.setattr(torch._inductor, "standalone_compile", places)
+    before = places()
+    during = inductor.build(tracing.trace(torch.neg, X).graph, [X], {})
+    assert during == (f"{cache_home}/fnunsup/compiled", f"{cache_home}/fnunsup/compiled/headers")
+    assert places() == before
+
+
+def test_a_cache_that_the_user_has_chosen_is_kept(cache_home, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert inductor.cache_folder() is None and not cache_home.exists()
+
+
+def test_without_a_cache_folder_inductor_chooses(cache_home):
+    cache_home.write_text("a file")
+    assert inductor.cache_folder() is None
+
+
+def test_repeated_work_is_done_once_unless_something_is_written_in_between():
+    def fn(x, y):
+        before, again, own = x.exp(), x.exp(), y.sin()
+        x[0] += 1
+        own.T.mul_(2)
+        return before + again + x.exp() + own + y.sin() + y[1].cos() * y[1].cos()
+
+    graph = rewrites.tidied(tracing.trace(fn, X.clone(), X).graph)
+    assert_close(graph(X.clone(), X)[0], fn(X.clone(), X))
+    counts = Counter(node.target for node in graph.graph.nodes)
+    assert [counts[getattr(torch.ops.aten, name).default] for name in ("exp", "sin", "cos")] == [2, 2, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_a_compiled_convolutional_net_takes_the_eager_steps(seeds):
+    layers = (
+        fu.nn.conv2d(1, 4, 3, stride=2),
+        fu.nn.group_norm(2, 4),
+        torch.tanh,
+        fu.nn.conv_transpose2d(4, 1, 4, stride=2),
+    )
+    net = fu.nn.sequential(*layers)
+
+    def loss(params, key, x):
+        return (net.apply(params, x)[..., :6, :6] - x[..., :6, :6]).flatten(1).square().sum(1), {}
+
+    algorithm = fu.descend(loss, lambda key, x: net.init(key), fu.optim.adam(1e-2))
+    assert_compiled_equals_eager(make=lambda: algorithm, data=normal(0, 5, 1, 8, 8).double(), seeds=seeds)
 
 
 def test_a_narrow_product_is_turned_round(graphs):
