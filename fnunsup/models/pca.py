@@ -17,11 +17,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, random, tree
-from fnunsup._numerics import centered_blocks, epsilon, float_dtype, row_blocks
+from fnunsup._numerics import centered_blocks, epsilon, float_dtype, row_blocks, running_sum
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import column_order
-from fnunsup.data.rows import column_moments
+from fnunsup.data.rows import column_means, column_moments
+from fnunsup.models._shared import spectra
 from fnunsup.models._shared.axes import fix_signs, project, restore
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
@@ -29,7 +30,8 @@ from fnunsup.train.backends import cpu
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import summarized
 
-_LARGE = 10**8  # rows × features², from which `fit` tries the covariance before the QR
+_MEDIUM = 10**6  # rows × features × the lesser of them, from which `fit` tries products before the SVD
+_LARGE = 2 * 10**7  # the same, from which it tries them in float32 first
 _STRIP = 128  # columns of the covariance in one product
 
 
@@ -200,9 +202,9 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
 def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
     """Exact PCA. With neither `k` nor `share`, it gives all the components.
 
-    It takes the SVD of the centred rows. On a CPU, for tall data with rows × features² of 10⁸ or more, it first tries
-    the faster covariance, and keeps that result if rounding is 10,000 times smaller than every gap between the
-    variances asked for.
+    It takes the SVD of the centred rows. For larger data on a CPU, it first tries the faster eigenvectors of the
+    covariance, or of the rows' Gram matrix. It keeps them only if their errors are 10,000 times smaller than the gaps
+    between the variances, or a million times for float64 data.
 
     Args:
         x: Rows, or the result of `summarize`.
@@ -223,12 +225,13 @@ def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
     if isinstance(x, Tensor):
         what = f"exact PCA of {rows:,} rows and {features:,} features"
         check_room(4 * min(rows, features) * features, x.device, what, "reduce them with pca.fit_randomized")
-        large = rows >= features and rows * features**2 >= _LARGE
-        if large and x.is_cpu and _checks.untransformed(x) and (params := _by_covariance(x, k, share)):
-            return params
+        for dtype in _dtypes_to_try(x, k):
+            cpu.keep_freed_memory()
+            with cpu.fast_products():
+                if params := _by_products(x, k, share, dtype):
+                    return params
         x = summarize([x])
-    _, values, directions = torch.linalg.svd(x.root, full_matrices=False)
-    params = _tidy(values.square() / (rows - 1), directions, _columns_of(x))
+    params = _tidy(*_principal_axes(x.root, rows), _columns_of(x))
     return _first(params, k or _enough(params.variances, share))
 
 
@@ -246,50 +249,155 @@ def fit_randomized(key: Key, x: Any, k: int, *, extra: int | None = None, passes
     k = _count(k, rows, features)
     width = min(k + (k + 10 if extra is None else _checks.count("extra", extra, 0)), rows, features)
     own, elements = _columns_of(x), max(1 << 20, features * width)
-    basis = random.normal(random.checked(key).to(x.device), (features, width), dtype=torch.float64)
-    for _ in range(_checks.count("passes", passes)):
-        basis = torch.linalg.qr(sum(block.T @ (block @ basis) for block in centered_blocks(x, own.mean, elements))).Q
-    inside = summarize(block @ basis for block in centered_blocks(x, own.mean))
-    _, values, directions = torch.linalg.svd(inside.root, full_matrices=False)
-    return _first(_tidy(values.square() / (rows - 1), directions @ basis.T, own), k)
+
+    def product(basis: Tensor) -> Tensor:
+        return running_sum(basis @ block.T @ block for block in centered_blocks(x, own.mean, elements))
+
+    key, passes = random.checked(key).to(x.device), _checks.count("passes", passes)
+    basis = spectra.subspace_iteration(key, product, width, features, passes)
+    return _first(_tidy(*_within(basis, x, own.mean), own), k)
 
 
-def _by_covariance(x: Tensor, k: int | None, share: float | None) -> Params | None:
-    """PCA from a covariance in the dtype of `x`, or else in float64, or None if neither is accurate enough.
+def _principal_axes(root: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The variances and components of this many rows, from the root of their `Summary`."""
+    wide = len(root) < root.shape[1]  # LAPACK is faster on its transpose
+    left, values, right = torch.linalg.svd(root.T if wide else root, full_matrices=False)
+    return values.square() / (rows - 1), left.T if wide else right
 
-    A dtype is accurate enough if its rounding error is far below every gap between the wanted variances.
+
+def _within(basis: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """The variances and components of `x` within the span of the orthonormal rows of `basis`."""
+    inside = summarize((basis @ block.T).T for block in centered_blocks(x, mean))
+    variances, directions = _principal_axes(inside.root, len(x))
+    return variances, directions @ basis
+
+
+# The faster way to the exact answer. Values choose its course, so it is not for `vmap` or `grad`.
+
+
+def _dtypes_to_try(x: Tensor, k: int | None) -> list[torch.dtype]:
+    work = x.numel() * min(x.shape)
+    if work < _MEDIUM or not x.is_cpu or not _checks.untransformed(x):
+        return []
+    few = k is None or 3 * k <= min(x.shape)  # float32 seldom tells the small variances apart
+    return [torch.float32] * (work >= _LARGE and few and float_dtype(x) == torch.float32) + [torch.float64]
+
+
+def _by_products(x: Tensor, k: int | None, share: float | None, dtype: torch.dtype) -> Params | None:
+    """PCA from products of `x` with itself in `dtype`, or None if they are not accurate enough.
+
+    Components that rounding may have mixed with their neighbours are told apart by a second pass in float64.
+    """
+    tol, wide = 1e-4 if float_dtype(x) == torch.float32 else 1e-6, len(x) < x.shape[1]
+    if not (found := _eigenpairs(x, k, share, dtype, tol)):
+        return None
+    k, values, vectors, noise, own = found
+    noise += 1e-15 * float(values[0])
+    close = -torch.cat([values, values.new_zeros(1)]).diff() * tol <= noise  # to the next
+    if len(values) < min(x.shape) and (values[k - 1] - values[-1]) * tol <= noise:
+        return None
+    end = k + int(close[k - 1 : -1].cumprod(0).sum())
+    mixed = (close | torch.cat([close.new_zeros(1), close[:-1]]))[:end]
+    values, vectors = values[:end], vectors[:end]
+    if mixed.sum() > max(min(x.shape) // 3, 16):
+        return None
+    if wide:  # the vectors hold scores, by which the rows are summed
+        width = max(1, (1 << 19) // len(x))
+        parts = zip(x.split(width, 1), own.mean.split(width), strict=True)
+        vectors = torch.cat([vectors @ (block.double() - mean) for block, mean in parts], 1)
+        mixed |= dtype == torch.float32  # or they would be orthogonal only to seven digits
+        vectors[~mixed] = clear = torch.nn.functional.normalize(vectors[~mixed], dim=1, eps=0)
+        if mixed.any():
+            rest = vectors[mixed] - vectors[mixed] @ clear.T @ clear
+            values[mixed], vectors[mixed] = _principal_axes(rest, len(x))
+            if ((vectors[mixed] @ clear.T).abs() > 1e-9).any():
+                return None
+    elif mixed.any():
+        values[mixed], vectors[mixed] = _within(vectors[mixed], x, own.mean)
+    params = _first(_tidy(values, vectors, own), k)
+    return params if ((params.variances == 0) | (params.variances > noise)).all() else None
+
+
+def _eigenpairs(
+    x: Tensor, k: int | None, share: float | None, dtype: torch.dtype, tol: float
+) -> tuple[int, Tensor, Tensor, float, Columns] | None:
+    """`k`, a few more than `k` variances with their vectors, the size of the rounding errors, and the columns.
+
+    The vectors are those of the covariance, or for wide data of the Gram matrix, which is smaller.
     """
     from scipy.linalg import eigh
 
-    for dtype in dict.fromkeys([float_dtype(x), torch.float64]):
+    (rows, features), size, info = x.shape, min(x.shape), torch.finfo(dtype)
+    # For few components of many, products with the rows are cheaper than the matrix. They need a centred copy.
+    if k and size > max(1000, 4 * spectra.lanczos_sizes(k)[2]) and (rows <= 4 * features or x.numel() <= 1 << 27):
+        moved, own, diagonal = _centered(x, dtype)
+        noise, tall = info.eps * float(diagonal.max()) + info.tiny, moved.T if rows < features else moved
+        found = spectra.block_lanczos(
+            lambda v: (v.to(dtype) @ tall.T @ tall).double() / (rows - 1), k, size, tol, noise
+        )
+        if found or dtype == torch.float32:
+            return found and (k, *found, noise, own)
+    if rows < features:
+        moved, own, _ = _centered(x, dtype)
+        upper = x.new_zeros(rows, rows, dtype=torch.float64)
+        for block in moved.split(2048, 1):
+            _add_products(upper, block.T)
+        matrix = _mirrored(upper).div_(rows - 1)
+    else:
         matrix, own = _covariance(x, dtype)
-        if not matrix.isfinite().all():
-            continue
-        count = k or _enough(torch.linalg.eigvalsh(matrix).flip(0), share)
-        wanted = max(0, len(matrix) - count - 1), len(matrix) - 1  # one more, for the last gap
-        values, vectors = (torch.from_numpy(a).flip(-1) for a in eigh(matrix.numpy(), subset_by_index=wanted))
-        gaps = -torch.cat([values, values.new_zeros(1)]).diff()[:count]
-        noise = torch.finfo(dtype).eps * own.variances.max() + torch.finfo(dtype).tiny
-        if len(values) >= count and noise < 1e-4 * gaps.min() and 1e-11 * values[0] < gaps.min():
-            return _first(_tidy(values, vectors.T, own), count)
-    return None
+    if not matrix.sum().isfinite():
+        return None
+    k = k or _enough(torch.linalg.eigvalsh(matrix).flip(0), share)
+    (count, _, most), noise = spectra.lanczos_sizes(k), info.eps * float(matrix.diagonal().max()) + info.tiny
+    if size > 3 * most:
+        rounded = matrix.to(dtype)
+        if found := spectra.block_lanczos(lambda v: (v.to(dtype) @ rounded).double(), k, size, tol, noise):
+            return k, *found, noise, own
+    if size > max(4 * count, 128):
+        values, vectors = map(torch.from_numpy, eigh(matrix.numpy(), subset_by_index=(size - count, size - 1)))
+    else:
+        values, vectors = torch.linalg.eigh(matrix)
+    return k, values.flip(0), vectors.T.flip(0), noise, own
+
+
+def _centered(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns, Tensor]:
+    """A centred copy of `x` in `dtype`, its columns, and the diagonal of the matrix of `_eigenpairs`."""
+    origin = _origin(x, dtype)
+    moved = x.to(dtype, copy=True).sub_(origin)
+    shift = moved.mean(0)
+    moved -= shift
+    squares = running_sum(block.square().sum(0) for block in row_blocks(moved, 1 << 17)).double() / (len(x) - 1)
+    diagonal = moved.norm(dim=1).square() / (len(x) - 1) if len(x) < x.shape[1] else squares
+    return moved, _with_rounding(origin.double() + shift, squares, epsilon(x)), diagonal
+
+
+def _origin(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A point near the mean, from a sample of the rows. It is exact for a constant column."""
+    return column_means(x[:: max(1, len(x) // 64)]).to(dtype)
+
+
+def _add_products(upper: Tensor, x: Tensor) -> None:
+    """Add xᵀ·x to the upper triangle of `upper`, which is half the work."""
+    for i in range(0, len(upper), _STRIP):
+        upper[i : i + _STRIP, i:] += x[:, i : i + _STRIP].T @ x[:, i:]
+
+
+def _mirrored(upper: Tensor) -> Tensor:
+    return torch.where(torch.ones_like(upper, dtype=torch.bool).triu_(), upper, upper.T)
 
 
 def _covariance(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns]:
-    """The covariance, from products in `dtype` of centred blocks, summed in float64. Not for `vmap` or `grad`."""
-    rows, features = x.shape
-    origin = _columns_of(x[:: max(1, rows // 256)]).mean.to(dtype)
+    """The covariance, from products in `dtype` of centred blocks, summed in float64."""
+    (rows, features), origin = x.shape, _origin(x, dtype)
     # A last column of ones makes the products give the sums too.
     buffer = x.new_ones(min(rows, 2048), features + 1, dtype=dtype)
-    upper = x.new_zeros(features, features + 1, dtype=torch.float64)
-    with cpu.fast_products():
-        for block in x.split(len(buffer)):
-            moved = buffer[: len(block)]
-            torch.sub(block.to(dtype), origin, out=moved[:, :features])
-            for i in range(0, features, _STRIP):  # the upper triangle is half the work
-                upper[i : i + _STRIP, i:] += moved[:, i : min(i + _STRIP, features)].T @ moved[:, i:]
-    shift, upper = upper[:, -1] / rows, upper[:, :-1].triu()
-    matrix = (upper + upper.triu(1).T - rows * shift.outer(shift)) / (rows - 1)
+    upper = x.new_zeros(features + 1, features + 1, dtype=torch.float64)
+    for block in x.split(len(buffer)):
+        moved = buffer[: len(block)]
+        torch.sub(block.to(dtype), origin, out=moved[:, :features])
+        _add_products(upper, moved)
+    shift = upper[:-1, -1] / rows
+    matrix = _mirrored(upper[:-1, :-1]).addr_(shift, shift, alpha=-rows).div_(rows - 1)
     return matrix, _with_rounding(origin + shift, matrix.diagonal(), epsilon(x))
 
 

@@ -113,25 +113,65 @@ def test_a_summary_can_be_continued_and_stays_small():
 LARGE = normal(4, 8000, 120) * 0.9 ** torch.arange(120) @ torch.linalg.qr(normal(5, 120, 120)).Q
 
 
+def spectrum(rows, features, values):
+    """Rows whose singular values are `values`, up to their mean."""
+    left, right = (torch.linalg.qr(normal(i, n, len(values)).double()).Q for i, n in enumerate((rows, features)))
+    return (left * values @ right.T).float()
+
+
 @pytest.mark.parametrize(
-    ("x", "k", "passes"),
+    ("make", "k"),
     [
-        (LARGE + 1000, 10, 1),
-        ((LARGE > 0.4).float(), 3, 1),
-        (LARGE[LARGE[:, 0].argsort()], 10, 1),
-        (LARGE, 60, 2),
-        (LARGE, 120, 2),
-        (LARGE * 1e-22, 10, 2),
-        (LARGE * 1e22, 10, 2),
+        (lambda: LARGE + 1000, 10),
+        (lambda: (LARGE > 0.4).float(), 3),
+        (lambda: LARGE[LARGE[:, 0].argsort()], 10),
+        (lambda: LARGE, 60),
+        (lambda: LARGE, 120),
+        (lambda: LARGE * 1e-22, 10),
+        (lambda: LARGE * 1e22, 10),
+        (lambda: LARGE[:500, :50] * torch.logspace(4, -4, 50), 50),
+        (lambda: LARGE.T + 1000, 10),
+        (lambda: LARGE.T * 1e22, 10),
+        (lambda: LARGE[:2000].T.double(), 100),
+        (lambda: normal(6, 500, 400), 4),
+        (lambda: spectrum(2000, 120, torch.tensor([9, 5.00001, 5, 2, 1])), 2),
     ],
 )
-def test_large_data_gets_a_second_pass_in_float64_only_where_float32_is_too_coarse(x, k, passes):
-    with FlopCounterMode(display=False) as counter:
-        got = pca.fit(x, k)
-    wanted = oracle(x, k)
+def test_larger_data_gets_the_float64_answer(make, k):
+    got, wanted = pca.fit(x := make(), k), oracle(x, k)
     assert_close(got.mean, wanted.mean, rtol=0, atol=1e-6 * float(wanted.variances[0].sqrt()))
     assert_same(got._replace(mean=wanted.mean), wanted)
-    assert round(counter.get_total_flops() / (2 * 8000 * 120**2)) == passes
+    assert_close(got.components @ got.components.T, torch.eye(k).double(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1100, 1010), (1010, 1100)])
+def test_a_few_components_of_many_need_no_covariance(shape):
+    x = spectrum(*shape, 1 / torch.arange(1.0, 101)) + 0.01
+    with FlopCounterMode(display=False) as counter:
+        got = pca.fit(x, 4)
+    assert_close(got, pca.fit(pca.summarize([x]), 4), rtol=1e-4, atol=1e-6)
+    assert counter.get_total_flops() < x.numel() * min(shape) / 2
+
+
+def test_tall_data_that_float32_resolves_is_multiplied_once():
+    with FlopCounterMode(display=False) as counter:
+        pca.fit(LARGE + 1000, 10)
+    assert round(counter.get_total_flops() / (2 * 8000 * 120**2)) == 1
+
+
+def test_more_tied_variances_than_a_block_has_rows_are_all_found():
+    x = torch.eye(500).repeat(2, 1) * torch.cat([torch.full((40,), 2.0), torch.linspace(1, 0.1, 460)])
+    assert_close(pca.fit(x, 20).variances, oracle(x, 20).variances, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("wide", [False, True])
+def test_larger_data_has_no_variance_beyond_its_rank(wide, dtype):
+    part = normal(7, 2000, 40, dtype=dtype)
+    x = torch.cat([part, part[:, :3] + part[:, 3:6], torch.ones(2000, 2)], 1)
+    params = pca.fit(x.T if wide else x)
+    assert params.variances.count_nonzero() == (41 if wide else 40)
+    assert_close(params.components @ params.components.T, torch.eye(45).double(), rtol=0, atol=1e-8)
 
 
 def test_large_data_by_share_and_randomized():
