@@ -13,6 +13,7 @@ tensor([[15.]])
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -22,7 +23,8 @@ from fnunsup._numerics import float_dtype
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.models._shared.axes import restore
-from fnunsup.models._shared.restarts import best_restart, in_one_order
+from fnunsup.models._shared.restarts import Heat, all_restarts, best_of, best_restart, in_one_order, refuse_transforms
+from fnunsup.models._shared.spectra import rough_svd
 from fnunsup.random import Key
 from fnunsup.train.engine.step import unroll
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -32,6 +34,7 @@ from fnunsup.tree import summarized
 _PATIENCE = 10  # steps without progress before a run stops, since a rejected step makes none
 _HELD_OUT_UPDATES = 50
 _SWEEP_BLOCK = 8  # components that coordinate descent updates between two matrix products
+_LARGE = 1 << 14  # entries, from which `fit` drops the restarts that lag behind
 _TINY = 1e-150  # its square is still a normal number
 
 
@@ -125,11 +128,14 @@ def fit(
 ) -> Params | KLParams:
     """The best of all restarts, with components of unit length, ordered by the length of their codes.
 
+    On larger data, the restarts that lag behind after some steps are dropped. Starts from `init` never are.
+
     Args:
         x: Non-negative rows, [rows, features].
         k: The number of components.
         loss: "frobenius", or "kl" for counts. It need not be the loss that `init` was fitted with.
-        restarts: The number of random starts.
+        restarts: The number of starts. They are rotations of a truncated SVD, but for "frobenius" half are random.
+            A rotation with no negative entry cannot be beaten, so the other starts are then skipped.
         init: Where to start, in place of the restarts: `Params` with a code for each row of `x`, or a list of them.
         steps: The most steps of a run.
         tol: A run has converged when ten steps in a row lower the loss by no more than this share.
@@ -139,12 +145,18 @@ def fit(
     """
     x, given, names = in_one_order(x, init)
     x, method = _non_negative(x, "x").detach().double(), algorithm(k, loss=loss)
-    given = given if isinstance(given, list) and given else [given]
-    starts = None if init is None else [_given_start(own, x, k) for own in given]
     stop = plateau("loss", "min", tol=tol, patience=_PATIENCE, relative=True)
-    best = best_restart(
-        key, method, x, restarts=restarts, starts=starts, steps=steps, stop=stop, score=lambda own: cost(own, x)
-    )
+    options: dict[str, Any] = {"restarts": restarts, "steps": steps, "stop": stop}
+    if init is not None:
+        starts = [_given_start(own, x, k) for own in (given if isinstance(given, list) and given else [given])]
+    else:
+        starts, as_good_as_svd = _starts(key, x, k, loss, _checks.count("restarts", restarts))
+        options["heats"] = [_LOSSES[loss].heat] * (x.numel() >= _LARGE)
+        if as_good_as_svd and loss == "frobenius":  # only the SVD's own error is left, which falls quickly
+            options["stop"] = stop._replace(patience=2)
+        elif x.numel() >= _LOSSES[loss].rough_from:
+            starts = [_rough_fit(key, x, k, loss, starts, **options)]
+    best = best_restart(key, method, x, starts=starts, score=lambda own: cost(own, x), **options)
     lengths = best.components.norm(dim=1)
     codes, components = best.codes * lengths, best.components / torch.where(lengths > 0, lengths, 1)[:, None]
     order = codes.norm(dim=0).argsort(descending=True, stable=True)
@@ -157,8 +169,17 @@ class _Carry(NamedTuple):
     loss: Tensor
 
 
-def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
-    """With `learn` off, the components stay fixed and only the codes are updated."""
+def _rough_fit(key: Key, x: Tensor, k: int, loss: str, starts: list[Any], **options: Any) -> Params:
+    """The best restart, as far as float32 products can take it. Steps in float64 then finish it."""
+    unit = x.mean().clamp(min=_TINY).sqrt()  # of each factor, so that nothing overflows
+    starts = [start and Params(*(factor / unit for factor in start)) for start in starts]
+    method, x = _algorithm(k, loss, learn=True, dtype=torch.float32), (x / unit.square()).float()
+    runs = all_restarts(key, method, x, starts=starts, **options)
+    return Params(*(factor * unit for factor in best_of(runs, "loss", "min").params))
+
+
+def _algorithm(k: int, loss: str, *, learn: bool, dtype: torch.dtype = torch.float64) -> Algorithm:
+    """With `learn` off, only the codes are updated. `dtype` is that of the products with the data."""
     rule, kind = _LOSSES[loss], KLParams if loss == "kl" else Params
     # Coordinate descent on the codes keeps up with the components without momentum of its own.
     push_codes = loss == "kl" or not learn
@@ -167,17 +188,17 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
         return w if push_codes else w[:0], h
 
     def init(key: Key, data: Tensor, params: Any = None) -> State:
-        x = _non_negative(data, "data").double()
-        check_room(3 * k**2 + 6 * k * sum(x.shape), x.device, f"NMF with {k:,} components", "lower `k`")
+        x = _non_negative(data, "data").to(dtype)
+        _check_room(x, k)
         if params is None:
             draws = random.uniform(key, (k, sum(x.shape)), dtype=torch.float64) * 2 * (x.mean() / k).sqrt()
             params = draws[:, : len(x)].T, draws[:, len(x) :]
         codes, h = _checked_start(params, x, k, "params")
         w = codes.T.contiguous()
-        return State(kind(w.T, h), _Carry(factors(w, h), x.new_zeros(()), x.new_full((), 1e300)))
+        return State(kind(w.T, h), _Carry(factors(w, h), w.new_zeros(()), w.new_full((), 1e300)))
 
     def step(key: Key, state: State, batch: Tensor) -> tuple[State, Info]:
-        (codes, h), carry, x = state.params, state.carry, batch.double()
+        (codes, h), carry, x = state.params, state.carry, batch.to(dtype)
         _checks.all_rows(len(x), len(codes))
         w, momentum = codes.T, carry.streak / (carry.streak + 3)
         new_h = rule.ahead(carry.before[1], h, momentum) if learn else h
@@ -200,8 +221,12 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
     return Algorithm(init, step, evaluate, _describe.call("nmf", k, loss=loss))
 
 
+def _check_room(x: Tensor, k: int) -> None:
+    check_room(3 * k**2 + 6 * k * sum(x.shape), x.device, f"NMF with {k:,} components", "lower `k`")
+
+
 def _checked_start(params: Any, x: Tensor, k: int, name: str) -> Params:
-    codes, h = (_non_negative(factor, name).to(x) for factor in params)
+    codes, h = (_non_negative(factor, name).to(x.device, torch.float64) for factor in params)
     if (codes.shape, h.shape) != ((len(x), k), (k, x.shape[1])):
         other_rows = f"; for other rows, pass {name}._replace(codes=nmf.transform({name}, x))"
         raise ValueError(
@@ -242,8 +267,71 @@ def _non_negative(x: Any, name: str, features: int | None = None) -> Tensor:
     return x
 
 
+def _starts(key: Key, x: Tensor, k: int, loss: str, count: int) -> tuple[list[Any], bool]:
+    """Starts from the SVD and None for each random one, or only one if that fits as well as the SVD, and whether so.
+
+    Where components are much alike, the updates would take thousands of steps to reach the span that it gives at once.
+    """
+    refuse_transforms((key, x))
+    _check_room(x, k)
+    svd_key, *turn_keys = random.split(
+        random.checked(key).to(x.device), 1 + (count if loss == "kl" else -(-count // 2))
+    )
+    row_scales = column_scales = x.new_ones(1)
+    if loss == "kl":  # near a good fit it is a squared error, weighted by one over the expected values
+        row_scales, column_scales = (x.mean(axis).clamp(min=_TINY).sqrt() for axis in (1, 0))
+        x = (x / row_scales[:, None]).div_(column_scales)
+    values, left, right = rough_svd(svd_key, x, k)
+    if k > len(values) or not values[-1] > 1e-7 * values[0]:
+        return [None] * count, False
+    shares, unit = values / values[0], values[0].sqrt()
+    unexplained = ((x.norm() / values[0]).square() - shares.square().sum()).clamp(min=1e-10)
+    scales, starts = shares.sqrt()[:, None] * torch.where(left.sum(1, keepdim=True) < 0, -1, 1), []
+    for turn_key in turn_keys:
+        w, h, clipped = _least_negative(turn_key, scales * left, scales * right)
+        if loss == "kl":  # a multiplicative update is slow to leave zero
+            w, h = (torch.maximum(own, 1e-3 * own.mean(1, keepdim=True)) for own in (w, h))
+        starts.append(Params((w * row_scales).T * unit, h * column_scales * unit))
+        if clipped <= 1e-7 * unexplained:
+            return starts[-1:], True
+    return [*starts, *[None] * (count - len(starts))], False
+
+
+def _least_negative(key: Key, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor, float]:
+    """T·w and T⁻ᵀ·h, which have the same product, clipped at 0, and the squared error that the clipping causes.
+
+    L-BFGS finds the matrix T that makes that error least. The rows of `w` must be orthogonal, and so must those of `h`,
+    with the same lengths.
+    """
+    from scipy.optimize import minimize
+
+    k, a, b = len(w), w.cpu().numpy(), h.cpu().numpy()
+    squares, unit = np.square(a).sum(1), 1e-20  # the solver's tolerance is relative only for values above 1
+
+    def error_and_slope(flat: Any) -> tuple[float, Any]:
+        turn = flat.reshape(k, k)
+        back = np.linalg.inv(turn).T
+        below_a, below_b = np.minimum(turn @ a, 0), np.minimum(back @ b, 0)
+        # What is clipped from a row counts by the length of its partner in the other factor.
+        lost_a, lost_b = (np.einsum("ij,ij->i", own, own)[:, None] for own in (below_a, below_b))
+        size_a, size_b = ((own * own @ squares)[:, None] for own in (turn, back))
+        by_turn = size_b * (below_a @ a.T) + lost_b * turn * squares
+        by_back = size_a * (below_b @ b.T) + lost_a * back * squares
+        error = (lost_a * size_b + lost_b * size_a).sum()
+        return error / unit, 2 / unit * (by_turn - back @ by_back.T @ back).ravel()
+
+    # A random rotation in which every row has an equal share of the first singular vector, which is positive.
+    draws = random.normal(key, (k, k), dtype=torch.float64).cpu().numpy()
+    rotation, triangle = np.linalg.qr(np.c_[np.ones(k), draws[:, 1:]])
+    options = {"maxfun": 300, "ftol": 1e-4, "gtol": 0}
+    first = (rotation * np.sign(triangle[0, 0])).ravel()
+    found = minimize(error_and_slope, first, jac=True, method="L-BFGS-B", options=options)
+    turn = w.new_tensor(found.x).view(k, k)
+    return (turn @ w).relu(), torch.linalg.solve(turn.T, h).relu(), found.fun * unit
+
+
 # The two losses, and updates that never raise them. Both factors are float64 and have their components first:
-# `w` is Wᵀ, [k, rows], and `h` is H, [k, features].
+# `w` is Wᵀ, [k, rows], and `h` is H, [k, features]. Products with `x` are taken in its dtype.
 
 
 class _Loss(NamedTuple):
@@ -251,6 +339,12 @@ class _Loss(NamedTuple):
     components: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # -> a better h, and the total loss then
     per_row: Callable[[Tensor, Tensor, Tensor], Tensor]
     ahead: Callable[[Tensor, Tensor, Tensor], Tensor]  # (before, now, momentum) -> where the next update starts
+    heat: Heat  # after which the order of the restarts seldom changes much
+    rough_from: int  # entries, from which `_rough_fit` pays
+
+
+def _times(factor: Tensor, x: Tensor) -> Tensor:
+    return (factor.to(x.dtype) @ x).double()
 
 
 def _frobenius(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
@@ -259,11 +353,11 @@ def _frobenius(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
 
 def _frobenius_codes(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
     gram = h @ h.T
-    return _coordinate_sweep(w, gram, (h / _divisors(gram)) @ x.T)
+    return _coordinate_sweep(w, gram, _times(h / _divisors(gram), x.T))
 
 
 def _frobenius_components(x: Tensor, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-    gram, products = w @ w.T, w @ x
+    gram, products = w @ w.T, _times(w, x)
     targets = products / _divisors(gram)
     h = _coordinate_sweep(_coordinate_sweep(h, gram, targets), gram, targets)  # a second sweep needs no data
     # ‖X − WH‖² expanded, so that no run forms a matrix the size of the data.
@@ -305,25 +399,40 @@ def _kl(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
 
 def _kl_codes(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
     w, h = _positive(w), _positive(h)
-    return _positive(w * (h @ (x / (w.T @ h)).T) / h.sum(1, keepdim=True))
+    return _positive(w * _times(h, (x / _model(x, w, h)).T) / h.sum(1, keepdim=True), x.dtype)
 
 
 def _kl_components(x: Tensor, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     h = _positive(h)
-    h = _positive(h * (w @ (x / (w.T @ h))) / w.sum(1, keepdim=True))
-    return h, _kl(x, w, h).sum()
+    h = _positive(h * _times(w, x / _model(x, w, h)) / w.sum(1, keepdim=True), x.dtype)
+    if x.dtype == torch.float64:
+        return h, _kl(x, w, h).sum()
+    model = _model(x, w, h)
+    errors = x - model  # in terms of which float32 keeps its digits, however good the fit
+    terms = (errors / model).clamp_min_(1e-7 - 1).log1p_().mul_(x).sub_(errors)
+    return h, terms.sum(1).double().sum().clamp(min=0)
+
+
+def _model(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+    """WH in the dtype of `x`."""
+    if x.dtype == torch.float32:  # in which it must not underflow
+        w, h = w.float().clamp(min=1e-15), h.float().clamp(min=1e-15)
+    return w.T @ h
 
 
 def _kl_ahead(before: Tensor, now: Tensor, momentum: Tensor) -> Tensor:
     return now * (_positive(now) / _positive(before)).clamp(0.5, 2) ** momentum
 
 
-def _positive(factor: Tensor) -> Tensor:
-    """The factor with a floor, because a multiplicative update can never leave zero and is slow on denormal numbers."""
-    return torch.maximum(factor, 1e-16 * factor.amax(0, keepdim=True) + _TINY)
+def _positive(factor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The factor with a floor, because a multiplicative update can never leave zero and is slow on denormal numbers.
+
+    A rough fit has a higher floor, from which an entry takes fewer steps to come back.
+    """
+    return torch.maximum(factor, (1e-16 if dtype == torch.float64 else 1e-6) * factor.amax(0, keepdim=True) + _TINY)
 
 
 _LOSSES = {
-    "frobenius": _Loss(_frobenius_codes, _frobenius_components, _frobenius, _frobenius_ahead),
-    "kl": _Loss(_kl_codes, _kl_components, _kl, _kl_ahead),
+    "frobenius": _Loss(_frobenius_codes, _frobenius_components, _frobenius, _frobenius_ahead, Heat(60, 2), 1 << 18),
+    "kl": _Loss(_kl_codes, _kl_components, _kl, _kl_ahead, Heat(40, 1), 1 << 12),
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 from scipy.optimize import minimize, nnls
 from scipy.special import kl_div
+from sklearn.datasets import load_iris
 from sklearn.decomposition import non_negative_factorization
 
 import fnunsup as fu
@@ -56,6 +57,24 @@ def test_it_recovers_identifiable_parts(loss):
     assert cosines.amax(0).min() > 0.9999
     assert (params.codes.norm(dim=0).diff() < 0).all()
     assert_close(nmf.inverse_transform(params, params.codes).float(), CLEAN, atol=2e-3)
+
+
+@pytest.mark.parametrize("k", [2, 3])
+def test_alike_components_reach_the_loss_of_the_svd_in_a_few_steps(k):
+    x = torch.tensor(load_iris().data)
+    assert_close(nmf.cost(nmf.fit(KEY, x, k, steps=5), x), torch.linalg.svdvals(x)[k:].square().sum() / 2, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(("loss", "peer"), [("frobenius", {}), ("kl", {"solver": "mu", "beta_loss": 1})])
+def test_larger_data_in_any_units_ends_where_scikit_learn_gains_no_more(loss, peer):
+    x = (normal(6, 1100, 3).relu() @ normal(7, 3, 240).relu() + 0.5 * normal(8, 1100, 240)).relu().double()
+    x[0], x[:, 0] = 0, 0
+    params = fit(x * 1e-40, loss=loss)
+    params = params._replace(codes=params.codes * 1e40)
+    w, h = (factor.contiguous().numpy().copy() for factor in params)
+    w, h, _ = non_negative_factorization(x.numpy(), w, h, 3, init="custom", max_iter=30, tol=0, **peer)
+    assert_close(nmf.cost(params, x), nmf.cost(type(params)(torch.tensor(w), torch.tensor(h)), x), rtol=1e-5)
 
 
 @pytest.mark.parametrize("offset", [0, 100])
