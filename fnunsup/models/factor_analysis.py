@@ -21,8 +21,17 @@ from fnunsup import _checks, _columns, _describe, random, tree
 from fnunsup._numerics import Scalar, cholesky, concatenated, float_dtype, map_rows, numeric
 from fnunsup._sizes import check_draw, check_room
 from fnunsup.data.arrays import as_matrix, to_tensor, with_columns
+from fnunsup.models import pca
 from fnunsup.models._shared.axes import restore, signs
-from fnunsup.models._shared.restarts import all_restarts, best_restart, warn_caller, warn_unless_converged
+from fnunsup.models._shared.restarts import (
+    Heat,
+    all_restarts,
+    best_restart,
+    refuse_transforms,
+    warn_caller,
+    warn_unless_converged,
+)
+from fnunsup.models._shared.spectra import rough_svd
 from fnunsup.random import Key
 from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
@@ -32,6 +41,7 @@ from fnunsup.tree import Tree, summarized
 FLOOR = 1e-6
 _LEAPS = (0.0, 0.4, 1.2, 4.0)  # the extrapolations to try, in multiples of the last two steps' movement
 _VARIMAX_SWEEPS = 200
+_LARGE = 1 << 11  # min(rows, features) × features, from which `fit` saves on restarts and on residuals
 
 
 @summarized
@@ -178,6 +188,13 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
     >>> bool((run.history["log_likelihood"].diff() >= 0).all())
     True
     """
+    return _algorithm(k, noise, floor, resample)
+
+
+def _algorithm(
+    k: int, noise: str, floor: Scalar, resample: bool = False, moments: tuple[Tensor, Tensor, Tensor] | None = None
+) -> Algorithm:
+    """Given the `_known_moments` of complete rows, it takes a root of their covariance as its data."""
     k = _checks.count("k", k)
     _checks.choice("noise", noise, ("diagonal", "isotropic"))
     _checks.within("floor", floor, 1e-12, 1)
@@ -189,13 +206,13 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
         data = masked(data) if isinstance(data, dict) else as_matrix(data, "data")
         values, (start_key, rows_key) = _values_of(data), random.split(key)
         rows, features = values.shape
-        _check_size(data, k)
+        if moments is None:
+            _check_size(data, k)
         counts = torch.ones(rows, dtype=torch.float64, device=values.device)
         if resample:
             counts = torch.zeros_like(counts).scatter_add(0, random.randint(rows_key, rows, 0, rows), counts)
-        mean, variances, shares = _known_moments(data, counts / rows)
-        # A constant column borrows its scale from the others, so that its floor is above zero.
-        scales = torch.where(variances > 0, variances, torch.where(variances.sum() > 0, variances.mean(), 1))
+        mean, variances, shares = moments or _known_moments(data, counts / rows)
+        scales = _scales(variances)
         least = floor * scales
         if noise == "isotropic":
             least = torch.maximum(least.min(), 1e-13 * scales.max()).expand_as(least)
@@ -210,7 +227,9 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
         carry = {"least": least, "shares": shares, "rows": values.new_empty(rows, 0, dtype=dtype)}
         if not isinstance(data, dict):
             params = params._replace(mean=mean)
-        if isinstance(data, dict) or rows <= features:
+        if moments is not None:
+            carry["squares"] = torch.einsum("ij,ij->j", values, values)
+        elif isinstance(data, dict) or rows <= features:
             carry["weights"] = counts / rows
         else:  # no step then depends on the number of rows
             carry["root"] = _covariance_root(values, mean, counts / rows, scales)
@@ -219,9 +238,11 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
     def step(key: Key, state: State, batch: Tree) -> tuple[State, Info]:
         params, carry = state
         _checks.all_rows(tree.rows(batch), len(carry["rows"]))
-        sample: _Complete | _Incomplete
+        sample: _Complete | _Large | _Incomplete
         if isinstance(batch, dict):
             sample = _Incomplete(batch["values"], batch["observed"].bool(), carry["weights"])
+        elif moments is not None:
+            sample = _Large(batch, carry["squares"])
         else:
             sample = _Complete(
                 carry["root"] if "root" in carry else (numeric(batch) - params.mean) * carry["weights"].sqrt()[:, None]
@@ -270,7 +291,8 @@ def fit(
     Args:
         x: Rows, [rows, features], with NaN for a missing value.
         k, noise, floor: As in `algorithm`.
-        restarts: The number of random starts.
+        restarts: The number of starts. For larger data with no gaps, the first is from PCA, and is enough if k
+            principal components stand out from the rest. On still larger data, those that lag behind are dropped.
         steps: The most steps of a run.
         tol: A run has converged when two steps in a row gain no more than this many nats per row.
 
@@ -279,17 +301,31 @@ def fit(
     [1.0, 2.0, 3.0]
     """
     data = tree.map(Tensor.detach, _as_data(x))
-    params = best_restart(
-        key,
-        algorithm(k, noise=noise, floor=floor),
-        data,
-        restarts=restarts,
-        steps=steps,
-        stop=plateau("log_likelihood", "max", tol=tol, patience=2),
-        score=lambda params: _infer(params, data, lambda q: q.log_prob).sum(),
-    )
+    refuse_transforms((key, data))
+    method, rows = algorithm(k, noise=noise, floor=floor), tree.rows(data)
+    options: dict[str, Any] = {"restarts": _checks.count("restarts", restarts), "steps": steps}
+    options["stop"] = plateau("log_likelihood", "max", tol=tol, patience=2)
+    weights = torch.full((rows,), 1 / rows, dtype=torch.float64, device=_values_of(data).device)
+    mean, variances, _ = moments = _known_moments(data, weights)
+    if isinstance(data, dict) or min(data.shape) * data.shape[1] < _LARGE:
+        params = best_restart(
+            key, method, data, score=lambda params: _infer(params, data, lambda q: q.log_prob).sum(), **options
+        )
+    else:
+        _check_size(data, k, copies=3)
+        if rows > 2 * len(mean):
+            root = _covariance_root(data, mean, weights, _scales(variances))
+        else:
+            root = data.to(torch.float64, copy=True).sub_(mean).div_(math.sqrt(rows))
+        first, enough = _principal_start(key, data, root, mean, variances, k, noise)
+        least = floor if noise == "diagonal" else first.noise_variances[0] / _scales(variances).max()
+        if least >= 1e-7:  # `_Large` then loses too few digits to matter
+            method, data = _algorithm(k, noise, floor, moments=moments), root
+        heats = [Heat(12, keep=2)] * (root.numel() >= 16 * _LARGE)  # for less, another sweep costs more than it saves
+        starts = [first] if enough else [first, *[None] * (restarts - 1)]
+        params = best_restart(key, method, data, starts=starts, heats=heats, score="log_likelihood", **options)
     if noise != "isotropic":
-        _warn_if_improper(params, data, floor)
+        _warn_if_improper(params, variances, floor)
     axes = torch.linalg.svd(params.loadings / params.noise_variances.sqrt()[:, None], full_matrices=False).Vh
     return _signed(params._replace(loadings=params.loadings @ axes.T))
 
@@ -340,6 +376,23 @@ def bootstrap(
     return fits._replace(
         loadings=fits.loadings @ _procrustes_rotation(fits.loadings / scales, params.loadings / scales)
     )
+
+
+def _principal_start(
+    key: Key, x: Tensor, root: Tensor, mean: Tensor, variances: Tensor, k: int, noise: str
+) -> tuple[Params, bool]:
+    """A start from the principal components, and whether it leaves other starts nothing to find."""
+    if noise == "isotropic":  # the maximum has this closed form
+        _, components, values = pca.fit(x, k)
+        values = values * (1 - 1 / len(x))
+        rest = (variances.sum() - values.sum()).clamp(min=0) / (len(mean) - k)
+        return Params(mean, components.T * (values - rest).clamp(min=0).sqrt(), rest.expand_as(mean)), True
+    units = _scales(variances).sqrt()
+    values, _, components = rough_svd(random.checked(key).to(x.device), root / units, k + 1)
+    loadings = components[:k].T * values[:k]
+    unexplained = (1 - loadings.square().sum(1)).clamp(min=0.01)
+    # Local maxima are rival choices of factors. None is close if the next component has a quarter of the variance.
+    return Params(mean, loadings * units[:, None], unexplained * units.square()), bool(values[k - 1] > 2 * values[k])
 
 
 # The E-step and the M-step. They factorise only k × k matrices, so wide data is cheap.
@@ -413,13 +466,54 @@ class _Complete(NamedTuple):
         # Regress on the factors, then absorb their fitted covariance, which is the parameter expansion.
         factor = cholesky(q.means.T @ q.means + q.covariance)
         new = torch.linalg.solve_triangular(factor, q.means.T @ self.root, upper=False).T
-        precisions = (1 - ((loadings @ q.covariance) * loadings).sum(1) / noise) / noise
+        precisions = _precisions(loadings, noise, q.covariance)
         return _Update(
             -0.5 * (q.distances.sum() + q.normaliser),
             Params(mean, new, self.root.square().sum(0) - new.square().sum(1)),
             (q.residuals / noise).square().sum(0) - precisions,
             precisions.square(),
         )
+
+
+class _Large(NamedTuple):
+    """`_Complete` with its sums of squares expanded, so that no run forms residuals the size of the data.
+
+    That loses as many digits as a noise variance is smaller than its column's variance.
+    """
+
+    root: Tensor
+    squares: Tensor  # of each column of `root`
+
+    def log_likelihood(self, params: Params) -> Tensor:
+        return self._whitened(params)[0]
+
+    def update(self, params: Params) -> _Update:
+        (log_likelihood, inverse, evidence), (mean, loadings, noise) = self._whitened(params), params
+        means, covariance = inverse.T @ evidence, inverse.T @ inverse
+        moments, cross = means @ means.T, means @ self.root
+        new = torch.linalg.solve_triangular(cholesky(moments + covariance), cross, upper=False).T
+        residuals = self.squares + (loadings * (loadings @ moments - 2 * cross.T)).sum(1)
+        precisions = _precisions(loadings, noise, covariance)
+        params = Params(mean, new, self.squares - new.square().sum(1))
+        return _Update(log_likelihood, params, residuals / noise.square() - precisions, precisions.square())
+
+    def _whitened(self, params: Params) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-likelihood, L⁻¹ where L·Lᵀ is the posterior precision, and L⁻¹·Λᵀ·Ψ⁻¹·rootᵀ."""
+        _, loadings, noise = params
+        scaled, identity = (
+            loadings.T.contiguous() / noise,
+            torch.eye(loadings.shape[1], dtype=noise.dtype, device=noise.device),
+        )
+        factor = cholesky(identity + scaled @ loadings)
+        inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
+        evidence = inverse @ (scaled @ self.root.T)
+        by_column = (self.squares / noise + (2 * math.pi * noise).log()).sum()
+        return 0.5 * (evidence.square().sum() - by_column) - factor.diagonal().log().sum(), inverse, evidence
+
+
+def _precisions(loadings: Tensor, noise: Tensor, covariance: Tensor) -> Tensor:
+    """The diagonal of the inverse of Λ·Λᵀ + Ψ, from the posterior's covariance."""
+    return (1 - ((loadings @ covariance) * loadings).sum(1) / noise) / noise
 
 
 class _Incomplete(NamedTuple):
@@ -492,6 +586,11 @@ def _known_moments(data: Tree, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return origin + shift, (sums[2] / sums[0] - shift.square()).clamp(min=0), sums[0]
 
 
+def _scales(variances: Tensor) -> Tensor:
+    """A constant column borrows its scale from the others, so that its floor is above zero."""
+    return torch.where(variances > 0, variances, torch.where(variances.sum() > 0, variances.mean(), 1))
+
+
 def _covariance_root(x: Tensor, mean: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
     size, covariance = max(256, (1 << 18) // x.shape[1]), torch.diag_embed(1e-12 * scales)  # the rank may be low
     for block, w in zip(x.split(size), weights.split(size), strict=True):
@@ -560,7 +659,7 @@ def _like(data: Tree, result: Tensor) -> Tensor:
     return result.to(float_dtype(_values_of(data)))
 
 
-def _check_size(data: Tree, k: int) -> None:
+def _check_size(data: Tree, k: int, copies: int = 18) -> None:
     rows, features = _values_of(data).shape
     if k >= min(rows, features):
         raise ValueError(f"`k` is {k}, but must be below both the {rows} rows and the {features} features; lower it")
@@ -569,18 +668,19 @@ def _check_size(data: Tree, k: int) -> None:
         remedy = "lower `k`, or drop or fill in the missing values"
         check_room(6 * (features + 320) * k * k, device, f"with missing values, {what}", remedy)
     else:
-        check_room(18 * min(rows, features) * features + 40 * features * k, device, what, "fit fewer rows or features")
+        check_room(
+            copies * min(rows, features) * features + 40 * features * k, device, what, "fit fewer rows or features"
+        )
     if isinstance(data, dict) and _checks.anywhere(unseen := ~data["observed"].any(0)):
         empty = _checks.plain(unseen).nonzero()[:, -1].unique().tolist()
         raise ValueError(f"columns {empty} of the data have no values at all; drop them")
 
 
-def _warn_if_improper(params: Params, data: Tree, floor: float) -> None:
+def _warn_if_improper(params: Params, variances: Tensor, floor: float) -> None:
     features, k = params.loadings.shape
     if (features - k) ** 2 < features + k:
         message = f"{features} features cannot determine {k} factors: other loadings fit equally well; lower `k`"
         warn_caller(message, UserWarning)
-    variances = _known_moments(data, params.mean.new_ones(tree.rows(data)))[1]
     if columns := (params.noise_variances <= 1.001 * floor * variances).nonzero()[:, 0].tolist():
         message = (
             f"the noise variances of columns {columns} are at the floor (a Heywood case), so the factors "

@@ -54,12 +54,16 @@ def test_density_scores_and_imputation_are_the_gaussians_conditionals():
     assert_close(fa.transform(TRUE, fa.inverse_transform(TRUE, X[:, :2]), method="bartlett"), X[:, :2])
 
 
-@pytest.mark.parametrize("x", [X, X[:6], X * torch.logspace(-2, 3, 7)], ids=["tall", "wide", "units"])
+@pytest.mark.parametrize(
+    "x",
+    [X, X[:6], X * torch.logspace(-2, 3, 7), X.view(56, 50), X.view(56, 50) * torch.logspace(-2, 3, 50)],
+    ids=["tall", "wide", "units", "larger", "larger in units"],
+)
 def test_isotropic_noise_gives_the_closed_form_of_probabilistic_pca(x):
     values, vectors = torch.linalg.eigh(x.T.cov(correction=0))
     noise = values[:-2].mean()
     params = fa.fit(KEY, x, 2, noise="isotropic", restarts=2)
-    assert_close(params.noise_variances, noise.expand(7))
+    assert_close(params.noise_variances, noise.expand(x.shape[1]))
     wanted = (vectors[:, -2:] * (values[-2:] - noise).sqrt()).flip(1)
     assert_close(params.loadings.abs(), wanted.abs(), atol=1e-4 * wanted.abs().max())
 
@@ -71,6 +75,30 @@ def test_missing_values_give_a_stationary_point_of_the_marginal_likelihood(noise
     if noise == "isotropic":
         slopes = slopes._replace(noise_variances=slopes.noise_variances.sum())
     assert max(slope.abs().max() for slope in slopes) < 1e-4
+
+
+def larger(rows, features):
+    x = normal(7, rows, 3).double() @ normal(8, 3, features).double() + normal(9, rows, features)
+    return (x + 1000) * torch.logspace(-3, 3, features)
+
+
+@pytest.mark.parametrize(("rows", "features", "k"), [(400, 60, 3), (400, 60, 2), (60, 600, 3), (60, 600, 2)])
+def test_larger_data_is_fitted_as_well_as_by_random_starts_of_the_algorithm(rows, features, k):
+    x = larger(rows, features)
+    params = fa.fit(KEY, x, k)
+    runs = fu.sweep(lambda: fa.algorithm(k), x, seeds=2, steps=15, progress=False)
+    assert fa.log_prob(params, x).mean() > max(run.final("log_likelihood") for run in runs) - 1e-8
+    slopes = torch.func.grad(lambda p: fa.log_prob(p, x).mean())(params)
+    assert (slopes.noise_variances * params.noise_variances).abs().max() < 1e-4
+    assert (slopes.loadings * x.std(0)[:, None]).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("floor", [1e-6, 1e-10])
+def test_larger_data_with_a_copied_and_a_constant_column(floor):
+    x = larger(400, 60)
+    x[:, 1], x[:, 2] = x[:, 0], 0.1
+    with pytest.warns(fa.HeywoodWarning, match=r"columns \[0, 1\]"):
+        assert not fa.fit(KEY, x, 4, floor=floor, restarts=2, tol=1e-7).loadings[2].abs().max() > 1e-6
 
 
 def test_a_full_mask_changes_nothing_and_blocks_add_up(fitted):
