@@ -16,12 +16,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, random
-from fnunsup._numerics import float_dtype, map_rows, safe_sqrt, sum_by, widen
+from fnunsup._numerics import float_dtype, map_rows, row_slices, safe_sqrt, sum_by, widen
 from fnunsup._operators import per_run
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import column_order, rows_as_columns
 from fnunsup.models._shared import manifolds
-from fnunsup.models._shared.restarts import best_restart
+from fnunsup.models._shared.restarts import Heat, best_restart
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
@@ -29,6 +29,7 @@ from fnunsup.tree import summarized
 
 MAX_ROWS = 10_000
 MAX_SMACOF_ROWS = 5_000
+_LARGE = 300  # rows, from which `fit` drops the restarts that lag behind
 _SLACK = 1e-3  # of the largest distance: what a table computed in float32 may be off by
 
 
@@ -123,7 +124,7 @@ def algorithm(k: int = 2, *, metric: bool = True, max_rows: int = MAX_SMACOF_ROW
     def init(key: Key, distances: Tensor, params: Params | None = None) -> State:
         table = _symmetric(_checked_table(distances, max_rows))
         if params is None:
-            y = random.normal(key, (len(table), k), dtype=torch.float64) * table.mean()
+            y = _random_points(key, table, k)
         else:
             y = manifolds.checked_embedding(params.embedding, len(table), k, "params")
         levels = () if metric else _levels(table)
@@ -151,33 +152,80 @@ def fit(
 ) -> Params:
     """The map with the least stress of all restarts, on its principal axes.
 
-    Each axis has the sign that makes its largest coordinate positive.
+    Each axis has the sign that makes its largest coordinate positive. The steps are those of `algorithm` with
+    momentum. From 300 rows, only the two runs that lead after 30 steps go on.
 
     Args:
         distances: A square, symmetric table with a zero diagonal.
         k, metric, max_rows: As in `algorithm`.
         restarts: The number of runs. The first starts from classical scaling, and the others from random points.
         steps: The most steps of a run.
-        tol: A run has converged when a step lowers the stress by no more than this.
+        tol: A run has converged when three steps in a row lower the stress by no more than this.
 
     >>> distances = torch.tensor([[0.0, 3.0, 4.0], [3.0, 0.0, 5.0], [4.0, 5.0, 0.0]])
     >>> torch.pdist(fit(random.key(0), distances).embedding).round().tolist()
     [3.0, 4.0, 5.0]
     """
-    table = _checked_table(distances, max_rows).detach()
-    first, start = int(random.split(key, 1)), manifolds.classical_scaling(_symmetric(table), k)
+    given = _checked_table(distances, max_rows).detach()
+    table = _symmetric(given)
     best = best_restart(
         key,
-        algorithm(k, metric=metric, max_rows=max_rows),
+        _with_momentum(_checks.count("k", k), metric),
         table,
         restarts=restarts,
+        starts=[Params(manifolds.classical_scaling(table, k)), *[None] * (_checks.count("restarts", restarts) - 1)],
+        heats=[Heat(30, keep=2)] if len(table) >= _LARGE else [],
         steps=steps,
-        stop=plateau("stress", "min", tol=tol),
-        score=lambda params: stress(params, table, metric=metric),
-        params=lambda config: Params(start) if config["seed"] == first else None,
-        chunk=max(1, (1 << 22) // table.numel()),
+        stop=plateau("stress", "min", tol=tol, patience=3),
+        score="stress",
+        chunk=None if metric else max(1, (1 << 22) // table.numel()),
     )
-    return _columns.named(Params(manifolds.oriented(best.embedding).to(table.dtype)), _labels(distances))
+    return _columns.named(Params(manifolds.oriented(best.embedding).to(given.dtype)), _labels(distances))
+
+
+def _with_momentum(k: int, metric: bool) -> Algorithm:
+    """SMACOF with Nesterov's momentum, on a table from `_symmetric`. A step that overshoots is rejected."""
+
+    def measured(y: Tensor, table: Tensor, fixed: Tensor) -> dict[str, Tensor]:
+        value, move = _metric_stress_and_move(y, table, fixed) if metric else _stress_and_move(y, table, fixed)
+        return {"y": y, "stress": value, "next": y + move}
+
+    def init(key: Key, table: Tensor, params: Params | None = None) -> State:
+        y = _random_points(key, table, k) if params is None else params.embedding
+        fixed = table.norm().square() if metric else _levels(table)
+        now = measured(y, table, fixed)
+        return State(Params(y), (now, now["next"], y.new_zeros(()), fixed))
+
+    def step(key: Key, state: State, table: Tensor) -> tuple[State, Info]:
+        now, before, streak, fixed = state.carry
+        trial = measured(now["next"].lerp(before, -streak / (streak + 3)), table, fixed)
+        worse = (trial["stress"] > now["stress"]) & (streak > 0)
+        new = {name: torch.where(worse, now[name], trial[name]) for name in now}
+        carry = new, now["next"], torch.where(worse, 0, streak + 1), fixed
+        return State(Params(new["y"]), carry), {"stress": new["stress"]}
+
+    return Algorithm(init, step)
+
+
+def _random_points(key: Key, table: Tensor, k: int) -> Tensor:
+    return random.normal(key, (len(table), k), dtype=torch.float64) * table.mean()
+
+
+def _metric_stress_and_move(y: Tensor, table: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    """`_stress_and_move` to eight digits, from products and blocks that stay in the cache. `total` is Σ δ²."""
+    centered = y - y.mean(0)
+    squares = centered.square().sum(1, keepdim=True)
+    ones, least = torch.ones_like(squares), 1e-14 * squares + 1e-300
+    left = torch.cat([-2 * centered, squares, ones], 1)
+    right = torch.cat([centered, ones, squares + least], 1).T.contiguous()  # left·right is d², kept above zero
+
+    def sums(rows: slice) -> Tensor:
+        return right[:-1] @ (left[rows] @ right).rsqrt_().mul_(table[rows]).T
+
+    both = torch.cat([sums(rows) for rows in row_slices(len(y), max(8, (1 << 16) // len(y)))], 1).T
+    pull = both[:, -1:] * centered - both[:, :-1]
+    errors = total + 2 * len(y) * squares.sum() - 4 * (pull * centered).sum()  # Σ δ² + Σ d² − 2·Σ δ·d
+    return (errors.clamp(min=0) / torch.where(total == 0, 1, total)).sqrt(), pull / len(y) - y
 
 
 def _stress_and_move(y: Tensor, table: Tensor, levels: Any) -> tuple[Tensor, Tensor]:

@@ -55,6 +55,15 @@ def test_steps_are_scikit_learns():
     assert_close(run.params.embedding, torch.tensor(smacof(table.numpy(), init=start.numpy(), n_init=1, max_iter=5)[0]))
 
 
+@pytest.mark.parametrize("rows", [25, 300])
+def test_fit_ends_where_scikit_learn_gains_no_more(rows):
+    distances = pairwise_distances(normal(2, rows, 3, dtype=torch.float64) * torch.tensor([3, 2, 1]))
+    y = mds.fit(KEY, distances, tol=1e-9).embedding
+    further = smacof(distances.numpy(), init=y.numpy(), n_init=1, max_iter=20, eps=1e-15)[0]
+    assert_close(mds.stress(y, distances), mds.stress(further, distances), rtol=1e-6)
+    assert mds.stress(y, distances) < mds.stress(mds.classical(distances, 2), distances)
+
+
 def test_non_metric_scaling_undoes_a_monotone_distortion():
     true = pairwise_distances(x[:, :2])
     y = mds.fit(KEY, true**3, metric=False, restarts=2).embedding
