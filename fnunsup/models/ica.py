@@ -22,16 +22,19 @@ from fnunsup.metrics.independence import negentropy
 from fnunsup.metrics.matching import align_components
 from fnunsup.models._shared import whitening
 from fnunsup.models._shared.axes import signs
-from fnunsup.models._shared.restarts import all_restarts, best_of, best_restart, in_one_order, warn_unless_converged
+from fnunsup.models._shared.restarts import all_restarts, best_of, in_one_order, warn_unless_converged
 from fnunsup.models._shared.whitening import Params, inverse_transform, orthonormal, transform
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
+from fnunsup.train.results.runs import Runs
 from fnunsup.train.stopping import Plateau, plateau
 
 __all__ = ["Params", "Reliability", "algorithm", "fit", "inverse_transform", "reliability", "settled", "transform"]
 
 _BLOCK = 1 << 16  # source values of one run at a time, so that a batch of runs stays in the cache
 _MOMENTUM = 0.85
+_LARGE = 1 << 17  # rows × k, from which `fit` tries the first start alone
+_QUICK = 12  # steps, within which a run converges only if the sources are nearly independent
 
 
 class Reliability(NamedTuple):
@@ -130,7 +133,7 @@ def fit(
         x: The mixed signals, [rows, features].
         k: The number of sources. By default it is the rank of `x`.
         method: FastICA with the contrast "logcosh" or "kurtosis", or extended "infomax".
-        restarts: The number of random starts.
+        restarts: The number of random starts. On large data the first is enough if it converges within 12 steps.
         init: Where to start, in place of the restarts: `Params`, or a list of them. Only their `components`
             count, so they may come from other rows.
         steps: The most steps of a run.
@@ -143,18 +146,20 @@ def fit(
     """
     x, given, names = in_one_order(x, init)
     frame, z = _whitened(x, k)
-    given = given if isinstance(given, list) and given else [given]
-    best = best_restart(
-        key,
-        algorithm(z.shape[1], method=method, white=True),
-        z,
-        restarts=restarts,
-        starts=None if init is None else [_given_start(own, frame) for own in given],
-        steps=steps,
-        stop=settled(tol),
-        score=lambda params: _independence(params, z, method),
-    )
-    return _columns.named(_canonical(whitening.composed(best, frame)), names)
+    unmixing, given = algorithm(z.shape[1], method=method, white=True), given if isinstance(given, list) else [given]
+
+    def train(steps: int, **options: Any) -> Runs:
+        return all_restarts(key, unmixing, z, steps=steps, stop=settled(tol), **{"restarts": restarts, **options})
+
+    if init is not None:
+        runs = train(steps, starts=[_given_start(own, frame) for own in given or [init]])
+    elif z.numel() < _LARGE or _checks.count("restarts", restarts) == 1 or _checks.count("steps", steps) <= _QUICK:
+        runs = train(steps)
+    elif (runs := train(_QUICK, restarts=1))[0].status != "converged":
+        runs = train(steps, starts=[runs[0].params, *[None] * (restarts - 1)])
+    best = best_of(runs, lambda run: _independence(run.params, z, method) if len(runs) > 1 else 0.0, "max")
+    warn_unless_converged(best)
+    return _columns.named(_canonical(whitening.composed(best.params, frame)), names)
 
 
 def reliability(

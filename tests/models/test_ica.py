@@ -43,6 +43,15 @@ def test_fastica_has_scikit_learns_fixed_point(method, fun):
     assert amari_index(ica.fit(KEY, X, 3, method=method).components, peer.mixing_) < 1e-4
 
 
+@pytest.mark.parametrize("dependence", [0, 1])
+def test_larger_data_ends_at_a_fixed_point_of_scikit_learn_whether_or_not_the_first_start_is_quick(dependence):
+    x = normal(0, 16400, 8).double() ** 3
+    x = (x + dependence * x.roll(1, 1).abs()) @ normal(1, 8, 8).double()
+    sources = ica.transform(ica.fit(KEY, x), x).numpy()
+    peer = FastICA(whiten=False, w_init=np.eye(8), tol=1e-7).fit(sources)
+    assert amari_index(peer.components_, np.eye(8)) < 1e-4
+
+
 def test_infomax_solves_its_estimating_equations():
     run = fu.fit(KEY, ica.algorithm(4, method="infomax"), X, steps=300, stop=ica.settled(1e-9), progress=False)
     y = ica.transform(run.params, X) * run.state.carry["scales"]
