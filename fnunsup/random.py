@@ -16,11 +16,12 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from fnunsup import _checks, _collectives
+from fnunsup import _checks, _collectives, _operators
 from fnunsup._numerics import Scalar
 
 Key: TypeAlias = Tensor
@@ -38,6 +39,7 @@ _OPERANDS = [torch.tensor([factor, n, (1 << (64 - n)) - 1], device="cpu").unbind
 # Digits of pi, which send each use of one key to a distant part of the sequence.
 _SEED, _SPLIT, _FOLD = 0x243F6A8885A308D3, 0x13198A2E03707344, 0x452821E638D01377
 _SEEDS = range(-(2**32), 2**32)  # the numbers that people choose, and one key in two billion
+_PIECE = 1 << 15  # words
 
 
 def key(seed: int | Tensor, *, device: torch.device | str | None = None) -> Key:
@@ -70,9 +72,8 @@ def fold_in(key: Key, i: int | Tensor) -> Key:
 
 def bits(key: Key, shape: Shape = ()) -> Tensor:
     """64 random bits for each element, as int64."""
-    sizes = [_checks.count("shape", n, minimum=0) for n in (shape if isinstance(shape, Sequence) else [shape])]
     # XOR, not addition: Inductor miscompiles a product that is linear in `arange` and overflows.
-    return _splitmix(checked(key) ^ _collectives.draw_positions(sizes, key.device))
+    return _splitmix(checked(key) ^ _positions(key, shape))
 
 
 def uniform(
@@ -110,8 +111,12 @@ def bernoulli(key: Key, p: Scalar = 0.5, shape: Shape | None = None) -> Tensor:
     """True with probability `p`, in the shape of `p` unless one is given."""
     if shape is None:
         shape = p.shape if isinstance(p, Tensor) else ()
-    # The same as a float64 `uniform` below p, in fewer passes.
-    return _shift(bits(key, shape), 12).double() < (p.double() if isinstance(p, Tensor) else float(p)) * 2.0**52 - 0.5
+    is_large = math.prod(_sizes(shape)) >= _PIECE // 2
+    if is_large and checked(key).is_cpu and _checks.readable() and not getattr(p, "ndim", 0):
+        return _below(
+            key, torch.as_tensor(_bound(p), dtype=torch.float64, device="cpu").detach(), _positions(key, shape)
+        )[0]
+    return _shift(bits(key, shape), 12).double() < _bound(p)
 
 
 def randint(key: Key, shape: Shape, low: int | Tensor, high: int | Tensor) -> Tensor:
@@ -133,6 +138,44 @@ def categorical(key: Key, logits: Tensor, shape: Shape | None = None) -> Tensor:
 def permutation(key: Key, n: int) -> Tensor:
     """The integers below `n` in random order."""
     return _stream(checked(key), _checks.count("n", n, minimum=0)).argsort()
+
+
+def _sizes(shape: Shape) -> list[int]:
+    return [_checks.count("shape", n, minimum=0) for n in (shape if isinstance(shape, Sequence) else [shape])]
+
+
+def _positions(key: Key, shape: Shape) -> Tensor:
+    return _collectives.draw_positions(_sizes(shape), key.device)
+
+
+def _bound(p: Scalar) -> Scalar:
+    """A float64 `uniform` is below `p` where its 52 bits are below this."""
+    return (p.double() if isinstance(p, Tensor) else float(p)) * 2.0**52 - 0.5
+
+
+def _below_in_pieces(key: Key, bound: Tensor, positions: Tensor) -> list[Tensor]:
+    """A large `bernoulli`. Its pieces stay in the cache, and NumPy's unsigned integers take a third fewer passes."""
+    if not 0 < float(bound) <= 2**52 - 1:
+        return [torch.full_like(positions, float(bound) > 0, dtype=torch.bool)]
+    limit, word = np.uint64(math.ceil(bound) << 12), np.uint64(int(key) % 2**64)
+    rounds = [(np.uint64(factor % 2**64), np.uint64(places)) for factor, places in ROUNDS]
+    counters = positions.numpy().ravel().view(np.uint64)
+    below, spare = np.empty(len(counters), bool), np.empty(_PIECE, np.uint64)
+    for start in range(0, len(counters), _PIECE):
+        z = counters[start : start + _PIECE] ^ word
+        for factor, places in rounds:
+            z *= factor
+            z ^= np.right_shift(z, places, out=spare[: len(z)])
+        np.less(z, limit, out=below[start : start + _PIECE])
+    return [torch.from_numpy(below.reshape(positions.shape))]
+
+
+_below = _operators.per_run(
+    "bernoulli",
+    _below_in_pieces,
+    lambda key, bound, positions: [torch.empty_like(positions, dtype=torch.bool)],
+    what="`bernoulli`",
+)
 
 
 def _stream(key: Key, count: int) -> Tensor:

@@ -16,6 +16,7 @@ LAYERS = [
         "_describe",
         "_distances",
         "_dropped",
+        "_masks",
         "_numerics",
         "_operators",
         "_sizes",

@@ -229,3 +229,12 @@ def test_bits_are_the_same_eager_batched_and_compiled():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("p", [0, 1e-4, 0.3, 1 - 1e-4, 1, 2, -1, math.nan])
+def test_a_large_bernoulli_is_a_uniform_below_p(p):
+    keys, shape = random.split(random.key(0), 2), (3, 30_001)
+    exact = torch.stack([random.uniform(key, shape, dtype=torch.float64) < p for key in keys])
+    assert random.bernoulli(keys[0], p, shape).equal(exact[0])
+    rates = torch.full((2,), p, dtype=torch.float64)
+    assert vmap(lambda key, p: random.bernoulli(key, p, shape))(keys, rates).equal(exact)

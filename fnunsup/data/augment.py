@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup._masks import zero_where
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup.data.arrays import to_tensor
 from fnunsup.random import Key
@@ -243,6 +244,8 @@ def _filled(hidden: Tensor, value: Scalar, x: Tensor) -> Tensor:
         wanted = _checks.plain(torch.as_tensor(value))
         if (wanted.to(x.dtype).double() != wanted.double()).any():
             raise ValueError(f"`x` of dtype {x.dtype} cannot hold `value`={wanted.tolist()}; give it a wider dtype")
+    if type(value) is int and value == 0 and _checks.readable():
+        return zero_where(hidden, x)
     return torch.where(hidden, cast(value, x), x)
 
 

@@ -1,34 +1,64 @@
-"""The arithmetic of batch norm and group norm, and a way to run it as one kernel for all runs.
+"""The arithmetic of batch norm and group norm.
 
-Under `vmap` and `grad`, torch splits `F.batch_norm` and `F.group_norm` into many passes over the data. The custom
-autograd functions here treat the runs as more channels of one call, in the layout that vmap's convolutions give and
-take, which makes an eager sweep of a CNN on large inputs up to twice as fast. Small inputs, GPUs and compiled steps
-use torch's own functions.
+The kernels are a few plain passes, which suit either layout. Torch's own for channels last sum row by row in float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from fnunsup import _checks
 from fnunsup._numerics import widen
-
-Tensors: TypeAlias = tuple[Tensor, ...]
-
-_VALUES_PER_THREAD = 1 << 18  # below this, the passes cost less than the Python of an autograd.Function
-_ALL_GRADIENTS = [True] * 3
+from fnunsup.nn import _kernels
+from fnunsup.nn._arguments import planes
+from fnunsup.nn._kernels import Tensors
+from fnunsup.nn._layout import channels_last, is_channels_last
 
 
 @dataclass
-class OverBatch:
-    """Gives the output, and the mean and unbiased variance of each channel."""
+class Norm(_kernels.Operation):
+    """Of `x`, a scale and a bias. It keeps the means and the inverse deviations."""
 
     eps: float
+    argument_axes, kept_axes = (1, 0, 0), (1, 1)
+
+    def sums(self, x: Tensor) -> Tensor:
+        """Over the values of each channel that are standardised together, with the axes kept."""
+        raise NotImplementedError
+
+    def means(self, sums: Tensor, x: Tensor) -> Tensor:
+        """For each channel, the mean over all that is standardised with it."""
+        raise NotImplementedError
+
+    def statistics(self, mean: Tensor, variance: Tensor, x: Tensor) -> Tensors:
+        """The results after the first."""
+        return ()
+
+    def kernel(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
+        mean = self.means(self.sums(x), x)
+        centered = x - mean
+        variance = self.means(self.sums(centered * centered), x)
+        inverse = (variance + self.eps).rsqrt()
+        y = torch.addcmul(planes(bias, x), centered, inverse * planes(scale, x))
+        return y, *self.statistics(mean, variance, x), mean, inverse
+
+    def backward_kernel(self, slope: Tensor, *args: Tensor, needed: Sequence[bool]) -> Tensors:
+        x, scale, _, mean, inverse = args
+        slope = channels_last(slope) if is_channels_last(x) and not is_channels_last(slope) else slope
+        centered, scale = x - mean, planes(scale, x)
+        of_bias, of_scale = self.sums(slope), self.sums(slope * centered) * inverse
+        shift, tilt = (self.means(scale * sums, x) * -inverse for sums in (of_bias, of_scale))
+        of_x = torch.addcmul(shift, centered, tilt * inverse).addcmul_(slope, scale * inverse)
+        return of_x, of_scale.sum(0).flatten(), of_bias.sum(0).flatten()
+
+
+@dataclass
+class OverBatch(Norm):
+    """Gives the output, and the mean and unbiased variance of each channel."""
+
+    result_axes = 1, 0, 0
 
     def formula(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
         # Torch's own statistics lack the derivatives that `grad` through `unroll` needs.
@@ -37,127 +67,36 @@ class OverBatch:
         variance = (wide - mean).square().sum(axes) / (x.numel() // x.shape[1] - 1)
         return F.batch_norm(x, None, None, scale, bias, True, eps=self.eps), mean.flatten(), variance
 
-    def kernel(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
-        mean, variance = torch.zeros_like(scale), torch.zeros_like(scale)  # a momentum of 1 overwrites them
-        y, *moments = torch.native_batch_norm(x, scale, bias, mean, variance, True, 1.0, self.eps)
-        return y, mean, variance, *moments
+    def sums(self, x: Tensor) -> Tensor:
+        return x.sum((0, *range(2, x.ndim)), keepdim=True)
 
-    def backward_kernel(self, slope: Tensor, x: Tensor, scale: Tensor, *moments: Tensor) -> Tensors:
-        backward = torch.ops.aten.native_batch_norm_backward
-        return backward(slope, x, scale, None, None, *moments, True, self.eps, _ALL_GRADIENTS)
+    def means(self, sums: Tensor, x: Tensor) -> Tensor:
+        return sums / (x.numel() // x.shape[1])
+
+    def statistics(self, mean: Tensor, variance: Tensor, x: Tensor) -> Tensors:
+        count = x.numel() // x.shape[1]
+        return mean.flatten().clone(), variance.flatten() * (count / (count - 1))
 
 
 @dataclass
-class OverGroups:
+class OverGroups(Norm):
     """Gives the output alone."""
 
     width: int  # the channels in a group
-    eps: float
 
     def formula(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
         return (F.group_norm(x.contiguous(), x.shape[1] // self.width, scale, bias, self.eps),)
 
-    def kernel(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
-        return torch.native_group_norm(x, scale, bias, *self._sizes(x), self.eps)
+    def sums(self, x: Tensor) -> Tensor:
+        return x.sum(tuple(range(2, x.ndim)), keepdim=True)
 
-    def backward_kernel(self, slope: Tensor, x: Tensor, scale: Tensor, *moments: Tensor) -> Tensors:
-        return torch.ops.aten.native_group_norm_backward(slope, x, *moments, scale, *self._sizes(x), _ALL_GRADIENTS)
-
-    def _sizes(self, x: Tensor) -> tuple[int, int, int, int]:
-        return len(x), x.shape[1], x.shape[2:].numel(), x.shape[1] // self.width
-
-
-Norm: TypeAlias = OverBatch | OverGroups
+    def means(self, sums: Tensor, x: Tensor) -> Tensor:
+        groups = sums.unflatten(1, (-1, self.width))
+        return groups.mean(2, keepdim=True).expand_as(groups).flatten(1, 2) / x.shape[2:].numel()
 
 
 def standardize(norm: Norm, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
     """`norm.formula`, by the kernels where they pay."""
-    if x.dtype == scale.dtype and _kernels_pay(x):
-        return _Forward.apply(norm, x, scale, bias)[:-2]
+    if x.dtype == scale.dtype and _kernels.pay(x):
+        return _kernels.apply(norm, x, scale, bias)
     return norm.formula(x, scale, bias)
-
-
-def _kernels_pay(x: Tensor) -> bool:
-    """For large images and signals in an eager step on a CPU, with one derivative at most."""
-    if not _checks.readable() or not x.is_cpu or x.ndim < 3 or x.dtype.itemsize < 4 or _in_forward_mode():
-        return False
-    derivatives = 0
-    while (inner := torch.func.debug_unwrap(x, recurse=False)) is not x:
-        derivatives += inner.ndim == x.ndim  # a level of `vmap` would add an axis
-        x = inner
-    return derivatives < 2 and x.numel() > _VALUES_PER_THREAD * torch.get_num_threads()
-
-
-def _in_forward_mode() -> bool:
-    """The kernels have no forward derivative."""
-    return forward_ad._current_level >= 0
-
-
-class _Forward(torch.autograd.Function):
-    """The results of `norm.formula`, and then the means and inverse deviations that the backward kernel takes."""
-
-    @staticmethod
-    def forward(norm: Norm, *args: Tensor) -> Tensors:
-        return norm.kernel(*(x.contiguous() for x in args))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        ctx.norm, *args = inputs
-        ctx.save_for_backward(*args, *output[-2:])
-        ctx.mark_non_differentiable(*output[-2:])
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
-        of_output, *of_statistics = slopes[:-2]
-        if of_output is not None and all(slope is None for slope in of_statistics) and not _in_forward_mode():
-            return None, *_Backward.apply(ctx.norm, of_output, *ctx.saved_tensors)
-        results, pull_back = _vjp(ctx.norm.formula, *ctx.saved_tensors[:-2])
-        pairs = zip(results, slopes[:-2], strict=True)
-        return None, *pull_back(tuple(torch.zeros_like(y) if slope is None else slope for y, slope in pairs))
-
-    @staticmethod
-    def vmap(info: Any, axes: tuple[int | None, ...], norm: Norm, *args: Tensor) -> tuple[Tensors, tuple[int, ...]]:
-        return _unfolded(_Forward.apply(norm, *_folded(args, axes[1:], info.batch_size)), info.batch_size)
-
-
-class _Backward(torch.autograd.Function):
-    """The gradients of `x`, scale and bias. Their own derivatives come from `norm.formula`."""
-
-    @staticmethod
-    def forward(norm: Norm, *args: Tensor) -> Tensors:
-        slope, x, scale, _, *moments = (x.contiguous() for x in args)
-        return norm.backward_kernel(slope, x, scale, *moments)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        ctx.norm, *args = inputs
-        ctx.save_for_backward(*args[:-2])
-
-    @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        def gradients(slope: Tensor, *args: Tensor) -> Tensors:
-            return _vjp(lambda *args: ctx.norm.formula(*args)[0], *args)[1](slope)
-
-        return None, *_vjp(gradients, *ctx.saved_tensors)[1](slopes), None, None
-
-    @staticmethod
-    def vmap(info: Any, axes: tuple[int | None, ...], norm: Norm, *args: Tensor) -> tuple[Tensors, tuple[int, ...]]:
-        return _unfolded(_Backward.apply(norm, *_folded(args, axes[1:], info.batch_size)), info.batch_size)
-
-
-def _vjp(fn: Callable[..., Any], *args: Tensor) -> Any:
-    """On views, since `torch.func.vjp` fails on a tensor that was saved by a transform which has ended."""
-    return torch.func.vjp(fn, *(x.view_as(x) for x in args))
-
-
-def _folded(args: Tensors, axes: tuple[int | None, ...], runs: int) -> list[Tensor]:
-    """With the channels of each run in turn. They are the only axis of a vector, and else the second."""
-    stacks = (x.expand(runs, *x.shape) if at is None else x.movedim(at, 0) for x, at in zip(args, axes, strict=True))
-    return [x.flatten() if x.ndim == 2 else x.transpose(0, 1).flatten(1, 2) for x in stacks]
-
-
-def _unfolded(results: Tensors, runs: int) -> tuple[Tensors, tuple[int, ...]]:
-    """With an axis of runs before the channels, and where that is."""
-    axes = tuple(min(1, y.ndim - 1) for y in results)
-    return tuple(y.unflatten(axis, (runs, -1)) for y, axis in zip(results, axes, strict=True)), axes

@@ -3,20 +3,17 @@
 Weights have the layout and the initial distribution of `torch.nn`'s.
 """
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup.nn import _functional
 from fnunsup.nn._arguments import check_channels
 from fnunsup.nn.layers import uniform_init
 from fnunsup.nn.net import Net
 from fnunsup.random import Key
 from fnunsup.tree import Tree
-
-_BLOCK = 8  # channels
 
 
 def conv1d(
@@ -125,26 +122,8 @@ def _convolution(
 
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
         check_channels(name, x, inputs, axes)
-        weight, bias = params["weight"], params.get("bias")
-        convolve = partial(getattr(F, name), x.to(weight.dtype), **options)
-        if output_padding is None and _too_narrow(weight):
-            return convolve(_widened(weight), bias if bias is None else _widened(bias))[:, :outputs]
-        return convolve(weight, bias)
+        weight = params["weight"]
+        return _functional.convolution(name, x.to(weight.dtype), weight, params.get("bias"), **options)
 
     shape = (*channels, *[kernel] * axes)
     return Net(uniform_init(shape, outputs if bias else 0, channels[1] * kernel**axes, dtype), apply)
-
-
-def _too_narrow(weight: Tensor) -> bool:
-    """Under vmap each run is a group of one convolution, and oneDNN is slow on groups of less than a block.
-
-    Filling the outputs up with zeros pays if the inputs are whole blocks, as in a decoder's last layer.
-    """
-    outputs, inputs, *_, kernel = weight.shape
-    if outputs >= _BLOCK or inputs % _BLOCK or kernel == 1 or not _checks.readable():
-        return False
-    return weight.is_cpu and weight.dtype == torch.float32 and torch.func.debug_unwrap(weight).ndim > weight.ndim
-
-
-def _widened(weight: Tensor) -> Tensor:
-    return torch.cat([weight, weight.new_zeros(_BLOCK - len(weight), *weight.shape[1:])])

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks, random
+from fnunsup._masks import zero_where
 from fnunsup._numerics import Scalar, cast
+from fnunsup.nn import _functional
 from fnunsup.nn._arguments import check_width, floating
 from fnunsup.nn.net import Layer, Net, activation, sequential
 from fnunsup.nn.norms import layer_norm
@@ -17,7 +19,7 @@ from fnunsup.tree import Tree
 
 relu = activation(torch.relu)
 gelu = activation(F.gelu)
-silu = activation(F.silu)
+silu = activation(_functional.silu)
 tanh = activation(torch.tanh)
 sigmoid = activation(torch.sigmoid)
 
@@ -55,7 +57,7 @@ def dropout(rate: Scalar) -> Net:
         if key is None:
             return x
         x = floating(x)
-        return torch.where(random.bernoulli(random.checked(key).to(x.device), rate, x.shape), 0, x / cast(1 - rate, x))
+        return zero_where(random.bernoulli(random.checked(key).to(x.device), rate, x.shape), x / cast(1 - rate, x))
 
     return Net(lambda key: {}, apply)
 

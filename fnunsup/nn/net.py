@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fnunsup import _dropped, random, tree
+from fnunsup.nn import _layout
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -29,6 +30,12 @@ Layer: TypeAlias = Net | Callable[[Tensor], Tensor]
 
 def forward(net: Net, params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
     """The output and new params of any net, with state or without."""
+    if _layout.takes_any(net.apply) and (net.update is None or _layout.takes_any(net.update)):
+        return _forward(net, params, x, key)
+    return _layout.unscoped(lambda x: _forward(net, params, x, key), x)
+
+
+def _forward(net: Net, params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
     if net.update is not None and key is not None:
         return _reported(net.update)(params, x, key)
     if watch := _dropped.current():
@@ -42,7 +49,9 @@ def activation(fn: Callable[[Tensor], Tensor]) -> Net:
         raise TypeError(f"a layer must be a Net or a function of one tensor, such as torch.tanh, not {fn!r}")
     if isinstance(fn, Module) and fn.state_dict():
         raise TypeError(f"the weights of the module {type(fn).__name__} would never be trained; use fu.nn.from_module")
-    return Net(lambda key: {}, lambda params, x, key=None: fn(x))
+    if _layout.takes_any(fn):
+        return Net(lambda key: {}, lambda params, x, key=None: fn(x))
+    return Net(lambda key: {}, lambda params, x, key=None: _layout.unscoped(fn, x))
 
 
 def sequential(*layers: Layer) -> Net:
@@ -81,14 +90,16 @@ def residual(*layers: Layer, shortcut: Layer | None = None) -> Net:
 
 
 def from_update(init: Callable[[Key], Tree], update: Callable[..., tuple[Tensor, Tree]], stateful: bool) -> Net:
-    """The net whose `update` also serves for inference, when its key is None."""
-
+    """The net whose `update` also serves for inference, when its key is None. It has to take any layout of images."""
     update = _reported(update) if stateful else update
 
-    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
-        return update(params, x, key)[0]
+    def scoped(params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
+        return _layout.scoped(update, params, x, key)
 
-    return Net(init, apply, update if stateful else None)
+    def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
+        return scoped(params, x, key)[0]
+
+    return Net(init, apply, scoped if stateful else None)
 
 
 def _reported(update: Callable[..., tuple[Tensor, Tree]]) -> Callable[..., tuple[Tensor, Tree]]:

@@ -72,7 +72,7 @@ def group_norm(groups: int, channels: int, *, eps: float = 1e-5, dtype: torch.dt
                 "which it would turn into 0; use fewer `groups`"
             )
         scale, bias = params["scale"], params["bias"]
-        return standardize(OverGroups(channels // groups, eps), x.to(scale.dtype), scale, bias)[0]
+        return standardize(OverGroups(eps, channels // groups), x.to(scale.dtype), scale, bias)[0]
 
     return Net(lambda key: _scale_and_bias(key, channels, dtype), apply)
 

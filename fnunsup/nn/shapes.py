@@ -7,6 +7,7 @@ from einops import rearrange
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup.nn import _functional
 from fnunsup.nn._arguments import floating
 from fnunsup.nn.net import Net, activation
 
@@ -24,7 +25,7 @@ def avg_pool(size: int) -> Net:
 def _global_mean(x: Tensor) -> Tensor:
     if x.ndim < 3:
         raise ValueError(f"`global_avg_pool` takes [n, channels, ...] with axes to average, not {tuple(x.shape)}")
-    return floating(x).flatten(2).mean(2)
+    return _functional.spatial_mean(floating(x))
 
 
 global_avg_pool = activation(_global_mean)
@@ -62,12 +63,14 @@ def unpatchify(patches: Tensor, patch: int, size: int | tuple[int, int]) -> Tens
 def _pool(name: str, pool: Callable[..., Tensor], size: int) -> Net:
     size = _checks.count("size", size)
 
+    def pooled(x: Tensor) -> Tensor:
+        return pool(x, size) if x.ndim == 4 else pool(x.unsqueeze(2), (1, size)).squeeze(2)
+
     def apply(x: Tensor) -> Tensor:
         if x.ndim not in (3, 4):
             raise ValueError(
                 f"`{name}` takes [n, channels, time] or [n, channels, height, width], not {tuple(x.shape)}"
             )
-        x = floating(x)
-        return pool(x, size) if x.ndim == 4 else pool(x.unsqueeze(2), (1, size)).squeeze(2)
+        return _functional.channelwise(pooled, floating(x))
 
     return activation(apply)

@@ -12,9 +12,10 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import Scalar
 from fnunsup.nn._arguments import planes, unpaired
+from fnunsup.nn._functional import channelwise, silu
 from fnunsup.nn.convolutions import conv1d, conv2d
 from fnunsup.nn.layers import dropout, linear
-from fnunsup.nn.net import Net, init_parts, layer_keys, zeroed
+from fnunsup.nn.net import Net, from_update, init_parts, layer_keys, zeroed
 from fnunsup.nn.norms import default_group_norm
 from fnunsup.random import Key
 from fnunsup.tree import Tree
@@ -65,9 +66,9 @@ def unet(
         "gate": zeroed(linear(embedding, channels, dtype=dtype)),
     }
 
-    def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
+    def update(params: Tree, pair: Any, key: Key | None) -> tuple[Tensor, Tree]:
         x, vector = unpaired(pair)
-        embedded = F.silu(parts["embed"].apply(params["embed"], vector))
+        embedded = silu(parts["embed"].apply(params["embed"], vector))
         keys = iter(layer_keys(key, 2 * len(widths)))
 
         def through(name: str, level: int, *inputs: Any) -> Tensor:
@@ -78,13 +79,13 @@ def unet(
             skips.append(h)
             h = through("down", level, (through("halve", level - 1, h), embedded), next(keys))
         for level, skip in reversed(list(enumerate(skips))):
-            h = skip + F.interpolate(through("narrow", level, h), skip.shape[2:])
+            h = skip + channelwise(partial(F.interpolate, size=skip.shape[2:]), through("narrow", level, h), 2**axes)
             h = through("up", level, (h, embedded), next(keys))
         # No norm here or on the residual path: it would hide an image's overall brightness from the output.
         gate = planes(parts["gate"].apply(params["gate"], embedded), x)
-        return parts["output"].apply(params["output"], F.silu(h)) + gate * x.to(gate.dtype)
+        return parts["output"].apply(params["output"], silu(h)) + gate * x.to(gate.dtype), params
 
-    return Net(lambda key: init_parts(parts, key), apply)
+    return from_update(lambda key: init_parts(parts, key), update, stateful=False)
 
 
 def _block(width: int, *, conv: Any, embedding: int, dropout_rate: Scalar | None, dtype: torch.dtype | None) -> Net:
@@ -100,8 +101,8 @@ def _block(width: int, *, conv: Any, embedding: int, dropout_rate: Scalar | None
     def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
         h, embedded = pair
         scale, shift = planes(parts["film"].apply(params["film"], embedded), h).chunk(2, dim=1)
-        y = parts["norm"].apply(params["norm"], parts["first"].apply(params["first"], F.silu(h)))
-        y = F.silu(y * (1 + scale) + shift)
+        y = parts["norm"].apply(params["norm"], parts["first"].apply(params["first"], silu(h)))
+        y = silu(y * (1 + scale) + shift)
         return h + parts["second"].apply(params["second"], drop.apply({}, y, key) if drop else y)
 
     return Net(lambda key: init_parts(parts, key), apply)

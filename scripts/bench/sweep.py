@@ -111,7 +111,7 @@ def tuned_loop(case, x, device):
     """Fused Adam, and the matrix kernels that `sweep` selects if the products repay their overhead."""
     from fnunsup.train.backends.cpu import fast_products
 
-    large = case.model == "transformer" or case.batch * case.features * case.hidden > 1 << 21
+    large = case.batch * case.features * case.hidden > 1 << 21
     return module_loop(case, x, device, fused=True, products=fast_products if large else contextlib.nullcontext)
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fnunsup import random, tree
+from fnunsup.nn import _layout
 from fnunsup.nn.modules._errors import refuse_what_cannot_work
-from fnunsup.nn.modules._ops import Guard, PureOps, storage
+from fnunsup.nn.modules._ops import Guard, NeedsUsualLayout, PureOps, storage
 from fnunsup.nn.modules._weights import built, fresh, reset, started
 from fnunsup.nn.modules._workers import Worker, Workers, cloned, copy_with, tensors, unregistered
 from fnunsup.nn.net import Net, from_update
@@ -51,6 +52,21 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
     rebuilt = original is not module and not pretrained
     untrained = [name for name in own if name not in trained and (rebuilt or name in buffers)]
 
+    takes_any_layout = True
+
+    def in_best_layout(run: Callable[[Any], Tree], x: Any) -> Tree:
+        """A module that fails on images with their channels last gets a second call, and from then on, usual ones."""
+        nonlocal takes_any_layout
+        if takes_any_layout:
+            try:
+                return run(x)
+            except (NeedsUsualLayout, Exception):
+                if not _layout.in_use():
+                    raise
+        result = _layout.unscoped(run, x)
+        takes_any_layout = False
+        return result
+
     def init(key: Key) -> Tree:
         random.checked(key)
         # An additive attention mask is no state, and its −∞ would mark every run as diverged.
@@ -80,7 +96,7 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
             result, state = worker.call(values, carried, ops, args, kwargs)
             return ops.read(_chosen(result, output)), state
 
-        y, state = workers.run(call, x, training=key is not None)
+        y, state = in_best_layout(partial(workers.run, call, training=key is not None), x)
         return y, replaced({carried[name]: x for name, x in state.items()})
 
     return from_update(init, update, stateful=bool(buffers))

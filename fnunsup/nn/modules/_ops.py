@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fnunsup import _checks, random, tree
+from fnunsup._masks import zero_where
 from fnunsup._numerics import widen
+from fnunsup.nn import _functional, _layout
 from fnunsup.nn._arguments import in_bounds
 from fnunsup.nn._standardize import OverGroups, standardize
 from fnunsup.nn.norms import with_own_statistics, with_statistics
@@ -32,12 +34,17 @@ _DESCRIBING = {
 }
 
 
+class NeedsUsualLayout(BaseException):
+    """The module can tell that its images lie with their channels last. Its own `except` should not catch this."""
+
+
 class Guard:
     """Refuses the reads and writes of tensors that params would not follow."""
 
     def __init__(self, stale: Mapping[int, str], read_only: Iterable[tuple[str, Tensor]]) -> None:
         """`stale` says, by a tensor's `id`, why it cannot be read. `read_only` is gone through at the first write."""
         self._stale, self._read_only = stale, read_only
+        self.parted: set[Any] = set()  # storages that would be one in the usual layout
 
     def check(self, func: Any, args: Any, kwargs: Mapping[str, Any], operands: list[Tensor]) -> None:
         for x in operands:
@@ -50,6 +57,8 @@ class Guard:
 
     def check_write(self, *targets: Tensor) -> None:
         for x in targets:
+            if storage(x) in self.parted:
+                raise NeedsUsualLayout
             if name := self._names.get(storage(x)):
                 raise ValueError(cannot_change(name))
 
@@ -115,6 +124,8 @@ class PureOps(TorchFunctionMode):
         if (self._outdated or not self._moved.keys().isdisjoint(map(id, operands))) and func not in _BATCH_NORMS:
             args, kwargs = tree.map(lambda x: self.read(x) if isinstance(x, Tensor) else x, (args, kwargs))
         self._guard.check(func, args, kwargs, operands)
+        if _layout.in_use() and func in _WITH_CHANNELS_LAST:
+            return _WITH_CHANNELS_LAST[func](self, func, *args, **kwargs)
         if func in _STAND_INS:
             return _STAND_INS[func](self, *args, **kwargs)
         if func in _MADE_OF_OTHERS:
@@ -148,6 +159,16 @@ class PureOps(TorchFunctionMode):
         self._moved[id(target)] = target, value
         return value
 
+    def reshaped(self, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """What gives a view in the usual layout may need a copy in another. Only a write could tell them apart."""
+        try:
+            result = func(input, *args, **kwargs)
+        except RuntimeError:
+            result = func(input.contiguous(), *args, **kwargs)
+        if storage(result) is not storage(input):
+            self._guard.parted |= {storage(result), storage(input)}
+        return result
+
     def key(self) -> Key:
         if self._key is None:
             raise ValueError(
@@ -162,7 +183,7 @@ class PureOps(TorchFunctionMode):
         if not train or p == 0:
             return input
         shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if by_channel else input.shape
-        return torch.where(random.bernoulli(self.key(), p, shape), 0, input / ((1 - p) or 1))
+        return zero_where(random.bernoulli(self.key(), p, shape), input / ((1 - p) or 1))
 
     def dropout_(self, input: Tensor, p: float, train: bool, *, by_channel: bool = False) -> Tensor:
         result = self.dropout(input, p, train, by_channel=by_channel)
@@ -233,7 +254,7 @@ class PureOps(TorchFunctionMode):
     ) -> Tensor:
         if input.shape[1] % num_groups:
             raise ValueError(f"`num_groups` must divide the {input.shape[1]} channels, but is {num_groups}")
-        return standardize(OverGroups(input.shape[1] // num_groups, eps), input, *_affine(input, weight, bias))[0]
+        return standardize(OverGroups(eps, input.shape[1] // num_groups), input, *_affine(input, weight, bias))[0]
 
     def embedding(
         self,
@@ -308,6 +329,40 @@ def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return stand_in
 
 
+def _convolution(name: str) -> Callable[..., Tensor]:
+    middle = ["output_padding", "groups", "dilation"] if "transpose" in name else ["dilation", "groups"]
+
+    def stand_in(ops: PureOps, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **options: Any) -> Tensor:
+        options |= zip(["stride", "padding", *middle], args, strict=False)
+        return _functional.convolution(name, input, weight, bias, **options)
+
+    return stand_in
+
+
+def _silu(ops: PureOps, input: Tensor, inplace: bool = False) -> Tensor:
+    return F.silu(input, inplace) if inplace else _functional.silu(input)
+
+
+def _resized(ops: PureOps, func: Any, input: Tensor, *args: Any, **options: Any) -> Tensor:
+    def resize(x: Tensor) -> Tensor:
+        return func(x, *args, **options)
+
+    if input.ndim != 4:  # one image has its channels first
+        return resize(input)
+    if func is F.adaptive_avg_pool2d and [*args, *options.values()] in ([1], [(1, 1)], [[1, 1]]):
+        return _functional.spatial_mean(input)[..., None, None]
+    return _functional.channelwise(resize, input, 4 if func is F.interpolate else 1)
+
+
+def _concatenated(ops: PureOps, func: Any, tensors: Any, *args: Any, **options: Any) -> Tensor:
+    by_channels = (args, options) in (((1,), {}), ((), {"dim": 1}))
+    return _functional.concatenated(tensors) if by_channels else func(tensors, *args, **options)
+
+
+def _by_strides(*args: Any, **options: Any) -> Tensor:
+    raise NeedsUsualLayout
+
+
 def _native_batch_norm(
     ops: PureOps, input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, *options: Any
 ) -> Tensor:
@@ -348,6 +403,8 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.feature_dropout: functools.partial(PureOps.dropout, by_channel=True),
     torch.feature_dropout_: functools.partial(PureOps.dropout_, by_channel=True),
     F.scaled_dot_product_attention: PureOps.attention,
+    **{getattr(F, name): _convolution(name) for axes in "123" for name in (f"conv{axes}d", f"conv_transpose{axes}d")},
+    F.silu: _silu,
     F.batch_norm: PureOps.batch_norm,
     torch.batch_norm: _native_batch_norm,
     F.group_norm: PureOps.group_norm,
@@ -362,6 +419,14 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.bernoulli: PureOps.bernoulli,
     Tensor.bernoulli_: lambda ops, x, p=0.5, **options: ops.write(x, ops.bernoulli(x, p, **options)),
     Tensor.data.__get__: lambda ops, x: x.detach(),  # type: ignore[attr-defined]  # which vmap and tracing can follow
+}
+# These come first once a convolution has given its result in that layout. They also get the function.
+_WITH_CHANNELS_LAST: dict[Callable[..., Any], Callable[..., Any]] = {
+    **dict.fromkeys([F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.interpolate], _resized),
+    **dict.fromkeys([Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, torch.reshape], PureOps.reshaped),
+    **dict.fromkeys([Tensor.flatten, torch.flatten, Tensor.ravel, torch.ravel, Tensor.contiguous], PureOps.reshaped),
+    **dict.fromkeys([Tensor.stride, Tensor.as_strided, torch.as_strided], _by_strides),
+    torch.cat: _concatenated,
 }
 # A mode sees only the outermost call, unless it looks inside these.
 _MADE_OF_OTHERS = {
