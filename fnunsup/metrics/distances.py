@@ -16,6 +16,7 @@ MAX_PAIRS = 20_000**2
 TILE = 1024  # rows on each side of a block of pairs
 TIED = 1 + 1e-8  # squared distances within this factor differ only by rounding
 _BLOCK = 1 << 23  # distances held at once
+_CACHED = 1 << 19  # numbers that stay in the cache from one pass to the next
 
 
 @_columns.matched("x", "y")
@@ -46,15 +47,24 @@ def pairwise_distances(
     dtype = torch.promote_types(float_dtype(x), float_dtype(y))
 
     def distances(rows: Tensor) -> Tensor:
-        squares = _distances.squared(rows, y)
-        return (squares if squared else safe_sqrt(squares)).to(dtype)
+        squares = _squared(rows, y)
+        root = Tensor.sqrt_ if _checks.untransformed(squares) else safe_sqrt
+        return (squares if squared else root(squares)).to(dtype)
 
-    return map_rows(distances, x, max(256, (1 << 20) // len(y)))
+    return map_rows(distances, x, max(min(256, 4 * x.shape[1]), _CACHED // len(y)))
 
 
-def squared_rows(x: Tensor, *others: Tensor) -> Iterator[Tensor]:
-    """For consecutive blocks of `x`, the squared distances in float64 to all rows of `others`, side by side."""
-    tiles, width = [tile for y in others for tile in y.split(TILE)], sum(map(len, others))
-    for rows in x.split(min(TILE, max(1, _BLOCK // width))):
-        rows = rows.double()
-        yield concatenated((pairwise_distances(rows, tile, squared=True) for tile in tiles), width, 1)
+def squared_rows(x: Tensor, *others: Tensor, features: int = 0) -> Iterator[Tensor]:
+    """For consecutive blocks of `x`, the squared distances in float64 to all rows of `others`, side by side.
+
+    With `features`, the blocks are those of an `x` of that width, so that two sets of blocks can be zipped.
+    """
+    features, width = features or x.shape[1], sum(map(len, others))
+    tiles = [tile for y in others for tile in y.split(max(TILE, _CACHED // features))]
+    # Each block centres every tile anew, which takes a few rows for each feature to repay.
+    for rows in x.split(max(1, min(TILE, _BLOCK // width, max(_CACHED // width, 4 * features)))):
+        yield concatenated((_squared(rows, tile) for tile in tiles), width, 1)
+
+
+def _squared(x: Tensor, y: Tensor) -> Tensor:
+    return _distances.squared_tile(x, y) if _checks.untransformed(x, y) else _distances.squared(x, y)

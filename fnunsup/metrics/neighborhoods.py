@@ -89,17 +89,18 @@ def _rank_scores(ranked: Tensor, chosen: Tensor, k: int) -> Tensor:
         counts = places.new_zeros(len(keys), k + 1).scatter_add(1, places, places.new_ones(()).expand_as(places))
         return (counts.cumsum(1)[:, :k] - k).clamp(min=0).sum(1)
 
-    pairs = zip(ranked_blocks(ranked), ranked_blocks(chosen), strict=True)
+    features = max(ranked.shape[1], chosen.shape[1])
+    pairs = zip(ranked_blocks(ranked, features=features), ranked_blocks(chosen, features=features), strict=True)
     totals = concatenated((excess(keys, others) for (_, keys), (_, others) in pairs), len(ranked))
     return 1 - totals.double() * 2 / (k * (2 * len(ranked) - 3 * k - 1))
 
 
-def ranked_blocks(x: Tensor, queries: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+def ranked_blocks(x: Tensor, queries: Tensor | None = None, *, features: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
     """Squared distances from blocks of rows to all of `x`, and distinct integers in the same order."""
     if len(x) > 1 << _ROW_BITS:
         raise ValueError(f"`x` has {len(x):,} rows, above the limit of {1 << _ROW_BITS:,}; pass a sample")
     columns, start = torch.arange(len(x), device=x.device), 0
-    for squares in squared_rows(x if queries is None else queries, x):
+    for squares in squared_rows(x if queries is None else queries, x, features=features):
         # The bits of positive floats sort as they do. The lowest are rounded off, to make room for the column.
         keys = squares.detach().view(torch.int64) + (1 << _ROW_BITS - 1)
         keys &= -1 << _ROW_BITS

@@ -186,12 +186,14 @@ def _make_kernel(
 
 def _kernel_blocks(kernel: Kernel, x: Tensor, points: Tensor) -> Iterator[Tensor]:
     """The checked values of the kernel between `x` and `points`, for a block of the rows of `x` at a time."""
-    for rows in row_slices(len(x), max(1, (1 << 21) // max(points.shape))):
+    # A block stays in the cache, unless it needs more rows to repay the kernel's work on `points` alone.
+    size = min(1 << 21, max(1 << 18, 4 * points.numel())) // max(points.shape)
+    for rows in row_slices(len(x), max(1, size)):
         values, shape = kernel(x[rows].double(), points.double()), (len(x[rows]), len(points))
         if not isinstance(values, Tensor) or values.shape != shape:
             got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise ValueError(f"`kernel(a, b)` must give a tensor of shape [len(a), len(b)] = {shape}, not {got}")
-        if _checks.untransformed(values) and not values.isfinite().all():
+        if _checks.untransformed(values) and not torch.stack(values.aminmax()).isfinite().all():
             raise ValueError("`kernel` gave NaN or infinite values; rescale the data, or lower `gamma` or `degree`")
         yield values
 
