@@ -28,6 +28,7 @@ _TREE_FEATURES = 8  # beyond this, products find nearest neighbours faster than 
 _LEAF = 512  # most rows in a leaf
 _GROUP = 8  # most leaves that one is compared with at once
 _BOX_FEATURES = 16  # beyond this, testing single rows against a box costs more than it saves
+_FLOAT32_FEATURES = 1024  # beyond this, a float32 product leaves too many pairs in doubt
 _SLACK = 1 + 1e-9  # so that rounding never rules out a row at exactly the radius
 
 
@@ -208,12 +209,17 @@ class _Neighborhoods:
         parts = list(_split(x, np.arange(len(x))))
         self.order = np.concatenate(parts)
         self.radius = radius
-        self._points = x.T.take(self.order, 1)  # features first, or NumPy's inner loops would be a few numbers long
+        # Narrow rows lie in memory features first, or NumPy's inner loops would be a few numbers long.
+        self._narrow = x.shape[1] <= _BOX_FEATURES
+        self._points = x.T.take(self.order, 1) if self._narrow else x[self.order].T
         self.starts = np.cumsum([0] + [len(part) for part in parts[:-1]])
         self.leaves = np.split(np.arange(len(x)), self.starts[1:])
         self._low = np.minimum.reduceat(self._points, self.starts, 1).astype(float)
         self._high = np.maximum.reduceat(self._points, self.starts, 1).astype(float)
         self._reach = radius * radius * _SLACK
+        span = (self._high.max(1) - self._low.min(1)).max()
+        rough = x.shape[1] <= _FLOAT32_FEATURES and radius > 1e-10 and span < 1e10
+        self._dtype: type = np.float32 if rough else np.float64  # of the products, which changes no result
 
     def around(self, leaf: int) -> np.ndarray:
         """The other leaves that may hold a neighbour of this one's rows, nearest first."""
@@ -226,7 +232,7 @@ class _Neighborhoods:
         """The rows of the `others` that are in reach of this leaf's box, a few leaves at a time."""
         for start in range(0, len(others), _GROUP):
             rows = np.concatenate([self.leaves[other] for other in others[start : start + _GROUP]])
-            if len(self._points) <= _BOX_FEATURES:
+            if self._narrow:
                 points = self._points.take(rows, 1)
                 rows = rows[self._gaps(leaf, points, points) <= self._reach]
             yield rows
@@ -237,19 +243,22 @@ class _Neighborhoods:
 
         if not len(rows) or not len(columns):
             return np.zeros((len(rows), len(columns)), bool)
-        x, y = self._points.take(rows, 1), self._points.take(columns, 1)
-        origin = x[:, len(rows) // 2, None].astype(float)
-        left, right = _lifted(x, origin), _lifted(y, origin)
-        error = (len(x) + 4) * 2.0**-49 * (left[-1].max() + right[-1].max())
+        x, y = (self._points.take(own, 1) if self._narrow else self._points.T[own].T for own in (rows, columns))
+        origin = x[:, len(rows) // 2, None].astype(np.promote_types(x.dtype, self._dtype))
+        left, right = _lifted(x, origin, self._dtype), _lifted(y, origin, self._dtype)
+        error = 4 * (len(x) + 4) * float(np.finfo(left.dtype).eps * (left[-1].max() + right[-1].max()))
         left[:-2] *= -2
         left[-2], left[-1] = left[-1], 1
         squares = left.T @ right
         # The product decides all pairs but those within its rounding error of the radius.
-        near = squares <= self.radius * self.radius + error
-        sure = squares <= self.radius * self.radius - error
+        limit = min(self.radius * self.radius, float(np.finfo(left.dtype).max) / 2)
+        near, sure = squares <= limit + error, squares <= limit - error
         if np.count_nonzero(near) > np.count_nonzero(sure):
             doubtful = near != sure
             i, j = doubtful.any(1), doubtful.any(0)
+            if self._dtype is np.float32 and i.sum() * j.sum() > max(near.size // 32, 1024):
+                self._dtype = np.float64  # cheaper than so many direct distances
+                return self.adjacent(rows, columns)
             near[np.ix_(i, j)] = cdist(x.T[i], y.T[j]) <= self.radius
         return near
 
@@ -270,9 +279,9 @@ def _split(x: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     yield from _split(x, rows[half:])
 
 
-def _lifted(points: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """The points about `origin` in float64, over a line of ones and a line of their squared norms."""
-    lifted = np.empty((len(points) + 2, points.shape[1]))
+def _lifted(points: np.ndarray, origin: np.ndarray, dtype: type) -> np.ndarray:
+    """The points about `origin`, over a line of ones and a line of their squared norms."""
+    lifted = np.empty_like(points, dtype, shape=(len(points) + 2, points.shape[1]))
     lifted[-2], lifted[-1] = 1, _squares(np.subtract(points, origin, out=lifted[:-2]))
     return lifted
 

@@ -20,7 +20,7 @@ def oracle(x, eps, min_samples, metric="euclidean"):
 
 
 @pytest.mark.parametrize(("features", "eps"), [(1, 0.004), (2, 0.25), (5, 1.2), (40, 6.8)])
-@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1, 30000), (1e-25, 0)])
+@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1, 30000), (1e-25, 0), (1e25, 0)])
 def test_the_very_labels_of_scikit_learn(features, eps, unit, offset):
     x = unit * blobs(1500, features, 4)[0] + offset
     labels = dbscan.fit(x, eps * unit, 5)
@@ -37,6 +37,15 @@ def test_grids_with_ties_duplicates_and_shared_borders_across_many_leaves(seed, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dbscan, "_LEAF", 9)
         assert dbscan.fit(x, eps, min_samples).tolist() == oracle(x, eps, min_samples)
+
+
+@pytest.mark.parametrize("features", [3, 60, 1100])
+def test_pairs_that_float32_cannot_tell_from_the_radius(features):
+    rng = np.random.default_rng(0)
+    firsts, directions = 30 * rng.normal(size=(20, features)), rng.normal(size=(20, features))
+    lengths = 1 + 1e-9 * (-1) ** np.arange(20)[:, None]
+    x = np.concatenate([firsts, firsts + lengths * directions / np.linalg.norm(directions, axis=1, keepdims=True)])
+    assert (dbscan.fit(x, 1, 2) >= 0).tolist() == [False, True] * 20
 
 
 def test_cosine():
