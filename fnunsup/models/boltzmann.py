@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, optim, random, tree
+from fnunsup._numerics import row_blocks, running_sum
 from fnunsup._sizes import check_draw
 from fnunsup.data import as_matrix
 from fnunsup.models._shared import annealing, binary_states
@@ -30,6 +31,9 @@ from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 
 MAX_UNITS = 20
+_MOST_SMOOTHING = 1e-3
+_RIDGE = 1e-12  # keeps the Hessian definite in spite of rounding
+_HALVINGS = 12  # lengths to try for a step of Newton's method
 
 
 @summarized
@@ -167,29 +171,75 @@ def algorithm(hidden: int, optimizer: optim.Optimizer) -> Algorithm:
 
 @_columns.fitted_on("x")
 def fit(key: Key, x: Any, hidden: int = 0, *, restarts: int = 4, steps: int = 5000, tol: float = 1e-4) -> Params:
-    """The most likely of all restarts of Adam.
+    """The most likely of all restarts of Adam, or without hidden units the one maximum, by Newton's method.
 
     Args:
         x: Zeros and ones, [rows, visible].
         hidden: The number of hidden units.
-        restarts: The number of random starts. With no hidden units there is one maximum, and so one run.
+        restarts: The number of random starts. With no hidden units there is one run.
         steps: The most steps of a run.
-        tol: A run has converged when 50 steps gain less than this many nats per row.
+        tol: A run has converged when 50 steps, or one of Newton's, gain less than this many nats per row.
 
     >>> x = torch.tensor([[1], [1], [1], [1], [0]])
     >>> round(float(log_prob(fit(random.key(0), x), x[:1]).exp()), 1)
     0.8
     """
     x = as_matrix(x)
+    _checks.within("tol", tol, 0)
     return best_restart(
         key,
-        algorithm(hidden, optim.adam(0.1, b2=0.99)),
+        algorithm(hidden, optim.adam(0.1, b2=0.99)) if _checks.count("hidden", hidden, 0) else _newton(tol),
         x,
         restarts=restarts if hidden else 1,
         steps=steps,
-        stop=plateau("log_likelihood", "max", tol=tol, patience=50),
+        stop=plateau("log_likelihood", "max", tol=tol, patience=50 if hidden else 1),
         score=lambda params: log_prob(params, x).sum(),
     )
+
+
+def _newton(smoothing: float) -> Algorithm:
+    """Newton's method without hidden units. The carry has the ⟨sᵢsⱼ⟩ of the data, which is all that it needs of them.
+
+    If two units never show one of their four patterns, the maximum is at infinity. So a share `smoothing` of the rows
+    counts as tosses of fair coins, which keeps the weights finite and no state impossible.
+    """
+
+    def init(key: Key, x: Tensor, params: None = None) -> State:
+        _check_size(x.shape[1], 0)
+        binary_states.check("data", x)
+        moments = running_sum(block.T @ block for block in map(Tensor.double, row_blocks(x))) / len(x)
+        coins = (1 + torch.eye(len(moments), device=x.device).double()) / 4
+        return State(_visible_only(torch.zeros_like(moments)), moments.lerp(coins, min(smoothing, _MOST_SMOOTHING)))
+
+    return Algorithm(init, _newton_step)
+
+
+def _newton_step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
+    """The Hessian is minus the covariance of the sᵢsⱼ. The step has the best of a few lengths."""
+    params, moments = state
+    units, table = len(moments), _joint_table(params).flatten()
+    i, j = torch.triu_indices(units, units, device=table.device)
+    # With sums over supersets, entry n is the chance that all the units in the bits of n are on.
+    all_on = table.softmax(0)
+    for unit in range(units):
+        off, on = all_on.view(1 << unit, 2, -1).unbind(1)
+        all_on = torch.stack([off + on, on], 1).flatten()
+    pairs = (1 << units - 1 - i) | (1 << units - 1 - j)
+    means, identity = all_on[pairs], torch.eye(len(pairs), device=table.device)
+    covariance = all_on[pairs[:, None] | pairs] - means[:, None] * means + _RIDGE * identity
+    upper = torch.zeros_like(moments).index_put((i, j), torch.linalg.solve(covariance, moments[i, j] - means))
+
+    direction = _visible_only(upper)
+    change, lengths = _joint_table(direction).flatten(), 0.5 ** torch.arange(_HALVINGS, device=table.device).double()
+    log_z = torch.stack([(table + length * change).logsumexp(0) for length in lengths])
+    length = lengths.gather(0, (lengths * (upper * moments).sum() - log_z).argmax()[None])
+    value = ((params.weights / 2 + params.visible_bias.diag()) * moments).sum() - table.logsumexp(0)
+    return State(tree.map(lambda old, move: old + length * move, params, direction), moments), {"log_likelihood": value}
+
+
+def _visible_only(upper: Tensor) -> Params:
+    """From a triangle of weights that has the biases on its diagonal."""
+    return Params(upper.triu(1) + upper.triu(1).T, upper.diagonal().clone(), upper.new_zeros(0))
 
 
 def _log_prob(params: Params, x: Tensor) -> Tensor:

@@ -305,3 +305,12 @@ def test_samples_of_a_large_machine_visit_narrow_modes_by_their_weights():
     large = padded(params, BLOCK_GIBBS)[0]
     draws = torch.func.vmap(lambda key: rbm.sample(large, key, 500, steps=100))(fu.random.split(KEY, 2))
     assert_close(rbm.transform(params, draws.flatten(0, 1)).mean(0), wanted, 0, 0.06)
+
+
+def test_without_hidden_units_a_maximum_at_infinity_gives_finite_weights_and_the_moments_of_the_data():
+    x = fu.random.bernoulli(KEY, 0.3, (200, 6)).double()
+    x[:, 1], x[:, 2], x[:, 3] = x[:, 0], 1, 0
+    params, every = boltzmann.fit(KEY, x), states(6).double()
+    p = boltzmann.log_prob(params, every).exp()
+    torch.testing.assert_close(every.T @ (p[:, None] * every), x.T @ x / 200, rtol=0, atol=3e-4)
+    assert params.weights.abs().max() < 30
