@@ -184,7 +184,7 @@ def _newton_step(terms: _Terms, vector: Tensor, size: int, count: Tensor) -> tup
     Newton's direction does most of the work. That of Berndt, Hall, Hall and Hausman (1974) takes the
     curvature from the terms' gradients, which a kink does not hide. The direction that curves upward
     most leaves a saddle. Parameter number `count` alone can move when the others are at an edge.
-    Nothing branches on a value, so the step batches and traces.
+    No result depends on a branch, so the step batches and traces.
     """
     values, gradient, scores, hessian = derivatives(terms, vector, vector.new_ones(size))
     outer = scores @ scores.T
@@ -228,6 +228,8 @@ def _line_search(
         # Bisect, but go down from 1 gradually: the gain of a very short step is lost in rounding.
         middle = ((good + bad) / 2).floor()
         power = torch.where(bad > 0, middle, torch.maximum(middle, 2 * bad - 1))
+        if _checks.readable() and not _checks.anywhere((bad - good > 1) | (good == -64)):
+            break  # the other probes would repeat the best one
     return point, gained
 
 
