@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow lint docs figures bench
+.PHONY: demo test test-slow lint docs figures bench gpu
 
 demo: .venv/library
 	$(BIN)/python scripts/beta_vae.py --out out/demo
@@ -33,6 +33,10 @@ figures: .venv/installed
 bench: .venv/installed
 	$(INSTALL) ".[bench]" --quiet
 	for name in sweep startup ranks per_example defaults classical larger_than_memory storage; do $(BIN)/python scripts/bench/$$name.py || exit; done
+
+# It installs nothing, so it takes the Python that has torch with CUDA.
+gpu:
+	$(PYTHON) scripts/bench/gpu.py
 
 # The demo needs none of the development tools. pip shows its progress here, as torch can be several GB.
 .venv/library: pyproject.toml constraints.txt

@@ -1,20 +1,26 @@
 """What the experiment scripts share: their usual options, and the file of metrics."""
 
 import argparse
+import dataclasses
 import json
 import os
 import sys
 from pathlib import Path
 
+import torch
+
+import fnunsup as fu
+
 DATA = Path(os.environ.get("FNUNSUP_DATA", "data"))  # the published data sets that docs/results.md lists
 
 
 def make_parser(description, *, quick, fashion_mnist=False):
-    """A parser with `--out`, `--quick`, whose help is `quick`, and for Fashion-MNIST `--data`."""
+    """A parser with `--out`, `--device`, `--quick`, whose help is `quick`, and for Fashion-MNIST `--data`."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help=f"a trial run: {quick}")
     out = f"out/{Path(sys.argv[0]).stem}"
     parser.add_argument("--out", type=made_folder, default=out, help="folder for the results (default: %(default)s)")
+    parser.add_argument("--device", type=usable_device, default="cpu", help="where to train, such as cuda")
     if fashion_mnist:
         parser.add_argument("--data", type=Path, help="folder of the IDX files (default: Debian's, or a download)")
     return parser
@@ -24,6 +30,30 @@ def made_folder(path):
     """Made at once, so that a wrong path fails before the training and not after it."""
     Path(path).mkdir(parents=True, exist_ok=True)
     return Path(path)
+
+
+def usable_device(name):
+    try:
+        torch.ones((), device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise argparse.ArgumentTypeError(f"{name} cannot be used here: {error}") from error
+    return torch.device(name)
+
+
+def training_on(device):
+    """`fu.fit` and `fu.sweep`, which train on `device` and give their runs on the CPU, to be judged and drawn there."""
+
+    def on_cpu(run):
+        parts = {name: getattr(run, name) for name in ("state", "best_params", "history", "evals")}
+        return dataclasses.replace(run, **fu.tree.map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts))
+
+    def fit(*arguments, **options):
+        return on_cpu(fu.fit(*arguments, device=device, **options))
+
+    def sweep(*arguments, **options):
+        return fu.Runs(map(on_cpu, fu.sweep(*arguments, device=device, **options)))
+
+    return fit, sweep
 
 
 def write_metrics(out, metrics):

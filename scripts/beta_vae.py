@@ -1,12 +1,13 @@
 """A β-VAE ablation on handwritten digits: 3 values of β × 2 learning rates × 16 seeds, as one compiled sweep."""
 
 import matplotlib.pyplot as plt
-from _experiment import make_parser, write_metrics
+from _experiment import make_parser, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import vae
 
 args = make_parser(__doc__, quick="a few seeds and steps, not compiled").parse_args()
+_, sweep = training_on(args.device)
 
 x = fu.data.digits().x
 model = vae.mlp(64, hidden=[128], latent=8)
@@ -18,7 +19,7 @@ def experiment(beta, lr):
 
 grid = {"beta": [0.25, 1, 4], "lr": [1e-3, 3e-3]}
 size = {"seeds": 2, "steps": 40, "every": 10} if args.quick else {"seeds": 16, "steps": 2000, "compile": True}
-runs = fu.sweep(experiment, x[:1500], held_out=x[1500:], grid=grid, batch_size=64, **size)
+runs = sweep(experiment, x[:1500], held_out=x[1500:], grid=grid, batch_size=64, **size)
 
 print("Held-out ELBO in nats per image, with its 95% interval over seeds:")
 print(runs.summary("val/elbo").round(3).to_string(index=False))

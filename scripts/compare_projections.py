@@ -56,7 +56,7 @@ for seed in range(seeds):
     x, labels = fu.tree.take(digits, fu.random.permutation(sample_key, len(digits.x))[:rows])
     for (name, method), ax in zip(METHODS.items(), panels.flat, strict=False):
         try:
-            y = method(key, x)
+            y = method(key, x.to(args.device)).cpu()
         except isomap.DisconnectedGraphError as error:
             print(f"{name} fails on seed {seed}: {error}")
             failed[name] += 1

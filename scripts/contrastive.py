@@ -4,7 +4,7 @@ import functools
 
 import matplotlib.pyplot as plt
 import torch
-from _experiment import make_parser, print_metrics, write_metrics
+from _experiment import make_parser, print_metrics, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup import nn
@@ -15,6 +15,7 @@ parser.add_argument("--method", default="simclr", choices=["simclr", "moco", "by
 parser.add_argument("--steps", type=int, default=2000, help="training steps, of 128 images each")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
+fit_once, _ = training_on(args.device)
 
 train, test = fu.data.fashion_mnist(args.data)
 steps, counts, repeats = args.steps, [60, 600, 6000, 60000], 3
@@ -36,7 +37,7 @@ method = getattr(fu.models, args.method)
 model = method.with_head(encoder, 576, width=64)
 start = method.init(model, init_key)
 
-fit = functools.partial(fu.fit, train_key, data=train.x, params=start, batch_size=128)
+fit = functools.partial(fit_once, train_key, data=train.x, params=start, batch_size=128)
 optimizer = fu.optim.adam(fu.optim.warmup_cosine(4e-3, steps // 25, steps))
 run = fit(method.algorithm(model, optimizer, view), steps=steps)
 # At a rate of 0 the weights stay as they began, while batch norm gets the statistics of the images.

@@ -7,13 +7,14 @@ Every method is fitted on the training images without their labels, and scored o
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
-from _experiment import make_parser, write_metrics
+from _experiment import make_parser, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import autoencoder, dec, kmeans
 from fnunsup.plot import COLORS
 
 args = make_parser(__doc__, quick="a few images and steps", fashion_mnist=True).parse_args()
+_, sweep = training_on(args.device)
 K = 10
 seeds, steps, rows = (2, 20, 1000) if args.quick else (3, 1000, None)
 train, test = (fu.tree.take(part, slice(rows)) for part in fu.data.fashion_mnist(args.data))
@@ -27,21 +28,22 @@ def evened(images):
 
 def look_alike(key, batch):
     """For each image, the nearest of 1,000 drawn at random. All have one length, so that is the largest product."""
-    drawn = x[fu.random.randint(key, 1000, 0, len(x))]
+    drawn = pool[fu.random.randint(key, 1000, 0, len(x))]
     return drawn[(batch.flatten(1) @ drawn.flatten(1).T).max(1).indices]
 
 
 x, x_test = evened(train.x), evened(test.x)
+pool = x.to(args.device)
 model = autoencoder.mlp((1, 14, 14), [128, 128], 10)
 options = {"seeds": seeds, "batch_size": 256}
 optimizer = fu.optim.adam(fu.optim.warmup_cosine(5e-3, steps // 20, steps))
 denoise = autoencoder.algorithm(model, optimizer, corrupt=look_alike)
-pretrained = fu.sweep(lambda: denoise, x, steps=steps, **options)
+pretrained = sweep(lambda: denoise, x, steps=steps, **options)
 
 keys = [fu.random.key(seed) for seed in range(seeds)]
 starts = [dec.init(model, key, run.params, x, K, search=False) for run, key in zip(pretrained, keys, strict=True)]
 refine = dec.algorithm(model, fu.optim.adam(fu.optim.cosine(2e-3, steps // 2)), interval=50, augment=look_alike)
-runs = fu.sweep(lambda: refine, x, params=lambda config: starts[config["seed"]], steps=steps // 2, **options)
+runs = sweep(lambda: refine, x, params=lambda config: starts[config["seed"]], steps=steps // 2, **options)
 
 
 def by_kmeans(x, x_test):

@@ -2,13 +2,14 @@
 
 import matplotlib.pyplot as plt
 import torch
-from _experiment import make_parser, write_metrics
+from _experiment import make_parser, training_on, write_metrics
 from sklearn.svm import SVC
 
 import fnunsup as fu
 from fnunsup.models import diffusion
 
 args = make_parser(__doc__, quick="a tiny net and a few steps").parse_args()
+fit, _ = training_on(args.device)
 
 split_key, fit_key, sample_key = fu.random.split(fu.random.key(0), 3)
 x, y = fu.tree.take(fu.data.digits(), fu.random.permutation(split_key, 1797))
@@ -17,7 +18,7 @@ widths, steps, calls = ([4, 4], 10, 3) if args.quick else ([24, 48], 1500, 25)
 
 model = diffusion.unet((1, 8, 8), widths, classes=10)
 algorithm = diffusion.algorithm(model, fu.optim.adam(fu.optim.warmup_cosine(5e-3, steps // 20, steps)))
-params = fu.fit(fit_key, algorithm, (x.view(-1, 1, 8, 8), y), steps=steps, batch_size=64).params
+params = fit(fit_key, algorithm, (x.view(-1, 1, 8, 8), y), steps=steps, batch_size=64).params
 
 # Every set has the size and the labels of the test set.
 labels = test_y.sort().values

@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
-from _experiment import make_parser, print_metrics, write_metrics
+from _experiment import make_parser, print_metrics, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup import anomaly
@@ -13,6 +13,7 @@ from fnunsup.data import augment, standardize
 from fnunsup.models import classifier, gmm, kmeans, pca, simclr
 
 args = make_parser(__doc__, quick="three machines, one seed and a few steps").parse_args()
+_, sweep = training_on(args.device)
 machines, seeds, steps = (3, 1, 5) if args.quick else (6, 5, 300)
 SENSORS = ["vibration", "temperature", "pressure", "flow", "current"]
 TRAINING, VALIDATION, TEST = PERIODS = range(3)
@@ -119,8 +120,8 @@ def alarms_of(folds):
 
 
 size, folds = {"seeds": seeds, "steps": steps, "batch_size": 64}, {"fold": range(machines)}
-pretrained = fu.sweep(lambda fold: contrastive, unlabelled, grid=folds, **size)
-tuned = fu.sweep(lambda fold, pretrained: weighted, labelled, params=start, grid=folds | {"pretrained": [0, 1]}, **size)
+pretrained = sweep(lambda fold: contrastive, unlabelled, grid=folds, **size)
+tuned = sweep(lambda fold, pretrained: weighted, labelled, params=start, grid=folds | {"pretrained": [0, 1]}, **size)
 without, with_pretraining = (
     pd.concat(measured(alarms_of(tuned.select(pretrained=flag, seed=seed))) for seed in range(seeds)) for flag in (0, 1)
 )

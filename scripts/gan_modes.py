@@ -5,13 +5,14 @@ import math
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
-from _experiment import make_parser, write_metrics
+from _experiment import make_parser, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import gan
 from fnunsup.plot import COLORS
 
 args = make_parser(__doc__, quick="two seeds and a few steps, not compiled").parse_args()
+_, sweep = training_on(args.device)
 seeds, steps = (2, 2) if args.quick else (32, 2500)
 
 RADIUS, STD = 2, 0.02
@@ -50,7 +51,7 @@ def train(recipe, seeds):
     """A row of measures for each seed, and the first seed's samples. A run that diverged covers nothing."""
     loss, r1, penalty = RECIPES[recipe]
     grid = {"loss": [LOSSES.index(loss)], "r1": [r1], "penalty": [penalty]}
-    runs = fu.sweep(experiment, x, seeds=list(seeds), grid=grid, steps=steps, batch_size=64, compile=not args.quick)
+    runs = sweep(experiment, x, seeds=list(seeds), grid=grid, steps=steps, batch_size=64, compile=not args.quick)
     rows, samples = [], runs.map(lambda run: gan.sample(model, run.params, sample_key, len(held_out)))
     for run, own in zip(runs, samples, strict=True):
         diverged = run.status == "diverged"

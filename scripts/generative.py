@@ -6,7 +6,7 @@ from functools import partial
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
-from _experiment import make_parser, write_metrics
+from _experiment import make_parser, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import autoencoder, classifier, diffusion, gan, gmm, latent_diffusion, vae
@@ -14,6 +14,7 @@ from fnunsup.models import autoencoder, classifier, diffusion, gan, gmm, latent_
 parser = make_parser(__doc__, quick="a few rows and steps", fashion_mnist=True)
 parser.add_argument("--validate", action="store_true", help="judge on spare training images, to choose settings")
 args = parser.parse_args()
+fit_once, _ = training_on(args.device)
 
 everything, test = (fu.data.Dataset(x.flatten(1), y) for x, y in fu.data.fashion_mnist(args.data))
 n = 200 if args.quick else 5000 if args.validate else 10_000  # rows in each set that is compared
@@ -25,7 +26,7 @@ fit_key, sample_key, judge_key, loss_key = fu.random.split(fu.random.key(0), 4)
 
 def fit(part, algorithm, data, steps, batch_size=128):
     size = {"steps": 10 if args.quick else steps, "batch_size": batch_size}
-    return fu.fit(fu.random.fold_in(fit_key, part), algorithm, data, **size).params
+    return fit_once(fu.random.fold_in(fit_key, part), algorithm, data, **size).params
 
 
 def adam(peak, steps):

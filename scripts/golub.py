@@ -4,6 +4,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
+import torch
 from _experiment import DATA, make_parser, print_metrics, write_metrics
 from sklearn.metrics import roc_auc_score
 
@@ -30,8 +31,9 @@ if args.quick:
     x = x[x.var(1).argsort(descending=True)[:300]]
 key = fu.random.key(0)
 
-checkerboard = spectral_biclustering.fit(key, x, (6, 2))
-factors = fabia.fit(key, x.T, 3)  # its rows are the observations
+there = x.to(args.device)
+checkerboard = fu.tree.map(torch.Tensor.cpu, spectral_biclustering.fit(key, there, (6, 2)))
+factors = fu.tree.map(torch.Tensor.cpu, fabia.fit(key, there.T, 3))  # its rows are the observations
 scores, found = fabia.transform(factors, x.T), fabia.biclusters(factors, x.T)
 
 crossed = pd.crosstab(classes, checkerboard.column_labels.numpy(), rownames=["class"], colnames=["spectral cluster"])

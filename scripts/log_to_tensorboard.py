@@ -2,13 +2,14 @@
 
 import functools
 
-from _experiment import make_parser, write_metrics
+from _experiment import make_parser, training_on, write_metrics
 from torch.utils.tensorboard import SummaryWriter
 
 import fnunsup as fu
 from fnunsup.models import vae
 
 args = make_parser(__doc__, quick="a few steps").parse_args()
+_, sweep = training_on(args.device)
 
 
 def name(config):
@@ -32,7 +33,7 @@ def experiment(beta):
 
 x = fu.data.digits().x
 length = {"steps": 20, "every": 10} if args.quick else {"steps": 2000}
-runs = fu.sweep(
+runs = sweep(
     experiment, x[:1500], held_out=x[1500:], seeds=2, grid={"beta": [1, 4]}, batch_size=64, callback=log, **length
 )
 write_metrics(args.out, {name(run.config): run.final("val/elbo") for run in runs})

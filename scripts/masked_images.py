@@ -2,12 +2,13 @@
 
 import matplotlib.pyplot as plt
 import torch
-from _experiment import make_parser, print_metrics, write_metrics
+from _experiment import make_parser, print_metrics, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import mae
 
 args = make_parser(__doc__, quick="a few images and steps", fashion_mnist=True).parse_args()
+_, sweep = training_on(args.device)
 RATE, RATES = 0.75, [0.5, 0.75, 0.9]
 steps, rows = (10, 100) if args.quick else (1000, 500)
 
@@ -34,7 +35,7 @@ def linear_guesses(x, hidden):
 
 
 options = {"steps": steps, "every": steps // 5, "batch_size": 32, "held_out": validation}
-runs = fu.sweep(experiment, train, seeds=1, static={"rate": RATES}, **options)
+runs = sweep(experiment, train, seeds=1, static={"rate": RATES}, **options)
 
 visible = mae.choose_visible(model, fu.random.key(1), len(test), RATE)
 hidden = mae.hidden_pixels(model, visible)

@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from _experiment import DATA, make_parser, print_metrics, write_metrics
+from _experiment import DATA, make_parser, print_metrics, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import masked_tokens
@@ -19,6 +19,7 @@ parser.add_argument(
     help="a UTF-8 text file (default: $FNUNSUP_DATA/text/shakespeare.txt)",
 )
 args = parser.parse_args()
+fit, _ = training_on(args.device)
 LENGTH, RATE, BATCH = 100, 0.15, 16
 width, steps = (32, 40) if args.quick else (96, 1500)
 
@@ -60,7 +61,7 @@ model = masked_tokens.cnn(size, width, dilations=[1, 1, 1, 2, 2])
 optimizer = fu.optim.adamw(fu.optim.warmup_cosine(1e-2 if args.quick else 4e-3, steps // 20, steps), weight_decay=0.05)
 algorithm = masked_tokens.algorithm(model, optimizer, rate=0.2, held_out_rate=RATE)
 rows = train.unfold(0, LENGTH, LENGTH // 4)
-run = fu.fit(fu.random.key(0), algorithm, rows, held_out=validation, steps=steps, every=steps // 10, batch_size=BATCH)
+run = fit(fu.random.key(0), algorithm, rows, held_out=validation, steps=steps, every=steps // 10, batch_size=BATCH)
 
 hidden = masked_tokens.choose_hidden(model, fu.random.key(1), test, RATE)
 guesses = {

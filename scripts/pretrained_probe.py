@@ -17,12 +17,12 @@ rows, size = (100, 42) if args.quick else (args.rows, args.size)
 
 key = fu.random.key(0)
 net = fu.nn.from_module(AutoModel.from_pretrained("facebook/dinov2-small"), pretrained=True, output="pooler_output")
-params = net.init(key)
+params = net.init(key.to(args.device))
 mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)  # ImageNet's
 
 
 def dinov2(x):
-    return net.apply(params, (F.interpolate(x, size, mode="bilinear") - mean) / std)
+    return net.apply(params, ((F.interpolate(x, size, mode="bilinear") - mean) / std).to(args.device)).cpu()
 
 
 train, test = fu.data.fashion_mnist(args.data)

@@ -13,7 +13,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
-from _experiment import DATA, make_parser, write_metrics
+from _experiment import DATA, make_parser, training_on, write_metrics
 from _pump import choosing, detectors
 from _pump.detectors import MAIN
 from _pump.logs import Setting, read_folder
@@ -38,13 +38,17 @@ option("--train-rows", type=int, default=400, help="rows at the start of each fi
 option("--target", nargs=2, type=float, default=[0.78, 0.135], metavar=("F1", "RATE"), help="F1 and false-alarm rate")
 option("--seeds", type=int, default=5, help="autoencoders for each file and setting")
 args = parser.parse_args()
+_, sweep = training_on(args.device)
 settings = [Setting(*values) for values in itertools.product([1, 4], [20, 10, 40], [False, True])]
 settings, seeds, steps = (settings[:1], min(args.seeds, 2), 10) if args.quick else (settings, args.seeds, 200)
 
 parts = {}  # each sensor's part of the scores, by (method, seed), then setting, then file
 try:
     logs = read_folder(args)
-    scored = detectors.autoencoders(logs, settings, seeds, steps), detectors.baselines(logs, settings, min(steps, 30))
+    scored = (
+        detectors.autoencoders(sweep, logs, settings, seeds, steps),
+        detectors.baselines(sweep, logs, settings, min(steps, 30)),
+    )
     for method, seed, setting, file, own in itertools.chain(*scored):
         parts.setdefault((method, seed), {}).setdefault(setting, {})[file] = own
 except ValueError as error:

@@ -1,7 +1,7 @@
 """The test log-likelihood of an MLP VAE on dynamically binarised Fashion-MNIST, by importance sampling."""
 
 import matplotlib.pyplot as plt
-from _experiment import make_parser, print_metrics, write_metrics
+from _experiment import make_parser, print_metrics, training_on, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import vae
@@ -11,6 +11,7 @@ parser = make_parser(__doc__, quick="a few steps, and 100 test images", fashion_
 parser.add_argument("--steps", type=int, default=7500, help="training steps, of 200 images each")
 parser.add_argument("--samples", type=int, default=200, help="importance samples for each test image")
 args = parser.parse_args()
+fit, _ = training_on(args.device)
 steps, samples, test_rows = (40, 20, 100) if args.quick else (args.steps, args.samples, None)
 
 train_key, validation_key, test_key, weight_key, picture_key = fu.random.split(fu.random.key(0), 5)
@@ -22,14 +23,20 @@ test = fu.random.bernoulli(test_key, test[:test_rows]).float()
 # The networks work relative to the mean image, which saves the steps that learning it would take.
 mean = train.mean(0).clamp(1e-5, 1 - 1e-5)
 logits = mean.logit()
-model = vae.mlp(784, [300, 300], 32, activation=fu.nn.silu)
-model = model._replace(
-    encoder=fu.nn.sequential(lambda x: x - mean, model.encoder),
-    decoder=fu.nn.sequential(model.decoder, lambda output: output + logits),
-)
+
+
+def about(mean, logits):
+    plain = vae.mlp(784, [300, 300], 32, activation=fu.nn.silu)
+    return plain._replace(
+        encoder=fu.nn.sequential(lambda x: x - mean, plain.encoder),
+        decoder=fu.nn.sequential(plain.decoder, lambda output: output + logits),
+    )
+
+
+model, trained = about(mean, logits), about(mean.to(args.device), logits.to(args.device))
 optimizer = fu.optim.adam(fu.optim.warmup_cosine(3e-3, steps // 30, steps), b2=0.99)
-algorithm = vae.algorithm(model, optimizer, anneal=steps // 10, augment=fu.random.bernoulli, active_units=True)
-run = fu.fit(train_key, algorithm, train, held_out=validation, steps=steps, batch_size=200, every=max(1, steps // 20))
+algorithm = vae.algorithm(trained, optimizer, anneal=steps // 10, augment=fu.random.bernoulli, active_units=True)
+run = fit(train_key, algorithm, train, held_out=validation, steps=steps, batch_size=200, every=max(1, steps // 20))
 
 log_probs = vae.log_prob(model, run.params, weight_key, test, samples=samples)
 usage = vae.usage(model, run.params, test)

@@ -14,7 +14,7 @@ MAIN, NO_MODEL, PLAIN = "autoencoder", "no model, residuals", "plain AR(1) resid
 WINDOW = 4
 
 
-def autoencoders(logs, settings, seeds, steps):
+def autoencoders(sweep, logs, settings, seeds, steps):
     model = autoencoder.mlp((len(next(iter(logs.values())).sensors), WINDOW), [16], 4, activation=torch.tanh)
     corrupt = augment.compose(augment.mask(0.25), augment.jitter(1.0))
     algorithm = autoencoder.algorithm(model, fu.optim.adam(5e-3), corrupt=corrupt)
@@ -27,19 +27,21 @@ def autoencoders(logs, settings, seeds, steps):
         x, last = windows(file, setting)
         return x[logs[file].train[last]]
 
-    for file, setting, run in sweep(algorithm, training, logs, settings, seeds=seeds, steps=steps, batch_size=16):
+    for file, setting, run in models(
+        sweep, algorithm, training, logs, settings, seeds=seeds, steps=steps, batch_size=16
+    ):
         x, last = windows(file, setting)
         scores = anomaly.reconstruction(functools.partial(autoencoder.reconstruct, model, run.params), x)
         yield MAIN, run.config["seed"], setting, file, logs[file].parts(scores, last)
 
 
-def baselines(logs, settings, steps):
+def baselines(sweep, logs, settings, steps):
     """On the raw sensors, with a median of five scores, and on the same residuals as the autoencoder."""
 
     def training(file, setting):
         return logs[file].inputs(setting)[logs[file].train]
 
-    for file, setting, run in sweep(gmm.algorithm(2), training, logs, [None, *settings], seeds=1, steps=steps):
+    for file, setting, run in models(sweep, gmm.algorithm(2), training, logs, [None, *settings], seeds=1, steps=steps):
         log, z = logs[file], logs[file].inputs(setting)
         main, mixture = pca.fit(z[log.train], share=0.85), anomaly.mixture(run.params, z).values
         t2, q = anomaly.t_squared(main, z).values, anomaly.q_residual(main, z).values
@@ -65,11 +67,11 @@ def leaderboard_t_squared(log):
     return anomaly.alarms(anomaly.sustained(scores, 3, 5), 2 * 27.3454, missing="quiet")
 
 
-def sweep(algorithm, data, logs, settings, **options):
+def models(sweep, algorithm, data, logs, settings, **options):
     """A model for each file, setting and seed, all in one batched program."""
     cases = list(itertools.product(logs, settings))
     grid = {"case": range(len(cases))}
-    for run in fu.sweep(lambda case: algorithm, lambda config: data(*cases[config["case"]]), grid=grid, **options):
+    for run in sweep(lambda case: algorithm, lambda config: data(*cases[config["case"]]), grid=grid, **options):
         file, setting = cases[run.config["case"]]
         if run.status == "diverged":
             raise ValueError(f"training diverged on {file}")

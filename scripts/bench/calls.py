@@ -1,5 +1,6 @@
 """The inputs and the table of calls that `defaults.py` times."""
 
+import copy
 import functools
 import tempfile
 from collections.abc import Callable
@@ -62,15 +63,22 @@ class Input:
         self.fake = self.noisy[::2].copy(), self.train[1]
         self.eps = float(np.median(np.sort(cdist(x[:: len(x) // 50], x))[:, 5]))
         self.neighbors = 30 if name == "iris" else 10  # fewer leave one species unconnected
+        self.distinct = np.unique(x, axis=0)
+        self.distances = cdist(x, x) if name in ("iris", "short") else None
         self.folder = tempfile.TemporaryDirectory()
 
-    @functools.cached_property
-    def distances(self) -> np.ndarray:
-        return cdist(self.x, self.x)
+    def to(self, device: str) -> "Input":
+        """With every array as a tensor on `device`."""
+        moved = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray | tuple):
+                setattr(moved, name, fu.tree.map(lambda x: torch.as_tensor(x).to(device), value))
+        return moved
 
     @functools.cached_property
     def csv(self) -> Path:
-        pandas.DataFrame(self.x).add_prefix("x").to_csv(path := Path(self.folder.name, "table.csv"), index=False)
+        table = pandas.DataFrame(torch.as_tensor(self.x).cpu().numpy()).add_prefix("x")
+        table.to_csv(path := Path(self.folder.name, "table.csv"), index=False)
         return path
 
 
@@ -262,7 +270,7 @@ CASES = [
          lambda d: optimize.minimize(lambda p: stats.gumbel_r.nnlf((p[0], np.exp(p[1])), d.x[:, 0]), np.zeros(2)).x,
          Quality("log p per row ↑", lambda d, p: gumbel(torch.as_tensor(p), torch.tensor(d.x[:, 0]).double()).mean())),
     Case("max_entropy.fit", "tall", lambda d: models.max_entropy.fit(
-        models.max_entropy.discrete(lambda x: x, np.unique(d.x, axis=0)), d.train[0].mean(0))),
+        models.max_entropy.discrete(lambda x: x, d.distinct), d.train[0].mean(0))),
     Case("fit", "tall", autoencoder, autoencoder_loop),
 
     Case("data.standardize.fit", MAIN, lambda d: fu.data.standardize.fit(d.x), lambda d: StandardScaler().fit(d.x)),

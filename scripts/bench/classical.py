@@ -4,13 +4,11 @@ Each contender has a process of its own. A time is the median over the turns, af
 tenth of the rows. Growth is the time at all rows over the time at that tenth.
 """
 
-import argparse
 import importlib
 import math
 import pkgutil
 import statistics
 from functools import partial
-from pathlib import Path
 
 import harness
 import works
@@ -46,11 +44,9 @@ def both_sizes(make, small, full):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = harness.make_parser(__doc__, "classical", quick="a tenth of the rows and one turn", device=None)
     parser.add_argument("--works", nargs="+", choices=list(WORKS), default=list(WORKS))
     parser.add_argument("--turns", type=int, default=3, help="timings of each contender")
-    parser.add_argument("--quick", action="store_true", help="a tenth of the rows and one turn")
-    parser.add_argument("--out", type=Path, default=Path("out/bench-classical"), help="folder for metrics.json")
     args = parser.parse_args()
     harness.use_best_blas_kernels()
 

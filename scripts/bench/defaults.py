@@ -2,10 +2,9 @@
 
 A peer runs at its own defaults, but k-means, the GMM and the HMM get as many restarts as ours. A time is the least of
 the calls that fit in a fifth of a second, after a first call on iris. The ratio is our time over the peer's, and the
-closing table has the worst first. The calls are listed in calls.py.
+closing table has the worst first. The calls are listed in calls.py. Peers stay on the CPU, whatever the device.
 """
 
-import argparse
 import fnmatch
 import gc
 import math
@@ -13,12 +12,14 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import harness
 import numpy as np
+import torch
 from calls import CASES, SHAPES, Case, Input
+
+import fnunsup as fu
 
 HEADER = f"{'call':29}{'input':8}{'ours, ms':>10}{'peer, ms':>10}{'ratio':>7}  quality: ours, peer"
 
@@ -31,15 +32,18 @@ def timed(call: Callable[[], Any], clock: Callable[[], float], seconds: float) -
     while not times or (sum(times) < seconds and len(times) < 20):
         start = clock()
         results.append(call())
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         times.append(clock() - start)
         del results[1:]
     return min(times), results[0]
 
 
-def measure(case: Case, data: Input, fitted: dict, timer: Callable, warm_up: bool) -> dict[str, float]:
-    """One row. `fitted` holds the results on this input, by case and side."""
+def measure(case: Case, inputs: dict[str, Input], fitted: dict, timer: Callable, warm_up: bool) -> dict[str, float]:
+    """One row. `inputs` has the input of each side, and `fitted` the results on it, by case and side."""
     row = {}
     for side in ("ours", "peer") if case.peer else ("ours",):
+        data = inputs[side]
         if case.after and (case.after, side) not in fitted:
             fitted[case.after, side] = getattr(next(each for each in CASES if each.name == case.after), side)(data)
         call = partial(getattr(case, side), data, *([fitted[case.after, side]] if case.after else []))
@@ -54,7 +58,8 @@ def measure(case: Case, data: Input, fitted: dict, timer: Callable, warm_up: boo
         row[f"{side}_ms"] = 1000 * seconds
         if case.quality:
             score = getattr(case.quality, side) or case.quality.ours
-            row[f"{side}_quality"] = float(score(data, fitted[case.name, side]))
+            result = fu.tree.map(lambda x: x.cpu() if torch.is_tensor(x) else x, fitted[case.name, side])
+            row[f"{side}_quality"] = float(score(inputs["peer"], result))
     return row | ({"ratio": row["ours_ms"] / row["peer_ms"]} if "peer_ms" in row else {})
 
 
@@ -65,14 +70,12 @@ def line(case: Case, name: str, row: dict[str, float]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = harness.make_parser(__doc__, "defaults", quick="one cold call of each, on iris")
     parser.add_argument(
         "--only", nargs="+", default=[""], help="the calls whose names start so, such as kmeans or *.fit"
     )
     parser.add_argument("--inputs", nargs="+", choices=["iris", *SHAPES], help=f"(rows, features, k): {SHAPES}")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
-    parser.add_argument("--quick", action="store_true", help="one cold call of each, on iris")
-    parser.add_argument("--out", type=Path, default=Path("out/bench-defaults"), help="folder for metrics.json")
     args = parser.parse_args()
     cases = [case for case in CASES if any(fnmatch.fnmatch(case.name, f"{start}*") for start in args.only)]
     if not cases:
@@ -86,8 +89,9 @@ def main() -> None:
     print(HEADER)
     for name in args.inputs or (["iris"] if args.quick else ["iris", *SHAPES]):
         data, fitted = Input(name), {}
+        inputs = {"ours": data if args.device == "cpu" else data.to(args.device), "peer": data}
         for case in (case for case in cases if name in ("iris", *case.inputs.split())):
-            row = measure(case, data, fitted, timer, warm_up=not args.quick and case.name not in warm)
+            row = measure(case, inputs, fitted, timer, warm_up=not args.quick and case.name not in warm)
             warm.add(case.name)
             rows.append((case, name, row))
             print(line(*rows[-1]), flush=True)

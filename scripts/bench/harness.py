@@ -1,5 +1,6 @@
 """Time contenders fairly: each in a process of its own, taking turns, so that a slow spell hits all alike."""
 
+import argparse
 import contextlib
 import gc
 import gzip
@@ -21,6 +22,16 @@ class Timing(NamedTuple):
     seconds: float
     result: Any
     peak_mb: float  # of the whole process so far, with its libraries and data
+
+
+def make_parser(description: str, name: str, *, quick: str, device: str | None = "cpu") -> argparse.ArgumentParser:
+    """A parser with `--out`, `--quick`, whose help is `quick`, and `--device` unless the benchmark is about the CPU."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help=f"a trial run: {quick}")
+    parser.add_argument("--out", type=Path, default=Path(f"out/bench-{name}"), help="default: %(default)s")
+    if device:
+        parser.add_argument("--device", default=device, help="such as cuda (default: %(default)s)")
+    return parser
 
 
 def fashion_images(rows: int = 60_000) -> np.ndarray:

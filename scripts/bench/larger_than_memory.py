@@ -4,11 +4,9 @@ The file holds Fashion-MNIST as uint8, repeated. Each method runs on a tenth of 
 k-means for 3 steps of Lloyd's algorithm with k = 10, and a 784-32-8 VAE for one epoch.
 """
 
-import argparse
 import resource
 import tempfile
 import time
-from pathlib import Path
 
 import harness
 import numpy as np
@@ -30,13 +28,7 @@ def run_vae(x):
     ).final("elbo")
 
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument(
-    "--quick", action="store_true", help="a file four times the room left under the cap, not the whole cap"
-)
-parser.add_argument(
-    "--out", type=Path, default=Path("out/bench-memory"), help="folder for metrics.json and the temporary file"
-)
+parser = harness.make_parser(__doc__, "memory", quick="a file four times the room left under the cap", device=None)
 args = parser.parse_args()
 args.out.mkdir(parents=True, exist_ok=True)
 

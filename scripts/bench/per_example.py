@@ -5,12 +5,10 @@ best chunk size. Everything is eager, with the same weights and batch, and is ti
 default matrix products, and with those that `fit` and `sweep` choose. A time is a median over the turns.
 """
 
-import argparse
 import contextlib
 import statistics
 import warnings
 from functools import partial
-from pathlib import Path
 
 import harness
 import torch
@@ -50,7 +48,7 @@ def as_module(params):
     for own in params:
         layers.append(torch.nn.Linear(*own["weight"].shape) if own else torch.nn.ReLU())
         layers[-1].load_state_dict({name: x.t() for name, x in own.items()})
-    return torch.nn.Sequential(*layers)
+    return torch.nn.Sequential(*layers).to(params[0]["weight"].device)
 
 
 def plain_torch(params, x, max_norm):
@@ -97,16 +95,16 @@ def opacus(params, x, max_norm):
     return {"Opacus ghost": partial(ghost, False), "Opacus ghost, noise": partial(ghost, True)}
 
 
-def contender(make, rows):
+def contender(make, rows, device):
     cpu.keep_freed_memory()
-    params, x = NET.init(KEY), fu.random.uniform(fu.random.key(1), (rows, SIZES[0]))
+    params, x = NET.init(KEY.to(device)), fu.random.uniform(fu.random.key(1, device=device), (rows, SIZES[0]))
     functions = make(params, x, float(per_example.norms(loss, params, KEY, x).median()))  # clips half the rows
 
     def run(name, products, calls):
         with PRODUCTS[products]():
             for _ in range(calls):
                 grads = functions[name]()
-        return [g.detach().numpy() for g in grads]
+        return [g.numpy(force=True) for g in grads]
 
     return run
 
@@ -127,16 +125,14 @@ def measure(call, products, turns):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = harness.make_parser(__doc__, "per-example", quick="a batch of 16 and one turn")
     parser.add_argument("--turns", type=int, default=7, help="timings of each contender")
-    parser.add_argument("--quick", action="store_true", help="a batch of 16 and one turn")
-    parser.add_argument("--out", type=Path, default=Path("out/bench-per-example"), help="folder for metrics.json")
     args = parser.parse_args()
     rows, turns = (16, 1) if args.quick else (256, args.turns)
 
     metrics = {}
     makers = {"fnunsup": ours, "torch": plain_torch, "opacus": opacus}
-    with harness.workers({name: partial(contender, make, rows) for name, make in makers.items()}) as call:
+    with harness.workers({name: partial(contender, make, rows, args.device) for name, make in makers.items()}) as call:
         for products in PRODUCTS:
             ms = measure(call, products, turns)
             print(f"\nproducts: {products:16}{'ms':>9}{'× clipped':>11}")

@@ -4,13 +4,11 @@ The ranks are processes on this machine, which meet through a file and talk on l
 whole warm call, with its start and the exchange of results, as the median of turns that alternate.
 """
 
-import argparse
 import os
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import harness
@@ -46,9 +44,7 @@ def start(rank: int, ranks: int, folder: str, options: dict):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="a few eager steps, to see that the script works")
-    parser.add_argument("--out", type=Path, default=Path("out/bench-ranks"), help="folder for metrics.json")
+    parser = harness.make_parser(__doc__, "ranks", quick="a few eager steps", device=None)
     args = parser.parse_args()
     options = {"seeds": 4, "steps": 5} if args.quick else {"seeds": 32, "steps": 1500, "compile": True}
 

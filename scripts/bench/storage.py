@@ -3,7 +3,6 @@
 A few runs are trained, and copied with other seeds and values up to each count. Every case has a process of its own.
 """
 
-import argparse
 import copy
 import dataclasses
 import functools
@@ -19,8 +18,8 @@ from fnunsup.models import mae, vae
 CASES = {"small": [1_000, 10_000, 100_000], "mixed": [10_000, 100_000], "transformer": [160, 1_600]}
 
 
-def trained(case):
-    x = fu.data.digits().x[:64]
+def trained(case, device):
+    x = fu.data.digits().x[:64].to(device)
     options = {"seeds": 2, "batch_size": 16, "progress": False}
 
     def small(lr, width):
@@ -41,9 +40,9 @@ def copied(run, seed):
     return dataclasses.replace(run, state=state, history=history, config=run.config | {"seed": seed}, record=record)
 
 
-def saver(case, count):
+def saver(case, count, device):
     torch.set_num_threads(1)
-    few = trained(case)
+    few = trained(case, device)
     runs = fu.Runs(copied(few[seed % len(few)], seed) for seed in range(count))
     return lambda path: path and fu.save(path, runs)  # without a path, it shows the memory before saving
 
@@ -54,8 +53,8 @@ def loader():
     return lambda path: kept.append(fu.load(path))
 
 
-def measure(case, count, path):
-    with harness.workers({"save": functools.partial(saver, case, count)}) as call:
+def measure(case, count, device, path):
+    with harness.workers({"save": functools.partial(saver, case, count, device)}) as call:
         idle, saved = call("save", None), call("save", path)
     with harness.workers({"load": loader}) as call:
         loaded = call("load", path)
@@ -70,14 +69,12 @@ def measure(case, count, path):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="only the smallest count of each case")
-    parser.add_argument("--out", type=Path, default=Path("out/bench-storage"), help="folder for metrics.json")
+    parser = harness.make_parser(__doc__, "storage", quick="only the smallest count of each case")
     args, metrics = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder:
         for case, counts in CASES.items():
             for count in counts[:1] if args.quick else counts:
-                measured = measure(case, count, Path(folder) / "runs.safetensors")
+                measured = measure(case, count, args.device, Path(folder) / "runs.safetensors")
                 print(f"{case:12}{count:8,} runs", *(f"{name}={x:.1f}" for name, x in measured.items()), flush=True)
                 metrics |= {f"{case}/{count}/{name}": x for name, x in measured.items()}
     harness.write_metrics(args.out, metrics)
