@@ -267,7 +267,7 @@ def _principal_axes(root: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 def _within(basis: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """The variances and components of `x` within the span of the orthonormal rows of `basis`."""
-    inside = summarize((basis @ block.T).T for block in centered_blocks(x, mean))
+    inside = summarize((basis @ block.T).T for block in centered_blocks(x, mean, max(1 << 18, 4 * basis.numel())))
     variances, directions = _principal_axes(inside.root, len(x))
     return variances, directions @ basis
 
@@ -293,29 +293,37 @@ def _by_products(x: Tensor, k: int | None, share: float | None, dtype: torch.dty
         return None
     k, values, vectors, noise, own = found
     noise += 1e-15 * float(values[0])
-    close = -torch.cat([values, values.new_zeros(1)]).diff() * tol <= noise  # to the next
-    if len(values) < min(x.shape) and (values[k - 1] - values[-1]) * tol <= noise:
+    if share and (1 - share) * own.variances.sum() <= min(x.shape) * noise:  # rounding would decide `k`
         return None
+    # Beyond the rank any direction will do, unless a whole column is lost in rounding.
+    beyond_rank = values[k - 1] <= noise and not ((own.variances > 0) & (own.variances * tol <= noise)).any()
+    if len(values) < min(x.shape) and (values[k - 1] - values[-1]) * tol <= noise and not beyond_rank:
+        return None  # one that was not found may belong among the first k
+    close = -torch.cat([values, values.new_zeros(1)]).diff() * tol <= noise  # to the next
     end = k + int(close[k - 1 : -1].cumprod(0).sum())
     mixed = (close | torch.cat([close.new_zeros(1), close[:-1]]))[:end]
     values, vectors = values[:end], vectors[:end]
     if mixed.sum() > max(min(x.shape) // 3, 16):
         return None
-    if wide:  # the vectors hold scores, by which the rows are summed
-        width = max(1, (1 << 19) // len(x))
-        parts = zip(x.split(width, 1), own.mean.split(width), strict=True)
-        vectors = torch.cat([vectors @ (block.double() - mean) for block, mean in parts], 1)
-        mixed |= dtype == torch.float32  # or they would be orthogonal only to seven digits
-        vectors[~mixed] = clear = torch.nn.functional.normalize(vectors[~mixed], dim=1, eps=0)
-        if mixed.any():
-            rest = vectors[mixed] - vectors[mixed] @ clear.T @ clear
-            values[mixed], vectors[mixed] = _principal_axes(rest, len(x))
-            if ((vectors[mixed] @ clear.T).abs() > 1e-9).any():
-                return None
+    if wide:
+        mixed |= dtype == torch.float32  # or the components would be orthogonal only to seven digits
+        values[mixed], vectors = _from_scores(vectors, mixed, x, own.mean)
+        if ((vectors[mixed] @ vectors[~mixed].T).abs() > 1e-9).any():
+            return None
     elif mixed.any():
         values[mixed], vectors[mixed] = _within(vectors[mixed], x, own.mean)
     params = _first(_tidy(values, vectors, own), k)
     return params if ((params.variances == 0) | (params.variances > noise)).all() else None
+
+
+def _from_scores(scores: Tensor, mixed: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """The variances of those `scores` that are `mixed`, once they are told apart, and the components of all."""
+    width = max(1, (1 << 19) // len(x))
+    parts = zip(x.split(width, 1), mean.split(width), strict=True)
+    components = torch.cat([scores @ (block.double() - own) for block, own in parts], 1)
+    components[~mixed] = clear = torch.nn.functional.normalize(components[~mixed], dim=1, eps=0)
+    variances, components[mixed] = _principal_axes(components[mixed] - components[mixed] @ clear.T @ clear, len(x))
+    return variances, components
 
 
 def _eigenpairs(
@@ -332,11 +340,9 @@ def _eigenpairs(
     if k and size > max(1000, 4 * spectra.lanczos_sizes(k)[2]) and (rows <= 4 * features or x.numel() <= 1 << 27):
         moved, own, diagonal = _centered(x, dtype)
         noise, tall = info.eps * float(diagonal.max()) + info.tiny, moved.T if rows < features else moved
-        found = spectra.block_lanczos(
-            lambda v: (v.to(dtype) @ tall.T @ tall).double() / (rows - 1), k, size, tol, noise
-        )
+        found = spectra.block_lanczos(lambda v: v.to(dtype) @ tall.T @ tall / (rows - 1), k, size, tol, noise)
         if found or dtype == torch.float32:
-            return found and (k, *found, noise, own)
+            return None if found is None else (k, *found, noise, own)
     if rows < features:
         moved, own, _ = _centered(x, dtype)
         upper = x.new_zeros(rows, rows, dtype=torch.float64)
@@ -351,7 +357,7 @@ def _eigenpairs(
     (count, _, most), noise = spectra.lanczos_sizes(k), info.eps * float(matrix.diagonal().max()) + info.tiny
     if size > 3 * most:
         rounded = matrix.to(dtype)
-        if found := spectra.block_lanczos(lambda v: (v.to(dtype) @ rounded).double(), k, size, tol, noise):
+        if found := spectra.block_lanczos(lambda v: v.to(dtype) @ rounded, k, size, tol, noise):
             return k, *found, noise, own
     if size > max(4 * count, 128):
         values, vectors = map(torch.from_numpy, eigh(matrix.numpy(), subset_by_index=(size - count, size - 1)))

@@ -101,6 +101,7 @@ def test_k_by_share(share):
 
 def test_all_of_the_variance_takes_the_rank():
     assert len(pca.fit(torch.cat([X, X], 1), share=1).variances) == 6
+    assert len(pca.fit(LARGE[:, :40].repeat(1, 2), share=1).variances) == 40
 
 
 def test_a_summary_can_be_continued_and_stays_small():
@@ -151,6 +152,16 @@ def test_a_few_components_of_many_need_no_covariance(shape):
         got = pca.fit(x, 4)
     assert_close(got, pca.fit(pca.summarize([x]), 4), rtol=1e-4, atol=1e-6)
     assert counter.get_total_flops() < x.numel() * min(shape) / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(1100, 1010), (500, 600)])
+def test_a_few_components_may_reach_beyond_the_rank(shape, dtype):
+    left, right = normal(8, shape[0], 3).double(), normal(9, 3, shape[1]).double()
+    got = pca.fit((left @ right).to(dtype), 6)
+    wanted = torch.linalg.eigvals(left.T.cov() @ right @ right.T).real.sort(descending=True).values
+    assert_close(got.variances, torch.cat([wanted, torch.zeros(3)]), atol=0)
+    assert_close(got.components @ got.components.T, torch.eye(6).double(), rtol=0, atol=1e-8)
 
 
 def test_tall_data_that_float32_resolves_is_multiplied_once():

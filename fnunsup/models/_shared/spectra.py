@@ -43,7 +43,8 @@ def block_lanczos(product: Product, k: int, size: int, tol: float, noise: float)
     """The largest eigenvalues, falling, and their vectors, by block Lanczos with thick restarts (Wu and Simon, 2000).
 
     It returns a few more than `k`, and their span holds the first `k` to within `tol`. It gives None where it cannot:
-    if many eigenvalues tie, or lie closer together than rounding errors of size `noise` allow. It needs a CPU.
+    if many eigenvalues above 0 tie, or lie closer together than rounding errors of size `noise` allow.
+    It needs a CPU.
     """
     count, block, most = lanczos_sizes(k)
     basis, small = torch.empty(most, size, dtype=torch.float64), torch.zeros(most, most, dtype=torch.float64)
@@ -51,7 +52,7 @@ def block_lanczos(product: Product, k: int, size: int, tol: float, noise: float)
     for step in range(size // block + 16):
         last, held = slice(held, held + block), held + block
         basis[last] = new
-        image = product(new)
+        image = product(new).double()
         small[last, :held] = image @ basis[:held].T
         rest = torch.addmm(image, small[last, :held], basis[:held], alpha=-1)
         if not rest.sum().isfinite():
@@ -66,7 +67,9 @@ def block_lanczos(product: Product, k: int, size: int, tol: float, noise: float)
         values, vectors = (part.flip(-1) for part in torch.linalg.eigh(small[:held, :held]))
         # A block finds no more copies of an eigenvalue than it has rows, so gaps are taken across half a block.
         allowed = tol * (values[:k] - values[count - k : count])
-        if allowed.min() <= noise:
+        rounding = noise + 1e-15 * values[0]
+        allowed = torch.where(values[:k] <= rounding, 2 * rounding, allowed)  # beyond the rank any vector will do
+        if allowed.min() <= rounding:
             return None
         if ((vectors[last, :k].T @ coupling).norm(dim=1) < allowed).all():
             found = vectors[:, :count].T @ basis[:held]
