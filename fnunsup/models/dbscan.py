@@ -281,7 +281,7 @@ def _split(x: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
 
 def _lifted(points: np.ndarray, origin: np.ndarray, dtype: type) -> np.ndarray:
     """The points about `origin`, over a line of ones and a line of their squared norms."""
-    lifted = np.empty_like(points, dtype, shape=(len(points) + 2, points.shape[1]))
+    lifted: np.ndarray = np.empty_like(points, dtype, shape=(len(points) + 2, points.shape[1]))
     lifted[-2], lifted[-1] = 1, _squares(np.subtract(points, origin, out=lifted[:-2]))
     return lifted
 
