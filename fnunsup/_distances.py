@@ -5,7 +5,7 @@ So each function here takes the product about a central point. They differ in wh
 are still too close:
 
 - `squared_by_product` leaves them, which is enough for a smooth kernel.
-- `squared`, `squared_tile` and `squared_to_rows` subtract them directly, so equal rows are at distance 0.
+- `squared` and `squared_tile` subtract them directly, so equal rows are at distance 0.
 - `nearest_blocks` finds each row's nearest centre in float32, and repeats the close calls in float64.
 """
 
@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -46,18 +47,6 @@ def squared(x: Tensor, y: Tensor) -> Float[Tensor, "x_rows y_rows"]:
 def squared_tile(x: Tensor, y: Tensor) -> Float[Tensor, "x_rows y_rows"]:
     """The values of `squared`, for passes over checked data that need no gradient and no `vmap`."""
     return _repair(*_expanded(x, y), x, y)
-
-
-def squared_to_rows(points: Tensor, x: Tensor, norms: Tensor) -> Float[Tensor, "runs points rows"]:
-    """From each run's few `points` to its rows `x`, for a caller that asks many times about the same rows.
-
-    Both are in float64 and already centred, and `norms` holds ‖x‖² as [runs, 1, rows].
-    """
-    squares = torch.baddbmm(norms + points.square().sum(2, keepdim=True), points, x.mT, alpha=-2)
-    for piece in (squares.amin(1) <= 1e-6 * norms[:, 0]).nonzero().split(max(1, (1 << 19) // points[0].numel())):
-        run, row = piece.unbind(1)
-        squares[run, :, row] = points[run].sub_(x[run, row, None]).square_().sum(2)
-    return squares
 
 
 def _expanded(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +95,9 @@ class _Repair(torch.autograd.Function):
 
 
 # Elements of a block of rows, of its (run, row) pairs, and of the scores that should stay in the cache.
-_BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 3 << 19
+_BLOCK, _PAIRS, _TILE = 1 << 21, 1 << 17, 3 << 18
+_GPU_SCALE = 64  # of those three, since a GPU needs large kernels more than it needs its cache
+_FEW_CENTERS = 32  # with more, laying them out as a grid pays
 # How many times smaller than ‖x‖² a squared distance may be and still have enough digits.
 _CANCELLATION = {torch.float32: 2.0**8, torch.float64: 2.0**24}
 
@@ -115,7 +106,7 @@ class Frame(NamedTuple):
     """The centres as seen from a point amid the rows, in the dtype of the product."""
 
     origin: Tensor  # [sets, 1, features]
-    weights: Tensor  # −2c, [sets, runs × k, features]
+    weights: Tensor  # −2c, [sets, runs, k, features]
     biases: Tensor  # ‖c‖², [sets, runs, k, 1]
 
 
@@ -137,87 +128,159 @@ def nearest_blocks(x: Tensor, centers: Tensor) -> Iterator[Block]:
     is estimated, and whatever it could have spoilt is done again: a close call between two centres, or a distance
     far smaller than the terms that it came from. No run's bits depend on the values of another.
     """
-    sets, runs, k, features = centers.shape
-    frame = _frame(x, centers, torch.float32 if _float32_pays(x, k) else torch.float64)
-    size = max(256, min(_BLOCK // (sets * features), _PAIRS // (sets * runs)) // 128 * 128)
-    at_zero = not frame.origin.any()
-    for block in x.split(size, 1):
-        shifted = block.to(frame.origin.dtype)
-        shifted = (shifted if at_zero else shifted - frame.origin).contiguous()
-        labels, distances, tied, cancelled = _screen(frame, shifted)
-        if shifted.dtype == torch.float32 and tied.count_nonzero() > block.shape[1] // 32:
-            _rescreen(block, centers, labels, tied)
-        for group, run, row in _pairs(tied, k * features):
-            gaps = centers[group, run].sub_(block[group, row, None].double())
-            labels[group, run, row] = gaps.square_().sum(2).argmin(1)
-        yield Block(frame, block, shifted, labels, distances, cancelled)
+    _, runs, k, _ = centers.shape
+    dtype = torch.float32 if _float32_pays(x, k) else torch.float64
+    frame = frame_of(centers, origin_of(x, dtype), dtype)
+    for block in x.split(block_size(x, runs), 1):
+        rows = shifted(block, frame.origin, dtype)
+        norms = squared_norms(rows)
+        lowest, guesses = screen(frame, rows, norms)
+        labels = guesses.clamp(0, k - 1)
+        tied, labels = guesses.ne_(labels).bool(), labels.long()
+        if _any(tied):
+            pairs = tied.nonzero(as_tuple=True)
+            labels[pairs] = settled(block, centers, *pairs, rescreen=dtype == torch.float32)
+        distances = lowest.add_(norms).nan_to_num_(0, 0, 0)
+        # Comparisons are vectorised only when their result has the dtype of their arguments.
+        cancelled = distances.clone().le_(norms / _CANCELLATION[dtype] + _underflow(dtype))
+        yield Block(frame, block, rows, labels, distances.double(), cancelled.bool())
 
 
 def differences(block: Block, centers: Tensor) -> Iterator[tuple[tuple[Tensor, ...], Tensor]]:
     """The indices (set, run, row) of the cancelled pairs, and each one's x − c in float64, in pieces."""
-    for group, run, row in _pairs(block.cancelled, centers.shape[3]):
+    for piece in block.cancelled.nonzero().split(_piece_size(centers[0, 0, 0])) if _any(block.cancelled) else ():
+        group, run, row = piece.unbind(1)
         yield (group, run, row), block.x[group, row].double().sub_(centers[group, run, block.labels[group, run, row]])
 
 
-def _frame(x: Tensor, centers: Tensor, dtype: torch.dtype) -> Frame:
+def block_size(x: Tensor, runs: int) -> int:
+    sets, _, features = x.shape
+    return max(256, min(_BLOCK // (sets * features), _PAIRS // (sets * runs)) * _scale(x) // 128 * 128)
+
+
+def origin_of(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A point amid the rows of each set."""
     sample = x[:, :: -(-x.shape[1] // 32)].to(dtype)
     origin = lower_median(sample, 1)  # no outlier can drag it away
     spreads = lower_median((sample.double() - origin).square_().sum(2, keepdim=True), 1)
     # Rows that are about as near to zero need no shift, which saves a copy of each.
-    origin = origin * (origin.double().square().sum(2, keepdim=True) > 2 * spreads)
-    shifted = centers - origin[:, None]
-    return Frame(origin, (-2 * shifted).flatten(1, 2).to(dtype), shifted.square().sum(3, keepdim=True).to(dtype))
+    return origin * (origin.double().square().sum(2, keepdim=True) > 2 * spreads)
 
 
-def _screen(frame: Frame, shifted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Labels and squared distances by the product, then where each of the two cannot be trusted."""
-    (sets, runs, k, _), (_, rows, features) = frame.biases.shape, shifted.shape
-    precision = torch.finfo(shifted.dtype)
-    underflow = precision.tiny / precision.eps
-    norms = torch.linalg.vector_norm(shifted, dim=2).square_()[:, None]
+def frame_of(centers: Tensor, origin: Tensor, dtype: torch.dtype) -> Frame:
+    centers = centers - origin[:, None]
+    return Frame(origin, (-2 * centers).to(dtype), centers.square_().sum(3, keepdim=True).to(dtype))
+
+
+def shifted(x: Tensor, origin: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x.to(origin.dtype) - origin if origin.any() else x).to(dtype).contiguous()
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=2).square_()[:, None]
+
+
+def with_ones(rows: Tensor, centers: int) -> Tensor:
+    """With a column of ones the product adds the biases itself. That pays if a row is narrower than its scores."""
+    return torch.nn.functional.pad(rows, (0, 1), value=1) if 2 * rows.shape[2] < centers else rows
+
+
+def screen(frame: Frame, rows: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's lowest score ‖c‖² − 2·x·c, and its label as a float. A close call gets a label outside [0, k).
+
+    `rows` are shifted, and may be `with_ones`. Both results are [sets, runs, rows].
+    """
+    sets, runs, k, features = frame.weights.shape
     # Rounding errors add up like a random walk. A centre that might win has ‖c‖ ≤ ‖x‖ + the distance, so
     # the margin need not grow with the centres that are far away.
-    error = 2 * (math.sqrt(features) + 4) * precision.eps
-    margins = 5 * error * norms + underflow
-    size = min(rows, max(128, _TILE // (sets * runs * k) // 64 * 64))
-    buffer = shifted.new_empty(sets * runs * k * size)
-    indices = torch.arange(k, 2 * k, dtype=shifted.dtype, device=shifted.device)[:, None]
-    lowest, found = [], []
-    for tile, margin in zip(shifted.mT.split(size, 2), margins[:, None].split(size, 3), strict=True):
-        scores = buffer[: sets * runs * k * tile.shape[2]].view(sets, runs, k, -1)
+    error = 2 * (math.sqrt(features) + 4) * torch.finfo(rows.dtype).eps
+    margins = norms.mul(5 * error).add_(_underflow(rows.dtype))[:, None]
+
+    # `argmin` is not vectorised. Instead each contender adds its code, which is a large number plus its label.
+    # With many centres, the lines and columns of a grid of them contend, each by its lowest score.
+    height = 1 if k <= _FEW_CENTERS else math.isqrt(k)
+    width = -(-k // height)
+    slots, weights, biases = height * width, frame.weights, frame.biases
+    if slots > k:
+        weights = torch.nn.functional.pad(weights, (0, 0, 0, slots - k))
+        biases = torch.nn.functional.pad(biases, (0, 0, 0, slots - k), value=math.inf)
+    codes = torch.arange(slots, 2 * slots, dtype=rows.dtype, device=rows.device)[:, None]
+    codes, large = (codes, slots) if height == 1 else (torch.cat([codes[:width], codes[::width]]), 2 * slots)
+
+    rows = with_ones(rows, runs * k) if rows.shape[2] == features else rows
+    weights = (weights if rows.shape[2] == features else torch.cat([weights, biases], 3)).flatten(1, 2)
+    size = min(rows.shape[1], max(128, _TILE * _scale(rows) // (sets * runs * slots) // 64 * 64))
+    buffer, lowest, labels = rows.new_empty(sets * runs * slots * size), [], []
+    for tile, margin in zip(rows.mT.split(size, 2), margins.split(size, 3), strict=True):
+        scores = buffer[: sets * runs * slots * tile.shape[2]].view(sets, runs, slots, -1)
         if sets == 1:  # a batched product would first copy the transposed rows
-            torch.mm(frame.weights[0], tile[0], out=scores.view(runs * k, -1))
+            torch.mm(weights[0], tile[0], out=scores.view(runs * slots, -1))
         else:
-            torch.bmm(frame.weights, tile, out=scores.flatten(1, 2))
-        lowest.append(scores.add_(frame.biases).amin(2, keepdim=True))
-        # `argmin` is not vectorised. Instead each contender adds k + its index, so one alone gives a sum in [k, 2k).
-        found.append(scores.le_(margin.add(lowest[-1], alpha=1 + error)).mul_(indices).sum(2))
-    sums = torch.cat(found, 2).sub_(k)
-    labels = sums.clamp(0, k - 1)
-    distances = torch.cat(lowest, 3)[:, :, 0].add_(norms).nan_to_num_(0, 0, 0)
-    # Comparisons are vectorised only when their result has the dtype of their arguments.
-    cancelled = distances.clone().le_(norms / _CANCELLATION[shifted.dtype] + underflow)
-    return labels.long(), distances.double(), sums.ne_(labels).bool(), cancelled.bool()
+            torch.bmm(weights, tile, out=scores.flatten(1, 2))
+        if rows.shape[2] == features:
+            scores += biases
+        if height > 1:
+            grid = scores.unflatten(2, (height, width))
+            scores = torch.cat([grid.amin(2), grid.amin(3)], 2)
+        lowest.append(scores.amin(2, keepdim=True))
+        labels.append(scores.le_(margin.add(lowest[-1], alpha=1 + error)).mul_(codes).sum(2))
+    if len(labels) > 1:
+        lowest, labels = [torch.cat(lowest, 3)], [torch.cat(labels, 2)]
+    return lowest[0][:, :, 0], labels[0].sub_(large)
 
 
-def _rescreen(x: Tensor, centers: Tensor, labels: Tensor, tied: Tensor) -> None:
-    """For runs with many close calls, a float64 product costs less than their differences would."""
-    for group, run in (tied.sum(2) > x.shape[1] // 32).nonzero().tolist():
-        rows = tied[group, run].nonzero()[:, 0]
-        own = x[None, group, rows].double()
-        frame = _frame(own, centers[None, None, group, run], torch.float64)
-        new_labels, _, still_tied, _ = _screen(frame, own - frame.origin)
-        labels[group, run, rows], tied[group, run, rows] = new_labels[0, 0], still_tied[0, 0]
+def settled(x: Tensor, centers: Tensor, group: Tensor, run: Tensor, row: Tensor, *, rescreen: bool) -> Tensor:
+    """The labels of the close calls at the indices (set, run, row), which must be sorted, by differences.
+
+    With `rescreen`, a run that has many of them first tries a float64 product, which costs less.
+    """
+    size, runs = _piece_size(centers[0, 0]), centers.shape[1]
+    if len(row) <= size:
+        return centers[group, run].sub_(x[group, row, None].double()).square_().sum(2).argmin(1)
+    if not rescreen:
+        pieces = zip(group.split(size), run.split(size), row.split(size), strict=True)
+        return torch.cat([settled(x, centers, *piece, rescreen=False) for piece in pieces])
+    owners, counts = (group * runs + run).unique_consecutive(return_counts=True)
+    labels = []
+    for owner, rows in zip(owners.tolist(), row.split(counts.tolist()), strict=True):
+        own = x[None, owner // runs, rows].double(), centers[None, None, owner // runs, owner % runs]
+        if len(rows) <= size:
+            labels.append((own[1][0] - own[0][0, :, None]).square_().sum(2).argmin(1))
+        else:
+            labels += [block.labels[0, 0] for block in nearest_blocks(*own)]
+    return torch.cat(labels)
 
 
-def _pairs(marked: Tensor, elements_each: int) -> Iterator[tuple[Tensor, ...]]:
-    if marked.view(torch.uint8).amax():  # several times as fast as `any`
-        yield from (piece.unbind(1) for piece in marked.nonzero().split(max(1, (1 << 19) // elements_each)))
+def where(compare: str, a: Tensor, b: Tensor) -> Tensor:
+    """The flat indices at which "not_equal" or "less_equal" holds. NumPy finds them several times as fast as torch."""
+    if a.is_cpu:
+        return torch.from_numpy(np.flatnonzero(getattr(np, compare)(a.numpy(), b.numpy())))
+    return getattr(torch, compare)(a, b).flatten().nonzero()[:, 0]
+
+
+def exact_products(device: torch.device) -> bool:
+    """Whether float32 products are not set to be cut short."""
+    probe = torch.full((64, 64), 1 + 2.0**-20, dtype=torch.float32, device=device)
+    return bool((probe @ torch.eye(64, dtype=torch.float32, device=device) > 1).all())
 
 
 def _float32_pays(x: Tensor, k: int) -> bool:
-    """Whether the job is large, float32 holds the rows exactly, and its products are not set to be cut short."""
-    if x[0].numel() * k < 1 << 20 or x.dtype.itemsize > (4 if x.is_floating_point() else 2):
-        return False
-    probe = torch.full((64, 64), 1 + 2.0**-20, dtype=torch.float32, device=x.device)
-    return bool((probe @ torch.eye(64, dtype=torch.float32, device=x.device) > 1).all())
+    """Whether the job is large, and float32 holds the rows exactly and takes their products in full."""
+    large = x[0].numel() * k >= 1 << 20
+    return large and x.dtype.itemsize <= (4 if x.is_floating_point() else 2) and exact_products(x.device)
+
+
+def _underflow(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).tiny / torch.finfo(dtype).eps
+
+
+def _scale(x: Tensor) -> int:
+    return 1 if x.is_cpu else _GPU_SCALE
+
+
+def _piece_size(each: Tensor) -> int:
+    return max(1, (1 << 17) * _scale(each) // each.numel())
+
+
+def _any(marked: Tensor) -> bool:
+    return bool(marked.view(torch.uint8).amax())  # several times as fast as `any`

@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.cluster import KMeans, kmeans_plusplus
+from sklearn.cluster import AgglomerativeClustering, KMeans, kmeans_plusplus
 from torch.func import grad, jvp, vmap
 
 import fnunsup as fu
 from fnunsup import _distances
 from fnunsup.models import ConvergenceWarning, kmeans
+from fnunsup.models.kmeans import _tally
+from fnunsup.models.kmeans._search import _draw_op, _merged
 from fnunsup.objectives import kmeans_j, nearest_center
 from tests.helpers import ROOT, assert_close, assert_equal, blobs, normal, run_script
 
@@ -154,13 +156,13 @@ def awkward(name):
     }[name]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("plain", "offset", "tiny", "huge", "far groups", "groups at middle distance"),
-        *("a tiny group beside a far one", "an outlier", "uint8", "bool", "float16"),
-    ],
-)
+AWKWARD = [
+    *("plain", "offset", "tiny", "huge", "far groups", "groups at middle distance"),
+    *("a tiny group beside a far one", "an outlier", "uint8", "bool", "float16"),
+]
+
+
+@pytest.mark.parametrize("name", AWKWARD)
 def test_the_float32_product_gets_the_float64_answer(name, monkeypatch):
     monkeypatch.setattr(_distances, "_PAIRS", 1500)
     x = awkward(name)
@@ -332,7 +334,7 @@ def test_bad_input_is_refused(call, message):
 def test_the_defaults_solve_the_benchmark_sets(real_data, name, k, best):
     x = np.loadtxt(real_data / "clustering" / f"{name}.data.gz", dtype=np.float32)
     costs = [kmeans.cost(kmeans.fit(fu.random.key(seed), x, k), x) for seed in range(10)]
-    assert sum(abs(j / best - 1) < 1e-3 for j in costs) >= 9
+    assert sum(abs(j / best - 1) < 1e-3 for j in costs) == 10
 
 
 CAPPED_FIT = """
@@ -394,3 +396,94 @@ def test_seeding_finds_a_cluster_too_rare_for_its_sample(seed):
     x = torch.cat([normal(0, 100_000, 2), 500 + normal(2, 3, 2), 20 + normal(1, 100_000, 2)])
     centers = kmeans.plus_plus(fu.random.key(seed), x, 3).centers
     assert_close(centers[:, 0].sort().values, torch.tensor([0.0, 20, 500]), atol=5)
+
+
+@pytest.mark.parametrize("k", [33, 47, 100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_many_centres_get_the_labels_of_differences_and_the_lowest_index_wins_a_tie(k, dtype):
+    x = (2 * normal(0, 8000, 4)).round().to(dtype)
+    assert_equal(nearest_center(x[:k], x), squared_distances(x[:k], x).argmin(1))
+
+
+@pytest.mark.parametrize("kept", [0, 1 << 23])
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+@pytest.mark.parametrize("name", AWKWARD)
+def test_fit_takes_the_float64_steps(name, dtype, kept, monkeypatch):
+    monkeypatch.setattr(_distances, "_PAIRS", 1500)
+    monkeypatch.setattr(_tally, "_KEPT_ELEMENTS", kept)
+    x = awkward(name).to(dtype or awkward(name).dtype)
+    start = x[:8].to(dtype or torch.float32)
+    wanted = lloyd_by_differences(start, x, 4)[0]
+    distances, labels = squared_distances(wanted, x).min(1)
+    spreads = torch.stack([distances[labels == i].mean().div(64).sqrt() for i in range(8)])[:, None]
+    rounding = 1e-14 if dtype else 1.2e-7
+    assert ((steps_from(start, x, 4).centers - wanted).abs() <= 1e-5 * spreads + rounding * wanted.abs()).all()
+
+
+@pytest.mark.parametrize("kept", [0, 1 << 25])
+def test_a_tally_follows_any_centres_and_any_number_of_them(kept, monkeypatch):
+    monkeypatch.setattr(_distances, "_PAIRS", 1500)
+    monkeypatch.setattr(_tally, "_KEPT_LABELS", kept)
+    x = (3 * normal(0, 1200, 3)).round() + 1e3  # with many ties
+    tally = _tally.Tally(x, 3, 5)
+    for i, (runs, k) in enumerate([(3, 5), (3, 40), (3, 6), (2, 6), (2, 1), (2, 9)]):
+        tally = tally.take([2, 0]) if i == 3 else tally
+        centers = x[i : i + runs * k].double().view(runs, k, 3)
+        for own, (counts, residuals, cost) in zip(centers, zip(*tally(centers), strict=True), strict=True):
+            distances, labels = squared_distances(own, x).min(1)
+            members = torch.eye(k, dtype=torch.float64)[labels].T
+            assert_close((counts, residuals, cost), (members.sum(1), members @ (x - own[labels]), distances.sum()))
+
+
+def test_restarts_start_and_end_as_the_runs_of_a_sweep():
+    x, stop = blobs(400, k=9, spread=1.5)[0].double(), fu.plateau("j", "min", tol=0)
+    seeds = fu.random.split(KEY, 10).tolist()
+    runs = fu.sweep(lambda: kmeans.algorithm(6), x, seeds=seeds, steps=300, stop=stop, progress=False)
+    assert len({round(j, 6) for j in runs.scores("j")}) > 3
+    assert_close(kmeans.fit(KEY, x, 6, search=False), runs.best("j", "min").params)
+
+
+def test_hopeless_restarts_end_early_only_if_a_search_may_follow(monkeypatch):
+    x, passes, call = normal(0, 1500, 2), [], _tally.Tally.__call__
+    monkeypatch.setattr(_tally.Tally, "__call__", lambda self, own: passes.append(len(own)) or call(self, own))
+    monkeypatch.setattr(kmeans, "_searched", lambda *args: None)
+    keys = fu.random.split(KEY, 4)
+    raced, raced_passes = sum(kmeans.cost(kmeans.fit(key, x, 12), x) for key in keys), sum(passes)
+    whole = sum(kmeans.cost(kmeans.fit(key, x, 12, search=False), x) for key in keys)
+    assert raced_passes < 0.85 * (sum(passes) - raced_passes)
+    assert raced < 1.002 * whole
+
+
+@pytest.mark.parametrize(
+    ("options", "searches"), [({}, False), ({"search": True}, True), ({"restarts": 2}, True), ({"k": 1}, False)]
+)
+def test_the_search_is_skipped_by_default_when_restarts_agree(options, searches, monkeypatch):
+    calls = []
+    monkeypatch.setattr(kmeans, "_searched", lambda *args: calls.append(args))
+    kmeans.fit(KEY, blobs(90)[0], **{"k": 3, **options})
+    assert bool(calls) == searches
+
+
+def test_merging_is_wards_linkage():
+    x = normal(0, 12, 2, dtype=torch.float64)
+    labels = torch.from_numpy(AgglomerativeClustering(8).fit_predict(x.numpy()))
+    wanted = torch.stack([x[labels == i].mean(0) for i in range(8)])
+    merged = _merged(x, torch.ones(12, dtype=torch.float64), 8)
+    assert_close(merged[merged[:, 0].argsort()], wanted[wanted[:, 0].argsort()])
+
+
+def test_splits_are_drawn_by_squared_distance_from_any_block(monkeypatch):
+    monkeypatch.setattr(_distances, "_PAIRS", 256)
+    x, centers = torch.zeros(600, 1), column(0, 100, dtype=torch.float64)
+    x[[5, 300, 599]] = column(1, 103, 2)
+    rows, labels = vmap(lambda key: _draw_op(x, centers, key, centers[:1, 0]))(fu.random.split(KEY, 300))
+    assert (rows[:, 0] == 300).all()
+    assert_equal(labels, (rows == 300).long())
+    assert_close(rows[:, 1].bincount()[[5, 300, 599]] / 300, torch.tensor([1, 9, 4]) / 14, rtol=0, atol=0.07)
+
+
+def test_fit_gives_ordinary_tensors_and_refuses_squares_that_overflow():
+    x = normal(0, 20, 2, dtype=torch.float64)
+    assert not kmeans.fit(KEY, x, 2).centers.is_inference()
+    with pytest.raises(ValueError, match="overflow"):
+        kmeans.fit(KEY, 1e200 * x, 2)

@@ -21,13 +21,14 @@ class Progress:
     def __init__(self, runs: int, options: Options, *, shown: bool = True) -> None:
         self._runs, self._steps = max(1, runs), options.steps
         self._done = self._skipped = 0
-        self._may_hint = shown and not options.compile and not options.shares_batches
+        delayed = options.progress == "delayed"  # as in a classical `fit`, which has no `compile` to hint at
+        self._may_hint = shown and not (options.compile or options.shares_batches or delayed)
         self._start = monotonic()
         self._watched: tuple[float, int] | None = None  # since when, and the steps that had been taken
         label = f"{runs} runs" if runs > 1 else None
         pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every refresh
         hidden = not (shown and options.progress)
-        delay = _DELAY if options.progress == "delayed" else 0
+        delay = _DELAY if delayed else 0
         with turns.exclusive():  # or a fork could copy tqdm's lock while it is held
             self._bar = tqdm(
                 total=options.steps, desc=label, unit="step", mininterval=pause, delay=delay, disable=hidden
@@ -69,6 +70,10 @@ class Progress:
         if not self._may_project:
             return seconds > _WORTH_COMPILING
         return seconds > _WATCH and seconds * (self._runs * self._steps - self._done) > _WORTH_COMPILING * steps > 0
+
+    def complete(self) -> None:
+        """Count all steps that are left as skipped."""
+        self.skip(self._runs * self._steps - self._done)
 
     def close(self) -> None:
         with turns.exclusive():

@@ -1,0 +1,116 @@
+"""The statistics of step after step on the same rows, for which only the rows that change cluster are added up."""
+
+import contextlib
+import copy
+import math
+
+import torch
+from torch import Tensor
+
+from fnunsup import _distances
+from fnunsup._numerics import float_dtype, row_slices
+from fnunsup.models.kmeans._passes import Statistics, statistics_all
+from fnunsup.train.backends import cpu
+
+_KEPT_ELEMENTS = 1 << 23  # of data that is small enough to keep in the form that the product takes
+_KEPT_LABELS = 1 << 25  # of all runs; with more, each pass starts afresh
+_LARGE_PRODUCT = 1 << 22  # multiplications, from which oneDNN repays its setting up
+_CANCELLED = 2.0**-20  # a J above this share of the rows' sum of squares keeps nine digits
+
+
+class Tally:
+    """Remembers each run's labels, and the float64 sum of each cluster's rows. Any centres may follow any others."""
+
+    def __init__(self, x: Tensor, runs: int, k: int) -> None:
+        self.x, self._origin = x, _distances.origin_of(x[None], float_dtype(x))
+        self._zero, self._is_shifted = self._origin[0].double(), bool(self._origin.any())
+        # Only the labels come from the product, and close calls are checked, so float32 does for any data.
+        self._dtype = torch.float32 if _distances.exact_products(x.device) else torch.float64
+        self._block_size = _distances.block_size(x[None], runs)
+        self._labels: list[Tensor] = []  # [runs, rows] for each block, as floats
+        self._sums = self._zero.new_zeros(runs, k, x.shape[1] + 1)  # the last column counts the rows
+        self._norms = x.new_empty(1, 1, len(x) if len(x) <= _KEPT_LABELS else 0, dtype=self._dtype)
+        self._squares = 0.0
+        for own in row_slices(self._norms.shape[2], self._piece_size()):
+            norms = _distances.squared_norms(self._widened(x[own])[None, :, :-1])
+            self._norms[..., own] = norms
+            self._squares += float(norms.sum())
+        small = x.numel() <= _KEPT_ELEMENTS
+        self._rows = _distances.with_ones(self._shifted(x), runs * k) if small else None
+        self._wide_rows = self._widened(x) if 4 * x.numel() <= _KEPT_ELEMENTS else None
+
+    def __call__(self, centers: Tensor) -> Statistics:
+        """`centers` is [runs, k, features] in float64, and the results have that first axis too."""
+        runs, k, _ = centers.shape
+        if runs * len(self.x) > _KEPT_LABELS:
+            return Statistics(*(own[0] for own in statistics_all(self.x[None], centers[None])))
+        if (more := k - self._sums.shape[1]) > 0:
+            self._sums = torch.nn.functional.pad(self._sums, (0, 0, 0, more))
+        with cpu.fast_products() if runs * k * self.x.numel() > _LARGE_PRODUCT else contextlib.nullcontext():
+            self._relabel(centers)
+        sums, counts, shifted = self._sums[:, :k, :-1], self._sums[:, :k, -1].clone(), centers - self._zero
+        residuals = torch.addcmul(sums, counts.unsqueeze(2), shifted, value=-1)
+        result = Statistics(counts, residuals, self._squares - (sums + residuals).mul_(shifted).sum((1, 2)))
+        if cancelled := [run for run, j in enumerate(result.cost.tolist()) if not j > _CANCELLED * self._squares]:
+            for own, exact in zip(result, statistics_all(self.x[None], centers[None, cancelled]), strict=True):
+                own[cancelled] = exact[0]
+        return result
+
+    def take(self, runs: list[int]) -> "Tally":
+        """A tally of just these runs, which shares the rows."""
+        own = copy.copy(self)
+        own._labels, own._sums = [labels[runs] for labels in self._labels], self._sums[runs]
+        return own
+
+    def _relabel(self, centers: Tensor) -> None:
+        k, first = centers.shape[1], not self._labels
+        frame = _distances.frame_of(centers[None], self._origin, self._dtype)
+        for i, own in enumerate(row_slices(len(self.x), self._block_size)):
+            rows = self._shifted(self.x[own]) if self._rows is None else self._rows[:, own]
+            # A close call must not look like a label from a time when there were more centres.
+            labels = _distances.screen(frame, rows, self._norms[..., own])[1][0].clamp_(-0.5, k - 0.5)
+            if first:
+                self._labels.append(torch.full_like(labels, math.nan))
+            before, self._labels[i] = self._labels[i], labels
+            if not len(changed := _distances.where("not_equal", labels, before)):
+                continue
+            run = changed // labels.shape[1]
+            row, new = changed.sub(run, alpha=labels.shape[1]), labels.take(changed)
+            if len(tied := _distances.where("not_equal", new, new.floor())):
+                pairs = torch.zeros_like(tied), run[tied], row[tied]
+                new[tied] = _distances.settled(self.x[None, own], centers[None], *pairs, rescreen=True).to(new.dtype)
+                labels.view(-1)[changed[tied]] = new[tied]
+            run *= self._sums.shape[1]
+            self._move(own, row, new.long().add_(run), None if first else before.take(changed).long().add_(run))
+
+    def _move(self, block: slice, rows: Tensor, into: Tensor, out_of: Tensor | None) -> None:
+        """Move these `rows` of a block between clusters, which are numbered through all runs."""
+        sums, source = self._sums.flatten(0, 1), (self.x if self._wide_rows is None else self._wide_rows)[block]
+        for own in row_slices(len(rows), self._piece_size()):
+            values = source.index_select(0, rows[own])
+            values = self._widened(values) if self._wide_rows is None else values
+            _add(sums, into[own], values)
+            if out_of is not None:
+                _add(sums, out_of[own], values.neg_())
+
+    def _piece_size(self) -> int:
+        return max(1, (1 << (17 if self.x.is_cpu else 24)) // self.x.shape[1])
+
+    def _shifted(self, rows: Tensor) -> Tensor:
+        return _distances.shifted(rows[None], self._origin, self._dtype)
+
+    def _widened(self, rows: Tensor) -> Tensor:
+        """Shifted in float64, with a column of ones."""
+        wide = self._zero.new_empty(len(rows), rows.shape[1] + 1)
+        values, wide[:, -1] = wide[:, :-1].copy_(rows), 1
+        if self._is_shifted:
+            values -= self._zero
+        return wide
+
+
+def _add(sums: Tensor, labels: Tensor, values: Tensor) -> None:
+    """As `sum_by` does, but in place, so that the cost does not grow with the number of sums."""
+    if sums.is_cpu:
+        sums.scatter_add_(0, labels[:, None].expand_as(values), values)
+    else:
+        sums.index_put_((labels,), values, accumulate=True)
