@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup.train.backends.recording import Call, Recording, View
+from fnunsup.train.backends.recording import Call, Recording, Unreplayable, View
 
 _PRODUCTS = {"mm", "bmm", "addmm"}
 # Torch would make a tensor of their Python number in every call.
@@ -21,6 +21,7 @@ _TAKE_NUMBERS = {"add", "sub", "mul", "div", "bitwise_and", "bitwise_xor", "rshi
 _NUMBER_DTYPES = torch.float32, torch.float64, torch.int64
 # Elementwise kernels that round alike wherever an element lies in a tensor, unlike `log` or `pow`.
 _EXACT = _TAKE_NUMBERS | {"bitwise_or", "lshift", "remainder", "neg", "lt", "le", "gt", "ge", "eq", "to_copy"}
+_DECOMPOSITIONS = {"_linalg_svd", "_linalg_eigh", "linalg_eig"}
 _AHEAD, _LARGEST_AHEAD = 32, 4096  # steps, and the elements of a result in each
 
 
@@ -55,6 +56,8 @@ class _Writer:
         for call in reversed(found.calls):
             made = {*call.results, *call.writes.values()} - {None}
             if made & needed or (call.varies and not made):  # what makes no buffer is a check
+                if call.kernel.overloadpacket.__name__ in _DECOMPOSITIONS and _has_unused_vectors(call, found, needed):
+                    raise Unreplayable("it takes singular values or eigenvalues alone")
                 # Going backwards, the first use of a buffer that is met is its last.
                 calls.append((call, {view.buffer for view in call.reads} - needed))
                 needed |= calls[-1][1]
@@ -132,7 +135,7 @@ class _Writer:
         expression = self._expression(call, freed)
         targets = ["_" if buffer is None else f"b{buffer}" for buffer in call.results]
         if call.answer is not None:
-            lines.append(f"if {expression} is not {call.answer}: raise Diverted")
+            lines.append(f"if {expression} != {call.answer}: raise Diverted")
         elif all(buffer is None for buffer in call.results):
             lines.append(expression)
         else:
@@ -147,7 +150,7 @@ class _Writer:
         result = None if not call.results or call.results[0] is None else whole[call.results[0]]
         if result and self._takes_rows(call, result):  # a copy of whole rows, where `index` goes element by element
             table, rows = map(self._named, call.reads)
-            return f"{table}.index_select(0, {rows}.reshape(-1)).view({result.shape})"
+            return f"{self._global(_rows)}({table}, {rows}, {result.shape})"
         binding = None
         if kernel.namespace == "aten" and args and isinstance(args[0], View) and not call.kwargs:
             # Torch's own bindings take a third less time than an operator's.
@@ -201,6 +204,20 @@ class _Writer:
     def _global(self, value: Any) -> str:
         self._names[name := f"g{len(self._names)}"] = value
         return name
+
+
+def _has_unused_vectors(call: Call, found: Recording, needed: set[int]) -> bool:
+    """While it is watched, torch works out the vectors too, for a gradient, and the values round otherwise."""
+    results = [found.whole[buffer] for buffer in call.results if buffer is not None]
+    vectors = [view for view in results if len(view.shape) == len(call.reads[0].shape) and math.prod(view.shape)]
+    return bool(vectors) and not any(view.buffer in needed for view in vectors)
+
+
+def _rows(table: Tensor, index: Tensor, shape: tuple[int, ...]) -> Tensor:
+    try:
+        return table.index_select(0, index.reshape(-1)).view(shape)
+    except (IndexError, RuntimeError):  # it takes no index from the end
+        return table[index]
 
 
 def _is_dense(view: View) -> bool:

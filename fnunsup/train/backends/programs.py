@@ -57,22 +57,25 @@ def eager(step: Step, data: Tree) -> Program:
 class Replaying:
     """For a CPU, with no compiler: the first steps are eager, and the later ones replay their kernels if they can.
 
-    It is for runs with the keys and grid of `inputs`, which take no step from `last` on.
+    It is for runs with the keys and grid of `inputs`, which take no step from `last` on, and `may_stop` before.
     """
 
-    def __init__(self, step: Step, inputs: StepInputs, data: Tree, code: Any, last: int, warm_up: int) -> None:
+    def __init__(self, step: Step, inputs: StepInputs, data: Tree, code: Any, last: int, may_stop: bool) -> None:
         def of_states(states: State, index: Tensor, counter: Tensor) -> tuple[State, Info, Tensor]:
             return step(fixed._replace(states=states), counter, data, index)
 
         fixed = inputs._replace(states=())
-        self.step = replay.Replayed(of_states, code, warm_up=warm_up, lean=lambda *args: of_states(*args)[:2])
-        self._last, self._seconds = last, 0.0
+        self.step = replay.Replayed(of_states, code, warm_up=3, lean=lambda *args: of_states(*args)[:2])
+        self._last, self._may_stop, self._taken, self._seconds = last, may_stop, 0, 0.0
+        self._studied: tuple[replay.Replay | None, bool, list[int]] = None, False, []
 
     def __call__(self, inputs: StepInputs, first: int, batches: Tensor) -> Block:
         if (ready := self.step.replay) and (block := self._replayed(ready, inputs, first, batches)):
             return block
         # A slow step spends its time in kernels, so it takes longer to repay the two more calls of a recording.
-        worthwhile = self._last - first >= WORTH_RECORDING * (1 if self._seconds < 0.25 else 4)
+        self._taken += 1
+        to_come = min(self._last - first, 2 * self._taken if self._may_stop else math.inf)
+        worthwhile = to_come >= WORTH_RECORDING * (1 if self._seconds < 0.25 else 4)
         started, index = monotonic(), batches[0].clone()
         block = _single(*self.step.as_python(inputs.states, index, _counter(inputs, first), worthwhile=worthwhile))
         self._seconds = monotonic() - started
@@ -85,12 +88,14 @@ class Replaying:
         if not ready.accepts(replay.views(leaves)):
             self.step.forget()
             return None
-        steady, watched = ready.accepts(ready.outputs[:count]), _may_recover(ready, count)
+        if ready is not self._studied[0]:
+            self._studied = ready, ready.accepts(ready.outputs[:count]), _may_recover(ready, count)
+        _, steady, watched = self._studied
         try:
             for step, index in enumerate(batches if steady else batches[:1], first):
                 results = ready.flat(*leaves, index.clone(), _counter(inputs, step))
                 leaves = results[:count]
-                rows.append(results[count:])
+                rows.append([x.clone() if i in ready.slices else x for i, x in enumerate(results[count:], count)])
                 if len(batches) > 1 and not all(math.isfinite(leaves[i].sum()) for i in watched):
                     break
         except Diverted:
@@ -106,7 +111,6 @@ class Replaying:
         return Block(states, metrics, all_finite((leaves, losses)).expand(len(rows), -1))
 
 
-@functools.lru_cache(maxsize=1)
 def _may_recover(ready: replay.Replay, count: int) -> list[int]:
     """The leaves that must be checked at every step. One that a step only adds to stays NaN or infinite once it is.
 

@@ -8,6 +8,7 @@ that the function can see: values can still be read, and the same branches are t
 import contextlib
 import dis
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -15,22 +16,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fnunsup import _checks
+from fnunsup import _checks, tree
 from fnunsup.train.backends import turns
+from fnunsup.train.engine import python_state
 
 aten = torch.ops.aten
 
 # In bytes. Results that are the same in every call are worked out once and kept, up to these sizes.
-_LARGEST_KEPT, _ALL_KEPT = 1 << 20, 16 << 20
+LARGEST_KEPT, _ALL_KEPT = 1 << 20, 16 << 20
 _RESIZERS = {"resize_", "resize_as_", "set_"}
 
 # C functions that reach outside the process's memory: by module, and of the built-in ones by name.
 _OUTSIDE = {"posix", "nt", "io", "_io", "time", "datetime", "_datetime", "_socket", "_sqlite3", "_queue", "_warnings"}
 _OUTSIDE |= {"builtins.print", "builtins.input", "builtins.breakpoint", "builtins.open"}
 _READERS = {"tolist", "numpy", "_to_dlpack", "_to_dlpack_versioned"}
-_OWN_PACKAGES = {"fnunsup", "torch", "einops"}  # whose globals are caches and settings that they put back
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class Unreplayable(BaseException):
@@ -57,7 +60,7 @@ class Call(NamedTuple):
     results: list[int | None]  # the new buffer of each result
     writes: dict[int, int]  # for each buffer that it writes into, the buffer that this becomes
     varies: bool
-    answer: Any = None  # the truth value that it gave to Python, which must be the same in a replay
+    answer: Any = None  # the truth value or whole number that it gave to Python, which must be the same in a replay
 
 
 class Recording(TorchDispatchMode):
@@ -81,7 +84,8 @@ class Recording(TorchDispatchMode):
     def view(self, x: Tensor) -> View:
         _check_ordinary(x)
         if (buffer := self._buffers.get(x.untyped_storage())) is None:
-            self.fixed[buffer := self._new_buffer(x, varies=False)] = x
+            # A large one is read afresh in every call, since a change in it would be too costly to find.
+            self.fixed[buffer := self._new_buffer(x, varies=x.untyped_storage().nbytes() > LARGEST_KEPT)] = x
         if x.itemsize != self.whole[buffer].dtype.itemsize:
             raise Unreplayable("it views a tensor as a dtype of another size")
         return View.of(x, buffer)
@@ -114,11 +118,11 @@ class Recording(TorchDispatchMode):
         if any(view.buffer < self._given or view.buffer in self.fixed for _, view in written):
             raise Unreplayable("it writes into a tensor that it did not make")
         varies = any(view.buffer in self._varying for view in reads)
-        _check_kernel(kernel, reads, [*args, *kwargs.values()], varies)
+        _check_kernel(kernel, reads, self._varying)
         result = kernel(*args, **kwargs)
         if torch.Tag.inplace_view in kernel.tags or kernel is aten.is_same_size.default:
             return result
-        if varies and not isinstance(result, Tensor | list | tuple | bool | None):
+        if varies and not isinstance(result, Tensor | list | tuple | int | None):
             raise Unreplayable("it reads the value of a tensor")
 
         results = [*result] if isinstance(result, list | tuple) else [result]
@@ -130,7 +134,7 @@ class Recording(TorchDispatchMode):
             return result  # a view that its schema does not declare
         if not varies:
             size = sum(x.untyped_storage().nbytes() for x in [*new, *(x for x, _ in written)] if x is not None)
-            varies = size > _LARGEST_KEPT or (size > 1024 and self._kept + size > _ALL_KEPT)
+            varies = size > LARGEST_KEPT or (size > 1024 and self._kept + size > _ALL_KEPT)
             self._kept += 0 if varies else size
 
         text = f"{kernel}{own_args}{own_kwargs}"
@@ -144,7 +148,7 @@ class Recording(TorchDispatchMode):
             raise Unreplayable(f"{kernel} resizes a tensor, or writes into one twice")
         writes = {view.buffer: self._new_buffer(x, varies, self.whole[view.buffer]) for x, view in written}
         buffers = [None if x is None else self._new_buffer(x, varies) for x in new]
-        answer = result if isinstance(result, bool) else None
+        answer = result if isinstance(result, int) else None
         self.calls.append(Call(kernel, own_args, own_kwargs, reads, buffers, writes, varies, answer))
         self._known[text] = self.calls[-1]
         return result
@@ -174,17 +178,34 @@ def _written(kernel: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [x for value in values for x in (value if isinstance(value, list | tuple) else [value]) if x is not None]
 
 
-def _check_kernel(kernel: Any, reads: list[View], arguments: list[Any], varies: bool) -> None:
+def _check_kernel(kernel: Any, reads: list[View], varying: set[int]) -> None:
     if not kernel.namespace.startswith(("aten", "fnunsup")) or kernel.overloadpacket.__name__ in _RESIZERS:
         raise Unreplayable(f"it calls {kernel}")
-    if any(isinstance(x, torch.Generator) for x in arguments):
+    if torch.Tag.nondeterministic_seeded in kernel.tags and "attention" not in kernel.__name__:  # with no dropout
         raise Unreplayable("it draws from a generator")
     if kernel is aten.index.Tensor:
-        shape_varies = any(view.dtype in (torch.bool, torch.uint8) for view in reads[1:])
+        deciding = [view for view in reads[1:] if view.dtype in (torch.bool, torch.uint8)]
     else:
-        shape_varies = torch.Tag.dynamic_output_shape in kernel.tags
-    if varies and shape_varies:
+        deciding = reads if torch.Tag.dynamic_output_shape in kernel.tags else []
+    if any(view.buffer in varying for view in deciding):
         raise Unreplayable(f"the shape that {kernel} gives depends on values")
+
+
+class _Conversions(TorchFunctionMode):
+    """`torch.tensor([a, b])` reads the values of `a` and `b` out of a recording's sight."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", None)
+        if name == "__float__" or name in _CONSTRUCTORS:
+            read = [x for x in (*args, *(kwargs or {}).values()) if name == "__float__" or not isinstance(x, Tensor)]
+            for x in tree.leaves(read):
+                if isinstance(x, Tensor):
+                    self._recording.note_read(x)
+        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -196,43 +217,48 @@ def recorded(inputs: Sequence[Tensor]) -> Iterator[Recording]:
             x = function.__self__ if isinstance(function.__self__, Tensor) else frame.f_locals.get("self")
             if isinstance(x, Tensor):
                 recording.note_read(x)
+        elif event == "c_call" and function.__name__ in _CONSTRUCTORS and frame.f_code.co_name == "backward":
+            raise Unreplayable("a backward pass makes a tensor of Python values")  # where no mode of functions looks
 
-    with turns.exclusive(), recording, _profiled(profile):
+    caught = warnings.catch_warnings(record=True, action="always")
+    with turns.exclusive(), caught as warned, recording, _Conversions(recording), _profiled(profile):
         yield recording
+    # A replay would print a kernel's warning at every step. That of a slow path of vmap comes from no kernel.
+    if any("performance drop" not in str(warning.message) for warning in warned or ()):
+        raise Unreplayable("it warns")
 
 
 @contextlib.contextmanager
-def side_effects(exempt: Callable[..., Any]) -> Iterator[list[str]]:
-    """What the code inside does that a replay would leave out: printing, files, clocks, and setting globals.
+def side_effects(exempt: Callable[..., Any]) -> Iterator[tuple[list[str], list[python_state.Globals]]]:
+    """What the code inside does that a replay would leave out, and the globals of the user's code that has run.
 
-    What happens in a call of `exempt` does not count.
+    The first are printing, files, clocks, and setting globals. What happens in `exempt` does not count.
     """
     found: list[str] = []
     seen: set[CodeType] = set()
+    roots: list[python_state.Globals] = []
     depth = 0
 
     def profile(frame: FrameType, event: str, function: Any) -> None:
         nonlocal depth
-        if frame.f_code is exempt.__code__:
+        if (code := frame.f_code) is exempt.__code__:
             depth += (event == "call") - (event == "return")
         elif depth:
             return
         elif event == "c_call":
             owner = function.__self__
             module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
-            if (module in _OUTSIDE or f"{module}.{function.__name__}" in _OUTSIDE) and _package(frame) != "fnunsup":
+            reaches_out = module in _OUTSIDE or f"{module}.{function.__name__}" in _OUTSIDE
+            if reaches_out and not str(frame.f_globals.get("__name__")).startswith("fnunsup."):
                 found.append(function.__name__)
-        elif event == "call" and (code := frame.f_code) not in seen:
+        elif event == "call" and code not in seen:
             seen.add(code)
-            if _package(frame) not in _OWN_PACKAGES:
+            if not python_state.is_library(frame.f_globals.get("__name__")):
+                roots.append(python_state.Globals(frame.f_globals, code))
                 found.extend(own.argval for own in dis.get_instructions(code) if own.opname == "STORE_GLOBAL")
 
     with _profiled(profile):
-        yield found
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+        yield found, roots
 
 
 def is_debugged() -> bool:

@@ -1,7 +1,9 @@
 """Call a function's kernels again without its Python, which is most of the time of a small step."""
 
 import contextlib
+import ctypes
 import gc
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from fnunsup import tree
 from fnunsup.train.backends import codegen, recording
 from fnunsup.train.backends.codegen import Diverted
-from fnunsup.train.backends.recording import Unreplayable, View
+from fnunsup.train.backends.recording import LARGEST_KEPT, Unreplayable, View
 from fnunsup.train.engine import failures, python_state
 from fnunsup.train.engine.step import BatchedAlgorithm
 from fnunsup.tree import Tree
@@ -33,8 +35,11 @@ class Replay:
         if found.survivors():
             raise Unreplayable("it keeps a tensor that it made")
         self.inputs, self.calls = found.inputs, found.calls
-        self._fixed = [(x, _version(x)) for x in found.fixed.values()]
+        self._fixed = [(x, _bytes(x)) for x in found.fixed.values() if x.untyped_storage().nbytes() <= LARGEST_KEPT]
         self.flat = codegen.function(found, self.outputs, place)
+        # These would keep a larger buffer alive.
+        self.slices = [i for i, view in enumerate(self.outputs) if view.shape != found.whole[view.buffer].shape]
+        self.slices = [i for i in self.slices if math.prod(found.whole[self.outputs[i].buffer].shape) > 1024]
 
     def accepts(self, views: Sequence[View]) -> bool:
         """Whether tensors lie in memory as the recorded ones did. `views` may be those of the first few."""
@@ -45,8 +50,8 @@ class Replay:
         )
 
     def is_stale(self) -> bool:
-        """Whether a tensor that the function closes over has been written to."""
-        return any(_version(x) != version for x, version in self._fixed)
+        """Whether a tensor from which results were worked out once has been written to, by whatever way."""
+        return any(_bytes(x) != kept for x, kept in self._fixed)
 
 
 class Replayed:
@@ -62,6 +67,7 @@ class Replayed:
         self._warm_up = self._wait = warm_up
         self._replay: Replay | None = None
         self._trusted = self.was_replayed = False
+        self._roots: list[python_state.Globals] | None = None  # once a call has been watched
         self._seen: python_state.Snapshot = {}
         self.obstacle: str | None = None
 
@@ -86,19 +92,26 @@ class Replayed:
             return self._fn(*args)
         if self._replay:
             return self._checked(self._replay, args)
-        self._seen = python_state.snapshot(self._code, thorough=True)
-        # With a grid, `make` is called in each step. It may well build a module, and was checked to be pure.
-        with recording.side_effects(exempt=BatchedAlgorithm.algorithm) as effects:
-            result = self._fn(*args)
-        if names := effects or self._changed():
-            self.obstacle = f"it uses or changes {names[0]!r}"
+        if self._roots is None:
+            # With a grid, `make` is called in each step. It may well build a module, and was checked to be pure.
+            with recording.side_effects(exempt=BatchedAlgorithm.algorithm) as (effects, roots):
+                result = self._fn(*args)
+            self._roots, self._seen = roots, python_state.snapshot((self._code, *roots), thorough=True)
+            if hidden := next(iter(effects), python_state.unwatched(self._seen)):
+                self.obstacle = f"it uses {hidden}"
+            return result
+        self._changed()  # by what has run in between
+        result = self._fn(*args)
+        if names := self._changed():
+            self.obstacle = f"it changes {names[0]!r}"
             return result
         try:
             self._replay = Replay(self._lean or self._fn, *args, counts=bool(self._lean))
-        except Unreplayable as error:
-            self.obstacle = str(error)
-        except (RuntimeError, ValueError, TypeError) as error:  # an operation that cannot be watched
-            self.obstacle = repr(error)
+        except (
+            Unreplayable,
+            Exception,
+        ) as error:  # Python has just taken the same step, so the fault is not the user's
+            self.obstacle = str(error) or repr(error)
         return result
 
     def doubt(self, *, recheck: bool) -> None:
@@ -109,19 +122,20 @@ class Replayed:
 
     def forget(self) -> None:
         """Go back to Python, and wait twice as long for the next recording."""
-        self._replay, self._trusted = None, False
+        self._replay, self._roots, self._trusted = None, None, False
         self._warm_up = self._wait = 2 * self._warm_up
 
     def _changed(self) -> list[str]:
-        now = python_state.snapshot(self._code, thorough=True)
-        return python_state.changed(self._seen, now) or ["too many objects to watch"] * python_state.is_cut(now)
+        """Since it was last asked."""
+        before, self._seen = self._seen, python_state.snapshot((self._code, *(self._roots or ())), thorough=True)
+        return python_state.changed(before, self._seen)
 
     def _checked(self, replay: Replay, args: Sequence[Tree]) -> Tree:
         result, leaves = self._fn(*args), tree.leaves(args)
         if not self._trusted:
             try:
                 self._trusted = replay.accepts(views(leaves)) and _same_bits(replay.flat(*leaves), tree.leaves(result))
-            except (Diverted, RuntimeError, TypeError):
+            except Exception:  # Python has just taken the same step
                 self._trusted = False
             if not self._trusted:
                 self.forget()
@@ -132,8 +146,8 @@ def views(tensors: Iterable[Tensor]) -> list[View]:
     return [View.of(x, id(x.untyped_storage())) for x in tensors]
 
 
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
+def _bytes(x: Tensor) -> bytes:
+    return ctypes.string_at(x.untyped_storage().data_ptr(), x.untyped_storage().nbytes())
 
 
 def _same_bits(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

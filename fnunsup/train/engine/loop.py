@@ -39,7 +39,6 @@ from fnunsup.tree import Tree
 
 _BLOCK_SECONDS = 1.0
 _SMALL_PRODUCT = 1 << 22  # multiplications, below which the faster kernels cost more to call than they save
-_WARM_UP = 4  # eager steps before a recording
 
 
 @torch.no_grad()  # torch.func.grad is unaffected, and closed-over modules build no graph
@@ -283,10 +282,10 @@ class Trainer:
         if self.traced:
             return programs.traced(step, self.inputs, self.data, index, compile=options.compile)
         # After each callback one step is taken as Python, to see that the replay still holds.
-        if self._axis or not self.live.is_cpu or (options.callback and options.interval < _WARM_UP):
+        if self._axis or not self.live.is_cpu or (options.callback and options.interval < 4):
             return programs.eager(step, self.data)
-        warm_up = _WARM_UP * (4 if options.stop and options.interval < _WARM_UP else 1)  # it may end any moment
-        return programs.Replaying(step, self.inputs, self.data, self._code, options.steps, warm_up)
+        may_stop = bool(options.stop) and options.interval < programs.WORTH_RECORDING
+        return programs.Replaying(step, self.inputs, self.data, self._code, options.steps, may_stop)
 
     @property
     def _code(self) -> Any:

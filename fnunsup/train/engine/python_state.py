@@ -11,6 +11,7 @@ import operator
 import random
 import sys
 import types
+import zlib
 from collections import Counter, UserDict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from numbers import Real
@@ -25,6 +26,8 @@ from fnunsup import _checks
 _WIDEST, _MOST = 256, 10_000
 _UNWATCHED = types.ModuleType, torch.Tensor, logging.Logger
 _CUT = "", -1
+_LARGEST = 1 << 28  # bytes of an array that a thorough snapshot reads whole
+_LIBRARIES = {"fnunsup", "torch", "numpy", "einops", *sys.stdlib_module_names}  # whose globals are no state of a step
 _SAMPLE = 512  # values of an array
 
 
@@ -36,6 +39,27 @@ class Noted(NamedTuple):
 
 # By a variable's name, and the number of those with that name that were found before it.
 Snapshot: TypeAlias = dict[tuple[str, int], Noted]
+
+
+class Globals:
+    """As a root of a snapshot: what some code that has run, or a module that it uses, has under the names in it."""
+
+    def __init__(self, namespace: dict[str, Any], code: types.CodeType, modules: tuple[Any, ...] = ()) -> None:
+        self._namespace, self._code, self._modules = namespace, code, modules
+
+    def parts(self) -> Iterator[tuple[str, Any]]:
+        names = sorted(_words(self._code)) if self._modules else _globals(self._code)
+        values = [(name, self._namespace[name]) for name in names if name in self._namespace]
+        imports = [] if self._modules else [x for name, x in _instructions(self._code) if name == "IMPORT_NAME"]
+        for name, value in [*values, *((name, sys.modules.get(name)) for name in imports)]:
+            if not isinstance(value, types.ModuleType):
+                yield name, value
+            elif not is_library(value.__name__) and value not in self._modules:
+                yield name, Globals(vars(value), self._code, (*self._modules, value))
+
+
+def is_library(module: object) -> bool:
+    return module != "__main__" and str(module).partition(".")[0] in _LIBRARIES
 
 
 def snapshot(root: Any, *, settings_only: bool = False, thorough: bool = False) -> Snapshot:
@@ -54,6 +78,8 @@ def snapshot(root: Any, *, settings_only: bool = False, thorough: bool = False) 
         if noted := _noted(value, settings_only, words is not None):
             found[name, counts[name]] = noted._replace(users=words is not None or noted.users)
             counts[name] += 1
+        if thorough and isinstance(value, Iterator):  # nothing shows how far most of them have come
+            found[_CUT] = Noted("size", f"the iterator {name!r}")
         if thorough and (contents := _contents(value)) is not None:
             found[f"the contents of {name}", counts[name]] = Noted("value", contents)
         if id(value) in seen or (settings_only and isinstance(value, torch.nn.Module)):
@@ -64,12 +90,12 @@ def snapshot(root: Any, *, settings_only: bool = False, thorough: bool = False) 
         elif settings_only and words is not None and not isinstance(value, tuple | functools.partial):
             parts = [part for part in parts if part[0].rstrip("']").replace("['", ".").rpartition(".")[2] in words]
         waiting.extend((*part, words) for part in parts)
-    return found | ({_CUT: Noted("size", 0)} if waiting and thorough else {})
+    return found | ({_CUT: Noted("size", "too many objects")} if waiting and thorough else {})
 
 
-def is_cut(found: Snapshot) -> bool:
-    """Whether a thorough snapshot had to leave values out."""
-    return _CUT in found
+def unwatched(found: Snapshot) -> Hashable:
+    """What a thorough snapshot could not look into, if anything."""
+    return found[_CUT].value if _CUT in found else None
 
 
 def changed(before: Snapshot, after: Snapshot, *kinds: str) -> list[str]:
@@ -114,9 +140,12 @@ def _noted(value: Any, settings_only: bool, users: bool) -> Noted | None:
 def _contents(value: Any) -> Hashable:
     """Something that changes with what lies in a tensor, or in a container that is too long to be walked."""
     if isinstance(value, torch.Tensor):
-        return None if value.is_inference() else value._version
-    if isinstance(value, bytearray | array.array) or (isinstance(value, np.ndarray) and value.size <= _MOST):
-        return value.tobytes() if isinstance(value, np.ndarray) else bytes(value)
+        dense = value.layout == torch.strided and _checks.plain(value) is value
+        return (value._version, value.data_ptr()) if dense and not value.is_inference() else None
+    if isinstance(value, bytearray | array.array):
+        return zlib.crc32(value)
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _LARGEST and value.dtype != object:
+        return zlib.crc32(np.ascontiguousarray(value.ravel("K")).view(np.uint8).data)
     if isinstance(value, set | deque) or (isinstance(value, list | dict) and len(value) > _WIDEST):
         items = value.values() if isinstance(value, dict) else value
         return hash(tuple(x if type(x) in (int, float) else id(x) for x in itertools.islice(items, _MOST)))
@@ -133,6 +162,13 @@ def sample(x: torch.Tensor, values: int = _SAMPLE) -> str:
 def _parts(name: str, value: Any, thorough: bool) -> Iterable[tuple[str, Any]]:
     if isinstance(value, types.FunctionType):
         return _variables(value)
+    if isinstance(value, Globals):
+        return list(value.parts())
+    if thorough and isinstance(value, types.ModuleType) and _is_users(value.__name__):
+        variables = [(key, x) for key, x in vars(value).items() if not (key.startswith("__") or callable(x))]
+        return [(f"{name}.{key}", x) for key, x in variables]
+    if thorough and isinstance(value, staticmethod | classmethod | property):
+        return [(name, value.fget if isinstance(value, property) else value.__func__)]
     if isinstance(value, functools.partial):
         return [(name, value.func), (name, value.args), *value.keywords.items()]
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
@@ -141,20 +177,25 @@ def _parts(name: str, value: Any, thorough: bool) -> Iterable[tuple[str, Any]]:
         return list(value.gi_frame.f_locals.items()) if value.gi_frame else []
     if isinstance(value, list | tuple | dict | UserDict):
         items = value.items() if isinstance(value, dict | UserDict) else enumerate(value)
-        return [(f"{name}[{key!r}]", x) for key, x in list(items)] if len(value) <= _WIDEST else []
+        attributes = [(f"{name}.{key}", x) for key, x in getattr(value, "__dict__", {}).items() if thorough]
+        return attributes + ([(f"{name}[{key!r}]", x) for key, x in list(items)] if len(value) <= _WIDEST else [])
     if isinstance(value, type):
-        own = [kind for kind in value.__mro__ if _is_users(kind.__module__)]
-        return [(f"{kind.__name__}.{key}", x) for kind in own for key, x in vars(kind).items()]
+        kinds = [kind for kind in value.__mro__ if _is_users(kind.__module__)]
+        return [(f"{kind.__name__}.{key}", x) for kind in kinds for key, x in vars(kind).items()]
     if isinstance(value, types.SimpleNamespace | argparse.Namespace | torch.nn.Module) or _is_users(
         type(value).__module__
     ):
-        slots = [key for key, own in vars(type(value)).items() if isinstance(own, types.MemberDescriptorType)]
-        attributes = {key: getattr(value, key, None) for key in slots if key != "__dict__"}
-        attributes |= getattr(value, "__dict__", {})
-        return [(name, type(value)), *((f"{name}.{key}", x) for key, x in attributes.items())]
+        own = {key: getattr(value, key, None) for key in _slots(type(value))} | getattr(value, "__dict__", {})
+        return [(name, type(value)), *((f"{name}.{key}", x) for key, x in own.items())]
     if thorough and not isinstance(value, _UNWATCHED):
         return [(f"{name}.{key}", x) for key, x in getattr(value, "__dict__", {}).items()]
     return []
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[str]:
+    members = [item for base in kind.__mro__ for item in vars(base).items()]
+    return [key for key, own in members if isinstance(own, types.MemberDescriptorType) and key != "__dict__"]
 
 
 def _variables(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:

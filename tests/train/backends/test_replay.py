@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import logging
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -183,9 +185,59 @@ def installed_modules_global():
     return lambda losses: hidden[0](losses)
 
 
-@pytest.mark.parametrize(
-    "make", [closure_counter, iterator, another_librarys_object, array_counter, long_list, installed_modules_global]
-)
+def cycle():
+    weights = itertools.cycle([1.0] * 15 + [0.0])
+    return lambda losses: next(weights)
+
+
+PROGRESS = {"steps": 0}
+
+
+def backward_pass():
+    class Reversed(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: torch.ones_like(x))
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            PROGRESS["steps"] += 1
+            return gradient * -float(PROGRESS["steps"] > 40) / 100
+
+    PROGRESS["steps"] = 0
+    return Reversed.apply
+
+
+def counting_in(holder):
+    def make():
+        own = holder()
+        own.count = 0
+
+        def scale(losses):
+            own.count += 1
+            return float(own.count < 40)
+
+        return scale
+
+    return make
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
+COUNTERS = {
+    make.__name__: make
+    for make in (closure_counter, iterator, cycle, another_librarys_object, array_counter, long_list, backward_pass)
+} | {
+    "an installed module's global": installed_modules_global,
+    "a module": counting_in(lambda: types.ModuleType("settings")),
+    "an inherited slot": counting_in(type("Derived", (Slotted,), {"__slots__": ()})),
+    "an attribute of a dict": counting_in(type("Config", (dict,), {})),
+}
+
+
+@pytest.mark.parametrize("make", COUNTERS.values(), ids=COUNTERS)
 def test_a_step_that_counts(make):
     assert_as_python(lambda: fit(descent(make())))
 
@@ -209,6 +261,41 @@ def test_a_value_that_a_callback_sets(holder):
         return fit(descent(lambda losses: 1 / (1 + 2 * held[0])), steps=200, every=25, callback=callback)
 
     assert_as_python(train)
+
+
+@pytest.mark.parametrize("rows", [40, 400_000])
+def test_a_callback_that_changes_one_row_behind_torchs_back(rows):
+    def train():
+        weights = torch.ones(rows)
+        algorithm = fu.map_params(lambda params, key, row: params + (2 * weights)[row].sum())
+        options = {"steps": 200, "every": 50, "batch_size": 1, "params": torch.zeros(()), "progress": False}
+        return [fu.fit(KEY, algorithm, torch.arange(40), callback=lambda *_: weights.data[7].add_(1), **options)]
+
+    assert_as_python(train)
+
+
+def test_a_tensor_that_is_made_of_a_scheduled_value():
+    def loss(params, key, x, beta):
+        return (x - params).square() @ torch.tensor([1.0, beta]), {}
+
+    schedules = {"beta": lambda count: (count >= 30).float()}
+    assert_as_python(lambda: fit(fu.descend(loss, lambda key, x: X[0], fu.optim.sgd(0.1), schedules=schedules)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_eigenvalues_alone_round_as_in_python(seed):
+    algorithm = fu.map_params(lambda params, key, x: params + torch.linalg.eigvalsh(x.T @ x)[-1])
+    options = {"steps": STEPS, "batch_size": 8, "params": torch.zeros((), dtype=torch.float64), "progress": False}
+    assert_as_python(lambda: [fu.fit(KEY, algorithm, normal(seed, 40, 4), **options)])
+
+
+def test_the_data_is_freed_when_the_call_returns():
+    x = X.clone()
+    alive = weakref.ref(x.untyped_storage())
+    fu.fit(KEY, descent(lambda losses: 1), x, steps=STEPS, batch_size=8, progress=False)
+    del x
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_value_that_an_evaluation_sets():
@@ -268,7 +355,7 @@ def overlapping_operands(x):
 
 
 def rows_of_a_table(x):
-    return X[(x.abs() * 5).long()], X.T[(x > 0).long()], x.half() * 0.1, x.view(torch.int32) + 1
+    return X[(x.abs() * 5).long()], X[(x * 5).long()], X.T[(x > 0).long()], x.half() * 0.1, x.view(torch.int32) + 1
 
 
 @pytest.mark.parametrize("fn", [in_place_through_views, batch_norm, overlapping_operands, rows_of_a_table])
