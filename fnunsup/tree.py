@@ -126,6 +126,7 @@ def _brief(leaf: Any) -> str:
 
 def _walk(tree: Tree, flat: list[Any]) -> Any:
     build: Callable[[list[Any]], Tree]
+    names: Sequence[Any]
     if (kind := type(tree)) is dict:
         names, children = [*tree], tree.values()
         build = lambda children: dict(zip(names, children, strict=True))  # noqa: E731

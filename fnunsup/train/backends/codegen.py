@@ -209,7 +209,7 @@ class _Writer:
 def _has_unused_vectors(call: Call, found: Recording, needed: set[int]) -> bool:
     """While it is watched, torch works out the vectors too, for a gradient, and the values round otherwise."""
     results = [found.whole[buffer] for buffer in call.results if buffer is not None]
-    vectors = [view for view in results if len(view.shape) == len(call.reads[0].shape) and math.prod(view.shape)]
+    vectors = [view for view in results if len(view.shape) == len(call.reads[0].shape) and 0 not in view.shape]
     return bool(vectors) and not any(view.buffer in needed for view in vectors)
 
 

@@ -140,7 +140,7 @@ class Recording(TorchDispatchMode):
         text = f"{kernel}{own_args}{own_kwargs}"
         if same := self._known.get(text):  # an earlier call has these results already
             pairs = [*zip(new, same.results, strict=True), *((x, same.writes[view.buffer]) for x, view in written)]
-            self._buffers.update({x.untyped_storage(): buffer for x, buffer in pairs if x is not None})
+            self._buffers.update({x.untyped_storage(): own for x, own in pairs if x is not None and own is not None})
             return result
         targets = {view.buffer for _, view in written}
         # Buffers with equal values have become one, so two that are written into might not be told apart.

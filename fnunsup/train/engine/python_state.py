@@ -185,7 +185,7 @@ def _parts(name: str, value: Any, thorough: bool) -> Iterable[tuple[str, Any]]:
     if isinstance(value, types.SimpleNamespace | argparse.Namespace | torch.nn.Module) or _is_users(
         type(value).__module__
     ):
-        own = {key: getattr(value, key, None) for key in _slots(type(value))} | getattr(value, "__dict__", {})
+        own = {key: getattr(value, key, None) for key in _slots(value.__class__)} | getattr(value, "__dict__", {})
         return [(name, type(value)), *((f"{name}.{key}", x) for key, x in own.items())]
     if thorough and not isinstance(value, _UNWATCHED):
         return [(f"{name}.{key}", x) for key, x in getattr(value, "__dict__", {}).items()]
@@ -193,7 +193,7 @@ def _parts(name: str, value: Any, thorough: bool) -> Iterable[tuple[str, Any]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> list[str]:
+def _slots(kind: Any) -> list[str]:
     members = [item for base in kind.__mro__ for item in vars(base).items()]
     return [key for key, own in members if isinstance(own, types.MemberDescriptorType) and key != "__dict__"]
 
