@@ -16,12 +16,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _columns, _describe, random
+from fnunsup import _checks, _columns, _describe, random, tree
 from fnunsup._numerics import Scalar, cholesky, concatenated, float_dtype
 from fnunsup._sizes import check_draw
 from fnunsup.data import as_matrix
 from fnunsup.models._shared import gaussian_fitting as fitting
-from fnunsup.models._shared import gaussians
+from fnunsup.models._shared import gaussians, racing
 from fnunsup.models._shared.gaussian_fitting import CollapseWarning
 from fnunsup.models._shared.gaussians import LOG_2PI, RIDGE, Gaussian, Moments, Summary, each, outer, pool
 from fnunsup.models._shared.restarts import in_one_order, warn_unless_converged
@@ -241,8 +241,7 @@ def algorithm(
         _checks.count_up_to("k", k, len(x))
         gaussians.check_size(x, k, kind, "k", regularized=prior is not None or ridge is not None)
         if params is None:
-            start = fitting.starting_gaussians(key, x, k, kind)
-            params = Params(start.means.new_full((k,), 1 / k), *start)
+            params = _starting_params(key, x, k, kind)
         return method.init(key, x, Params(*in_float64(params)))
 
     def evaluate(params: Params, key: Key, x: Tensor) -> Info:
@@ -276,7 +275,7 @@ def fit(
         x: The rows, [rows, features].
         k: The number of components. With `variational` it is an upper limit, and only those in use are returned.
         covariance, prior, variational, ridge: As in `algorithm`.
-        restarts: The number of runs, each from its own starting point.
+        restarts: The number of runs, each from its own starting point. Those that cannot win stop early.
         init: Where to start, in place of the restarts: `Params`, or a list with those of each run. If they were
             fitted on a DataFrame, they set the order of the columns.
         steps: The most steps of a run.
@@ -293,6 +292,7 @@ def fit(
     regularized = prior is not None or variational or ridge is not None
     gaussians.check_size(x, _checks.count_up_to("k", k, len(x)), kind, "k", regularized=regularized)
     collapse = fitting.Collapse(x, kind, ridge)
+    plain = not regularized and init is None and tol != 0
 
     def owed(params: Params) -> float:
         if prior is not None or variational:
@@ -302,10 +302,23 @@ def fit(
 
     def train(expand: bool) -> Run:
         method = algorithm(k, covariance=kind, prior=prior, variational=variational, ridge=ridge, expand=expand)
-        best = functools.partial(fitting.likeliest, key, method, x, "bound", restarts=restarts, collapse=owed)
+        rules = _plain_rules(x, k, kind, collapse, expand)
+        if not plain:
+            start, step = racing.start_and_step(method, x, "bound")
+            rules = rules._replace(start=start, step=step, size=gaussians.step_size(x, k, kind))
+        best = functools.partial(
+            fitting.likeliest,
+            key,
+            method,
+            x,
+            "bound",
+            restarts=restarts,
+            collapse=owed,
+            rules=None if variational else rules,
+        )
         return _pruned(best, init, len(x), steps, tol) if variational else best(init=init, steps=steps, tol=tol)
 
-    expand = gaussians.expanding_pays(kind, x)
+    expand = gaussians.can_expand(kind, x) if plain else gaussians.expanding_pays(kind, x)
     run = train(expand)
     if expand and not gaussians.expanding_is_accurate(_checked(run.params)[1], x):
         run = train(False)
@@ -379,6 +392,57 @@ def _maximized(summary: Summary, kind: str, fixed: dict[str, Any], *, variationa
         log_prior = _log_prior(prior, weights, gaussian)
     expected = (counts * weights.log()).sum() + gaussians.total_log_density(gaussian, summary)
     return Params(weights, *gaussian), expected + log_prior
+
+
+def _plain_rules(x: Tensor, k: int, kind: str, collapse: fitting.Collapse, expand: bool) -> racing.Rules:
+    """Without a prior or a ridge. The Gaussians of all runs go through the rows as one set, which beats vmap."""
+    d, matrices = x.shape[1], kind in ("full", "tied")
+    kept: list[Tensor] = []  # the features of `Expanded`, which are the same at every step
+
+    def start(keys: Key) -> Params:
+        def of_one(key: Key) -> Params:
+            return _starting_params(key, x, k, kind, collapse.scales())
+
+        groups = keys.split(max(1, (1 << 19) // (min(len(x), 4096) * d)))  # each run has its own scaled rows
+        return tree.map(lambda *xs: torch.cat(xs), *(racing.each(of_one, own) for own in groups))
+
+    def step(params: Params) -> tuple[Params, Tensor]:
+        weights, means, covariances = params
+        gaussian = Gaussian(means.flatten(0, 1), covariances.expand(-1, k, *covariances.shape[2:]).flatten(0, 1))
+        density = gaussians.fastest_passes(gaussian, x, expand)
+        reuse = isinstance(density, gaussians.Expanded) and density.coefficients.shape[1] * len(x) <= 1 << 24
+        if reuse and not kept:
+            kept.extend(density.blocks(x))
+        log_weights, sums, entropy = weights.log()[:, :, None], weights.new_zeros(()), weights.new_zeros(())
+        for block in kept if reuse else density.blocks(x):
+            log_joint = density.log_density(block).view(*weights.shape, -1).add_(log_weights)
+            # As in `_responsibilities`, but in place.
+            bits = log_joint.sub_(log_joint.amax(1, keepdim=True)).mul_(1 / math.log(2)).clamp_min_(-300)
+            q = bits.exp2()
+            totals = q.sum(1, keepdim=True)
+            sums = sums + density.sums(block, q.mul_(totals.reciprocal()).flatten(0, 1))
+            entropy = entropy + totals.log_().sum((1, 2)) - math.log(2) * bits.mul_(q).sum((1, 2))
+        summary = density.moments(sums).summary(gaussian.means)
+        new = gaussians.most_likely(kind, summary, collapse.floor(), len(weights))
+        counts = summary.counts.view_as(weights)
+        weights, means, covariances = counts / len(x), *(own.unflatten(0, (len(weights), -1)) for own in new)
+        # At the maximum, a row is on average one variance from its mean in each direction.
+        log_joints = weights.log() + gaussians.log_peaks(new).view(len(weights), -1) - 0.5 * d
+        return Params(weights, means, covariances), (weights * log_joints).sum(1) + entropy / len(x)
+
+    # Only `Expanded` gains from many runs at a time. Otherwise few are better, because they stay in the cache.
+    size = k * (12 * d ** (1 + matrices) + 512) if expand else 8 * gaussians.step_size(x, k, kind)
+    return racing.Rules(start, step, _onward, lambda params: params.weights, size)
+
+
+def _starting_params(key: Key, x: Tensor, k: int, kind: str, scales: fitting.Scales | None = None) -> Params:
+    start = fitting.starting_gaussians(key, x, k, kind, scales)
+    return Params(start.means.new_full((k,), 1 / k), *start)
+
+
+def _onward(now: Params, before: Params, momenta: Tensor) -> Params:
+    weights = racing.onward_probabilities(now.weights, before.weights, momenta)
+    return Params(weights, *(racing.onward(*pair, momenta) for pair in zip(now[1:], before[1:], strict=True)))
 
 
 def _pruned(best: Callable[..., Run], init: Any, rows: int, steps: int, tol: float) -> Run:

@@ -7,13 +7,13 @@ spread has collapsed: it owes its likelihood to the floor, and must not win amon
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, objectives, random
+from fnunsup import _checks, _operators, objectives, random
 from fnunsup._numerics import Scalar, centered_blocks, concatenated, row_blocks, running_sum
 from fnunsup.data.rows import column_moments
 from fnunsup.models import kmeans
@@ -30,10 +30,12 @@ from fnunsup.models._shared.gaussians import (
     precisions,
     whitening,
 )
-from fnunsup.models._shared.restarts import all_restarts, best_of, warn_caller
+from fnunsup.models._shared.racing import Rules, race
+from fnunsup.models._shared.restarts import all_restarts, best_of, refuse_transforms, warn_caller
 from fnunsup.random import Key
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm
-from fnunsup.train.results.runs import Run
+from fnunsup.train.results.runs import Run, Runs
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
 
@@ -60,34 +62,68 @@ def column_scales(x: Tensor) -> Scales:
 
 def _densest_variance(x: Tensor) -> Tensor:
     """The variance of a Gaussian whose peak is as dense as the densest hundredth of the column, ignoring ties."""
-    values = _some_rows(random.key(0, device=x.device), x, 2048).sort(0).values
+    values = _sorted(_some_rows(random.key(0, device=x.device), x, 2048).T.contiguous()).T
     span = min(len(values) - 1, max(8, len(values) // 100))
     widths = values[span:] - values[: len(values) - span]
     narrowest = torch.where(widths > 0, widths, torch.inf).amin(0)
     return (narrowest * len(values) / max(span, 1)).square() / (2 * math.pi)
 
 
-def starting_gaussians(key: Key, x: Tensor, k: int, kind: str) -> Gaussian:
+def starting_gaussians(key: Key, x: Tensor, k: int, kind: str, scales: Scales | None = None) -> Gaussian:
     """The means of k-means cells, all with the variances within those cells.
 
     Two coin tosses make the restarts differ. One decides whether distance is measured in the units of the data,
     which suits pixels, or in each column's own scale, which suits columns in different units. The other decides
     whether the k-means++ seeds stay where they are, or move by some steps of Lloyd's algorithm.
     """
-    scales = column_scales(x)
+    scales = scales or column_scales(x)
     rows_key, coins_key, seeds_key = random.split(key, 3)
     own_scales, refine = random.bernoulli(coins_key, shape=2)
     units = torch.where(own_scales, scales.local, scales.local.mean()).sqrt()
     z = (_some_rows(rows_key, x, max(4096, 20 * k)) - scales.mean) / units
-    means = centers = kmeans.plus_plus(seeds_key, z, k).centers
-    for _ in range(10):
-        centers = torch.where(refine, means, centers)
-        labels = objectives.nearest_center(centers, z)
-        sums, sizes = _cell_totals(labels, z, k)
-        means = (centers + sums) / (1 + sizes)  # an empty cell stays put
+    seeds = kmeans.plus_plus(seeds_key, z, k).centers
+    centers, labels = _lloyd(z.detach(), seeds.detach(), refine)
+    means = _cell_means(torch.where(refine, centers, seeds), *_cell_totals(labels, z, k))
     variances = ((z - means[labels]).square().mean(0) * units**2 + 1e-3 * scales.local).expand(k, -1)
     scatter = torch.diag_embed(variances) if kind in ("full", "tied") else variances
     return Gaussian(scales.mean + means * units, torch.div(*pool(kind, scatter, torch.ones_like(means[:, 0]))))
+
+
+def _lloyd_steps(z: Tensor, centers: Tensor, refine: Tensor) -> list[Tensor]:
+    """The centres after nine steps of Lloyd's algorithm, or after none without `refine`, and each row's nearest."""
+    largest = torch.linalg.vector_norm(z, dim=1).max().square()  # no centre is further out
+    rounding = 16 * z.shape[1] * torch.finfo(z.dtype).eps * largest
+
+    def nearest(centers: Tensor) -> Tensor:
+        """One product, unless its rounding leaves some row in doubt."""
+        if len(z) * len(centers) <= 1 << 22:
+            costs = torch.addmm(centers.square().sum(1), z, centers.T, alpha=-2)
+            least, labels = costs.min(1)
+            if (costs <= (least + rounding)[:, None]).count_nonzero() == len(z):
+                return labels
+        return objectives.nearest_center(centers, z)
+
+    labels, settled = nearest(centers), False
+    for _ in range(9 if refine else 0):
+        if not settled:
+            totals = _cell_totals(labels, z, len(centers))
+        centers = _cell_means(centers, *totals)
+        if not settled:
+            before, labels = labels, nearest(centers)
+            settled = torch.equal(before, labels)
+    return [centers.clone(), labels]
+
+
+_lloyd = _operators.per_run(
+    "starting_cells",
+    _lloyd_steps,
+    lambda z, centers, refine: [torch.empty_like(centers), z.new_empty(len(z), dtype=torch.int64)],
+    what="the start of a Gaussian",
+)
+
+
+def _cell_means(centers: Tensor, sums: Tensor, sizes: Tensor) -> Tensor:
+    return (centers + sums) / (1 + sizes)  # an empty cell stays put
 
 
 def _cell_totals(labels: Tensor, z: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -182,11 +218,13 @@ def likeliest(
     steps: int,
     tol: float,
     collapse: Callable[[Tree], float],
+    rules: Rules | None,
 ) -> Run:
     """The run whose `metric` ends highest, of those with no `collapse` if there are any.
 
     `collapse(params)` is the part of the metric that is owed to the floor under the variances, and does not count.
-    `init` is None, or the params of the only restart, or a list with those of each.
+    `init` is None, or the params of the only restart, or a list with those of each. Restarts from random points
+    race each other by the `rules`, if there are any and a run can converge.
     """
     starts = [init] if hasattr(init, "_fields") else init
     if starts is not None and not (
@@ -194,8 +232,13 @@ def likeliest(
     ):
         raise TypeError(f"`init` must be Params, or a list of them, not {type(init).__name__}")
     stop = plateau(metric, "max", tol=tol, patience=1 if tol else steps)
-    runs = all_restarts(key, algorithm, data, restarts=restarts, starts=starts, steps=steps, stop=stop)
     owed = functools.cache(lambda run: collapse(run.params))
+    if rules and starts is None and tol:
+        refuse_transforms((key, data))
+        options: dict[str, Any] = {"restarts": _checks.count("restarts", restarts), "steps": steps, "stop": stop}
+        runs = Runs(race(on_device_of(key, data), rules, **options, counts=lambda run: not owed(run)))
+    else:
+        runs = all_restarts(key, algorithm, data, restarts=restarts, starts=starts, steps=steps, stop=stop)
     return best_of(
         runs,
         lambda run: float(run.history[metric][-1]) - owed(run),
@@ -211,12 +254,12 @@ class Collapse:
 
     def __init__(self, x: Tensor, kind: str, ridge: float | None) -> None:
         self._x, self._ridge = x, ridge
-        self._scales = functools.cache(lambda: column_scales(x))
-        self._floor = functools.cache(lambda: variance_floor(x, kind, self._scales(), ridge))
+        self.scales = functools.cache(lambda: column_scales(x))
+        self.floor = functools.cache(lambda: variance_floor(x, kind, self.scales(), ridge))
 
     def gain(self, gaussian: Gaussian, weights: Tensor) -> float:
         """The nats per row that are owed to the floor. It is 0 if no Gaussian has collapsed."""
-        return float(owed_to_floor(gaussian, weights, self._x, self._scales().local, self._ridge, self._floor))
+        return float(owed_to_floor(gaussian, weights, self._x, self.scales().local, self._ridge, self.floor))
 
     def warn_and_widen(self, gaussian: Gaussian, remedy: str) -> Gaussian:
         """Unless the fit had a `ridge`, the flat directions get enough variance to outlast rounding."""
@@ -224,7 +267,7 @@ class Collapse:
         warn_caller(f"{message}; {remedy}", CollapseWarning)
         if self._ridge is not None:
             return gaussian
-        floor, local = (_like_variances(own, gaussian.covariances) for own in (self._floor(), self._scales().local))
+        floor, local = (_like_variances(own, gaussian.covariances) for own in (self.floor(), self.scales().local))
         added = diagonal(_added(gaussian.covariances, floor))
         # A flat direction shares 1 among its columns.
         shares = (added * diagonal(precisions(gaussian)[0]))[:, : len(floor)]

@@ -80,6 +80,12 @@ def check_size(x: Tensor, k: int, kind: str, count: str, *, regularized: bool) -
         check_enough_rows(x, kind)
 
 
+def step_size(x: Tensor, k: int, kind: str) -> int:
+    """About how many numbers a run works on at a time, at its start or in a step."""
+    rows, d = x.shape
+    return (3 * min(rows, 128) + 12 + 12 * d * (kind in ("full", "tied"))) * k * d + min(rows, 4096) * (d + k)
+
+
 def check_enough_rows(x: Tensor, kind: str, otherwise: str = "reduce the features with pca") -> None:
     rows, features = x.shape
     if kind in ("full", "tied") and rows <= features:
@@ -138,25 +144,37 @@ def whitening(gaussian: Gaussian) -> tuple[Tensor, Tensor]:
     return inverse, diagonal(inverse).log().sum(1) - 0.5 * d * LOG_2PI
 
 
+def log_peaks(gaussian: Gaussian) -> Tensor:
+    """The log-density at the mean, for each covariance."""
+    means, covariances = gaussian
+    spreads = diagonal(cholesky(covariances)) if covariances.ndim == 3 else covariances.expand_as(means).sqrt()
+    return -spreads.log().sum(1) - 0.5 * means.shape[1] * LOG_2PI
+
+
 def precisions(gaussian: Gaussian) -> tuple[Tensor, Tensor]:
     """Σ⁻¹, and the log-density at the mean."""
     inverse, peaks = whitening(gaussian)
     return inverse.mT @ inverse if inverse.ndim == 3 else inverse.square(), peaks
 
 
-def pool(kind: str, scatter: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum of squares behind each covariance of `kind`, and the number of its terms."""
-    if kind == "tied":
+def pool(kind: str, scatter: Tensor, counts: Tensor, sets: int = 1) -> tuple[Tensor, Tensor]:
+    """The sum of squares behind each covariance of `kind`, and the number of its terms.
+
+    The components may be several equal `sets`, one after another, each with its own tied covariance.
+    """
+    if kind == "tied" and sets > 1:
+        scatter, counts = scatter.unflatten(0, (sets, -1)).sum(1), counts.view(sets, -1).sum(1)
+    elif kind == "tied":
         scatter, counts = scatter.sum(0, keepdim=True), counts.sum(0, keepdim=True)
     elif kind == "spherical":
         scatter, counts = scatter.sum(1, keepdim=True), counts * scatter.shape[1]
     return scatter, each(counts, scatter)
 
 
-def most_likely(kind: str, summary: Summary, floor: Tensor) -> Gaussian:
+def most_likely(kind: str, summary: Summary, floor: Tensor, sets: int = 1) -> Gaussian:
     """The maximum-likelihood estimate, with `floor` added to the variances."""
     counts, means, scatter = summary
-    return Gaussian(means, torch.div(*pool(kind, plus_diagonal(scatter, counts[:, None] * floor), counts)))
+    return Gaussian(means, torch.div(*pool(kind, plus_diagonal(scatter, counts[:, None] * floor), counts, sets)))
 
 
 def total_log_density(gaussian: Gaussian, summary: Summary) -> Tensor:
@@ -237,6 +255,43 @@ class Centered:
         return Moments(sums[:, 0], sums[:, 1 : 1 + d], second.reshape(-1, d, d) if self.matrices else second)
 
 
+class OneByOne(Centered):
+    """As `Centered`, for matrices of many features, outside `vmap` and traces.
+
+    The components take turns, and each sums only the rows that it has a share in. In many dimensions those are few.
+    """
+
+    def __init__(self, gaussian: Gaussian) -> None:
+        means, covariances = gaussian
+        is_diagonal = covariances.count_nonzero() == diagonal(covariances).count_nonzero()  # as at the start
+        super().__init__(Gaussian(means, diagonal(covariances) if is_diagonal else covariances))
+        self.matrices = True
+
+    def blocks(self, x: Tensor) -> Iterator[Tensor]:
+        return map(Tensor.double, x.split(max(1024, (1 << 17) // x.shape[1])))
+
+    def log_density(self, rows: Tensor) -> Tensor:
+        half = rows.shape[1] // 2
+
+        def distances(mean: Tensor, inverse: Tensor) -> Tensor:
+            gaps = (rows - mean).T
+            if inverse.ndim == 1:
+                return inverse.square() @ gaps.square_()
+            parts = inverse[:half, :half] @ gaps[:half], inverse[half:] @ gaps  # the rest of a triangle is zeros
+            return parts[0].square_().sum(0) + parts[1].square_().sum(0)
+
+        return self.peaks[:, None] - 0.5 * torch.stack([*map(distances, self.means, self.inverse)])
+
+    def sums(self, rows: Tensor, q: Tensor) -> Tensor:
+        def of_one(mean: Tensor, q: Tensor, matters: Tensor) -> Tensor:
+            own = matters.nonzero()[:, 0]
+            gaps = rows.index_select(0, own).sub_(mean)
+            weighted = q[own, None] * gaps
+            return torch.cat([q.sum(0, keepdim=True), weighted.sum(0), (weighted.T @ gaps).flatten()])
+
+        return torch.stack([*map(of_one, self.means, q, q > 1e-9 * q.amax(1, keepdim=True))])
+
+
 class Expanded:
     """As `Centered`, with products of the entries of z = (1, x − the centre of `x`) as features.
 
@@ -296,9 +351,19 @@ def passes(gaussian: Gaussian, x: Tensor, expand: bool) -> Centered | Expanded:
     return Expanded(gaussian, x) if expand else Centered(gaussian)
 
 
+def fastest_passes(gaussian: Gaussian, x: Tensor, expand: bool) -> Centered | Expanded:
+    """Outside `vmap` and traces. The pairs of many features pay only if many Gaussians share them."""
+    wide = gaussian.covariances.ndim == 3 and x.shape[1] >= 32
+    return OneByOne(gaussian) if wide and (len(gaussian.means) < 16 or not expand) else passes(gaussian, x, expand)
+
+
 def expanding_pays(kind: str, x: Tensor) -> bool:
     """Few rows gain nothing, and the pairs of many features cost more than they save."""
-    return len(x) >= 1000 and (x.shape[1] <= 100 or kind in ("diagonal", "spherical"))
+    return len(x) >= 1000 and can_expand(kind, x)
+
+
+def can_expand(kind: str, x: Tensor) -> bool:
+    return x.shape[1] <= 100 or kind in ("diagonal", "spherical")
 
 
 def expanding_is_accurate(gaussian: Gaussian, x: Tensor) -> bool:

@@ -18,7 +18,7 @@ from fnunsup import _checks, _collectives, _columns, _describe, random, tree
 from fnunsup._numerics import Scalar
 from fnunsup._sizes import check_room
 from fnunsup.models import markov
-from fnunsup.models._shared import chains, gaussians
+from fnunsup.models._shared import chains, gaussians, racing
 from fnunsup.models._shared.chains import LOG, SCALED, Arithmetic, Chain, Packed, as_line, can_scale
 from fnunsup.models._shared.gaussian_fitting import Collapse, CollapseWarning, check_ridge, likeliest
 from fnunsup.models._shared.gaussians import Gaussian
@@ -225,7 +225,7 @@ def fit(
     Args:
         x: [sequences, time, features], a list of [time, features], or one such sequence.
         states, emission, covariance, symbols, ridge: As in `algorithm`.
-        restarts: The number of runs, each from its own starting point.
+        restarts: The number of runs, each from its own starting point. Those that cannot win stop early.
         init: Where to start, in place of the restarts: `Params`, or a list with those of each run.
         steps: The most steps of Baum-Welch in a run.
         tol: A run has converged when a step gains no more than this many nats per observation. With 0 it takes
@@ -248,10 +248,16 @@ def fit(
             return 0
         return collapse.gain(params.emissions, torch.full_like(params.initial, 1 / states))
 
+    size = states * (10 * states + 3 * len(values)) + gaussians.step_size(
+        values, states, kind if emission == "gaussian" else "diagonal"
+    )
+
     def train(expand: bool) -> Run:
         method = algorithm(states, emission=emission, covariance=kind, symbols=symbols, ridge=ridge, expand=expand)
         options: dict[str, Any] = {"restarts": restarts, "init": init, "steps": steps, "tol": tol}
-        return likeliest(key, method, data, "log_likelihood", collapse=owed, **options)
+        stacked = racing.start_and_step(method, data, "log_likelihood")
+        rules = racing.Rules(*stacked, _onward, lambda params: params.transitions.diagonal(0, 1, 2), size)
+        return likeliest(key, method, data, "log_likelihood", collapse=owed, rules=rules, **options)
 
     expand = emission == "gaussian" and gaussians.expanding_pays(kind, values)
     run = train(expand)
@@ -289,6 +295,15 @@ def _baum_welch(family: Any, arithmetic: Arithmetic, rate: Rate | None) -> Algor
         return Params(initial, transitions, family.update(params.emissions, fixed, emitted))
 
     return em(None, e_step, m_step, rate=rate, block=None, constants=constants)
+
+
+def _onward(now: Params, before: Params, momenta: Tensor) -> Params:
+    move = {Gaussian: racing.onward, Poisson: racing.onward_by_factor, Categorical: racing.onward_probabilities}
+    initial, transitions = (
+        racing.onward_probabilities(now[i], before[i], momenta).clamp(min=chains.RAREST) for i in (0, 1)
+    )
+    emissions = tree.map(lambda *pair: move[type(now.emissions)](*pair, momenta), now.emissions, before.emissions)
+    return Params(initial, transitions, emissions)
 
 
 def _evaluate(params: Params, key: Key, data: Any) -> Info:
