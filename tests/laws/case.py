@@ -13,4 +13,4 @@ class Case(NamedTuple):
     rises: str | None = None  # a metric that must never fall
     falls: str | None = None  # a metric that must never rise
     offset_free: str | None = None  # for classical methods: a metric that shifting the data leaves alone
-    compile: bool = False  # also compile it, among the slow checks; every case is traced
+    compile: bool = False  # build and run it, among the slow checks; the others are only lowered

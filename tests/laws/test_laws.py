@@ -5,9 +5,11 @@ import pkgutil
 
 import pytest
 
+import fnunsup as fu
 from fnunsup import tree
 from fnunsup.data import as_tensors
 from fnunsup.testing import check_algorithm
+from fnunsup.train.backends import compilation
 from tests.laws import cases
 
 CASES = [
@@ -41,3 +43,22 @@ def test_laws(case, device):
 @pytest.mark.parametrize("case", [case for case in CASES if case.compile], ids=lambda case: case.name)
 def test_compiled_agrees_with_eager_and_repeats(case, device):
     check_algorithm(case.make, on(device, case.data), grid=case.grid, batch_size=case.batch_size, compile=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in CASES if not case.compile], ids=lambda case: case.name)
+def test_inductor_lowers_the_others(case, monkeypatch):
+    """It stops where Inductor has a loop or a kernel for every operation. Building them all would take ten minutes."""
+    from torch._inductor.graph import GraphLowering
+
+    class Lowered(BaseException):
+        pass
+
+    def stop(graph):
+        raise Lowered
+
+    monkeypatch.setattr(GraphLowering, "compile_to_module", stop)
+    monkeypatch.setattr(compilation, "_programs", {})
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+    with pytest.raises(Lowered):
+        fu.sweep(case.make, case.data, seeds=2, grid=case.grid, batch_size=case.batch_size, steps=1, compile=True)

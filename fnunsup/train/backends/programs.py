@@ -140,7 +140,9 @@ def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Progr
     runs = tree.rows(inputs)
     with Meter() as meter:
         step(tree.take(inputs, slice(1)), _counter(inputs, 0), data, index[:1])
-    threads, size = cpu.layout(runs, meter.peak)
+    # A convolution's runs lie side by side as channels, so larger groups fill more of each vector.
+    convolves = any(x.ndim > 3 for x in tree.leaves(inputs.states.params))
+    threads, size = cpu.layout(runs, meter.peak // 3 if convolves else meter.peak)
     spread = cpu.workers(threads)
 
     def arguments(inputs: StepInputs, start: int, first: int) -> tuple[Any, ...]:

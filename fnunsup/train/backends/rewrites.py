@@ -24,7 +24,49 @@ def _narrow_product(a: Tensor, b: Tensor) -> Any:
     return NotImplemented
 
 
-OPERATORS: dict[Any, Callable[..., Any]] = {aten.bmm.default: _narrow_product}
+def _group_norm(x: Tensor, scale: Any, bias: Any, _: int, __: int, ___: int, groups: int, eps: float) -> Any:
+    """From sums for each channel. Torch's own formula reshapes the images, which takes them out of channels last."""
+    if not _is_plain_images(x):
+        return NotImplemented
+    mean = _group_means(x.mean((2, 3)), groups)
+    centred = x - _planes(mean, x)
+    inverse = (_group_means(centred.square().mean((2, 3)), groups) + eps).rsqrt()
+    y = centred * _planes(inverse, x)
+    y = y if scale is None else y * scale[:, None, None]
+    return y if bias is None else y + bias[:, None, None], mean, inverse
+
+
+def _group_norm_backward(slope: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, scale: Any, *sizes: Any) -> Any:
+    if not _is_plain_images(x):
+        return NotImplemented
+    *_, area, groups, wanted = sizes
+    scale, inverse = x.new_ones(x.shape[1]) if scale is None else scale, _planes(inverse, x)
+    unit = (x - _planes(mean, x)) * inverse
+    by_channel = (slope * unit).sum((2, 3)), slope.sum((2, 3))
+    along, level = (_planes(_group_means(sums * scale, groups) / area, x) for sums in by_channel)
+    of_x = ((slope * scale[:, None, None] - level - unit * along) * inverse).contiguous()
+    return tuple(y if flag else None for y, flag in zip((of_x, *(y.sum(0) for y in by_channel)), wanted, strict=True))
+
+
+def _is_plain_images(x: Tensor) -> bool:
+    return x.is_cpu and x.ndim == 4 and x.dtype.itemsize >= 4 and x.is_contiguous()
+
+
+def _group_means(by_channel: Tensor, groups: int) -> Tensor:
+    return by_channel.reshape(len(by_channel), groups, -1).mean(2)
+
+
+def _planes(by_group: Tensor, x: Tensor) -> Tensor:
+    """With a value for each channel of `x`, to broadcast against it."""
+    by_group = by_group.reshape(len(x), -1, 1)
+    return by_group.expand(-1, -1, x.shape[1] // by_group.shape[1]).reshape(len(x), -1, 1, 1)
+
+
+OPERATORS: dict[Any, Callable[..., Any]] = {
+    aten.bmm.default: _narrow_product,
+    aten.native_group_norm.default: _group_norm,
+    aten.native_group_norm_backward.default: _group_norm_backward,
+}
 
 
 # The whole graph

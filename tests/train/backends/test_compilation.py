@@ -308,6 +308,20 @@ def test_a_compiled_convolutional_net_takes_the_eager_steps(seeds):
     assert_compiled_equals_eager(make=lambda: algorithm, data=normal(0, 5, 1, 8, 8).double(), seeds=seeds)
 
 
+@pytest.mark.parametrize("affine", [False, True])
+def test_group_norm_is_rewritten_with_the_same_gradients(affine):
+    def fn(x, *weights):
+        def loss(x, *weights):
+            return torch.nn.functional.group_norm(x, 2, *weights).sin().sum()
+
+        return torch.func.grad_and_value(loss, tuple(range(1 + len(weights))))(x, *weights)
+
+    args = normal(0, 3, 6, 4, 5).double() + 9, *normal(1, 2 * affine, 6).double()
+    graph, constants, rebuild = tracing.trace(fn, *args, rewrites=rewrites.OPERATORS)
+    assert "group_norm" not in graph.code
+    assert_close(rebuild(graph(*constants, *args)), fn(*args))
+
+
 def test_a_narrow_product_is_turned_round(graphs):
     a, b = normal(0, 2, 9, 5), normal(1, 2, 5, 3)
     assert_close(compilation.compiled(torch.bmm, a, b).flat(a, b)[0], a @ b)
