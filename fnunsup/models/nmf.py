@@ -10,6 +10,7 @@ momentum, after Ang and Gillis (2019). The metric "loss" is per row. Params are 
 tensor([[15.]])
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,7 +35,10 @@ from fnunsup.tree import summarized
 _PATIENCE = 10  # steps without progress before a run stops, since a rejected step makes none
 _HELD_OUT_UPDATES = 50
 _SWEEP_BLOCK = 8  # components that coordinate descent updates between two matrix products
-_LARGE = 1 << 14  # entries, from which `fit` drops the restarts that lag behind
+# Frobenius runs have none, because they change places until shortly before they end.
+_KL_HEATS = [Heat(100, keep=3), Heat(100, keep=1)]
+_LARGE = 1 << 14  # entries, from which heats pay
+_EXACT = 1e-7  # the share by which a start may exceed the error of the SVD, and still count as a global minimum
 _TINY = 1e-150  # its square is still a normal number
 
 
@@ -128,17 +132,18 @@ def fit(
 ) -> Params | KLParams:
     """The best of all restarts, with components of unit length, ordered by the length of their codes.
 
-    On larger data, the restarts that lag behind after some steps are dropped. Starts from `init` never are.
+    With "kl" on larger data, the restarts that lag behind are dropped. Starts from `init` never are.
 
     Args:
         x: Non-negative rows, [rows, features].
         k: The number of components.
         loss: "frobenius", or "kl" for counts. It need not be the loss that `init` was fitted with.
-        restarts: The number of starts. They are rotations of a truncated SVD, but for "frobenius" half are random.
-            A rotation with no negative entry cannot be beaten, so the other starts are then skipped.
+        restarts: The number of random starts, beside one from a truncated SVD. They are skipped if that SVD has a
+            rotation with no negative entry, or with few and its k components stand out from the rest.
         init: Where to start, in place of the restarts: `Params` with a code for each row of `x`, or a list of them.
         steps: The most steps of a run.
-        tol: A run has converged when ten steps in a row lower the loss by no more than this share.
+        tol: A run has converged when ten steps in a row lower the loss by no more than this share. Two are
+            enough from a start that fits as well as the SVD.
 
     >>> fit(random.key(0), torch.tensor([[3.0, 4.0], [6.0, 8.0]]), 1).components
     tensor([[0.6000, 0.8000]], dtype=torch.float64)
@@ -146,15 +151,17 @@ def fit(
     x, given, names = in_one_order(x, init)
     x, method = _non_negative(x, "x").detach().double(), algorithm(k, loss=loss)
     stop = plateau("loss", "min", tol=tol, patience=_PATIENCE, relative=True)
-    options: dict[str, Any] = {"restarts": restarts, "steps": steps, "stop": stop}
+    options: dict[str, Any] = {"restarts": _checks.count("restarts", restarts), "steps": steps, "stop": stop}
+    starts: list[Any]
     if init is not None:
         starts = [_given_start(own, x, k) for own in (given if isinstance(given, list) and given else [given])]
     else:
-        starts, as_good_as_svd = _starts(key, x, k, loss, _checks.count("restarts", restarts))
-        options["heats"] = [_LOSSES[loss].heat] * (x.numel() >= _LARGE)
-        if as_good_as_svd and loss == "frobenius":  # only the SVD's own error is left, which falls quickly
+        start, excess, clear = _svd_start(key, x, k, loss)
+        starts = [start] if clear else [None] * restarts + [start] * bool(start)
+        options["heats"] = _KL_HEATS if loss == "kl" and x.numel() >= _LARGE else []
+        if excess <= _EXACT and loss == "frobenius":  # only the SVD's own error is left, which falls quickly
             options["stop"] = stop._replace(patience=2)
-        elif x.numel() >= _LOSSES[loss].rough_from:
+        elif x.numel() >= _LOSSES[loss].rough_from and not (clear and loss == "frobenius"):  # that takes few steps
             starts = [_rough_fit(key, x, k, loss, starts, **options)]
     best = best_restart(key, method, x, starts=starts, score=lambda own: cost(own, x), **options)
     lengths = best.components.norm(dim=1)
@@ -267,34 +274,38 @@ def _non_negative(x: Any, name: str, features: int | None = None) -> Tensor:
     return x
 
 
-def _starts(key: Key, x: Tensor, k: int, loss: str, count: int) -> tuple[list[Any], bool]:
-    """Starts from the SVD and None for each random one, or only one if that fits as well as the SVD, and whether so.
+def _svd_start(key: Key, x: Tensor, k: int, loss: str) -> tuple[Params | None, float, bool]:
+    """A start from the SVD, the share by which its error exceeds the SVD's, and whether others have nothing to find.
 
     Where components are much alike, the updates would take thousands of steps to reach the span that it gives at once.
     """
     refuse_transforms((key, x))
     _check_room(x, k)
-    svd_key, *turn_keys = random.split(
-        random.checked(key).to(x.device), 1 + (count if loss == "kl" else -(-count // 2))
-    )
+    svd_key, *turn_keys = random.split(random.checked(key).to(x.device), 4)
     row_scales = column_scales = x.new_ones(1)
     if loss == "kl":  # near a good fit it is a squared error, weighted by one over the expected values
         row_scales, column_scales = (x.mean(axis).clamp(min=_TINY).sqrt() for axis in (1, 0))
         x = (x / row_scales[:, None]).div_(column_scales)
-    values, left, right = rough_svd(svd_key, x, k)
-    if k > len(values) or not values[-1] > 1e-7 * values[0]:
-        return [None] * count, False
-    shares, unit = values / values[0], values[0].sqrt()
-    unexplained = ((x.norm() / values[0]).square() - shares.square().sum()).clamp(min=1e-10)
-    scales, starts = shares.sqrt()[:, None] * torch.where(left.sum(1, keepdim=True) < 0, -1, 1), []
-    for turn_key in turn_keys:
-        w, h, clipped = _least_negative(turn_key, scales * left, scales * right)
-        if loss == "kl":  # a multiplicative update is slow to leave zero
-            w, h = (torch.maximum(own, 1e-3 * own.mean(1, keepdim=True)) for own in (w, h))
-        starts.append(Params((w * row_scales).T * unit, h * column_scales * unit))
-        if clipped <= 1e-7 * unexplained:
-            return starts[-1:], True
-    return [*starts, *[None] * (count - len(starts))], False
+    values, left, right = rough_svd(svd_key, x, k + 1)
+    if k > len(values) or not values[k - 1] > 1e-7 * values[0]:
+        return None, math.inf, False
+    shares, unit = values[:k] / values[0], values[0].sqrt()
+    unexplained = max(float((x.norm() / values[0]).square() - shares.square().sum()), 1e-10)
+    scales, tries = shares.sqrt()[:, None] * torch.where(left[:k].sum(1, keepdim=True) < 0, -1, 1), []
+    stand_out = bool((2 * values[k:] < values[k - 1]).all())
+    for turn_key in turn_keys if stand_out else turn_keys[:1]:
+        tries.append(_least_negative(turn_key, scales * left[:k], scales * right[:k]))
+        if tries[-1][2] <= _EXACT * unexplained:
+            break
+    w, h, clipped = min(tries, key=lambda found: found[2])
+    if loss == "kl":  # a multiplicative update is slow to leave zero
+        w, h = (torch.maximum(own, 1e-3 * own.mean(1, keepdim=True)) for own in (w, h))
+    excess = clipped / unexplained
+    return (
+        Params((w * row_scales).T * unit, h * column_scales * unit),
+        excess,
+        excess <= (0.05 if stand_out else _EXACT),
+    )
 
 
 def _least_negative(key: Key, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor, float]:
@@ -339,7 +350,6 @@ class _Loss(NamedTuple):
     components: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # -> a better h, and the total loss then
     per_row: Callable[[Tensor, Tensor, Tensor], Tensor]
     ahead: Callable[[Tensor, Tensor, Tensor], Tensor]  # (before, now, momentum) -> where the next update starts
-    heat: Heat  # after which the order of the restarts seldom changes much
     rough_from: int  # entries, from which `_rough_fit` pays
 
 
@@ -433,6 +443,6 @@ def _positive(factor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
 
 
 _LOSSES = {
-    "frobenius": _Loss(_frobenius_codes, _frobenius_components, _frobenius, _frobenius_ahead, Heat(60, 2), 1 << 18),
-    "kl": _Loss(_kl_codes, _kl_components, _kl, _kl_ahead, Heat(40, 1), 1 << 12),
+    "frobenius": _Loss(_frobenius_codes, _frobenius_components, _frobenius, _frobenius_ahead, 1 << 18),
+    "kl": _Loss(_kl_codes, _kl_components, _kl, _kl_ahead, 1 << 12),
 }
