@@ -146,6 +146,12 @@ def nearest_blocks(x: Tensor, centers: Tensor) -> Iterator[Block]:
         yield Block(frame, block, rows, labels, distances.double(), cancelled.bool())
 
 
+def nearest_by_differences(x: Tensor, centers: Tensor) -> Tensor:
+    """The labels of `nearest_blocks`, for jobs too small to repay its setting up."""
+    gaps = x.double().mT.contiguous()[:, None, :, :, None] - centers.mT.contiguous()[:, :, :, None]
+    return gaps.square_().sum(2).argmin(3)
+
+
 def differences(block: Block, centers: Tensor) -> Iterator[tuple[tuple[Tensor, ...], Tensor]]:
     """The indices (set, run, row) of the cancelled pairs, and each one's x − c in float64, in pieces."""
     for piece in block.cancelled.nonzero().split(_piece_size(centers[0, 0, 0])) if _any(block.cancelled) else ():

@@ -5,7 +5,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup._distances import nearest_blocks, squared_by_differences
+from fnunsup._distances import nearest_blocks, nearest_by_differences, squared_by_differences
 from fnunsup._numerics import Scalar, cast, widen
 from fnunsup._operators import over_runs
 from fnunsup.objectives import _arguments
@@ -101,6 +101,8 @@ def cluster_kl(
 
 
 def _labels_all(x: Tensor, centers: Tensor) -> list[Tensor]:
+    if x.shape[1] * centers.numel() <= 1 << 16:
+        return [nearest_by_differences(x, centers)]
     (labels,), start = _labels_shapes(x, centers), 0
     for block in nearest_blocks(x, centers) if labels.numel() else ():
         labels[..., start : start + block.x.shape[1]] = block.labels

@@ -405,10 +405,11 @@ def test_many_centres_get_the_labels_of_differences_and_the_lowest_index_wins_a_
     assert_equal(nearest_center(x[:k], x), squared_distances(x[:k], x).argmin(1))
 
 
-@pytest.mark.parametrize("kept", [0, 1 << 23])
+@pytest.mark.parametrize(("kept", "wide"), [(0, 64), (0, 128), (1 << 23, 128)])
 @pytest.mark.parametrize("dtype", [None, torch.float64])
 @pytest.mark.parametrize("name", AWKWARD)
-def test_fit_takes_the_float64_steps(name, dtype, kept, monkeypatch):
+def test_fit_takes_the_float64_steps(name, dtype, kept, wide, monkeypatch):
+    monkeypatch.setattr(_tally, "_WIDE", wide)
     monkeypatch.setattr(_distances, "_PAIRS", 1500)
     monkeypatch.setattr(_tally, "_KEPT_ELEMENTS", kept)
     x = awkward(name).to(dtype or awkward(name).dtype)
@@ -433,6 +434,15 @@ def test_a_tally_follows_any_centres_and_any_number_of_them(kept, monkeypatch):
             distances, labels = squared_distances(own, x).min(1)
             members = torch.eye(k, dtype=torch.float64)[labels].T
             assert_close((counts, residuals, cost), (members.sum(1), members @ (x - own[labels]), distances.sum()))
+
+
+def test_float32_sums_leave_nothing_behind_in_a_tight_cluster(monkeypatch):
+    monkeypatch.setattr(_tally, "_KEPT_ELEMENTS", 0)
+    x = torch.cat([1e-6 * normal(0, 20, 128), 3 + normal(1, 2000, 128)])
+    start = torch.tensor([[1.0], [4.7]]).expand(2, 128)  # the first wins part of the broad cluster, then loses it
+    assert _tally.Tally(x, 1, 2).coarse
+    assert 20 < (squared_distances(start, x).argmin(1) == 0).sum() < 500
+    assert_close(steps_from(start, x, 20).centers[0], x[:20].mean(0), rtol=0, atol=1e-11)
 
 
 def test_restarts_start_and_end_as_the_runs_of_a_sweep():

@@ -209,7 +209,9 @@ def fit(
         bar.complete()
     if not best.converged:
         warn_caller(f"not converged after {steps} steps; raise `steps`")
-    return _columns.named(Params(best.centers.to(float_dtype(x), copy=True)), names)
+    # Coarse sums hold the rounding of every step, so the last one is then taken afresh.
+    centers = _m_step(best.before, statistics(best.before, x), x, (), 1)[0] if best.tally.coarse else best.centers
+    return _columns.named(Params(centers.to(float_dtype(x), copy=True)), names)
 
 
 def _splits(k: int) -> int:
@@ -260,6 +262,7 @@ _ROUNDING = 1e-12  # relative differences below this must not decide anything
 
 class _Result(NamedTuple):
     centers: Tensor  # in float64
+    before: Tensor  # the centres before the last step
     cost: float
     converged: bool
     tally: Tally
@@ -280,14 +283,16 @@ def _lloyd(
     In a `race`, a run also ends when it has no hope of catching the best one.
     """
     best, ended = None, []
-    before = [(math.inf, math.inf)] * len(centers)  # each run's J before and after its centres last moved
+    last = [(math.inf, math.inf)] * len(centers)  # each run's J before and after its centres last moved
     for step in range(steps + 1):  # the last pass only measures J
         own = tally(centers)
-        centers, gains = _stepped(centers, own, tally.x) if step < steps else (centers, [None] * len(centers))
+        gains: list[float | None] = [None] * len(centers)
+        if step < steps:
+            previous, (centers, gains) = centers, _stepped(centers, own, tally.x)
         now = [(j, j - (gain or 0)) for j, gain in zip(own.cost.tolist(), gains, strict=True)]
         lowest = min([*(after for _, after in now if math.isfinite(after)), *ended], default=math.inf)
         going = []
-        for run, ((j, after), (last_j, last_after)) in enumerate(zip(now, before, strict=True)):
+        for run, ((j, after), (last_j, last_after)) in enumerate(zip(now, last, strict=True)):
             if not math.isfinite(after):
                 continue
             # Centres that stay put would repeat J at the next step.
@@ -299,12 +304,12 @@ def _lloyd(
                 continue
             ended.append(after)
             if (converged or not hopeless) and (best is None or after < (1 - _ROUNDING) * best.cost):
-                best = _Result(centers[run], after, converged, tally.take([run]))
+                best = _Result(centers[run], previous[run], after, converged, tally.take([run]))
         if not going:
             break
         if len(going) < len(centers):
-            tally, centers = tally.take(going), centers[going]
-        before = [now[run] for run in going]
+            tally, centers, previous = tally.take(going), centers[going], previous[going]
+        last = [now[run] for run in going]
         bar.add(1)
     if best is None:
         raise ValueError("J is not finite, because the squares of `x` overflow; scale it down")

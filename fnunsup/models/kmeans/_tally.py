@@ -15,11 +15,14 @@ from fnunsup.train.backends import cpu
 _KEPT_ELEMENTS = 1 << 23  # of data that is small enough to keep in the form that the product takes
 _KEPT_LABELS = 1 << 25  # of all runs; with more, each pass starts afresh
 _LARGE_PRODUCT = 1 << 22  # multiplications, from which oneDNN repays its setting up
-_CANCELLED = 2.0**-20  # a J above this share of the rows' sum of squares keeps nine digits
+_WIDE = 128  # features, from which adding up rows in float64 would take as long as labelling them
 
 
 class Tally:
-    """Remembers each run's labels, and the float64 sum of each cluster's rows. Any centres may follow any others."""
+    """Remembers each run's labels, and the float64 sum of each cluster's rows. Any centres may follow any others.
+
+    If it is `coarse`, the rows that move together are first added up in float32, and that rounding stays in the sums.
+    """
 
     def __init__(self, x: Tensor, runs: int, k: int) -> None:
         self.x, self._origin = x, _distances.origin_of(x[None], float_dtype(x))
@@ -38,6 +41,8 @@ class Tally:
         small = x.numel() <= _KEPT_ELEMENTS
         self._rows = _distances.with_ones(self._shifted(x), runs * k) if small else None
         self._wide_rows = self._widened(x) if 4 * x.numel() <= _KEPT_ELEMENTS else None
+        self.coarse = self._wide_rows is None and x.shape[1] >= _WIDE and float_dtype(x) == self._dtype == torch.float32
+        self._least = self._squares * 2.0 ** (-8 if self.coarse else -20)  # a lower J has lost too many digits
 
     def __call__(self, centers: Tensor) -> Statistics:
         """`centers` is [runs, k, features] in float64, and the results have that first axis too."""
@@ -51,7 +56,7 @@ class Tally:
         sums, counts, shifted = self._sums[:, :k, :-1], self._sums[:, :k, -1].clone(), centers - self._zero
         residuals = torch.addcmul(sums, counts.unsqueeze(2), shifted, value=-1)
         result = Statistics(counts, residuals, self._squares - (sums + residuals).mul_(shifted).sum((1, 2)))
-        if cancelled := [run for run, j in enumerate(result.cost.tolist()) if not j > _CANCELLED * self._squares]:
+        if cancelled := [run for run, j in enumerate(result.cost.tolist()) if not j > self._least]:
             for own, exact in zip(result, statistics_all(self.x[None], centers[None, cancelled]), strict=True):
                 own[cancelled] = exact[0]
         return result
@@ -81,7 +86,11 @@ class Tally:
                 new[tied] = _distances.settled(self.x[None, own], centers[None], *pairs, rescreen=True).to(new.dtype)
                 labels.view(-1)[changed[tied]] = new[tied]
             run *= self._sums.shape[1]
-            self._move(own, row, new.long().add_(run), None if first else before.take(changed).long().add_(run))
+            into, out_of = new.long().add_(run), None if first else before.take(changed).long().add_(run)
+            if self.coarse:
+                self._move_together(rows[0], row, into, out_of)
+            else:
+                self._move(own, row, into, out_of)
 
     def _move(self, block: slice, rows: Tensor, into: Tensor, out_of: Tensor | None) -> None:
         """Move these `rows` of a block between clusters, which are numbered through all runs."""
@@ -92,6 +101,14 @@ class Tally:
             _add(sums, into[own], values)
             if out_of is not None:
                 _add(sums, out_of[own], values.neg_())
+
+    def _move_together(self, shifted: Tensor, rows: Tensor, into: Tensor, out_of: Tensor | None) -> None:
+        sums = self._sums.flatten(0, 1)
+        for sign, clusters in [(1, into)] if out_of is None else [(1, into), (-1, out_of)]:
+            sizes, order = clusters.bincount(minlength=len(sums)), clusters.argsort(stable=True)
+            bags = torch.nn.functional.embedding_bag(rows[order], shifted, sizes.cumsum(0) - sizes, mode="sum")
+            sums[:, :-1].add_(bags[:, : self.x.shape[1]], alpha=sign)
+            sums[:, -1].add_(sizes, alpha=sign)
 
     def _piece_size(self) -> int:
         return max(1, (1 << (17 if self.x.is_cpu else 24)) // self.x.shape[1])
