@@ -253,6 +253,7 @@ def fit(
         score=lambda params: distortion(params, x, radius).sum(),
         batch_size=batch_size,
         every=every,
+        alone=True,
     )
 
 

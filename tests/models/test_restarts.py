@@ -75,3 +75,12 @@ def test_a_heat_continues_a_real_method():
     whole = all_restarts(random.key(0), kmeans.algorithm(6), x, **options)
     for run in all_restarts(random.key(0), kmeans.algorithm(6), x, heats=[Heat(1, 2)], **options):
         torch.testing.assert_close(run.params, whole.select(**run.config)[0].params)
+
+
+def test_a_single_restart_gives_the_same_run_alone():
+    x = random.normal(random.key(1), (50, 2))
+    options = {"restarts": 1, "steps": 100, "stop": plateau("j", "min", tol=0)}
+    swept, alone = (
+        all_restarts(random.key(0), kmeans.algorithm(6), x, alone=own, **options)[0] for own in (False, True)
+    )
+    torch.testing.assert_close((alone.params, alone.history), (swept.params, swept.history))

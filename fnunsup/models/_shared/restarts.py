@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, random, tree
 from fnunsup.random import Key
-from fnunsup.train.api import sweep
+from fnunsup.train.api import fit, sweep
 from fnunsup.train.engine.memory import SweepTooLarge
 from fnunsup.train.protocol import Algorithm, State
 from fnunsup.train.results.runs import Run, Runs
@@ -88,17 +88,21 @@ def all_restarts(
     restarts: int,
     starts: Sequence[Tree] | None = None,
     heats: Sequence[Heat] = (),
+    alone: bool = False,
     **options: Any,
 ) -> Runs:
     """A sweep of `restarts` runs, or in their place one run from each of the params in `starts`.
 
     The runs that drop out in one of the `heats` are not among the results. Each heat costs one more call of `sweep`.
+    With `alone` a single restart goes without `vmap`, which halves a small step, and it fails as in `fu.fit`.
     """
     refuse_transforms((key, data))
     seeds = random.split(key, _checks.count("restarts", restarts) if starts is None else len(starts)).tolist()
     if starts is not None:
         options["params"] = lambda config: starts[seeds.index(config["seed"])]
     steps = _checks.count("steps", options.pop("steps"))
+    if alone and len(seeds) == 1:
+        return Runs([fit(random.key(seeds[0]), algorithm, data, steps=steps, progress="delayed", **options)])
 
     def train(runs: Sequence[Run], until: int) -> list[Run]:
         """`runs`, or without any the new ones, after `until` steps in all."""

@@ -282,7 +282,8 @@ def _lloyd(
 
     In a `race`, a run also ends when it has no hope of catching the best one.
     """
-    best, ended = None, []
+    best: _Result | None = None
+    ended: list[float] = []
     last = [(math.inf, math.inf)] * len(centers)  # each run's J before and after its centres last moved
     for step in range(steps + 1):  # the last pass only measures J
         own = tally(centers)

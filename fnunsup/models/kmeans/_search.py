@@ -39,7 +39,8 @@ def _settled(centers: Tensor, tally: Callable[[Tensor], Statistics], steps: int)
 def _draw(x: Tensor, centers: Tensor, key: Key, places: Tensor) -> list[Tensor]:
     """The indices and labels of the farthest row, and of as many as `places` that are drawn by squared distance."""
     empty = centers[:0, 0], centers[:0, 0].long(), centers[:0, 0].long()
-    kept, start = [empty, empty], 0
+    kept: list[tuple[Tensor, ...]] = [empty, empty]  # scores, indices and labels
+    start = 0
     for block in exact_blocks(x[None], centers[None, None]):
         distances, labels = block.distances[0, 0], block.labels[0, 0]
         # The first of exponential clocks to ring are a draw without replacement (Efraimidis and Spirakis).

@@ -85,7 +85,7 @@ def _greedy(sample: Tensor, draws: Tensor, weights: Tensor | None = None) -> tup
 
     limits = 1e-6 * table[..., -1]  # below which the product has lost too many digits
     nearest, zero = torch.full_like(limits, math.inf), draws.new_zeros(())
-    chosen = []
+    chosen: list[Tensor] = []
     for uniforms, candidates in zip(draws.unbind(1), (draws * rows).long().unbind(1), strict=True):
         if chosen:
             totals = (nearest if weights is None else nearest * weights).cumsum(1)
