@@ -12,7 +12,15 @@ from fnunsup.train.backends import turns
 from fnunsup.tree import Tree
 
 
-class Meter(TorchDispatchMode):
+class Observer(TorchDispatchMode):
+    """A mode that sees every kernel. Torch would spend seconds on importing its compiler, to hide the mode from it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class Meter(Observer):
     """The most bytes that the tensors made inside it held at one time."""
 
     def __init__(self) -> None:

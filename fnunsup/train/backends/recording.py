@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fnunsup import _checks, tree
 from fnunsup.train.backends import turns
+from fnunsup.train.backends.meter import Observer
 from fnunsup.train.engine import python_state
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ class Call(NamedTuple):
     answer: Any = None  # the truth value or whole number that it gave to Python, which must be the same in a replay
 
 
-class Recording(TorchDispatchMode):
+class Recording(Observer):
     """Of the calls inside it. `inputs` will have other values in a replay, and all other outside tensors are fixed."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:

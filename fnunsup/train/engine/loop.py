@@ -38,6 +38,7 @@ from fnunsup.train.storage.saving import storable
 from fnunsup.tree import Tree
 
 _BLOCK_SECONDS = 1.0
+_SMALL_STEP = 1 << 20  # values in the batches and states of all runs
 _SMALL_PRODUCT = 1 << 22  # multiplications, below which the faster kernels cost more to call than they save
 
 
@@ -152,7 +153,7 @@ class Trainer:
     `live` has the rows of the runs that still train, and `at` says where each is in `inputs`, which the step gets.
     When a run ends, its state goes to the history and a copy of a live run stands in for it. The shapes then stay
     the same, no NaN stays in the program, and the other runs compute the very same bits. A converged run frees its
-    place instead, unless the program is fixed to one shape.
+    place instead, unless the program is fixed to one shape. If the step is small it idles there: it steps on, unheeded.
     """
 
     def __init__(
@@ -170,6 +171,10 @@ class Trainer:
         self.live = self.at = self._occupants = torch.arange(len(batch), device=batch.device)
         # A compiled or captured program has one shape, and takes many steps at once.
         self.traced = batch.traceable and (bool(options.compile) or (self.live.is_cuda and not self._axis))
+        # In a small step a run costs less than a new recording would. A resumed call could not lay the runs out alike.
+        values = len(batch) * self.size * sum(x[0].numel() for x in tree.leaves(self.data))
+        values += sum(x.numel() for x in tree.leaves(batch.inputs.states))
+        self._lets_runs_idle = values <= _SMALL_STEP and not options.checkpoint
         self._kernels = _kernels(batch, self.data, self.size)
         self._program: Program | None = None
         self._evaluation: Replayed | None = None
@@ -212,7 +217,10 @@ class Trainer:
         """End the live runs marked in `which` at their present state. The others go on from `then`, if given."""
         self.history.set_status(self.live[which], status, self.steps, self.inputs.states, self.at[which])
         self.live = self.live[~which]
-        self._regroup(self.inputs.states if then is None else then, self.at[~which])
+        if status == "converged" and self._lets_runs_idle:
+            self.at = self.at[~which]
+        else:
+            self._regroup(self.inputs.states if then is None else then, self.at[~which])
 
     def status(self) -> Status:
         """Bring the history up to the last whole step of the live runs, wherever an exception has cut in since."""
@@ -264,11 +272,11 @@ class Trainer:
                 block = self._program(self.inputs, self.steps, indices)
         except failures.ERRORS as error:
             # One run's values, such as a singular matrix, make an operation raise for the whole batch.
-            if len(indices) == 1:
+            if len(indices) == 1 and not self._drop_idle_runs():
                 self._fail_alone(error, "the step", functools.partial(self._step_again, self.batch.algorithm, indices))
             return None
         if not block.finite.all():
-            return block if len(indices) == 1 else None
+            return block if len(indices) == 1 and not self._drop_idle_runs() else None
         if not self._takes_blocks:
             self._evaluation = None
         else:
@@ -312,6 +320,12 @@ class Trainer:
     def _settle(self) -> None:
         self._settled = self.steps, self.live, self.inputs.states, self.at
 
+    def _drop_idle_runs(self) -> bool:
+        """Take out the runs that have converged but still step, as one may be what failed. False if there are none."""
+        if idle := bool(self.history.runs_that_are("converged")[self._occupants].any()):
+            self._regroup(self.inputs.states, self.at)
+        return idle
+
     def _regroup(self, states: State, at: Tensor) -> None:
         """Lay out `inputs` for the live runs, which are `at` those rows of `states`. Only the statuses decide how."""
         if not len(self.live):
@@ -340,7 +354,8 @@ class Trainer:
             try:
                 evals = tree.take(self._all_held_out_metrics(), self.at)
             except failures.ERRORS as error:
-                self._fail_alone(error, "`evaluate`", self._held_out_metrics)
+                if not self._drop_idle_runs():
+                    self._fail_alone(error, "`evaluate`", self._held_out_metrics)
                 if not len(self.live):
                     return self.live
         if (losses := failures.losses(evals)) and not (finite := all_finite(losses)).all():

@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fnunsup import _checks, tree
 from fnunsup.train.backends import hints, turns
-from fnunsup.train.backends.meter import storages
+from fnunsup.train.backends.meter import Observer, storages
 from fnunsup.train.engine import python_state
 from fnunsup.train.engine.run_batch import Trial
 from fnunsup.train.engine.step import BatchedAlgorithm
@@ -137,7 +136,7 @@ def refusal(names: Sequence[str], because: str) -> ValueError:
     )
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Observer):
     """The operations inside it, with their Python arguments and the values of tensors that come from outside."""
 
     def __init__(self, inputs: Tree) -> None:

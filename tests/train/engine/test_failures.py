@@ -238,3 +238,17 @@ def test_the_history_grows_as_needed():
     stop = fu.plateau("loss", "min", tol=1e9, after=600)
     runs = sweep(lambda: rising(lambda w: (0, {})), seeds=2, steps=10**12, every=300, held_out=X, stop=stop)
     assert [run.history["loss"].tolist() for run in runs] == [[-step for step in range(900)]] * 2
+
+
+@pytest.mark.parametrize("fault", [lambda x: x.log(), lambda x: torch.linalg.cholesky(x[None, None])[0, 0]])
+def test_a_run_that_would_fail_after_it_has_converged_harms_nobody(fault):
+    def make(flat_from):
+        def step(key, state, x):
+            count = state.params + 1
+            return fu.State(count + 0 * fault(flat_from + 20 - count), ()), {"gain": count.clamp(max=flat_from)}
+
+        return fu.Algorithm(lambda key, x, params=None: fu.State(torch.zeros(()), ()), step)
+
+    stop = fu.plateau("gain", "max", tol=0.5)
+    runs = fu.sweep(make, X, seeds=1, grid={"flat_from": [30, 500]}, steps=100, stop=stop, progress=False)
+    assert [(run.status, run.params) for run in runs] == [("converged", 31), ("finished", 100)]
