@@ -139,6 +139,9 @@ def _put_channels_last(graph: GraphModule) -> None:
     def is_image(node: Node) -> bool:
         return bool(_size(node)) and node.meta["val"].ndim == 4 and node.meta["val"].is_cpu
 
+    def turn(x: Node) -> Node:
+        return call(force_stride_order, (x, make_channels_last_strides_for(x.meta["val"].shape)))
+
     call, turned = graph.graph.call_function, {}
     for node in list(graph.graph.nodes):
         if node.target not in (aten.convolution.default, aten.convolution_backward.default):
@@ -148,13 +151,15 @@ def _put_channels_last(graph: GraphModule) -> None:
         for x in filter(is_image, node.all_input_nodes):
             if x not in turned or _is_written(x):
                 with graph.graph.inserting_before(node):
-                    turned[x] = call(force_stride_order, (x, make_channels_last_strides_for(x.meta["val"].shape)))
+                    turned[x] = turn(x)
             node.replace_input_with(x, turned[x])
         # Later views rely on the layout that the result had. The compiler makes no such copy.
         for result in list(filter(is_image, [node] if node.target is aten.convolution.default else node.users)):
             if result.meta["val"].is_contiguous():
-                with graph.graph.inserting_after(result):
-                    _put_behind(result, call(aten.clone.default, (result,), {"memory_format": torch.contiguous_format}))
+                with graph.graph.inserting_before(result.next):
+                    last = turn(result)  # from a single channel it may have either layout
+                    usual = call(aten.clone.default, (last,), {"memory_format": torch.contiguous_format})
+                    _put_behind(result, last, usual)
 
 
 def _store(node: Node) -> None:
