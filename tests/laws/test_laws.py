@@ -59,6 +59,5 @@ def test_inductor_lowers_the_others(case, monkeypatch):
 
     monkeypatch.setattr(GraphLowering, "compile_to_module", stop)
     monkeypatch.setattr(compilation, "_programs", {})
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
     with pytest.raises(Lowered):
         fu.sweep(case.make, case.data, seeds=2, grid=case.grid, batch_size=case.batch_size, steps=1, compile=True)

@@ -118,7 +118,7 @@ def _own_cache() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _shortcuts() -> Iterator[None]:
-    """For a third of the time that a program takes to build."""
+    """Each saves a tenth or so of the time that a program takes to build."""
     import sympy
     from torch._inductor import codecache
     from torch._inductor.codegen import common
@@ -145,13 +145,14 @@ def _set_variable(name: str, value: str | None) -> None:
 @functools.cache
 def _lower_our_operators() -> None:
     from torch._inductor.ir import ComputedBuffer
-    from torch._inductor.lowering import make_pointwise, register_lowering
+    from torch._inductor.lowering import clone, make_pointwise, register_lowering
     from torch._inductor.virtualized import ops
 
     def stored(x: Any) -> Any:
         x.realize()
-        if isinstance(buffer := getattr(x.data, "data", None), ComputedBuffer):
-            buffer.decide_layout()
+        if not isinstance(buffer := getattr(x.data, "data", None), ComputedBuffer):
+            return clone(x)  # it may be an input, which is about to be overwritten
+        buffer.decide_layout()
         return x
 
     def splitmix(z: Any) -> Any:
