@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MISSING = {spell(word) for word in _cells.MISSING for spell in (str.lower, str.upper, str.title)} | {"NaN"}
-_SAMPLE = 2000  # cells, which show the decimal mark and the columns that hold plain numbers
+_SAMPLE = 500  # cells, which show the decimal mark and the columns that hold plain numbers
 _BLOCK = 1 << 18  # bytes that are searched at a time, so that they stay in the cache
 _WINDOW = 32  # bytes of a cell that are compared at once
 _QUOTE, _LINE_END, _SPACE, _ZERO = b'"\n 0'

@@ -84,8 +84,10 @@ def _says(labels: np.ndarray) -> np.ndarray:
 
 
 def _table(lines: np.ndarray, empty: np.ndarray, values: np.ndarray, says: np.ndarray) -> _Table:
-    says_total, says_mean = says.any(1)
-    blank = empty[:, empty.mean(0) <= 1 / 3].any(1) if empty.any() else np.zeros(len(empty), bool)
+    says_total, says_mean = says.sum(1) > 0
+    blank = np.zeros(len(empty), bool)
+    if empty.any():
+        blank |= empty[:, empty.mean(0) <= 1 / 3].any(1)
 
     values = np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
     sample = _zeroed(values if len(values) < 2 * _SAMPLE else np.r_[values[:_SAMPLE], values[-_SAMPLE:]])
@@ -162,11 +164,11 @@ def _most_sum_odds(table: _Table, starts: np.ndarray) -> np.ndarray:
     errors -= table.values
     near = np.abs(errors, out=errors) <= table.reach
     rows = np.flatnonzero(near.any(1))
-    x, near, odds = table.values[rows], near[rows], np.full(len(starts), -np.inf)
-    largest = np.fmax.reduce(np.abs(x) + table.reach[rows], initial=0)
-    column_odds = np.nan_to_num(np.log((largest / table.step).clip(min=1) * len(starts)))
+    x, near, errors, odds = table.values[rows], near[rows], errors[rows], np.full(len(starts), -np.inf)
+    # A sum stands out from the norm of its terms by no more than the root of their number.
+    column_odds = np.log(((np.abs(x) + errors) / (2 * errors + table.step) * len(starts)).clip(min=1))
     hint = np.where(table.says_total[rows], _NAMED, _BLANK * table.blank[rows])
-    odds[rows] = near @ column_odds + _DISAGREES * (~near & ~np.isnan(x)).sum(1) + hint
+    odds[rows] = np.where(near, column_odds, _DISAGREES * ~np.isnan(x)).sum(1) + hint
     odds[-1] = np.inf if table.says_total[-1] else odds[-1]  # it may count rows that are left out
     return odds
 

@@ -298,11 +298,14 @@ def _baum_welch(family: Any, arithmetic: Arithmetic, rate: Rate | None) -> Algor
 
 
 def _onward(now: Params, before: Params, momenta: Tensor) -> Params:
-    move = {Gaussian: racing.onward, Poisson: racing.onward_by_factor, Categorical: racing.onward_probabilities}
+    def onward(move: Any, *parts: Any) -> Any:
+        return tree.map(lambda *pair: move(*pair, momenta), *parts)
+
+    moves = {Gaussian: racing.onward, Poisson: racing.onward_by_factor, Categorical: racing.onward_probabilities}
     initial, transitions = (
-        racing.onward_probabilities(now[i], before[i], momenta).clamp(min=chains.RAREST) for i in (0, 1)
+        p.clamp(min=chains.RAREST) for p in onward(racing.onward_probabilities, now[:2], before[:2])
     )
-    emissions = tree.map(lambda *pair: move[type(now.emissions)](*pair, momenta), now.emissions, before.emissions)
+    emissions = onward(moves[type(now.emissions)], now.emissions, before.emissions)
     return Params(initial, transitions, emissions)
 
 
