@@ -432,7 +432,8 @@ def _plain_rules(x: Tensor, k: int, kind: str, collapse: fitting.Collapse, expan
 
     # Only `Expanded` gains from many runs at a time. Otherwise few are better, because they stay in the cache.
     size = k * (12 * d ** (1 + matrices) + 512) if expand else 8 * gaussians.step_size(x, k, kind)
-    return racing.Rules(start, step, _onward, lambda params: params.weights, size)
+    cheap = len(x) * k * d ** (1 + matrices) < 5e6  # then patience with the stragglers costs little
+    return racing.Rules(start, step, _onward, lambda params: params.weights, size, horizon=100 if cheap else 10)
 
 
 def _starting_params(key: Key, x: Tensor, k: int, kind: str, scales: fitting.Scales | None = None) -> Params:

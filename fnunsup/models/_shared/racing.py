@@ -28,7 +28,9 @@ from fnunsup.train.results.run import Run
 from fnunsup.train.stopping import Plateau
 from fnunsup.tree import Tree
 
-_HORIZON = 1000  # steps at its present pace in which the second must draw level; the n-th gets 1 / (n − 1)² of them
+# A run rests unless its present pace would bring it level with the leader within a number of steps. That is this many
+# for the second, a quarter for the third, and so on, down to the `horizon` of the rules.
+_HORIZON = 1000
 _SLOW = 0.2  # a run crawls if each step gains more than this share of the step before
 _SAME_VALUE, _SAME_SHARES = 1e-3, 0.01  # in nats per row, and relative to an even share
 _TOGETHER = 1 << 23  # the most numbers that the runs of one call of the step may work on
@@ -42,6 +44,7 @@ class Rules(NamedTuple):
     onward: Callable[[Tree, Tree, Tensor], Tree]  # (params, those before them, how far to go on in that direction)
     shares: Callable[[Tree], Tensor]  # [runs, components]: probabilities that tell one optimum from another
     size: int  # about how many numbers a run works on in a step
+    horizon: int = 10  # raise it where runs often stall and then leap
 
 
 @dataclasses.dataclass
@@ -124,7 +127,7 @@ def race(
     winners: list[Run] = []
     with contextlib.closing(Progress(1, options)) as progress:
         while ranked := sorted((i for i in ranked if runners[i].status != "diverged"), key=lambda i: -runners[i].value):
-            if going := _hopeful(ranked, runners, rules.shares(params)):
+            if going := _hopeful(ranked, runners, rules.shares(params), rules.horizon):
                 for i in range(0, len(going), together):
                     advance(going[i : i + together])
                 progress.add(1)
@@ -177,7 +180,7 @@ def onward_probabilities(now: Tensor, before: Tensor, momenta: Tensor) -> Tensor
     return odds / odds.sum(-1, keepdim=True)
 
 
-def _hopeful(ranked: list[int], runners: list[_Runner], shares: Tensor) -> list[int]:
+def _hopeful(ranked: list[int], runners: list[_Runner], shares: Tensor, horizon: int) -> list[int]:
     """Which of the `ranked` runs, the best first, take the next step."""
     shares = shares.sort().values
     alike = (torch.cdist(shares, shares, p=math.inf) < _SAME_SHARES / shares.shape[1]).tolist()
@@ -185,7 +188,7 @@ def _hopeful(ranked: list[int], runners: list[_Runner], shares: Tensor) -> list[
     def is_hopeful(place: int, row: int) -> bool:
         own = runners[row]
         behind = runners[ranked[0]].value - own.value
-        if own.status != "unfinished" or behind * place**2 > _HORIZON * max(own.pace, 0):
+        if own.status != "unfinished" or behind > max(horizon, _HORIZON / max(place, 1) ** 2) * max(own.pace, 0):
             return False
         return not any(alike[row][other] and runners[other].value - own.value < _SAME_VALUE for other in ranked[:place])
 

@@ -256,7 +256,7 @@ def fit(
         method = algorithm(states, emission=emission, covariance=kind, symbols=symbols, ridge=ridge, expand=expand)
         options: dict[str, Any] = {"restarts": restarts, "init": init, "steps": steps, "tol": tol}
         stacked = racing.start_and_step(method, data, "log_likelihood")
-        rules = racing.Rules(*stacked, _onward, lambda params: params.transitions.diagonal(0, 1, 2), size)
+        rules = racing.Rules(*stacked, _onward, lambda params: params.transitions.diagonal(0, 1, 2), size, horizon=1000)
         return likeliest(key, method, data, "log_likelihood", collapse=owed, rules=rules, **options)
 
     expand = emission == "gaussian" and gaussians.expanding_pays(kind, values)
