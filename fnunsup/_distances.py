@@ -197,6 +197,10 @@ def screen(frame: Frame, rows: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
     `rows` are shifted, and may be `with_ones`. Both results are [sets, runs, rows].
     """
     sets, runs, k, features = frame.weights.shape
+    if runs > (together := max(1, _TILE * _scale(rows) // (256 * sets * k))):  # or a tile would outgrow the cache
+        groups = zip(frame.weights.split(together, 1), frame.biases.split(together, 1), strict=True)
+        parts = [screen(Frame(frame.origin, *group), rows, norms) for group in groups]
+        return torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts], 1)
     # Rounding errors add up like a random walk. A centre that might win has ‖c‖ ≤ ‖x‖ + the distance, so
     # the margin need not grow with the centres that are far away.
     error = 2 * (math.sqrt(features) + 4) * torch.finfo(rows.dtype).eps

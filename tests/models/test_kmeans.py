@@ -424,6 +424,7 @@ def test_fit_takes_the_float64_steps(name, dtype, kept, wide, monkeypatch):
 @pytest.mark.parametrize("kept", [0, 1 << 25])
 def test_a_tally_follows_any_centres_and_any_number_of_them(kept, monkeypatch):
     monkeypatch.setattr(_distances, "_PAIRS", 1500)
+    monkeypatch.setattr(_distances, "_TILE", 256 * 80)  # two runs of 40 centres
     monkeypatch.setattr(_tally, "_KEPT_LABELS", kept)
     x = (3 * normal(0, 1200, 3)).round() + 1e3  # with many ties
     tally = _tally.Tally(x, 3, 5)

@@ -299,7 +299,7 @@ def _lloyd(
             # Centres that stay put would repeat J at the next step.
             at_rest = step + 1 < steps and (gain := gains[run]) is not None and gain <= _ROUNDING**2 * j
             converged = at_rest or (step < steps and j + tol * j >= last_j)
-            hopeless = race and step > 0 and after - lowest > _HORIZON * step * max(0, last_after - after)
+            hopeless = race and step > 0 and _is_hopeless(after, max(0, last_after - after), lowest, step)
             if not (converged or hopeless or step == steps):
                 going.append(run)
                 continue
@@ -315,6 +315,12 @@ def _lloyd(
     if best is None:
         raise ValueError("J is not finite, because the squares of `x` overflow; scale it down")
     return best, ended
+
+
+def _is_hopeless(j: float, pace: float, lowest: float, step: int) -> bool:
+    """Whether a run is too slow to catch the best one, or is creeping into the same minimum behind it."""
+    gap, close = j - lowest, SEARCH_STOP.tol * lowest
+    return gap > _HORIZON * step * pace or (0 < gap < close and pace < close / 10)
 
 
 def _stepped(centers: Tensor, own: Statistics, x: Tensor) -> tuple[Tensor, list[float | None]]:

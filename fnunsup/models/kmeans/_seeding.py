@@ -84,7 +84,7 @@ def _greedy(sample: Tensor, draws: Tensor, weights: Tensor | None = None) -> tup
     table, each = table.expand(runs, -1, -1), torch.arange(runs, device=x.device)
 
     limits = 1e-6 * table[..., -1]  # below which the product has lost too many digits
-    nearest, zero = torch.full_like(limits, math.inf), draws.new_zeros(())
+    nearest = torch.full_like(limits, math.inf)
     chosen: list[Tensor] = []
     for uniforms, candidates in zip(draws.unbind(1), (draws * rows).long().unbind(1), strict=True):
         if chosen:
@@ -95,15 +95,12 @@ def _greedy(sample: Tensor, draws: Tensor, weights: Tensor | None = None) -> tup
         else:
             candidates = candidates[:, :1]
         points = table[each[:, None], candidates]
-        after = (points[..., order].mul_(factors) @ columns).clamp_(zero, nearest[:, None])
-        costs = after.sum(2) if weights is None else after @ weights
+        after = (points[..., order].mul_(factors) @ columns).clamp_(max=nearest[:, None])
+        costs = (after.sum(2) if weights is None else after @ weights).clamp_(min=0)
         # Two rows that help only each other gain the same. Rounding must not be what picks one.
         best = (costs <= costs.amin(1, keepdim=True) * (1 + 1e-9)).byte().argmax(1)
-        before, nearest, point = (
-            nearest,
-            after.flatten(0, 1).index_select(0, each * after.shape[1] + best),
-            points[each, best],
-        )
+        before, point = nearest, points[each, best]
+        nearest = after.flatten(0, 1).index_select(0, each * after.shape[1] + best).clamp_(min=0)
         for piece in _distances.where("less_equal", nearest, limits).split(max(1, (1 << 19) // features)):
             run, row = piece // rows, piece % rows
             exact = (table[run, row] - point[run])[:, :features].square_().sum(1).minimum(before[run, row])
