@@ -111,7 +111,7 @@ def bernoulli(key: Key, p: Scalar = 0.5, shape: Shape | None = None) -> Tensor:
     """True with probability `p`, in the shape of `p` unless one is given."""
     if shape is None:
         shape = p.shape if isinstance(p, Tensor) else ()
-    is_large = math.prod(_sizes(shape)) >= _PIECE // 2
+    is_large = math.prod(_sizes(shape)) >= _PIECE
     if is_large and checked(key).is_cpu and _checks.readable() and not getattr(p, "ndim", 0):
         return _below(
             key, torch.as_tensor(_bound(p), dtype=torch.float64, device="cpu").detach(), _positions(key, shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup.nn import _kernels, _layout
-from fnunsup.nn._kernels import Tensors
+from fnunsup.nn._kernels import Tensors, channels_last, is_channels_last, laid_out
 
 _BLOCK = 8  # channels; oneDNN is slow on groups with fewer outputs
 _NEUTRAL = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
@@ -24,12 +24,8 @@ def convolution(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, **opt
     convolve, transposed = getattr(F, name), "transpose" in name
     if _convolution_pays(x, weight, transposed, options) and _layout.claim():
         sides = {option: _sides(options.get(option, usual), x.ndim - 2) for option, usual in _NEUTRAL.items()}
-        if x.ndim == 3:  # torch would bring a signal into the usual layout
-            sides = {option: [usual, *sides[option]] for option, usual in _NEUTRAL.items()}
         operation = _Convolution(**sides, transposed=transposed, groups=options.get("groups", 1))
-        images = (part.unsqueeze(2) if part.ndim == 3 else part for part in (x, weight))
-        (y,) = _kernels.apply(operation, *images, *([] if bias is None else [bias]))
-        return y.squeeze(2) if x.ndim == 3 else y
+        return _kernels.apply(operation, x, weight, *([] if bias is None else [bias]))[0]
     if not transposed and options.get("groups", 1) == 1 and x.ndim == weight.ndim and _too_narrow(weight):
         return convolve(x, _widened(weight), bias if bias is None else _widened(bias), **options)[:, : len(weight)]
     return convolve(x, weight, bias, **options)
@@ -80,14 +76,14 @@ class _Convolution(_kernels.Operation):
 
     def kernel(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensors:
         if self._suits_rows_inside(x, weight):
-            return (_rows_outside(self._with_rows().kernel(self._rows_inside(x), weight[..., None], *bias)[0]),)
+            return (_rows_outside(self._with_rows().kernel(_rows_inside(x), weight[..., None], *bias)[0]),)
         arranged = _arrangement(x, weight)
         return self.formula(arranged(x), arranged(weight), *bias)
 
     def backward_kernel(self, slope: Tensor, *args: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
         x, weight, *bias = args
         if self._suits_rows_inside(x, weight):
-            inside = self._rows_inside(slope), self._rows_inside(x), weight[..., None]
+            inside = _rows_inside(slope), _rows_inside(x), weight[..., None]
             of_x, of_weight, *of_bias = self._with_rows().backward_kernel(*inside, *bias, needed=needed)
             return (
                 of_x if of_x is None else _rows_outside(of_x),
@@ -101,23 +97,17 @@ class _Convolution(_kernels.Operation):
         if mirrored:
             of_weight = self._mirrored_weight_gradient(slope, x, weight)
         of_bias = [slope.sum((0, *range(2, x.ndim))) for _ in bias]
-        return of_x if needed[0] else None, of_weight.contiguous() if needed[1] else None, *of_bias
+        of_x = laid_out(of_x, like=args[0]) if needed[0] else None
+        return of_x, of_weight.contiguous() if needed[1] else None, *of_bias
 
     def _suits_rows_inside(self, x: Tensor, weight: Tensor) -> bool:
         """oneDNN's inner loop goes along the last axis. With few channels it should be long, and have no stride."""
-        if x.ndim != 4 or self.transposed or len(x) % self._parts or weight.numel() > x.numel():
+        if x.ndim != 4 or self.transposed or weight.numel() > x.numel():
+            return False
+        if self.groups == 1:  # torch would not give oneDNN one group of one volume
             return False
         is_narrow = weight.shape[1] <= 2 * _BLOCK and len(weight) // self.groups >= _BLOCK
         return is_narrow and self.stride[-1] > 1 and len(x) >= 2 * x.shape[-1]
-
-    @property
-    def _parts(self) -> int:
-        """Torch would not give oneDNN one group of one volume."""
-        return 2 if self.groups == 1 else 1
-
-    def _rows_inside(self, images: Tensor) -> Tensor:
-        """As volumes [parts, channels, height, width, rows]."""
-        return images.unflatten(0, (self._parts, -1)).movedim(1, -1)
 
     def _with_rows(self) -> Self:
         return dataclasses.replace(self, **{name: [*getattr(self, name), size] for name, size in _NEUTRAL.items()})
@@ -150,10 +140,11 @@ class _Channelwise(_kernels.Operation):
         return (self.fn(x),)
 
     def kernel(self, x: Tensor) -> Tensors:
-        return (self.fn(_layout.channels_last(x) if _layout.is_channels_last(x) else x),)
+        return (laid_out(self.fn(channels_last(x) if is_channels_last(x) else x), like=x),)
 
     def backward_kernel(self, slope: Tensor, x: Tensor, *, needed: Sequence[bool]) -> Tensors:
-        return torch.func.vjp(self.kernel, x)[1]((slope,))  # a replay or a compiler calls `fn` only once
+        (of_x,) = torch.func.vjp(self.kernel, x)[1]((slope,))  # a replay or a compiler calls `fn` only once
+        return (laid_out(of_x, like=x),)
 
 
 class _Silu(_kernels.Operation):
@@ -169,7 +160,8 @@ class _Silu(_kernels.Operation):
 
 
 def _convolution_pays(x: Tensor, weight: Tensor, transposed: bool, options: dict[str, Any]) -> bool:
-    if x.ndim != weight.ndim or x.dtype != weight.dtype or not x.numel() or torch.is_autocast_enabled("cpu"):
+    """Not for signals, whose short kernels save less than the change of layout costs."""
+    if not 3 < x.ndim == weight.ndim or x.dtype != weight.dtype or not x.numel() or torch.is_autocast_enabled("cpu"):
         return False
     if isinstance(options.get("padding"), str) or _batched_axes(x) > _batched_axes(weight):
         return False  # with shared weights, torch makes one larger batch
@@ -192,13 +184,18 @@ def _sides(size: int | Sequence[int], axes: int) -> list[int]:
     return sizes * axes if len(sizes) == 1 else sizes
 
 
-def _rows_outside(volumes: Tensor) -> Tensor:
-    return volumes.permute(0, 4, 2, 3, 1).flatten(0, 1).movedim(-1, 1)
+def _rows_inside(images: Tensor) -> Tensor:
+    """As one volume, [1, channels, height, width, rows]."""
+    return images.movedim(0, -1)[None]
+
+
+def _rows_outside(volume: Tensor) -> Tensor:
+    return volume[0].movedim(-1, 0)
 
 
 def _arrangement(x: Tensor, weight: Tensor) -> Callable[[Tensor], Tensor]:
     """Channels last, unless it is the weights that take most time to rearrange."""
-    return _layout.channels_last if weight.numel() <= x.numel() else Tensor.contiguous
+    return channels_last if weight.numel() <= x.numel() else Tensor.contiguous
 
 
 def _too_narrow(weight: Tensor) -> bool:

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fnunsup import _checks
-from fnunsup.nn._layout import is_channels_last
 
 Tensors: TypeAlias = tuple[Tensor, ...]
 Axes: TypeAlias = Sequence[int | None]
@@ -67,6 +66,23 @@ def pay(x: Tensor, growth: float = 1) -> bool:
     return derivatives < 2 and x.numel() * max(1, growth) > _LEAST_VALUES
 
 
+def channels_last(x: Tensor) -> Tensor:
+    moved = x.movedim(1, -1).contiguous()
+    return moved.view(-1).view(moved.shape).movedim(-1, 1)  # torch also reads the stride of a single channel
+
+
+def is_channels_last(x: Tensor, channel_axis: int = 1) -> bool:
+    """Whether neighbouring positions are further apart than neighbouring channels."""
+    return x.stride(-1) > x.stride(channel_axis) if x.shape[channel_axis] > 1 else x.stride(-1) > 1
+
+
+def laid_out(x: Tensor, *, like: Tensor) -> Tensor:
+    """With its channels last if those of `like` are. A pass over tensors that differ in this is not vectorised."""
+    if is_channels_last(x) == is_channels_last(like):
+        return x
+    return channels_last(x) if is_channels_last(like) else x.contiguous()
+
+
 @contextlib.contextmanager
 def in_traces() -> Iterator[None]:
     """Use the kernels in a trace too, which is going to be compiled."""
@@ -86,7 +102,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, *args: Tensor) -> Tensors:
         # Autograd refuses a write, such as that of `relu_`, into a result that is a view.
-        return tuple(y.detach() for y in operation.kernel(*args))
+        return tuple(_pinned(y).detach() for y in operation.kernel(*args))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -117,7 +133,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(operation: Operation, needed: Sequence[bool], *args: Tensor) -> tuple[Tensor | None, ...]:
-        return operation.backward_kernel(*args, needed=needed)
+        return tuple(y if y is None else _pinned(y) for y in operation.backward_kernel(*args, needed=needed))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -146,10 +162,21 @@ def _vjp(fn: Callable[..., Any], *args: Tensor) -> Any:
     return torch.func.vjp(fn, *(x.view_as(x) for x in args))
 
 
+def _pinned(x: Tensor) -> Tensor:
+    """`x` in the layout that it has. Around a reshape, the compiler would pick the usual one and transpose twice."""
+    if not _compiling.get() or x.ndim < 3 or _checks.plain(x) is not x or (x.requires_grad and torch.is_grad_enabled()):
+        return x
+    if x.is_contiguous() or not x.permute(x.dim_order()).is_contiguous():
+        return x
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(x, x.stride())
+
+
 def _merged(args: Tensors, at: Axes, axes: Axes, runs: int) -> Iterator[Tensor]:
     """With each run's part in turn along its one of `axes`. The runs are now `at` an axis of their own, or shared."""
     for x, place, axis in zip(args, at, axes, strict=False):
-        x = (x.expand(runs, *x.shape) if place is None else x.movedim(place, 0)).movedim(0, axis or 0)
+        x = (x.expand(runs, *x.shape) if place is None else _pinned(x).movedim(place, 0)).movedim(0, axis or 0)
         if axis == 1 and x.ndim > 3 and is_channels_last(x, 2):  # so that a copy keeps the layout
             yield x.movedim((1, 2), (-2, -1)).flatten(-2).movedim(-1, 1)
         else:

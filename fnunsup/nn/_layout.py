@@ -1,18 +1,20 @@
-"""Where images and signals may lie in memory with their channels last, which a CPU's convolutions are fastest with.
+"""Where images may lie in memory with their channels last, which a CPU's convolutions are fastest with.
 
 Shapes never change, only strides. But `Tensor.view` fails on such strides, so they exist only inside a scope that
 a container of layers opens, and whatever leaves it for other code is in torch's usual layout again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fnunsup import tree
+from fnunsup.nn import _kernels
 from fnunsup.tree import Tree
 
 
@@ -30,12 +32,12 @@ def scoped(fn: Callable[..., tuple[Any, Tree]], *args: Any) -> tuple[Any, Tree]:
         return fn(*args)
     scope = _Scope()
     y, params = _within(scope, fn, *args)
-    return _usual(y) if scope.used else y, params
+    return _all_usual(y) if scope.used else y, params
 
 
 def unscoped(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, for a function that may rely on the usual layout."""
-    return _within(None, fn, *(_usual(args) if in_use() else args))
+    return _within(None, fn, *(_all_usual(args) if in_use() else args))
 
 
 def takes_any(fn: Callable[..., Any]) -> bool:
@@ -56,13 +58,19 @@ def in_use() -> bool:
     return scope is not None and scope.used
 
 
-def channels_last(x: Tensor) -> Tensor:
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+def usual(x: Tensor) -> Tensor:
+    """`x.contiguous()`, whose gradient goes back in the layout of `x`."""
+    return _kernels.apply(_Usual(), x)[0] if not x.is_contiguous() and _kernels.pay(x) else x.contiguous()
 
 
-def is_channels_last(x: Tensor, channel_axis: int = 1) -> bool:
-    """Whether neighbouring positions are further apart than neighbouring channels."""
-    return x.stride(-1) > x.stride(channel_axis) if x.shape[channel_axis] > 1 else x.stride(-1) > 1
+class _Usual(_kernels.Operation):
+    argument_axes = result_axes = (None,)
+
+    def formula(self, x: Tensor) -> _kernels.Tensors:
+        return (x.clone(memory_format=torch.contiguous_format),)
+
+    def backward_kernel(self, slope: Tensor, x: Tensor, *, needed: Sequence[bool]) -> _kernels.Tensors:
+        return (torch.empty_like(x).copy_(slope),)
 
 
 def _within(scope: _Scope | None, fn: Callable[..., Any], *args: Any) -> Any:
@@ -73,5 +81,5 @@ def _within(scope: _Scope | None, fn: Callable[..., Any], *args: Any) -> Any:
         _scope.reset(token)
 
 
-def _usual(values: Any) -> Any:
-    return tree.map(lambda x: x.contiguous() if isinstance(x, Tensor) else x, values)
+def _all_usual(values: Any) -> Any:
+    return tree.map(lambda x: usual(x) if isinstance(x, Tensor) else x, values)

@@ -13,8 +13,7 @@ from torch import Tensor
 from fnunsup._numerics import widen
 from fnunsup.nn import _kernels
 from fnunsup.nn._arguments import planes
-from fnunsup.nn._kernels import Tensors
-from fnunsup.nn._layout import channels_last, is_channels_last
+from fnunsup.nn._kernels import Tensors, laid_out
 
 
 @dataclass
@@ -46,11 +45,11 @@ class Norm(_kernels.Operation):
 
     def backward_kernel(self, slope: Tensor, *args: Tensor, needed: Sequence[bool]) -> Tensors:
         x, scale, _, mean, inverse = args
-        slope = channels_last(slope) if is_channels_last(x) and not is_channels_last(slope) else slope
+        slope = laid_out(slope, like=x)
         centered, scale = x - mean, planes(scale, x)
         of_bias, of_scale = self.sums(slope), self.sums(slope * centered) * inverse
         shift, tilt = (self.means(scale * sums, x) * -inverse for sums in (of_bias, of_scale))
-        of_x = torch.addcmul(shift, centered, tilt * inverse).addcmul_(slope, scale * inverse)
+        of_x = torch.addcmul(torch.addcmul(shift, centered, tilt * inverse), slope, scale * inverse)
         return of_x, of_scale.sum(0).flatten(), of_bias.sum(0).flatten()
 
 

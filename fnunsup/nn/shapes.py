@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.nn import _functional
+from fnunsup.nn import _functional, _layout
 from fnunsup.nn._arguments import floating
 from fnunsup.nn.net import Net, activation
 
@@ -29,7 +29,7 @@ def _global_mean(x: Tensor) -> Tensor:
 
 
 global_avg_pool = activation(_global_mean)
-flatten = activation(lambda x: x.flatten(1))
+flatten = activation(lambda x: (_layout.usual(x) if _layout.in_use() else x).flatten(1))
 
 
 def unflatten(*shape: int) -> Net:

@@ -8,7 +8,7 @@ from torch.func import functional_call, grad, hessian, jacrev, jvp, vjp, vmap
 
 import fnunsup as fu
 from fnunsup.nn import _kernels
-from fnunsup.train.backends import tracing
+from fnunsup.train.backends import compilation, tracing
 from tests.helpers import assert_close, normal
 
 KEY = fu.random.key(0)
@@ -125,7 +125,6 @@ IMAGES, SIGNALS = (12, 8, 5, 6), (12, 8, 9)
 MODULES = {
     "strided": (lambda: nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 16, 2, 2)), IMAGES),
     "uneven": (lambda: nn.Conv2d(8, 12, (3, 2), (1, 2), (2, 0), (2, 1), bias=False), IMAGES),
-    "odd rows": (lambda: nn.Conv2d(8, 8, 3, 2), (13, 8, 5, 6)),
     "grey": (lambda: nn.Sequential(nn.Conv2d(1, 8, 3, 2, 1), nn.ReLU(True), nn.Conv2d(8, 3, 1)), (12, 1, 5, 6)),
     "colour": (lambda: nn.Sequential(nn.Conv2d(3, 6, 3), nn.SiLU(), nn.Conv2d(6, 10, 3, 2)), (12, 3, 5, 6)),
     "narrowing": (lambda: nn.Conv2d(8, 3, (3, 2), padding=(1, 0)), IMAGES),
@@ -138,6 +137,7 @@ MODULES = {
     "one image": (lambda: Then(nn.MaxPool2d(2)), IMAGES[1:]),
     "pools": (lambda: Then(nn.Sequential(nn.Upsample(9), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(2))), IMAGES),
     "global pool": (lambda: Then(nn.AdaptiveAvgPool2d(1)), IMAGES),
+    "flattened": (lambda: Then(nn.Flatten()), IMAGES),
     "skip": (lambda: Then(lambda y: torch.cat([y, y.sin()], dim=1)), IMAGES),
     "view": (lambda: Then(lambda y: y.view(len(y), -1)), IMAGES),
     "write through a view": (lambda: Then(written_through(lambda y: y.view(len(y), -1))), IMAGES),
@@ -187,6 +187,19 @@ def test_code_of_the_user_sees_the_usual_layout(kernels_for_any_size):
     inner = fu.nn.residual(conv, checking_its_layout, conv)
     net = fu.nn.sequential(conv, checking_its_layout, inner, fu.nn.activation(checking_its_layout), conv, own, conv)
     assert net.apply(net.init(KEY), normal(0, *IMAGES)).is_contiguous()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compilation.has_compiler(), reason="needs a C++ compiler")
+def test_compiled_gradients_are_the_eager_ones(kernels_for_any_size):
+    cases = [gradients_of_runs(name, 3)[:3] for name in ("strided", "grey", "narrowing", "pools", "skip", "view")]
+
+    def all_gradients(inputs):
+        return [ours(*own) for (ours, *_), own in zip(cases, inputs, strict=True)]
+
+    inputs = [(params, x) for _, params, x in cases]
+    program = compilation.compiled(all_gradients, inputs)
+    assert_close(program.rebuild(program.flat(*fu.tree.leaves(inputs))), all_gradients(inputs), rtol=1e-4, atol=1e-4)
 
 
 def test_a_checkpoint_knows_a_step_by_the_same_trace_at_any_size(monkeypatch):

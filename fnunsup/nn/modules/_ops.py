@@ -164,7 +164,7 @@ class PureOps(TorchFunctionMode):
         try:
             result = func(input, *args, **kwargs)
         except RuntimeError:
-            result = func(input.contiguous(), *args, **kwargs)
+            result = func(_layout.usual(input), *args, **kwargs)
         if storage(result) is not storage(input):
             self._guard.parted |= {storage(result), storage(input)}
         return result
