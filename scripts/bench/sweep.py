@@ -203,7 +203,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, help="by default the first seven, or on a GPU the last")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="by default the first six; always the loop")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--turns", type=int, default=5, help="timings of each contender")
+    parser.add_argument("--turns", type=int, default=4, help="timings of each contender")
     parser.add_argument("--cache", help="a folder to keep compiled steps in, in place of an empty one")
     parser.add_argument("--quick", action="store_true", help="a tiny case, to see that the script works")
     parser.add_argument("--out", type=Path, default=Path("out/bench-sweep"), help="folder for metrics.json")

@@ -40,12 +40,14 @@ def mlp(first, second, x, activation=relu):
 
 
 def conv(weight, x, stride=1):
-    """On a CPU, a product with the patches: there XLA's own convolution is many times slower inside `scan`."""
+    padding = [(len(weight) // 2,) * 2] * 2
+    return jax.lax.conv_general_dilated(x, weight, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def conv_by_patches(weight, x, stride):
+    """On a CPU this beats XLA's own convolution for SimCLR's few channels."""
     size, (_, height, width, _) = len(weight), x.shape
-    padding = [(size // 2,) * 2] * 2
-    if jax.default_backend() != "cpu":
-        return jax.lax.conv_general_dilated(x, weight, (stride,) * 2, padding, None, None, ("NHWC", "HWIO", "NHWC"))
-    x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+    x = jnp.pad(x, [(0, 0), *[(size // 2,) * 2] * 2, (0, 0)])
     patches = [x[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(size, size)]
     return jnp.concatenate(patches, 3) @ weight.reshape(-1, weight.shape[3])
 
@@ -74,11 +76,11 @@ def simclr_init(key, case):
 
 def simclr_loss(params, key, batch):
     """It is spared batch norm's running statistics."""
-    blocks, head = params
+    (blocks, head), convolve = params, conv_by_patches if jax.default_backend() == "cpu" else conv
     x = jnp.concatenate([batch, batch])
     x = x * jax.random.bernoulli(key, 1 - HIDDEN_PIXELS, x.shape)
     for weight, scale, bias in blocks:
-        x = relu(standardized(conv(weight, x, 2), (0, 1, 2)) * scale + bias)
+        x = relu(standardized(convolve(weight, x, 2), (0, 1, 2)) * scale + bias)
     z = mlp(*head, x.mean((1, 2)))
     z = z / jnp.linalg.norm(z, axis=1, keepdims=True)
     logits = jnp.where(jnp.eye(len(z), dtype=bool), -jnp.inf, z @ z.T / TEMPERATURE)
@@ -150,6 +152,8 @@ MODELS = {
     "unet": (unet_init, unet_loss),
     "transformer": (transformer_init, transformer_loss),
 }
+# On a CPU, XLA's convolutions are over ten times slower inside `scan`, so here Python calls a compiled step.
+STEP_BY_STEP = {"unet"}
 
 
 def adam(params, moments, grads, count, rate):
@@ -160,44 +164,46 @@ def adam(params, moments, grads, count, rate):
     return params, (first, second)
 
 
-def train(key, data, case, *, rate=RATE, evaluate=None, **settings):
-    """The loss at each step; or with `evaluate(params, key)`, its value after each hundred."""
-    init, loss = MODELS[case.model]
-    init_key, order_key, noise_key = jax.random.split(key, 3)
-    params, per_epoch = init(init_key, case), len(data) // case.batch
-
-    def step(carry, count):
-        params, moments, order = carry
-        order = jax.lax.cond(
-            count % per_epoch == 0,
-            lambda: jax.random.permutation(jax.random.fold_in(order_key, count), len(data)),
-            lambda: order,
-        )
-        batch = data[jax.lax.dynamic_slice_in_dim(order, count % per_epoch * case.batch, case.batch)]
-        value, grads = jax.value_and_grad(loss)(params, jax.random.fold_in(noise_key, count), batch, **settings)
-        return (*adam(params, moments, grads, count + 1, rate), order), value
-
-    def hundred(carry, counts):
-        carry, _ = jax.lax.scan(step, carry, counts)
-        return carry, evaluate(carry[0], noise_key)
-
+def start(key, case, rows):
+    params = MODELS[case.model][0](key, case)
     zeros = jax.tree.map(jnp.zeros_like, params)
-    start, counts = (params, (zeros, zeros), jnp.arange(len(data))), jnp.arange(case.steps)
-    if evaluate is None:
-        return jax.lax.scan(step, start, counts)[1]
-    return jax.lax.scan(hundred, start, counts.reshape(-1, 100))[1]
+    return params, (zeros, zeros), jnp.arange(rows)
 
 
-def contender(case, x, *, batched=True):
-    """Unless `batched`, the seeds take turns inside one program."""
+def step(case, keys, data, carry, count, *, rate=RATE, **settings):
+    (params, moments, order), per_epoch = carry, len(data) // case.batch
+    order_key, noise_key = keys
+    order = jax.lax.cond(
+        count % per_epoch == 0,
+        lambda: jax.random.permutation(jax.random.fold_in(order_key, count), len(data)),
+        lambda: order,
+    )
+    batch = data[jax.lax.dynamic_slice_in_dim(order, count % per_epoch * case.batch, case.batch)]
+    loss = partial(MODELS[case.model][1], **settings)
+    value, grads = jax.value_and_grad(loss)(params, jax.random.fold_in(noise_key, count), batch)
+    return (*adam(params, moments, grads, count + 1, rate), order), value
+
+
+def contender(case, x):
     settings = {"heads": case.latent} if case.model == "transformer" else {}
-    data = jnp.asarray(np.moveaxis(x, 1, -1))
+    data, take_step = jnp.asarray(np.moveaxis(x, 1, -1)), partial(step, case, **settings)
 
     @partial(jax.jit, static_argnums=2)
-    def program(seeds, data, steps):
-        def one(seed):
-            return train(jax.random.key(seed), data, case._replace(steps=steps), **settings)
+    @partial(jax.vmap, in_axes=(0, None, None))
+    def scanned(seed, data, steps):
+        keys = jax.random.split(jax.random.key(seed), 3)
+        return jax.lax.scan(partial(take_step, keys[1:], data), start(keys[0], case, len(x)), jnp.arange(steps))[1]
 
-        return jax.vmap(one)(seeds) if batched else jax.lax.map(one, seeds)
+    begin, one_step = jax.jit(start, static_argnums=(1, 2)), jax.jit(take_step)
 
-    return lambda steps, seeds: np.asarray(program(np.array(seeds), data, steps))
+    def step_by_step(seed, steps):
+        keys = jax.random.split(jax.random.key(seed), 3)
+        carry, keys, losses = begin(keys[0], case, len(x)), keys[1:], []
+        for count in range(steps):
+            carry, value = one_step(keys, data, carry, count)
+            losses.append(value)
+        return jax.device_get(losses)
+
+    if case.model in STEP_BY_STEP and jax.default_backend() == "cpu":
+        return lambda steps, seeds: np.array([step_by_step(seed, steps) for seed in seeds])
+    return lambda steps, seeds: np.asarray(scanned(np.array(seeds), data, steps))
