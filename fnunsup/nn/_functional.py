@@ -110,7 +110,8 @@ class _Convolution(_kernels.Operation):
         return is_narrow and self.stride[-1] > 1 and len(x) >= 2 * x.shape[-1]
 
     def _with_rows(self) -> Self:
-        return dataclasses.replace(self, **{name: [*getattr(self, name), size] for name, size in _NEUTRAL.items()})
+        sides: dict[str, Any] = {name: [*getattr(self, name), size] for name, size in _NEUTRAL.items()}
+        return dataclasses.replace(self, **sides)
 
     def _is_narrowing(self, weight: Tensor) -> bool:
         """As a decoder's last layer is."""

@@ -31,16 +31,19 @@ class Operation:
     result_axes: ClassVar[Axes] = (1,)
     kept_axes: ClassVar[Axes] = ()
 
-    def formula(self, *args: Any) -> Tensors:
+    def formula(self, *args: Any, **options: Any) -> Tensors:
         """The results, by functions that every transform of torch supports."""
         raise NotImplementedError
 
-    def kernel(self, *args: Any) -> Tensors:
+    def kernel(self, *args: Any, **options: Any) -> Tensors:
         """For plain tensors: the results, and then what it keeps for the backward kernel."""
         return self.formula(*args)
 
-    def backward_kernel(self, *args: Any, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
-        """The gradient of each argument, from the slope of the first result, the arguments, and what was kept."""
+    def backward_kernel(self, *args: Any, **options: Any) -> tuple[Tensor | None, ...]:
+        """Each argument's gradient, from the slope of the first result, the arguments, and what was kept.
+
+        The option `needed` says for each argument whether None would not do.
+        """
         raise NotImplementedError
 
     def merged(self, runs: int) -> Self:

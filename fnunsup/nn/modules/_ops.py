@@ -421,7 +421,7 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.data.__get__: lambda ops, x: x.detach(),  # type: ignore[attr-defined]  # which vmap and tracing can follow
 }
 # These come first once a convolution has given its result in that layout. They also get the function.
-_WITH_CHANNELS_LAST: dict[Callable[..., Any], Callable[..., Any]] = {
+_WITH_CHANNELS_LAST: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.interpolate], _resized),
     **dict.fromkeys([Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, torch.reshape], PureOps.reshaped),
     **dict.fromkeys([Tensor.flatten, torch.flatten, Tensor.ravel, torch.ravel, Tensor.contiguous], PureOps.reshaped),
