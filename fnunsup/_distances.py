@@ -46,13 +46,29 @@ def squared(x: Tensor, y: Tensor) -> Float[Tensor, "x_rows y_rows"]:
 @torch.no_grad()
 def squared_tile(x: Tensor, y: Tensor) -> Float[Tensor, "x_rows y_rows"]:
     """The values of `squared`, for passes over checked data that need no gradient and no `vmap`."""
-    return _repair(*_expanded(x, y), x, y)
+    origin, features = _origin(y), x.shape[1]
+
+    def lifted(rows: Tensor) -> Tensor:
+        """As in `_expanded`, but in one array: on wide rows, fresh memory costs more than the product."""
+        result = rows.new_empty(len(rows), features + 2, dtype=torch.float64)
+        centered = result[:, :features].copy_(rows).sub_(origin)
+        result[:, -2], result[:, -1] = 1, torch.einsum("ij,ij->i", centered, centered)
+        return result
+
+    left, right = lifted(x), lifted(y)
+    left[:, :features] *= -2
+    left[:, -2], left[:, -1] = left[:, -1], 1
+    return _repair(left @ right.T, left[:, -2:-1], x, y)
+
+
+def _origin(y: Tensor) -> Tensor:
+    """A median ignores outliers, and keeps whole numbers whole, so their distances are exact."""
+    return lower_median(y[:: max(1, len(y) // 7)].detach().double(), 0)
 
 
 def _expanded(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Squared distances as one product, and the squared norms of `x` that their errors are relative to."""
-    # A median ignores outliers, and keeps whole numbers whole, so their distances are exact.
-    origin = lower_median(y[:: max(1, len(y) // 7)].detach().double(), 0)
+    origin = _origin(y)
     x, y = x.double() - origin, y.double() - origin
     x_norms, y_norms = x.square().sum(1, keepdim=True), y.square().sum(1, keepdim=True)
     left = torch.cat([-2 * x, x_norms, torch.ones_like(x_norms)], 1)
@@ -67,7 +83,7 @@ def _repair(squares: Tensor, norms: Tensor, x: Tensor, y: Tensor) -> Tensor:
             return squares
         cancelled = squares < limits
         if cancelled.count_nonzero() <= squares.numel() // 8:  # beyond that, gathering rows costs more than it saves
-            for pairs in row_blocks(cancelled.nonzero(), (1 << 20) // x.shape[-1]):
+            for pairs in row_blocks(cancelled.nonzero(), max(1, (1 << 17) // x.shape[-1])):
                 *runs, i, j = pairs.T
                 squares[*runs, i, j] = (x[*runs, i].double() - y[*runs, j].double()).square().sum(1)
             return squares

@@ -243,7 +243,9 @@ def _search(model: Model, support: Interval, moments: Tensor) -> Params:
 
 def _solve(model: Model, moments: Tensor, window: Any) -> Params:
     start, stop = _uniform(moments, window), plateau("entropy", "min", tol=1e-13, patience=3)
-    run = api.fit(random.key(0), algorithm(model), moments[None], params=start, steps=300, stop=stop, progress=False)
+    run = api.fit(
+        random.key(0), algorithm(model), moments[None], params=start, steps=300, stop=stop, progress="delayed"
+    )
     return run.params
 
 

@@ -279,7 +279,7 @@ def fit(
         hidden, optim.adam(optim.cosine(lr, _checks.count("steps", steps))), visible=visible, **options
     )
     size = min(_checks.count("batch_size", batch_size), len(x))
-    run = api.fit(key, training, x, steps=steps, batch_size=size, progress=False)
+    run = api.fit(key, training, x, steps=steps, batch_size=size, progress="delayed")
     if run.status == "diverged":
         raise ValueError(f"training diverged after {run.record['steps_taken']} steps; lower `lr`")
     return run.params

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import fnunsup as fu
@@ -37,3 +38,19 @@ def test_a_vae_reaches_the_same_elbo():
     runs = fu.sweep(make, fu.data.digits().x, seeds=1, static=wraps, steps=40, batch_size=32, progress=False)
     exact, mixed = runs.scores("elbo")
     assert 0 < abs(exact - mixed) < 0.05
+
+
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm2d(4), torch.nn.GroupNorm(2, 4), torch.nn.LayerNorm(4)], ids=str)
+def test_a_modules_norms_sweep_in_mixed_precision(norm):
+    exact = fu.nn.from_module(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), norm))
+
+    def losses(net):
+        def loss(params, key, x):
+            y, params = fu.nn.forward(net, params, x, key)
+            return (y - x[:, :1, 1:-1, 1:-1]).square().mean((1, 2, 3)), {}, params
+
+        algorithm = fu.descend(loss, lambda key, x: net.init(key), fu.optim.sgd(0.1))
+        runs = fu.sweep(lambda: algorithm, normal(0, 8, 3, 6, 6), seeds=2, steps=3, progress=False)
+        return [run.history["loss"] for run in runs]
+
+    torch.testing.assert_close(losses(fu.nn.mixed_precision(exact)), losses(exact), rtol=0.02, atol=0)

@@ -256,6 +256,13 @@ class PureOps(TorchFunctionMode):
             raise ValueError(f"`num_groups` must divide the {input.shape[1]} channels, but is {num_groups}")
         return standardize(OverGroups(eps, input.shape[1] // num_groups), input, *_affine(input, weight, bias))[0]
 
+    def layer_norm(
+        self, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Under vmap, torch's backward pass fails on a half-precision input with float32 weights."""
+        wide = input if weight is None else input.to(torch.promote_types(input.dtype, weight.dtype))
+        return F.layer_norm(wide, normalized_shape, weight, *args, **kwargs).to(input.dtype)
+
     def embedding(
         self,
         weight: Tensor,
@@ -407,6 +414,7 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.silu: _silu,
     F.batch_norm: PureOps.batch_norm,
     torch.batch_norm: _native_batch_norm,
+    F.layer_norm: PureOps.layer_norm,
     F.group_norm: PureOps.group_norm,
     torch.embedding: PureOps.embedding,
     torch.lstm_cell: PureOps.lstm_cell,
