@@ -137,3 +137,10 @@ def test_a_factorisation_that_fails_while_a_graph_is_captured_ends_only_its_run(
     options = {"params": torch.eye(1), "grid": {"drop": [0.0, 2.0]}, "seeds": 1, "steps": 4, "device": gpu}
     runs = fu.sweep(make, torch.zeros(4, 2), **options)
     assert [(run.status, run.record["steps_taken"]) for run in runs] == [("finished", 4), ("diverged", 1)]
+
+
+def test_a_step_that_prints_is_not_captured(gpu, capsys):
+    algorithm = fu.map_params(lambda params, key, x: print("here") or params + 1)
+    with pytest.warns(fu.PerformanceWarning, match="print"):
+        fu.fit(fu.random.key(0), algorithm, torch.zeros(4), params=torch.zeros(()), steps=30, device=gpu)
+    assert capsys.readouterr().out.count("here") >= 30

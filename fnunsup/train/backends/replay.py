@@ -54,6 +54,23 @@ class Replay:
         return any(_bytes(x) != kept for x, kept in self._fixed)
 
 
+class Watch:
+    """Looks at one real call of a function, and from then on at all the Python state that it could reach."""
+
+    def __init__(self, code: Any, call: Callable[[], Tree]) -> None:
+        # With a grid, `make` is called in each step. It may well build a module, and was checked to be pure.
+        with recording.side_effects(exempt=BatchedAlgorithm.algorithm) as (self.effects, roots):
+            self.result = call()
+        self._roots = code, *roots
+        self._seen = python_state.snapshot(self._roots, thorough=True)
+        self.unseen = python_state.unwatched(self._seen)
+
+    def changed(self) -> list[str]:
+        """The variables that have changed since it was last asked."""
+        before, self._seen = self._seen, python_state.snapshot(self._roots, thorough=True)
+        return python_state.changed(before, self._seen)
+
+
 class Replayed:
     """`fn(*args)`, as Python for its first calls and by a replay after them, if that cannot change its result.
 
@@ -67,8 +84,7 @@ class Replayed:
         self._warm_up = self._wait = warm_up
         self._replay: Replay | None = None
         self._trusted = self.was_replayed = False
-        self._roots: list[python_state.Globals] | None = None  # once a call has been watched
-        self._seen: python_state.Snapshot = {}
+        self._watch: Watch | None = None
         self.obstacle: str | None = None
 
     @property
@@ -92,17 +108,15 @@ class Replayed:
             return self._fn(*args)
         if self._replay:
             return self._checked(self._replay, args)
-        if self._roots is None:
-            # With a grid, `make` is called in each step. It may well build a module, and was checked to be pure.
-            with recording.side_effects(exempt=BatchedAlgorithm.algorithm) as (effects, roots):
-                result = self._fn(*args)
-            self._roots, self._seen = roots, python_state.snapshot((self._code, *roots), thorough=True)
-            if hidden := next(iter(effects), python_state.unwatched(self._seen)):
+        if self._watch is None:
+            watch = self._watch = Watch(self._code, lambda: self._fn(*args))
+            if hidden := next(iter(watch.effects), watch.unseen):
                 self.obstacle = f"it uses {hidden}"
+            result, watch.result = watch.result, None
             return result
-        self._changed()  # by what has run in between
+        self._watch.changed()  # by what has run in between
         result = self._fn(*args)
-        if names := self._changed():
+        if names := self._watch.changed():
             self.obstacle = f"it changes {names[0]!r}"
             return result
         try:
@@ -116,19 +130,14 @@ class Replayed:
 
     def doubt(self, *, recheck: bool) -> None:
         """Other Python has run, and may have set what the function reads."""
-        if self._replay and (self._replay.is_stale() or self._changed()):
+        if self._replay and self._watch and (self._replay.is_stale() or self._watch.changed()):
             self.forget()
         self._trusted &= not recheck
 
     def forget(self) -> None:
         """Go back to Python, and wait twice as long for the next recording."""
-        self._replay, self._roots, self._trusted = None, None, False
+        self._replay, self._watch, self._trusted = None, None, False
         self._warm_up = self._wait = 2 * self._warm_up
-
-    def _changed(self) -> list[str]:
-        """Since it was last asked."""
-        before, self._seen = self._seen, python_state.snapshot((self._code, *(self._roots or ())), thorough=True)
-        return python_state.changed(before, self._seen)
 
     def _checked(self, replay: Replay, args: Sequence[Tree]) -> Tree:
         result, leaves = self._fn(*args), tree.leaves(args)

@@ -25,6 +25,7 @@ from fnunsup import _checks
 # Nearer values are found first. Beyond these numbers lies data, of which a container's length is noted.
 _WIDEST, _MOST = 256, 10_000
 _UNWATCHED = types.ModuleType, torch.Tensor, logging.Logger
+TOO_MANY = "too many objects"
 _CUT = "", -1
 _LARGEST = 1 << 28  # bytes of an array that a thorough snapshot reads whole
 _LIBRARIES = {"fnunsup", "torch", "numpy", "einops", *sys.stdlib_module_names}  # whose globals are no state of a step
@@ -90,7 +91,7 @@ def snapshot(root: Any, *, settings_only: bool = False, thorough: bool = False) 
         elif settings_only and words is not None and not isinstance(value, tuple | functools.partial):
             parts = [part for part in parts if part[0].rstrip("']").replace("['", ".").rpartition(".")[2] in words]
         waiting.extend((*part, words) for part in parts)
-    return found | ({_CUT: Noted("size", "too many objects")} if waiting and thorough else {})
+    return found | ({_CUT: Noted("size", TOO_MANY)} if waiting and thorough else {})
 
 
 def unwatched(found: Snapshot) -> Hashable:

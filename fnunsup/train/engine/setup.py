@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fnunsup import tree
-from fnunsup.train.backends import hints, turns
+from fnunsup.train.backends import hints, recording, turns
+from fnunsup.train.backends.replay import Watch
 from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine import failures, generators, purity, python_state
 from fnunsup.train.engine.configs import grid_tensor
@@ -103,6 +104,15 @@ def _check_pure(batch: RunBatch, given: Mapping[int, RunData], options: Options,
         raise purity.refusal(names, because)
     if grid:
         probe.check_make()
+    if traced and not options.compile and recording.is_debugged():
+        return False
+    if traced and not names and same and not recording.is_debugged():
+        step = functools.partial(batch.trial.step, batch.algorithm, given[batch.trial.run].data)
+        watch = Watch(batch.algorithm.code(batch.inputs), step)
+        step()
+        # Whoever asks to compile expects a print to go silent, and a large model to be taken on trust.
+        excused = {None, *([python_state.TOO_MANY, *watch.effects] if options.compile else [])}
+        names = [str(name) for name in (*watch.changed(), watch.unseen, *watch.effects) if name not in excused]
     if traced and (names or not same):
         hints.say_once(f"the step changes Python state, {names[:4]}, which a trace would freeze; it runs uncompiled")
         return False

@@ -242,6 +242,12 @@ def test_a_step_that_counts(make):
     assert_as_python(lambda: fit(descent(make())))
 
 
+@pytest.mark.parametrize("make", COUNTERS.values(), ids=COUNTERS)
+def test_a_step_that_counts_is_not_compiled_either(make, uncompiled):
+    with pytest.warns(fu.PerformanceWarning, match="runs uncompiled"):
+        fit(descent(make()), steps=2, compile=True)
+
+
 def test_a_step_that_counts_in_a_tensor():
     def train():
         count = torch.zeros(())
