@@ -16,12 +16,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _columns, _describe, random, tree
-from fnunsup._numerics import centered_blocks, epsilon, float_dtype, row_blocks, running_sum
+from fnunsup import _checks, _columns, _describe, _distances, random, tree
+from fnunsup._numerics import centered_blocks, epsilon, float_dtype, lower_median, row_blocks, running_sum
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import column_order
-from fnunsup.data.rows import column_means, column_moments
+from fnunsup.data.rows import column_moments
 from fnunsup.models._shared import spectra
 from fnunsup.models._shared.axes import fix_signs, project, restore
 from fnunsup.optim.schedules import Rate, value_at
@@ -280,7 +280,8 @@ def _dtypes_to_try(x: Tensor, k: int | None) -> list[torch.dtype]:
     if work < _MEDIUM or not x.is_cpu or not _checks.untransformed(x):
         return []
     few = k is None or 3 * k <= min(x.shape)  # float32 seldom tells the small variances apart
-    return [torch.float32] * (work >= _LARGE and few and float_dtype(x) == torch.float32) + [torch.float64]
+    rough = work >= _LARGE and few and float_dtype(x) == torch.float32 and _distances.exact_products(x.device)
+    return [torch.float32] * rough + [torch.float64]
 
 
 def _by_products(x: Tensor, k: int | None, share: float | None, dtype: torch.dtype) -> Params | None:
@@ -299,6 +300,10 @@ def _by_products(x: Tensor, k: int | None, share: float | None, dtype: torch.dty
     beyond_rank = values[k - 1] <= noise and not ((own.variances > 0) & (own.variances * tol <= noise)).any()
     if len(values) < min(x.shape) and (values[k - 1] - values[-1]) * tol <= noise and not beyond_rank:
         return None  # one that was not found may belong among the first k
+    # A factor common to all columns makes every entry large, and their errors add up along a weak component.
+    summed = 2 * torch.finfo(dtype).eps * values[0] / min(x.shape) ** 0.5
+    if dtype == torch.float32 and values[k - 1] * tol <= summed and not beyond_rank:
+        return None
     close = -torch.cat([values, values.new_zeros(1)]).diff() * tol <= noise  # to the next
     end = k + int(close[k - 1 : -1].cumprod(0).sum())
     mixed = (close | torch.cat([close.new_zeros(1), close[:-1]]))[:end]
@@ -378,8 +383,8 @@ def _centered(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns, Tensor]:
 
 
 def _origin(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A point near the mean, from a sample of the rows. It is exact for a constant column."""
-    return column_means(x[:: max(1, len(x) // 64)]).to(dtype)
+    """The median of a sample of the rows, which no outlier drags away. It is exact for a constant column."""
+    return lower_median(x[:: -(-len(x) // 32)].to(dtype), 0)[0]
 
 
 def _add_products(upper: Tensor, x: Tensor) -> None:

@@ -246,3 +246,28 @@ def test_components_of_other_methods_have_no_shares():
     for params in random_projection.fit(KEY, X, 2), ica.algorithm(2).init(KEY, X).params:
         with pytest.raises(TypeError, match="must come from PCA"):
             pca.explained(params, X)
+
+
+def assert_as_the_svd(params, x, tol):
+    exact = oracle(x, len(params.components))
+    assert_close(params.variances, exact.variances, rtol=tol, atol=0)
+    assert (params.components - fix_signs(exact.components)).norm(dim=1).max() < tol
+
+
+def test_an_outlier_in_the_first_row_costs_float32_products_no_digits():
+    x = normal(0, 820_000, 5).float()
+    x[0] = 1e8 * torch.tensor([1, 0.7, 0.9, 1.1, -0.8])
+    assert_as_the_svd(pca.fit(x, 1), x, 1e-6)
+
+
+def test_a_strong_common_factor_does_not_blur_the_weak_components():
+    weak = normal(0, 1000, 3) * torch.tensor([0.2, 0.16, 0.1]) @ normal(1, 3, 400)
+    x = (30 * normal(2, 1000, 1) + weak + 0.1 * normal(3, 1000, 400)).float()
+    assert_as_the_svd(pca.fit(x, 4), x, 1e-4)
+
+
+def test_autocast_does_not_round_the_products():
+    x = (normal(0, 2000, 100) * torch.linspace(3, 0.1, 100) ** 4).float()
+    with torch.autocast("cpu"):
+        params = pca.fit(x, 2)
+    assert_as_the_svd(params, x, 1e-5)
