@@ -19,7 +19,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fnunsup import _checks, _columns, _describe, random
+from fnunsup import _checks, _columns, _describe, _distances, random
 from fnunsup._numerics import float_dtype
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
@@ -159,9 +159,10 @@ def fit(
         start, excess, clear = _svd_start(key, x, k, loss)
         starts = [start] if clear else [None] * restarts + [start] * bool(start)
         options["heats"] = _KL_HEATS if loss == "kl" and x.numel() >= _LARGE else []
+        rough = x.numel() >= _LOSSES[loss].rough_from and _distances.exact_products(x.device)
         if excess <= _EXACT and loss == "frobenius":  # only the SVD's own error is left, which falls quickly
             options["stop"] = stop._replace(patience=2)
-        elif x.numel() >= _LOSSES[loss].rough_from and not (clear and loss == "frobenius"):  # that takes few steps
+        elif rough and not (clear and loss == "frobenius"):  # that takes few steps
             starts = [_rough_fit(key, x, k, loss, starts, **options)]
     best = best_restart(key, method, x, starts=starts, score=lambda own: cost(own, x), **options)
     lengths = best.components.norm(dim=1)

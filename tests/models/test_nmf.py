@@ -182,3 +182,10 @@ def test_init_sets_the_order_of_the_columns_and_can_be_moved_to_other_rows():
 def test_a_bad_init(init, error, message):
     with pytest.raises(error, match=message):
         fit(X, init=init)
+
+
+def test_autocast_does_not_round_the_products():
+    x = normal(0, 100, 2).abs() @ normal(1, 2, 45).abs() + normal(2, 100, 45).abs()
+    with torch.autocast("cpu"):
+        params = nmf.fit(KEY, x, 2, loss="kl", restarts=1)
+    assert_close(params, nmf.fit(KEY, x, 2, loss="kl", restarts=1), atol=1e-2)
