@@ -498,3 +498,8 @@ def test_fit_gives_ordinary_tensors_and_refuses_squares_that_overflow():
     assert not kmeans.fit(KEY, x, 2).centers.is_inference()
     with pytest.raises(ValueError, match="overflow"):
         kmeans.fit(KEY, 1e200 * x, 2)
+
+
+def test_restarts_that_cannot_fit_in_memory_are_refused():
+    with pytest.raises(MemoryError, match="lower `restarts`"):
+        kmeans.fit(KEY, normal(0, 100, 20), 100, restarts=10**12)

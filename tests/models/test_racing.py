@@ -81,3 +81,10 @@ def test_a_race_ends_as_high_as_a_sweep_of_the_same_restarts(model):
     runs = fu.sweep(lambda: model.algorithm(3), data, seeds=seeds, steps=500, stop=stop, progress=False)
     best = max(model.log_prob(run.params, x).sum() for run in runs)
     assert model.log_prob(model.fit(KEY, x, 3, restarts=4), x).sum() > best - 1e-3
+
+
+def test_only_runs_with_close_values_are_compared():
+    count = 200_000  # a table of all pairs would not fit in memory
+    runners = [racing._Runner(value=-float(i // 2)) for i in range(count)]
+    going = racing._hopeful(list(range(count)), runners, torch.full((count, 2), 0.5), horizon=10)
+    assert going == list(range(0, count, 2))

@@ -8,6 +8,7 @@ A sweep cannot do this, because its runs must not depend on each other.
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -182,14 +183,18 @@ def onward_probabilities(now: Tensor, before: Tensor, momenta: Tensor) -> Tensor
 
 def _hopeful(ranked: list[int], runners: list[_Runner], shares: Tensor, horizon: int) -> list[int]:
     """Which of the `ranked` runs, the best first, take the next step."""
-    shares = shares.sort().values
-    alike = (torch.cdist(shares, shares, p=math.inf) < _SAME_SHARES / shares.shape[1]).tolist()
+    ordered, limit = shares.sort().values.tolist(), _SAME_SHARES / shares.shape[1]
+
+    def are_alike(row: int, other: int) -> bool:
+        return all(abs(a - b) < limit for a, b in zip(ordered[row], ordered[other], strict=True))
 
     def is_hopeful(place: int, row: int) -> bool:
         own = runners[row]
         behind = runners[ranked[0]].value - own.value
         if own.status != "unfinished" or behind > max(horizon, _HORIZON / max(place, 1) ** 2) * max(own.pace, 0):
             return False
-        return not any(alike[row][other] and runners[other].value - own.value < _SAME_VALUE for other in ranked[:place])
+        ahead = (ranked[i] for i in reversed(range(place)))
+        close = itertools.takewhile(lambda other: runners[other].value - own.value < _SAME_VALUE, ahead)
+        return not any(are_alike(row, other) for other in close)
 
     return sorted(row for place, row in enumerate(ranked) if is_hopeful(place, row))

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _collectives, _columns, _describe, objectives, random
 from fnunsup._numerics import float_dtype, row_blocks, running_sum, sum_by, widen
+from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import as_array
 from fnunsup.models._shared.restarts import in_one_order, refuse_transforms, warn_caller
@@ -270,7 +271,10 @@ class _Result(NamedTuple):
 
 def _seeds(key: Key, x: Tensor, k: int, restarts: int) -> Tensor:
     """The centres that a sweep of `algorithm` would start from."""
-    seeds = random.split(key, _checks.count("restarts", restarts))
+    restarts = _checks.count("restarts", restarts)
+    each = 8 * k * (x.shape[1] + 1) + 1024  # a run's centres and sums, and its labels for the smallest block
+    check_room(restarts * each, x.device, f"a fit with {restarts:,} restarts", "lower `restarts`")
+    seeds = random.split(key, restarts)
     return torch.func.vmap(lambda seed: new_centers(run_keys(random.key(seed)).init, x, k))(seeds)
 
 
