@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks
+from fnunsup._numerics import widen
 from fnunsup.nn import _kernels, _layout
 from fnunsup.nn._kernels import Tensors, channels_last, is_channels_last, laid_out
 
@@ -41,7 +42,7 @@ def channelwise(fn: Callable[[Tensor], Tensor], x: Tensor, growth: float = 1) ->
 def spatial_mean(x: Tensor) -> Tensor:
     """[n, channels], from [n, channels, ...]."""
     if _layout.in_use():  # the gradient of a sum is a mere view, where that of a mean would be in the usual layout
-        return x.sum(tuple(range(2, x.ndim))) / x.shape[2:].numel()
+        return (widen(x).sum(tuple(range(2, x.ndim))) / x.shape[2:].numel()).to(x.dtype)
     return x.flatten(2).mean(2)
 
 
@@ -204,7 +205,7 @@ def _too_narrow(weight: Tensor) -> bool:
     outputs, inputs, *_, kernel = weight.shape
     if outputs >= _BLOCK or inputs % _BLOCK or kernel == 1 or not _checks.readable():
         return False
-    return weight.is_cpu and weight.dtype == torch.float32 and _batched_axes(weight) > 0
+    return weight.is_cpu and weight.dtype == torch.float32 and _runs(weight) > 1
 
 
 def _widened(weight: Tensor) -> Tensor:

@@ -187,7 +187,7 @@ def _merged(args: Tensors, at: Axes, axes: Axes, runs: int) -> Iterator[Tensor]:
 
 
 def _split(results: Sequence[Tensor | None], axes: Axes, runs: int) -> tuple[Any, Axes]:
-    """With an axis of runs again, and where that is."""
-    pairs = list(zip(results, axes, strict=True))
-    split = tuple(y if y is None or axis is None else y.unflatten(axis, (runs, -1)) for y, axis in pairs)
-    return split, tuple(None if y is None else axis or 0 for y, axis in pairs)
+    """With an axis of runs again, and where that is: in front, the only place that all of vmap's rules get right."""
+    pairs = zip(results, axes, strict=True)
+    split = [y if y is None or axis is None else y.unflatten(axis, (runs, -1)).movedim(axis, 0) for y, axis in pairs]
+    return tuple(split), tuple(None if y is None else 0 for y in split)

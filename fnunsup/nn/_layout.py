@@ -58,6 +58,12 @@ def in_use() -> bool:
     return scope is not None and scope.used
 
 
+def release() -> None:
+    """Take back the claims of a call whose results were dropped."""
+    if scope := _scope.get():
+        scope.used = False
+
+
 def usual(x: Tensor) -> Tensor:
     """`x.contiguous()`, whose gradient goes back in the layout of `x`."""
     return _kernels.apply(_Usual(), x)[0] if not x.is_contiguous() and _kernels.pay(x) else x.contiguous()

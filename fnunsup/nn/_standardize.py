@@ -94,6 +94,13 @@ class OverGroups(Norm):
         return groups.mean(2, keepdim=True).expand_as(groups).flatten(1, 2) / x.shape[2:].numel()
 
 
+def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A norm's scale and bias, with neutral ones for those that it lacks."""
+    if scale is None:
+        scale = torch.ones(x.shape[1], dtype=x.dtype if bias is None else bias.dtype, device=x.device)
+    return scale, torch.zeros_like(scale) if bias is None else bias
+
+
 def standardize(norm: Norm, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
     """`norm.formula`, by the kernels where they pay."""
     if x.dtype == scale.dtype and _kernels.pay(x):

@@ -116,6 +116,31 @@ def written_through(reshape):
     return fn
 
 
+def written_apart(y):
+    """In the usual layout the tokens are a copy, and with the channels last a view."""
+    return y + y.permute(0, 2, 3, 1).reshape(-1, 8).add_(1).mean()
+
+
+def written_after_resizing(y):
+    return F.interpolate(y, scale_factor=2).mean() + y.relu_()
+
+
+class Square(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, slope):
+        return 2 * slope * ctx.saved_tensors[0].view(len(slope), -1).view_as(slope)
+
+
 def checking_its_layout(y):
     assert y[0].is_contiguous()
     return y
@@ -142,6 +167,10 @@ MODULES = {
     "view": (lambda: Then(lambda y: y.view(len(y), -1)), IMAGES),
     "write through a view": (lambda: Then(written_through(lambda y: y.view(len(y), -1))), IMAGES),
     "write through flatten": (lambda: Then(written_through(lambda y: y.flatten(1))), IMAGES),
+    "write into a copy": (lambda: Then(written_apart), IMAGES),
+    "write after resizing": (lambda: Then(written_after_resizing), IMAGES),
+    "own backward": (lambda: Then(Square.apply), IMAGES),
+    "warp": (lambda: Then(lambda y: F.grid_sample(y, y[:, :2].movedim(1, -1).tanh(), align_corners=True)), IMAGES),
     "check of the layout": (lambda: Then(checking_its_layout), IMAGES),
 }
 
@@ -179,6 +208,24 @@ def test_a_failing_run_fails_alone(name, kernels_for_any_size):
     broken = fu.tree.map(lambda x: x.index_fill(0, torch.tensor([1]), torch.nan), (params, x))
     others = torch.tensor([0, 2])
     assert_close(fu.tree.take(ours(*broken), others), fu.tree.take(ours(params, x), others), rtol=0, atol=0)
+
+
+def test_a_modules_own_backward_gets_the_usual_layout_from_autograd_too(kernels_for_any_size):
+    module, x = Then(Square.apply), normal(0, *IMAGES).requires_grad_()
+    net = fu.nn.from_module(module, pretrained=True)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (net.apply(net.init(KEY), x), module(x))), atol=1e-4)
+
+
+def test_one_run_of_a_narrow_convolution_can_be_viewed_as_in_torch():
+    module, x = nn.Conv2d(8, 3, 3), normal(0, *IMAGES)
+    net = fu.nn.from_module(module, pretrained=True, output=lambda y: y.view(-1))
+    assert_close(vmap(net.apply)(fu.tree.stack([net.init(KEY)]), x[None])[0], module(x).view(-1), atol=1e-5)
+
+
+def test_a_global_pool_does_not_overflow_in_half_precision(kernels_for_any_size):
+    module, x = Then(lambda y: F.adaptive_avg_pool2d((y + 5000).half(), 1)), normal(0, *IMAGES)
+    net = fu.nn.from_module(module, pretrained=True)
+    assert_close(net.apply(net.init(KEY), x), module(x), rtol=1e-3)
 
 
 def test_code_of_the_user_sees_the_usual_layout(kernels_for_any_size):

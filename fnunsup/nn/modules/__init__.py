@@ -58,11 +58,14 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
         """A module that fails on images with their channels last gets a second call, and from then on, usual ones."""
         nonlocal takes_any_layout
         if takes_any_layout:
+            was_in_use = _layout.in_use()
             try:
                 return run(x)
             except (NeedsUsualLayout, Exception):
                 if not _layout.in_use():
                     raise
+            if not was_in_use:  # or this call would round otherwise than the later ones
+                _layout.release()
         result = _layout.unscoped(run, x)
         takes_any_layout = False
         return result
@@ -94,6 +97,8 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
             ops = PureOps(key, Guard(unread, itertools.chain(fixed, worker.shared)))
             ops.redirect({own[name]: values[name] for name in untrained}, [values[name] for name in buffers])
             result, state = worker.call(values, carried, ops, args, kwargs)
+            if ops.met_own_backward and _layout.in_use():  # it would fail too late for a second call
+                raise NeedsUsualLayout
             return ops.read(_chosen(result, output)), state
 
         y, state = in_best_layout(partial(workers.run, call, training=key is not None), x)

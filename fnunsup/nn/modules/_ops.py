@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._functorch.autograd_function import custom_function_call
 from torch.overrides import TorchFunctionMode
 
 from fnunsup import _checks, random, tree
@@ -20,7 +21,7 @@ from fnunsup._masks import zero_where
 from fnunsup._numerics import widen
 from fnunsup.nn import _functional, _layout
 from fnunsup.nn._arguments import in_bounds
-from fnunsup.nn._standardize import OverGroups, standardize
+from fnunsup.nn._standardize import OverGroups, affine, standardize
 from fnunsup.nn.norms import with_own_statistics, with_statistics
 from fnunsup.nn.transformers import attention_scores
 from fnunsup.random import Key
@@ -44,7 +45,7 @@ class Guard:
     def __init__(self, stale: Mapping[int, str], read_only: Iterable[tuple[str, Tensor]]) -> None:
         """`stale` says, by a tensor's `id`, why it cannot be read. `read_only` is gone through at the first write."""
         self._stale, self._read_only = stale, read_only
-        self.parted: set[Any] = set()  # storages that would be one in the usual layout
+        self.parted: set[Any] = set()  # storages where a write would have another effect in the usual layout
 
     def check(self, func: Any, args: Any, kwargs: Mapping[str, Any], operands: list[Tensor]) -> None:
         for x in operands:
@@ -112,6 +113,7 @@ class PureOps(TorchFunctionMode):
         self._moved: dict[int, tuple[Tensor, Tensor]] = {}  # by `id`, a tensor and the one that stands for it
         self._buffers: set[int] = set()
         self._outdated: set[Any] = set()  # storages that missed a write
+        self.met_own_backward = False
 
     def redirect(self, originals: Mapping[Tensor, Tensor], buffers: Iterable[Tensor]) -> None:
         """Give the module's untrained tensors their values for this call, and say which of those are buffers."""
@@ -124,6 +126,7 @@ class PureOps(TorchFunctionMode):
         if (self._outdated or not self._moved.keys().isdisjoint(map(id, operands))) and func not in _BATCH_NORMS:
             args, kwargs = tree.map(lambda x: self.read(x) if isinstance(x, Tensor) else x, (args, kwargs))
         self._guard.check(func, args, kwargs, operands)
+        self.met_own_backward |= _is_autograd_function(func)
         if _layout.in_use() and func in _WITH_CHANNELS_LAST:
             return _WITH_CHANNELS_LAST[func](self, func, *args, **kwargs)
         if func in _STAND_INS:
@@ -160,14 +163,27 @@ class PureOps(TorchFunctionMode):
         return value
 
     def reshaped(self, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """What gives a view in the usual layout may need a copy in another. Only a write could tell them apart."""
+        """What gives a view in one layout may give a copy in the other. Only a write could tell them apart."""
         try:
             result = func(input, *args, **kwargs)
         except RuntimeError:
             result = func(_layout.usual(input), *args, **kwargs)
-        if storage(result) is not storage(input):
+        may_hide_copy = input.ndim > 2 and func not in (Tensor.view, Tensor.view_as)
+        if may_hide_copy or storage(result) is not storage(input):
             self._guard.parted |= {storage(result), storage(input)}
         return result
+
+    def resized(self, func: Any, input: Tensor, *args: Any, **options: Any) -> Tensor:
+        def resize(x: Tensor) -> Tensor:
+            return func(x, *args, **options)
+
+        if input.ndim != 4:  # one image has its channels first
+            return resize(input)
+        if func is F.adaptive_avg_pool2d and [*args, *options.values()] in ([1], [(1, 1)], [[1, 1]]):
+            return _functional.spatial_mean(input)[..., None, None]
+        if func is F.interpolate:  # torch does not keep its input for the gradient, as the kernel does
+            self._guard.parted.add(storage(input))
+        return _functional.channelwise(resize, input, 4 if func is F.interpolate else 1)
 
     def key(self) -> Key:
         if self._key is None:
@@ -228,7 +244,7 @@ class PureOps(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        input, weight, bias = map(self.read, (input, *_affine(input, weight, bias)))
+        input, weight, bias = map(self.read, (input, *affine(input, weight, bias)))
         if not training:
             y = with_statistics(input, self.read(running_mean), self.read(running_var), weight, bias, eps)
             return y.to(input.dtype)
@@ -254,7 +270,7 @@ class PureOps(TorchFunctionMode):
     ) -> Tensor:
         if input.shape[1] % num_groups:
             raise ValueError(f"`num_groups` must divide the {input.shape[1]} channels, but is {num_groups}")
-        return standardize(OverGroups(eps, input.shape[1] // num_groups), input, *_affine(input, weight, bias))[0]
+        return standardize(OverGroups(eps, input.shape[1] // num_groups), input, *affine(input, weight, bias))[0]
 
     def layer_norm(
         self, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, *args: Any, **kwargs: Any
@@ -310,16 +326,14 @@ class PureOps(TorchFunctionMode):
         return draw(self.key(), shape, dtype=dtype).to(device=device)
 
 
+def _is_autograd_function(func: Any) -> bool:
+    """Under torch.func, a mode sees it as one call. Elsewhere it sees the calls inside, where forward mode is off."""
+    return func is custom_function_call or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def _refuse_generator(generator: Any) -> None:
     if generator is not None:
         raise ValueError("the state of a `generator` is not in the params; leave it out, and the draw uses the key")
-
-
-def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A norm's scale and bias, with neutral ones for those that it lacks."""
-    if scale is None:
-        scale = torch.ones(x.shape[1], dtype=x.dtype if bias is None else bias.dtype, device=x.device)
-    return scale, torch.zeros_like(scale) if bias is None else bias
 
 
 def _sized(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -348,17 +362,6 @@ def _convolution(name: str) -> Callable[..., Tensor]:
 
 def _silu(ops: PureOps, input: Tensor, inplace: bool = False) -> Tensor:
     return F.silu(input, inplace) if inplace else _functional.silu(input)
-
-
-def _resized(ops: PureOps, func: Any, input: Tensor, *args: Any, **options: Any) -> Tensor:
-    def resize(x: Tensor) -> Tensor:
-        return func(x, *args, **options)
-
-    if input.ndim != 4:  # one image has its channels first
-        return resize(input)
-    if func is F.adaptive_avg_pool2d and [*args, *options.values()] in ([1], [(1, 1)], [[1, 1]]):
-        return _functional.spatial_mean(input)[..., None, None]
-    return _functional.channelwise(resize, input, 4 if func is F.interpolate else 1)
 
 
 def _concatenated(ops: PureOps, func: Any, tensors: Any, *args: Any, **options: Any) -> Tensor:
@@ -430,7 +433,7 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 # These come first once a convolution has given its result in that layout. They also get the function.
 _WITH_CHANNELS_LAST: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys([F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.interpolate], _resized),
+    **dict.fromkeys([F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.interpolate], PureOps.resized),
     **dict.fromkeys([Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, torch.reshape], PureOps.reshaped),
     **dict.fromkeys([Tensor.flatten, torch.flatten, Tensor.ravel, torch.ravel, Tensor.contiguous], PureOps.reshaped),
     **dict.fromkeys([Tensor.stride, Tensor.as_strided, torch.as_strided], _by_strides),
