@@ -4,8 +4,10 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -94,7 +96,12 @@ def cache_folder() -> Path | None:
     default = os.path.abspath(default_cache_dir())
     if os.path.abspath(os.environ.get(_CACHE_VARIABLE, default)) != default:  # torch itself sets it to the default
         return None
-    folder = platformdirs.user_cache_path("fnunsup", appauthor=False) / "compiled"
+    # Machines may share a home folder. The code is built for all of one CPU's instructions, which its key lacks.
+    features = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
+    machine = f"{zlib.crc32(repr(features).encode()):08x}"
+    folder = platformdirs.user_cache_path("fnunsup", appauthor=False) / "compiled" / machine
+    if not folder.is_absolute() or re.search(r"""[\s'"]""", str(folder)):
+        return None  # there is no home folder, or Inductor's commands would need quotes that they lack
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else None
@@ -123,9 +130,9 @@ def _shortcuts() -> Iterator[None]:
     from torch._inductor import codecache
     from torch._inductor.codegen import common
 
-    def simplify(index: Any, slowly: Any = sympy.simplify, **options: Any) -> Any:
+    def simplify(index: Any, *args: Any, slowly: Any = sympy.simplify, **options: Any) -> Any:
         linear = isinstance(index, sympy.Expr) and all(x.as_coeff_Mul()[1].is_Atom for x in sympy.Add.make_args(index))
-        return index if linear else slowly(index, **options)
+        return index if linear else slowly(index, *args, **options)
 
     with (
         turns.setting(codecache, "_get_cpp_wrapper_header", lambda *_, **__: codecache.write(_HEADER, "h")[1]),

@@ -9,9 +9,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from fnunsup.nn._standardize import OverGroups, affine
 from fnunsup.train.backends.inductor import STORED
 
 aten = torch.ops.aten
+
+# Their schemas hide that they give views. Recurrent cells write into those of `unsafe_split`.
+_HIDDEN_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default
 
 # Operators, each traced as a function that may decline with NotImplemented. A result keeps the layout that the
 # operator gives, on which later views rely; the compiler makes no such copy.
@@ -28,38 +32,24 @@ def _group_norm(x: Tensor, scale: Any, bias: Any, _: int, __: int, ___: int, gro
     """From sums for each channel. Torch's own formula reshapes the images, which takes them out of channels last."""
     if not _is_plain_images(x):
         return NotImplemented
-    mean = _group_means(x.mean((2, 3)), groups)
-    centred = x - _planes(mean, x)
-    inverse = (_group_means(centred.square().mean((2, 3)), groups) + eps).rsqrt()
-    y = centred * _planes(inverse, x)
-    y = y if scale is None else y * scale[:, None, None]
-    return y if bias is None else y + bias[:, None, None], mean, inverse
+    width = x.shape[1] // groups
+    y, *by_channel = OverGroups(eps, width).kernel(x, *affine(x, scale, bias))
+    return y, *(own[:, ::width, 0, 0].contiguous() for own in by_channel)
 
 
 def _group_norm_backward(slope: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, scale: Any, *sizes: Any) -> Any:
     if not _is_plain_images(x):
         return NotImplemented
-    *_, area, groups, wanted = sizes
-    scale, inverse = x.new_ones(x.shape[1]) if scale is None else scale, _planes(inverse, x)
-    unit = (x - _planes(mean, x)) * inverse
-    by_channel = (slope * unit).sum((2, 3)), slope.sum((2, 3))
-    along, level = (_planes(_group_means(sums * scale, groups) / area, x) for sums in by_channel)
-    of_x = ((slope * scale[:, None, None] - level - unit * along) * inverse).contiguous()
-    return tuple(y if flag else None for y, flag in zip((of_x, *(y.sum(0) for y in by_channel)), wanted, strict=True))
+    *_, groups, wanted = sizes
+    width = x.shape[1] // groups
+    kept = (own.reshape(len(x), groups, 1, 1, 1).expand(-1, -1, width, 1, 1).flatten(1, 2) for own in (mean, inverse))
+    norm = OverGroups(0, width)  # the inverse deviations have `eps` in them
+    gradients = norm.backward_kernel(slope, x, *affine(x, scale, None), *kept, needed=wanted)
+    return tuple(y.contiguous() if flag else None for y, flag in zip(gradients, wanted, strict=True))
 
 
 def _is_plain_images(x: Tensor) -> bool:
     return x.is_cpu and x.ndim == 4 and x.dtype.itemsize >= 4 and x.is_contiguous()
-
-
-def _group_means(by_channel: Tensor, groups: int) -> Tensor:
-    return by_channel.reshape(len(by_channel), groups, -1).mean(2)
-
-
-def _planes(by_group: Tensor, x: Tensor) -> Tensor:
-    """With a value for each channel of `x`, to broadcast against it."""
-    by_group = by_group.reshape(len(x), -1, 1)
-    return by_group.expand(-1, -1, x.shape[1] // by_group.shape[1]).reshape(len(x), -1, 1, 1)
 
 
 OPERATORS: dict[Any, Callable[..., Any]] = {
@@ -117,6 +107,8 @@ def _update_in_one_pass(graph: GraphModule) -> None:
         value = old.meta.get("val")
         if old.op != "placeholder" or not _has_tag(new, torch.Tag.pointwise) or _is_written(new):
             continue
+        if value is None or (new.meta["val"].shape, new.meta["val"].dtype) != (value.shape, value.dtype):
+            continue  # a constant, or a copy that broadcasts or casts
         if not (value.is_cpu and value.is_floating_point() and value.ndim > 1 and len(value) > 1):
             continue
         shape = len(value), *[1] * (value.ndim - 1)
@@ -208,7 +200,7 @@ def _viewed(node: Node) -> Node:
 
 def _is_view(node: Node) -> bool:
     """Or one of several results."""
-    return getattr(node.target, "is_view", False) or node.target in (operator.getitem, aten._unsafe_view.default)
+    return getattr(node.target, "is_view", False) or node.target in (operator.getitem, *_HIDDEN_VIEWS)
 
 
 def _has_tag(node: Node, tag: torch.Tag) -> bool:

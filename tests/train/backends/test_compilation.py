@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import subprocess
@@ -5,6 +6,7 @@ import sys
 import sysconfig
 import warnings
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -263,8 +265,44 @@ def test_the_cache_is_in_the_users_folder_only_while_a_step_compiles(cache_home,
     monkeypatch.setattr(torch._inductor, "standalone_compile", places)
     before = places()
     during = inductor.build(tracing.trace(torch.neg, X).graph, [X], {})
-    assert during == (f"{cache_home}/fnunsup/compiled", f"{cache_home}/fnunsup/compiled/headers")
+    (folder,) = (cache_home / "fnunsup/compiled").iterdir()
+    assert during == (str(folder), f"{folder}/headers")
     assert places() == before
+
+
+def test_a_failed_build_undoes_its_patches(cache_home, monkeypatch):
+    import sympy
+    from torch._inductor import codecache
+
+    def settings():
+        return (
+            dict(os.environ),
+            gc.isenabled(),
+            sympy.simplify,
+            codecache._HEADER_DIR,
+            codecache._get_cpp_wrapper_header,
+        )
+
+    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda *_, **__: 1 / 0)
+    before = settings()
+    with pytest.raises(ZeroDivisionError):
+        inductor.build(tracing.trace(torch.neg, X).graph, [X], {})
+    assert settings() == before
+
+
+def test_cpus_that_share_a_home_folder_do_not_share_code(cache_home, monkeypatch):
+    here, features = inductor.cache_folder(), dict(torch.cpu.get_capabilities())
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features | {"num_logical_cores": 999})
+    assert inductor.cache_folder() == here
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features | {"newer": True})
+    assert inductor.cache_folder() != here
+
+
+@pytest.mark.parametrize("home", ["{}/Ada Lovelace", "{}/o'brien", "~"])
+def test_a_folder_that_inductor_cannot_use_is_left_alone(home, cache_home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name, **_: Path(home.format(tmp_path), name))
+    assert inductor.cache_folder() is None and not list(tmp_path.iterdir())
 
 
 def test_a_cache_that_the_user_has_chosen_is_kept(cache_home, tmp_path, monkeypatch):
@@ -288,6 +326,29 @@ def test_repeated_work_is_done_once_unless_something_is_written_in_between():
     assert_close(graph(X.clone(), X)[0], fn(X.clone(), X))
     counts = Counter(node.target for node in graph.graph.nodes)
     assert [counts[getattr(torch.ops.aten, name).default] for name in ("exp", "sin", "cos")] == [2, 2, 1]
+
+
+def assert_tidied_equals_eager(fn, *args):
+    expected = fn(*fu.tree.map(torch.clone, args))
+    graph, constants, rebuild = tracing.trace(fn, *fu.tree.map(torch.clone, args))
+    assert_close(rebuild(rewrites.tidied(graph)(*constants, *fu.tree.leaves(args))), expected)
+
+
+def test_two_calls_of_a_recurrent_cell_do_not_share_the_gates_that_it_writes_into():
+    net = fu.nn.from_module(torch.nn.GRUCell(2, 4))
+    params = fu.tree.stack([net.init(fu.random.key(seed)) for seed in range(2)])
+    gradient = torch.func.grad(lambda params: (net.apply(params, X) * net.apply(params, X.sin())).sum())
+    assert_tidied_equals_eager(torch.func.vmap(gradient), params)
+
+
+def test_a_value_keeps_its_shape_and_dtype_when_it_is_copied_into_an_input():
+    constant = X.clone()
+
+    def fn(wide, double, x):
+        row, single = x[0].sin(), x.cos()
+        return row, single, wide.copy_(row), double.copy_(single), constant.copy_(x.exp())
+
+    assert_tidied_equals_eager(fn, X.clone(), X.double(), X)
 
 
 @pytest.mark.slow
