@@ -64,7 +64,13 @@ class OverBatch(Norm):
         wide, axes = widen(x), (0, *range(2, x.ndim))
         mean = wide.mean(axes, keepdim=True)
         variance = (wide - mean).square().sum(axes) / (x.numel() // x.shape[1] - 1)
-        return F.batch_norm(wide, None, None, scale, bias, True, eps=self.eps).to(x.dtype), mean.flatten(), variance
+        # Under vmap, torch's backward pass fails on a half-precision input with float32 weights.
+        like_weights = x.to(torch.promote_types(x.dtype, scale.dtype))
+        return (
+            F.batch_norm(like_weights, None, None, scale, bias, True, eps=self.eps).to(x.dtype),
+            mean.flatten(),
+            variance,
+        )
 
     def sums(self, x: Tensor) -> Tensor:
         return x.sum((0, *range(2, x.ndim)), keepdim=True)

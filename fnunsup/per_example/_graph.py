@@ -27,7 +27,7 @@ _WITHIN_ROWS = re.compile(
     r"(Add|Sub|Rsub|Mul|Div|Where|Neg|Abs|Pow|Sqrt|Rsqrt|Reciprocal|Exp|Expm1|Log|Log1P|Sin|Cos|Erf|Clamp|ClampMin"
     r"|ClampMax|Maximum|Minimum|MaskedFill|Relu|LeakyRelu|Elu|Gelu|Silu|Mish|Tanh|Hardtanh|Sigmoid|LogSigmoid"
     r"|Softplus|MseLoss|HuberLoss|SmoothL1Loss|BinaryCrossEntropy|BinaryCrossEntropyWithLogits"
-    r"|ToCopy|Clone|Alias|Expand|Slice|Bmm)Backward\d"
+    r"|ThresholdBackward|ToCopy|Clone|Alias|Expand|Slice|Bmm)Backward\d"
 )
 # Called directly, these nodes give a broadcast input's gradient before it is summed over the rows.
 _BROADCASTS = re.compile(r"(Add|Sub|Mul|Div)Backward0")

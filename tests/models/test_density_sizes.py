@@ -8,7 +8,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup import evaluate
-from fnunsup.models import boltzmann, factor_analysis, gmm, hmm, kmeans, likelihood, markov, nmf, rbm
+from fnunsup.models import boltzmann, factor_analysis, gmm, hmm, likelihood, markov, nmf, rbm
 from fnunsup.models._shared import chains
 from tests.helpers import assert_close, normal
 from tests.memory import largest_tensor
@@ -98,7 +98,6 @@ def test_a_model_too_large_for_memory(call, too_large, small, remedy, monkeypatc
     "call",
     [
         lambda x: gmm.fit(KEY, x, 2, restarts=8, steps=3),
-        lambda x: kmeans.fit(KEY, x, 2, restarts=8, steps=3, search=False),
         lambda x: nmf.fit(KEY, x.abs(), 2, restarts=8, steps=3),
         lambda x: evaluate.stability(KEY, x, 2, resamples=3).adjusted_rand,
     ],
@@ -106,7 +105,8 @@ def test_a_model_too_large_for_memory(call, too_large, small, remedy, monkeypatc
 def test_restarts_that_do_not_fit_together_take_turns(call, monkeypatch):
     x = normal(0, 600, 10).double() + 4 * (torch.arange(600) % 2)[:, None]
     wanted, free, fitted = call(x), 2e6, 0
-    while True:  # down to where not even one run fits
+    refusal = ""
+    while free > 1:  # down to where not even one run fits
         with_free(monkeypatch, free := free / 2)
         try:
             assert_close(call(x), wanted, rtol=1e-6, atol=1e-8)

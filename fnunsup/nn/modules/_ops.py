@@ -276,7 +276,9 @@ class PureOps(TorchFunctionMode):
         self, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         """Under vmap, torch's backward pass fails on a half-precision input with float32 weights."""
-        wide = input if weight is None else input.to(torch.promote_types(input.dtype, weight.dtype))
+        if weight is None or not input.is_cpu:  # a GPU's autocast widens the input itself
+            return F.layer_norm(input, normalized_shape, weight, *args, **kwargs)
+        wide = input.to(torch.promote_types(input.dtype, weight.dtype))
         return F.layer_norm(wide, normalized_shape, weight, *args, **kwargs).to(input.dtype)
 
     def embedding(

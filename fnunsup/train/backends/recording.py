@@ -221,7 +221,14 @@ def recorded(inputs: Sequence[Tensor]) -> Iterator[Recording]:
             raise Unreplayable("a backward pass makes a tensor of Python values")  # where no mode of functions looks
 
     caught = warnings.catch_warnings(record=True, action="always")
-    with turns.exclusive(), caught as warned, recording, _Conversions(recording), _profiled(profile):
+    with (
+        turns.exclusive(),
+        turns.uncollected(),
+        caught as warned,
+        recording,
+        _Conversions(recording),
+        _profiled(profile),
+    ):
         yield recording
     # A replay would print a kernel's warning at every step. That of a slow path of vmap comes from no kernel.
     if any("performance drop" not in str(warning.message) for warning in warned or ()):
@@ -257,7 +264,7 @@ def side_effects(exempt: Callable[..., Any]) -> Iterator[tuple[list[str], list[p
                 roots.append(python_state.Globals(frame.f_globals, code))
                 found.extend(own.argval for own in dis.get_instructions(code) if own.opname == "STORE_GLOBAL")
 
-    with _profiled(profile):
+    with turns.uncollected(), _profiled(profile):  # or the finalizer of other garbage would be taken for the step
         yield found, roots
 
 

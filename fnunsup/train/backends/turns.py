@@ -6,6 +6,7 @@ locks and half-imported modules, with nobody to put them right.
 
 import concurrent.futures.thread  # noqa: F401
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -90,3 +91,34 @@ def at_fork(**hooks: Callable[[], object]) -> None:
 
 
 at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+_pauses: list[None] = []
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause Python's cycle collector.
+
+    Only a pause that turns the collector off turns it on, so threads may overlap.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.append(None)
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+        del _pauses[-1:]
+
+
+def _resume_in_child() -> None:
+    """The thread that would end the pause does not survive a fork."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+at_fork(after_in_child=_resume_in_child)

@@ -1,9 +1,7 @@
 """`save` and `load`."""
 
-import contextlib
 import dataclasses
-import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,38 +13,8 @@ from fnunsup.train.results.run import Run
 from fnunsup.train.results.runs import Runs
 from fnunsup.train.storage import checkpoints, codec, files
 
-_pauses: list[None] = []
 
-
-@contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """Pause Python's cycle collector, which would search millions of new objects again and again, in vain.
-
-    Only a pause that turns the collector off turns it on, so threads may overlap.
-    """
-    if not gc.isenabled():
-        yield
-        return
-    _pauses.append(None)
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        del _pauses[-1:]
-
-
-def _resume_in_child() -> None:
-    """The thread that would end the pause does not survive a fork."""
-    if _pauses:
-        _pauses.clear()
-        gc.enable()
-
-
-turns.at_fork(after_in_child=_resume_in_child)
-
-
-@uncollected()
+@turns.uncollected()  # the collector would search millions of new objects again and again, in vain
 def save(path: str | PathLike[str], value: Any) -> None:
     """Write params, a `Run` or `Runs` to one file, atomically.
 
@@ -64,7 +32,7 @@ def save(path: str | PathLike[str], value: Any) -> None:
     files.write(path, *(("run", as_stored([value])[0]) if isinstance(value, Run) else ("runs", as_stored(value))))
 
 
-@uncollected()
+@turns.uncollected()  # the collector would search millions of new objects again and again, in vain
 def load(path: str | PathLike[str]) -> Any:
     """What `save` wrote, on the CPU; or the `Runs` in a checkpoint folder, as far as they have come.
 

@@ -157,7 +157,9 @@ def test_a_loss_may_read_the_precision_at_no_cost_to_its_products():
             return (x @ params).square().sum(1), {}
 
         seen = []
-        run = fu.fit(fu.random.key(0), fu.descend(loss, None, fu.optim.adam()), X, params=X, steps=3, progress=False)
+        large = X[:1, :1] * torch.eye(200)  # small products keep torch's default kernels
+        algorithm = fu.descend(loss, None, fu.optim.adam())
+        run = fu.fit(fu.random.key(0), algorithm, large, params=large, steps=3, progress=False)
         assert seen[-1] == ("bf16" if cpu._onednn_keeps_float32() else "none")
         return run.params
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import sys
 import time
@@ -141,8 +142,8 @@ def two_ranks(folder):
     own, seeds = Path(folder) / str(fu.rank()), []
     forbid_pickles()
     fu.save(own / "exchanged", exchanged())
-    with pytest.raises(AssertionError, match="a pickle"):
-        torch.distributed.all_gather_object([None, None], 1)
+    with pytest.raises(AssertionError, match="range"):
+        pickle.loads(pickle.dumps(range(3)))
 
     def note(config, step, metrics):
         seeds.append(config["seed"])

@@ -21,7 +21,8 @@ from hypothesis.extra import numpy as arrays
 import fnunsup as fu
 from fnunsup import _columns
 from fnunsup.models import kmeans
-from fnunsup.train.storage import codec, files, saving
+from fnunsup.train.backends import turns
+from fnunsup.train.storage import codec, files
 from tests.helpers import blobs, mean_finder, normal
 
 
@@ -254,13 +255,13 @@ def test_the_collector_is_left_as_it_was_found(path):
     entered, leave = threading.Event(), threading.Event()
 
     def pause():
-        with saving.uncollected():
+        with turns.uncollected():
             entered.set()
             leave.wait()
 
     (other := threading.Thread(target=pause)).start()
     entered.wait()
-    with saving.uncollected():
+    with turns.uncollected():
         leave.set()
         other.join()
     with pytest.raises(FileNotFoundError):
