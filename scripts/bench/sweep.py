@@ -212,6 +212,7 @@ def main() -> None:
     cases = {"quick": Case("vae", 8, 8, 2, 16, 8, 100)} if args.quick else {name: CASES[name] for name in chosen}
     with tempfile.TemporaryDirectory() as empty:
         args.cache = args.cache or empty
+        os.makedirs(args.cache, exist_ok=True)
         compare(cases, args)
 
 
