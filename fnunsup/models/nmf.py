@@ -80,13 +80,14 @@ def transform(params: Params | KLParams, x: Any, *, steps: int = 1000) -> Tensor
         steps: The most updates of the codes. Under `vmap` or `grad`, all of them are taken.
     """
     x = _non_negative(x, "x", params.components.shape[1])
-    rows, h, key = x.double(), params.components.double(), random.key(0)
+    rows, h, key = x.double(), _non_negative(params.components, "params").to(x.device).double(), random.key(0)
     method, start = _algorithm(len(h), _loss_of(params), learn=False), Params(_first_codes(rows, h).T, h)
     if _checks.untransformed(rows, h):
         stop = plateau("loss", "min", tol=1e-10, patience=_PATIENCE, relative=True)
-        found = best_restart(
-            key, method, rows, restarts=1, steps=steps, stop=stop, score=lambda own: cost(own, rows), params=start
-        )
+        if _loss_of(params) == "frobenius" and h.shape[1] > 2 * len(h):
+            rows, h = _in_span(rows, h)
+        start = start._replace(components=h)
+        found = best_restart(key, method, rows, restarts=1, steps=steps, stop=stop, score="loss", params=start)
     else:
         found = unroll(key, method, rows, steps=steps, params=start)[0].params
     return found.codes.to(float_dtype(x))
@@ -187,7 +188,7 @@ def _rough_fit(key: Key, x: Tensor, k: int, loss: str, starts: list[Any], **opti
 
 
 def _algorithm(k: int, loss: str, *, learn: bool, dtype: torch.dtype = torch.float64) -> Algorithm:
-    """With `learn` off, only the codes are updated. `dtype` is that of the products with the data."""
+    """With `learn` off, it updates only the codes, of checked input. `dtype` is that of the products with the data."""
     rule, kind = _LOSSES[loss], KLParams if loss == "kl" else Params
     # Coordinate descent on the codes keeps up with the components without momentum of its own.
     push_codes = loss == "kl" or not learn
@@ -196,12 +197,12 @@ def _algorithm(k: int, loss: str, *, learn: bool, dtype: torch.dtype = torch.flo
         return w if push_codes else w[:0], h
 
     def init(key: Key, data: Tensor, params: Any = None) -> State:
-        x = _non_negative(data, "data").to(dtype)
+        x = (_non_negative(data, "data") if learn else data).to(dtype)
         _check_room(x, k)
         if params is None:
             draws = random.uniform(key, (k, sum(x.shape)), dtype=torch.float64) * 2 * (x.mean() / k).sqrt()
             params = draws[:, : len(x)].T, draws[:, len(x) :]
-        codes, h = _checked_start(params, x, k, "params")
+        codes, h = _checked_start(params, x, k, "params") if learn else params
         w = codes.T.contiguous()
         return State(kind(w.T, h), _Carry(factors(w, h), w.new_zeros(()), w.new_full((), 1e300)))
 
@@ -262,6 +263,14 @@ def _first_codes(x: Tensor, h: Tensor) -> Float[Tensor, "k rows"]:
     w = torch.linalg.solve_ex(unit @ unit.T + ridge, unit @ x.T).result
     size = x.norm(dim=1)  # no code of a unit component is much above it
     return torch.where(w > 0, torch.minimum(w, size), 0.01 * size / len(h)) / lengths
+
+
+def _in_span(x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in k coordinates that span the components, and one for all the rest. Every code keeps its squared error."""
+    basis, triangle = torch.linalg.qr(h.T)
+    inside = x @ basis
+    outside = (x.norm(dim=1).square() - inside.square().sum(1)).clamp(min=0).sqrt()
+    return torch.column_stack([inside, outside]), torch.nn.functional.pad(triangle.T, (0, 1))
 
 
 def _loss_of(params: Params | KLParams) -> str:

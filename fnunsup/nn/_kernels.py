@@ -2,13 +2,11 @@
 
 Under `vmap` and `grad`, torch splits a norm or SiLU into many passes over the data, and moves the axis of runs back and
 forth between convolutions and pooling. The autograd functions here treat the runs as more channels of one call, in
-whatever layout they come. Small inputs, GPUs and higher derivatives use the layer's formula, as does the trace that
-identifies a checkpoint.
+whatever layout they come. Small inputs, GPUs and higher derivatives use the layer's formula. So does every trace:
+that keeps a checkpoint's identity, and Inductor has turned these kernels into code that gives wrong values.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
@@ -21,7 +19,6 @@ Tensors: TypeAlias = tuple[Tensor, ...]
 Axes: TypeAlias = Sequence[int | None]
 
 _LEAST_VALUES = 1 << 16  # of all runs; below this, the passes cost less than the Python of an autograd.Function
-_compiling = ContextVar("compiling", default=False)
 
 
 class Operation:
@@ -60,7 +57,7 @@ def pay(x: Tensor, growth: float = 1) -> bool:
     """For large images and signals on a CPU, with one derivative at most. The result has `growth` times the values."""
     if x.ndim < 3 or not x.is_cpu or not x.is_floating_point() or x.dtype.itemsize < 4:
         return False
-    if not (_checks.readable() or _compiling.get()) or _in_forward_mode():
+    if not _checks.readable() or _in_forward_mode():
         return False
     derivatives = 0
     while (inner := torch.func.debug_unwrap(x, recurse=False)) is not x:
@@ -86,16 +83,6 @@ def laid_out(x: Tensor, *, like: Tensor) -> Tensor:
     return channels_last(x) if is_channels_last(like) else x.contiguous()
 
 
-@contextlib.contextmanager
-def in_traces() -> Iterator[None]:
-    """Use the kernels in a trace too, which is going to be compiled."""
-    token = _compiling.set(True)
-    try:
-        yield
-    finally:
-        _compiling.reset(token)
-
-
 def _in_forward_mode() -> bool:
     """The kernels have no forward derivative."""
     return forward_ad._current_level >= 0
@@ -105,7 +92,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, *args: Tensor) -> Tensors:
         # Autograd refuses a write, such as that of `relu_`, into a result that is a view.
-        return tuple(_pinned(y).detach() for y in operation.kernel(*args))
+        return tuple(y.detach() for y in operation.kernel(*args))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -136,7 +123,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(operation: Operation, needed: Sequence[bool], *args: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(y if y is None else _pinned(y) for y in operation.backward_kernel(*args, needed=needed))
+        return tuple(operation.backward_kernel(*args, needed=needed))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -165,21 +152,10 @@ def _vjp(fn: Callable[..., Any], *args: Tensor) -> Any:
     return torch.func.vjp(fn, *(x.view_as(x) for x in args))
 
 
-def _pinned(x: Tensor) -> Tensor:
-    """`x` in the layout that it has. Around a reshape, the compiler would pick the usual one and transpose twice."""
-    if not _compiling.get() or x.ndim < 3 or _checks.plain(x) is not x or (x.requires_grad and torch.is_grad_enabled()):
-        return x
-    if x.is_contiguous() or not x.permute(x.dim_order()).is_contiguous():
-        return x
-    from torch._inductor.inductor_prims import force_stride_order
-
-    return force_stride_order(x, x.stride())
-
-
 def _merged(args: Tensors, at: Axes, axes: Axes, runs: int) -> Iterator[Tensor]:
     """With each run's part in turn along its one of `axes`. The runs are now `at` an axis of their own, or shared."""
     for x, place, axis in zip(args, at, axes, strict=False):
-        x = (x.expand(runs, *x.shape) if place is None else _pinned(x).movedim(place, 0)).movedim(0, axis or 0)
+        x = (x.expand(runs, *x.shape) if place is None else x.movedim(place, 0)).movedim(0, axis or 0)
         if axis == 1 and x.ndim > 3 and is_channels_last(x, 2):  # so that a copy keeps the layout
             yield x.movedim((1, 2), (-2, -1)).flatten(-2).movedim(-1, 1)
         else:

@@ -66,6 +66,9 @@ class Input:
         self.distinct = np.unique(x, axis=0)
         self.distances = cdist(x, x) if name in ("iris", "short") else None
         self.folder = tempfile.TemporaryDirectory()
+        self.csv = Path(self.folder.name, "table.csv")
+        if name in ("iris", "tall"):
+            pandas.DataFrame(x).add_prefix("x").to_csv(self.csv, index=False)
 
     def to(self, device: str) -> "Input":
         """With every array as a tensor on `device`."""
@@ -74,12 +77,6 @@ class Input:
             if isinstance(value, np.ndarray | tuple):
                 setattr(moved, name, fu.tree.map(lambda x: torch.as_tensor(x).to(device), value))
         return moved
-
-    @functools.cached_property
-    def csv(self) -> Path:
-        table = pandas.DataFrame(torch.as_tensor(self.x).cpu().numpy()).add_prefix("x")
-        table.to_csv(path := Path(self.folder.name, "table.csv"), index=False)
-        return path
 
 
 class Quality(NamedTuple):

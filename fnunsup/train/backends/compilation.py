@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fnunsup import tree
-from fnunsup.nn import _kernels
 from fnunsup.train.backends import inductor, rewrites, turns
 from fnunsup.train.backends.inductor import missing_tool
 from fnunsup.train.backends.tracing import Flat, Untraceable, source, trace
@@ -23,8 +22,7 @@ from fnunsup.tree import Tree
 
 def compiled(fn: Callable[..., Tree], *args: Tree, one_run: bool = False) -> Flat:
     """`fn` as machine code, for arguments like `args`. `one_run` tunes it for a first axis of length one."""
-    with _kernels.in_traces():
-        graph, constants, rebuild = trace(fn, *args, rewrites=rewrites.OPERATORS)
+    graph, constants, rebuild = trace(fn, *args, rewrites=rewrites.OPERATORS)
     if node := next(filter(_has_variable_shape, graph.graph.nodes), None):
         raise Untraceable(
             f"`compile` fixes every shape, but {node.target} gives a shape that depends on values; "

@@ -422,3 +422,38 @@ def test_fast_products_keep_float32_and_restore_the_setting(shape):
         raise KeyError
     assert torch.backends.mkldnn.matmul.fp32_precision == before
     assert (product - x.double() @ x.double().mT).abs().max() < 1e-5 * shape[-1]
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = torch.nn.Conv2d(1, 8, 3, padding=1), torch.nn.GroupNorm(2, 8)
+        self.down, self.up = torch.nn.Conv2d(8, 16, 3, padding=1, groups=2), torch.nn.ConvTranspose2d(16, 8, 2, 2)
+
+    def forward(self, x):
+        x = self.norm(self.first(x)).tanh()
+        return (x + self.up(self.down(torch.nn.functional.avg_pool2d(x, 2)).tanh())).mean(3).flatten(1)
+
+
+def strided():
+    blocks = [
+        (fu.nn.conv2d(a, b, 3, stride=2, bias=False), fu.nn.batch_norm(b), torch.tanh) for a, b in [(1, 8), (8, 16)]
+    ]
+    return fu.nn.sequential(*blocks[0], *blocks[1], fu.nn.global_avg_pool)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [strided, lambda: fu.nn.from_module(Residual)], ids=["strided", "residual"])
+def test_convolutions_of_large_batches_compile_to_the_same_gradients(make):
+    """Layouts and kernels depend on the size, so small cases do not show this."""
+    net = make()
+
+    def loss(params, key, x):
+        y, params = fu.nn.forward(net, params, x, key)
+        return (y - x[:, 0, 9, 9, None]).square().sum(1), {}, params
+
+    algorithm = fu.descend(loss, lambda key, x: net.init(key), fu.optim.sgd(1e-3, momentum=0.5))
+    eager, compiled = (
+        sweep(lambda: algorithm, normal(0, 128, 1, 28, 28), seeds=4, steps=2, compile=flag) for flag in (False, True)
+    )
+    assert_close(*([(run.state, run.history) for run in runs] for runs in (compiled, eager)), rtol=1e-3, atol=1e-4)
