@@ -189,3 +189,13 @@ def test_autocast_does_not_round_the_products():
     with torch.autocast("cpu"):
         params = nmf.fit(KEY, x, 2, loss="kl", restarts=1)
     assert_close(params, nmf.fit(KEY, x, 2, loss="kl", restarts=1), atol=1e-2)
+
+
+@pytest.mark.parametrize("rank", [3, 2])
+def test_transform_of_wide_rows_has_the_least_error(rank):
+    h = fu.random.uniform(fu.random.key(1), (3, 40), dtype=torch.float64)
+    h[rank:] = h[0]
+    x = fu.random.uniform(fu.random.key(2), (6, 40), dtype=torch.float64) ** 4
+    codes = nmf.transform(nmf.Params(x[:, :3], h), x)
+    assert codes.min() >= 0
+    assert_close((x - codes @ h).norm(dim=1), torch.tensor([nnls(h.T.numpy(), row)[1] for row in x.numpy()]).double())
