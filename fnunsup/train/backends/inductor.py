@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import os
 import re
 import sys
@@ -65,7 +64,9 @@ def build(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any])
     config: Any = torch.compiler.config
     for node in graph.graph.nodes:
         node.meta.clear()  # each has a fake tensor of a mode of its own, which Inductor cannot mix
-    with _no_collection(), _own_cache(), _shortcuts(), config.patch(cache_key_tag=f"{config.cache_key_tag}{others}"):
+    tagged = config.patch(cache_key_tag=f"{config.cache_key_tag}{others}")
+    # The compiler makes millions of objects, and searching them for garbage would take a tenth of its time.
+    with turns.uncollected(), _own_cache(), _shortcuts(), tagged:
         _lower_our_operators()
         return torch._inductor.standalone_compile(
             graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
@@ -75,18 +76,6 @@ def build(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any])
 def _has_widest_vectors() -> bool:
     """Whether torch's own kernels, which the generated ones call, are built for all of this x86 CPU's vectors."""
     return torch.backends.cpu.get_cpu_capability() == ("AVX512" if torch.cpu._is_avx512_supported() else "AVX2")
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """The compiler makes millions of objects, and searching them for garbage would take a tenth of its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def cache_folder() -> Path | None:

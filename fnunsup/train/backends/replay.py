@@ -121,10 +121,7 @@ class Replayed:
             return result
         try:
             self._replay = Replay(self._lean or self._fn, *args, counts=bool(self._lean))
-        except (
-            Unreplayable,
-            Exception,
-        ) as error:  # Python has just taken the same step, so the fault is not the user's
+        except (Unreplayable, Exception) as error:  # no fault of the user's: Python has just taken the same step
             self.obstacle = str(error) or repr(error)
         return result
 
