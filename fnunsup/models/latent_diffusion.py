@@ -28,7 +28,7 @@ from fnunsup.data.arrays import to_tensor
 from fnunsup.models import diffusion
 from fnunsup.models._shared import conditioning
 from fnunsup.models._shared.inputs import blockwise, rows_at_once
-from fnunsup.models.diffusion import Params
+from fnunsup.models.diffusion import Params, conditions
 from fnunsup.random import Key
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import Tree
@@ -118,8 +118,8 @@ def _in_encoders_order(model: Model, data: Tree) -> Tree:
 
 
 def _encoded(model: Model, data: Tree, name: str) -> Tree:
-    x, vectors = conditioning.split(model.prior, data, name)
-    if model.conditional_autoencoder and vectors is None:
+    x, condition = conditions.split(model.prior, data, name)
+    if model.conditional_autoencoder and (model.prior.token_size or not condition):
         raise ValueError("a `conditional_autoencoder` needs a prior with `classes` or `condition_size`")
     inputs = [x, data[1]] if model.conditional_autoencoder else [x]
     z = blockwise(partial(_frozen, model.encode), *inputs)
@@ -128,7 +128,7 @@ def _encoded(model: Model, data: Tree, name: str) -> Tree:
             f"`encode` gave {tuple(z.shape)} for {len(x)} rows, but the prior is for latents of shape "
             f"{tuple(model.prior.shape)}; build it for the shape of one example's latents"
         )
-    return z if vectors is None else (z, data[1])
+    return (z, data[1]) if condition else z
 
 
 def _frozen(fn: Callable[..., Any], *inputs: Tensor) -> Tensor:

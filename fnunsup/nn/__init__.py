@@ -10,7 +10,7 @@ from fnunsup.nn.norms import batch_norm, group_norm, layer_norm
 from fnunsup.nn.precision import mixed_precision
 from fnunsup.nn.shapes import avg_pool, flatten, global_avg_pool, max_pool, patchify, unflatten, unpatchify
 from fnunsup.nn.spectral import spectral_norm
-from fnunsup.nn.transformers import attention, embedding, positions, transformer, vit
+from fnunsup.nn.transformers import attention, cross_attention, embedding, positions, transformer, vit
 from fnunsup.nn.unet import unet
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "conv2d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "cross_attention",
     "dropout",
     "embedding",
     "flatten",

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnunsup._masks import zero_where
 from fnunsup._numerics import widen
 
 _AXES = {1: "time", 2: "height, width"}
@@ -34,6 +35,39 @@ def unpaired(pair: Any) -> tuple[Tensor, Tensor]:
     if vector.ndim != 2 or len(vector) != len(x):
         raise ValueError(f"the vector must be [rows, context] with the {len(x)} rows of `x`, not {tuple(vector.shape)}")
     return x, vector
+
+
+def with_sequence(inputs: Any, token_size: int) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    """`x`, the vector, and `(tokens, mask)` with zeros for padding. With no `token_size`, that pair is empty."""
+    if not token_size:
+        return *unpaired(inputs), ()
+    if not isinstance(inputs, tuple) or len(inputs) != 4:
+        raise TypeError("a net with `token_size` takes the tuple (x, vector, tokens, mask)")
+    x, vector = unpaired(inputs[:2])
+    mask = sequence_mask(inputs[2], inputs[3], len(x), token_size)
+    return x, vector, (zero_padded(inputs[2], mask), mask)
+
+
+def sequence_mask(tokens: Tensor, mask: Tensor | None, rows: int, token_size: int) -> Tensor:
+    """The `mask` of `tokens` as booleans, or an error if either has the wrong form. None means no padding."""
+    if tokens.ndim != 3 or (len(tokens), tokens.shape[2]) != (rows, token_size):
+        raise ValueError(
+            f"the tokens must be embeddings of shape [{rows}, length, {token_size}], which is "
+            f"[rows, length, `token_size`], not {tuple(tokens.shape)}"
+        )
+    if mask is None:
+        return tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+    if mask.shape != tokens.shape[:2] or mask.is_floating_point():  # floats may be meant to be added to the scores
+        raise ValueError(
+            f"the mask must be booleans or integers of shape {tuple(tokens.shape[:2])}, true for a token and false "
+            f"for padding, but is {mask.dtype} of shape {tuple(mask.shape)}"
+        )
+    return mask.bool()
+
+
+def zero_padded(tokens: Tensor, mask: Tensor) -> Tensor:
+    """A weight of 0 would not do: a NaN in the padding would still reach the sums and the gradients."""
+    return zero_where(~mask[..., None], tokens)
 
 
 def in_bounds(indices: Tensor, count: int) -> Tensor:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
-from fnunsup.nn._arguments import floating, planes, unpaired
+from fnunsup.nn._arguments import floating, planes, with_sequence
 from fnunsup.nn.layers import dropout, linear
 from fnunsup.nn.net import Net, forward, from_update, init_parts, layer_keys, zeroed
+from fnunsup.nn.transformers import zero_padded_attention
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -53,6 +54,8 @@ def modulated_mlp(
     context: int,
     *,
     embedding: int = 64,
+    token_size: int = 0,
+    heads: int = 4,
     dropout_rate: Scalar | None = None,
     dtype: torch.dtype | None = None,
 ) -> Net:
@@ -66,6 +69,9 @@ def modulated_mlp(
         features: The width of `x` and of the output.
         hidden: The width of each hidden layer.
         context: The width of the vector.
+        token_size: Above 0, the net takes `(x, vector, tokens, mask)`. The vector's embedding then adds what it
+            reads by `cross_attention` from the tokens, which are embeddings of this size.
+        heads: Those of the cross-attention. They must divide `embedding`.
         dropout_rate: The probability of dropping a unit in training. By default there is no dropout.
         dtype: That of the params, by default torch's default dtype.
 
@@ -82,11 +88,16 @@ def modulated_mlp(
         "gate": zeroed(linear(embedding, features, dtype=dtype)),
         "output": zeroed(linear(sizes[-1], features, dtype=dtype)),
     }
+    if _checks.count("token_size", token_size, 0):
+        parts["attention"] = zero_padded_attention(embedding, heads, token_size, dtype)
     drop = None if dropout_rate is None else dropout(dropout_rate)
 
-    def apply(params: Tree, pair: Any, key: Key | None = None) -> Tensor:
-        x, vector = unpaired(pair)
-        embedded, h = F.silu(parts["embed"].apply(params["embed"], vector)), x
+    def apply(params: Tree, inputs: Any, key: Key | None = None) -> Tensor:
+        x, vector, sequence = with_sequence(inputs, token_size)
+        embedded = parts["embed"].apply(params["embed"], vector)
+        if sequence:
+            embedded = embedded + parts["attention"].apply(params["attention"], (embedded[:, None], *sequence))[:, 0]
+        embedded, h = F.silu(embedded), x
         for i, (layer, film) in enumerate(zip(parts["layers"], parts["films"], strict=True)):
             scale, shift = film.apply(params["films"][i], embedded).chunk(2, dim=1)
             y = F.silu(layer.apply(params["layers"][i], h) * (1 + scale) + shift)

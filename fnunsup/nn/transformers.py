@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
-from fnunsup.nn._arguments import check_channels, in_bounds
+from fnunsup.nn._arguments import check_channels, in_bounds, sequence_mask, zero_padded
 from fnunsup.nn.layers import dropout, gelu, linear
 from fnunsup.nn.net import Layer, Net, init_parts, residual, sequential
 from fnunsup.nn.norms import fused_layer_norm
@@ -70,9 +71,7 @@ def attention(width: int, heads: int, *, causal: bool = False, dtype: torch.dtyp
         heads: The number of heads, which must divide `width`.
         dtype: That of the params, by default torch's default dtype.
     """
-    width, heads = _checks.count("width", width), _checks.count("heads", heads)
-    if width % heads:
-        raise ValueError(f"`heads` must divide the width {width}, but is {heads}")
+    width, heads = _width_and_heads(width, heads)
     qkv, out = linear(width, 3 * width, dtype=dtype), linear(width, width, dtype=dtype)
 
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
@@ -82,6 +81,63 @@ def attention(width: int, heads: int, *, causal: bool = False, dtype: torch.dtyp
         return out.apply(params["out"], rearrange(mixed, "(n h) t d -> n t (h d)", h=heads))
 
     return Net(lambda key: init_parts({"qkv": qkv, "out": out}, key), apply)
+
+
+def cross_attention(width: int, heads: int, *, token_size: int | None = None, dtype: torch.dtype | None = None) -> Net:
+    """A net of `(x, tokens, mask)`, in which each position of `x`, [n, time, width], attends to its row's tokens.
+
+    The tokens are embeddings, [n, length, token_size]. The mask, [n, length], is true or 1 for a token and false
+    or 0 for padding, as a tokenizer's `attention_mask` is; `(x, tokens)` has no padding. What the padding holds
+    never matters, even NaN. A row that is all padding attends to nothing, and gives the bias of "out".
+
+    The params are three `linear` layers: "q", to the queries, "kv", to the keys and values side by side, and "out".
+
+    Args:
+        width: The features at each position of `x` and of the output.
+        heads: The number of heads, which must divide `width`.
+        token_size: The features of each token, by default `width`.
+        dtype: That of the params, by default torch's default dtype.
+
+    >>> net = cross_attention(8, 2, token_size=3)
+    >>> x, tokens, mask = torch.ones(1, 5, 8), torch.ones(1, 2, 3), torch.tensor([[True, False]])
+    >>> net.apply(net.init(random.key(0)), (x, tokens, mask)).shape
+    torch.Size([1, 5, 8])
+    """
+    size = width if token_size is None else token_size
+    attend = zero_padded_attention(width, heads, size, dtype)
+
+    def apply(params: Tree, inputs: Any, key: Key | None = None) -> Tensor:
+        if not isinstance(inputs, tuple) or len(inputs) not in (2, 3):
+            raise TypeError("`cross_attention` takes the tuple (x, tokens, mask), or without padding (x, tokens)")
+        x, tokens, mask = (*inputs, None)[:3]
+        _check_sequences("cross_attention", x, width)
+        mask = sequence_mask(tokens, mask, len(x), size)
+        return attend.apply(params, (x, zero_padded(tokens, mask), mask))
+
+    return Net(attend.init, apply)
+
+
+def zero_padded_attention(width: int, heads: int, token_size: int, dtype: torch.dtype | None) -> Net:
+    """`cross_attention` for tokens that are checked and `zero_padded`, so that many layers share one copy of them."""
+    width, heads = _width_and_heads(width, heads)
+    parts = {
+        "q": linear(width, width, dtype=dtype),
+        "kv": linear(_checks.count("token_size", token_size), 2 * width, dtype=dtype),
+        "out": linear(width, width, dtype=dtype),
+    }
+
+    def apply(params: Tree, inputs: Any, key: Key | None = None) -> Tensor:
+        x, tokens, mask = inputs
+        q = rearrange(parts["q"].apply(params["q"], x), "n t (h d) -> n h t d", h=heads)
+        kv = parts["kv"].apply(params["kv"], tokens) * mask[..., None]
+        k, v = rearrange(kv, "n s (part h d) -> part n h s d", part=2, h=heads)
+        scores = attention_scores(q, k, causal=False)
+        # Not −∞, with which a row of mere padding would be NaN. As it is, that row gets the mean of zeros.
+        padding = (~mask).to(scores.dtype)[:, None, None] * torch.finfo(scores.dtype).min
+        mixed = (scores + padding).softmax(-1) @ v
+        return parts["out"].apply(params["out"], rearrange(mixed, "n h t d -> n t (h d)"))
+
+    return Net(lambda key: init_parts(parts, key), apply)
 
 
 def attention_scores(queries: Tensor, keys: Tensor, causal: bool, scale: float | None = None) -> Tensor:
@@ -165,6 +221,13 @@ def vit(
         transformer(width, depth, heads, hidden=hidden, dropout_rate=dropout_rate, dtype=dtype),
     ]
     return sequential(*layers, *([lambda x: x.mean(1)] if pool else []))
+
+
+def _width_and_heads(width: int, heads: int) -> tuple[int, int]:
+    width, heads = _checks.count("width", width), _checks.count("heads", heads)
+    if width % heads:
+        raise ValueError(f"`heads` must divide the width {width}, but is {heads}")
+    return width, heads
 
 
 def _check_sequences(layer: str, x: Tensor, width: int) -> None:

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from fnunsup import _checks
 from fnunsup._numerics import Scalar
-from fnunsup.nn._arguments import planes, unpaired
+from fnunsup.nn._arguments import planes, with_sequence
 from fnunsup.nn._functional import channelwise, silu
 from fnunsup.nn.convolutions import conv1d, conv2d
 from fnunsup.nn.layers import dropout, linear
 from fnunsup.nn.net import Net, from_update, init_parts, layer_keys, zeroed
-from fnunsup.nn.norms import default_group_norm
+from fnunsup.nn.norms import default_group_norm, fused_layer_norm
+from fnunsup.nn.transformers import zero_padded_attention
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -28,6 +29,8 @@ def unet(
     *,
     axes: int = 2,
     embedding: int = 64,
+    token_size: int = 0,
+    heads: int = 4,
     dropout_rate: Scalar | None = None,
     dtype: torch.dtype | None = None,
 ) -> Net:
@@ -40,6 +43,9 @@ def unet(
     Args:
         channels: Those of the input and of the output.
         context: The width of the vector.
+        token_size: Above 0, the net takes `(x, vector, tokens, mask)`, and every block ends in `cross_attention`
+            from its pixels to the tokens, which are embeddings of this size.
+        heads: Those of the cross-attention. They must divide each of `widths`.
         dropout_rate: The probability of dropping a unit in training. By default there is no dropout.
         dtype: That of the params, by default torch's default dtype.
 
@@ -55,6 +61,8 @@ def unet(
         raise ValueError(f"`axes` must be 1 for signals or 2 for images, not {axes}")
     conv = partial(conv1d if axes == 1 else conv2d, dtype=dtype)
     block = partial(_block, conv=conv, embedding=embedding, dropout_rate=dropout_rate, dtype=dtype)
+    if _checks.count("token_size", token_size, 0):
+        block = partial(_attending_block, block=block, heads=heads, token_size=token_size, dtype=dtype)
     parts: dict[str, Any] = {
         "embed": linear(_checks.count("context", context), embedding, dtype=dtype),
         "input": conv(channels, widths[0], 3),
@@ -66,21 +74,22 @@ def unet(
         "gate": zeroed(linear(embedding, channels, dtype=dtype)),
     }
 
-    def update(params: Tree, pair: Any, key: Key | None) -> tuple[Tensor, Tree]:
-        x, vector = unpaired(pair)
+    def update(params: Tree, given: Any, key: Key | None) -> tuple[Tensor, Tree]:
+        x, vector, sequence = with_sequence(given, token_size)
         embedded = silu(parts["embed"].apply(params["embed"], vector))
+        condition = embedded, *sequence
         keys = iter(layer_keys(key, 2 * len(widths)))
 
         def through(name: str, level: int, *inputs: Any) -> Tensor:
             return parts[name][level].apply(params[name][level], *inputs)
 
-        h, skips = through("down", 0, (parts["input"].apply(params["input"], x), embedded), next(keys)), []
+        h, skips = through("down", 0, (parts["input"].apply(params["input"], x), *condition), next(keys)), []
         for level in range(1, len(widths)):
             skips.append(h)
-            h = through("down", level, (through("halve", level - 1, h), embedded), next(keys))
+            h = through("down", level, (through("halve", level - 1, h), *condition), next(keys))
         for level, skip in reversed(list(enumerate(skips))):
             h = skip + channelwise(partial(F.interpolate, size=skip.shape[2:]), through("narrow", level, h), 2**axes)
-            h = through("up", level, (h, embedded), next(keys))
+            h = through("up", level, (h, *condition), next(keys))
         # No norm here or on the residual path: it would hide an image's overall brightness from the output.
         gate = planes(parts["gate"].apply(params["gate"], embedded), x)
         return parts["output"].apply(params["output"], silu(h)) + gate * x.to(gate.dtype), params
@@ -104,5 +113,22 @@ def _block(width: int, *, conv: Any, embedding: int, dropout_rate: Scalar | None
         y = parts["norm"].apply(params["norm"], parts["first"].apply(params["first"], silu(h)))
         y = silu(y * (1 + scale) + shift)
         return h + parts["second"].apply(params["second"], drop.apply({}, y, key) if drop else y)
+
+    return Net(lambda key: init_parts(parts, key), apply)
+
+
+def _attending_block(width: int, *, block: Any, heads: int, token_size: int, dtype: torch.dtype | None) -> Net:
+    """`block`, and then h + attention(norm(h), tokens) (Rombach et al., 2022), of `(h, embedded, tokens, mask)`."""
+    parts = {
+        "block": block(width),
+        "norm": fused_layer_norm(width, dtype),
+        "attention": zero_padded_attention(width, heads, token_size, dtype),
+    }
+
+    def apply(params: Tree, inputs: Any, key: Key | None = None) -> Tensor:
+        h = parts["block"].apply(params["block"], inputs[:2], key)
+        pixels = parts["norm"].apply(params["norm"], h.movedim(1, -1).flatten(1, -2))
+        read = parts["attention"].apply(params["attention"], (pixels, *inputs[2:]))
+        return h + read.unflatten(1, h.shape[2:]).movedim(-1, 1)
 
     return Net(lambda key: init_parts(parts, key), apply)

@@ -30,8 +30,9 @@ from fnunsup.data import as_tensors
 from fnunsup.data._features import feature_names, in_fitted_order
 from fnunsup.models import noise_schedules, samplers
 from fnunsup.models._shared import conditioning, convnets
-from fnunsup.models._shared.inputs import blockwise, with_check
-from fnunsup.models.diffusion import standard_units
+from fnunsup.models._shared.inputs import blockwise, rows_at_once, with_check
+from fnunsup.models.diffusion import conditions, standard_units
+from fnunsup.models.diffusion.conditions import Condition
 from fnunsup.models.diffusion.standard_units import Units
 from fnunsup.objectives.denoising import TARGETS
 from fnunsup.random import Key
@@ -61,6 +62,7 @@ __all__ = [
 
 _COSINE = noise_schedules.cosine()
 _FREQUENCIES = 16  # of the time's sinusoidal embedding
+_TOKEN_VALUES = 16  # that take as much memory in a net as one value of an example does
 # The first of each kind is the default.
 _SAMPLERS: dict[str, Any] = {"dpm_solver": samplers.dpm_solver, "ddim": samplers.ddim, "ddpm": samplers.ddpm}
 _FLOW_SAMPLERS: dict[str, Any] = {"midpoint": samplers.midpoint, "euler": samplers.euler}
@@ -69,12 +71,14 @@ _FLOW_SAMPLERS: dict[str, Any] = {"midpoint": samplers.midpoint, "euler": sample
 class Model(NamedTuple):
     """`net` maps the pair `(x_t, context)` to a prediction of `target`, in the `shape` of one example.
 
-    The context is [rows, `context_size(...)`]: a sinusoidal embedding of the time, then any condition.
+    The context is [rows, `context_size(...)`]: a sinusoidal embedding of the time, then any class or vector.
 
     Attributes:
         schedule: ᾱ at each time; see `noise_schedules`.
         target: "v", "eps" or "x0", or "flow" for flow matching, which does not use the schedule.
         classes, condition_size: With either, data is `(x, condition)`.
+        token_size: With this instead, the condition is a padded sequence, such as a text: `(tokens, mask)`, as in
+            `nn.cross_attention`. The net then gets `(x_t, context, tokens, mask)`, with zeros for padding.
     """
 
     net: nn.Net
@@ -83,6 +87,7 @@ class Model(NamedTuple):
     target: str = "v"
     classes: int = 0
     condition_size: int = 0
+    token_size: int = 0
 
 
 class Buffers(NamedTuple):
@@ -110,6 +115,7 @@ def mlp(
     target: str = "v",
     classes: int = 0,
     condition_size: int = 0,
+    token_size: int = 0,
     **layers: Any,
 ) -> Model:
     """A model of rows.
@@ -117,11 +123,11 @@ def mlp(
     Args:
         features: The width of a row.
         hidden: The widths of the hidden layers.
-        schedule, target, classes, condition_size: As in `Model`.
+        schedule, target, classes, condition_size, token_size: As in `Model`.
         **layers: Options of `nn.modulated_mlp`.
     """
-    net = nn.modulated_mlp(features, hidden, context_size(classes, condition_size), **layers)
-    return _checked(Model(net, (features,), schedule, target, classes, condition_size))
+    net = nn.modulated_mlp(features, hidden, context_size(classes, condition_size), token_size=token_size, **layers)
+    return _checked(Model(net, (features,), schedule, target, classes, condition_size, token_size))
 
 
 def unet(
@@ -132,6 +138,7 @@ def unet(
     target: str = "v",
     classes: int = 0,
     condition_size: int = 0,
+    token_size: int = 0,
     **layers: Any,
 ) -> Model:
     """A model of images or signals.
@@ -139,12 +146,13 @@ def unet(
     Args:
         shape: That of one example, (channels, height, width) or (channels, time).
         widths: The number of channels at each level of the U-Net.
-        schedule, target, classes, condition_size: As in `Model`.
+        schedule, target, classes, condition_size, token_size: As in `Model`.
         **layers: Options of `nn.unet`.
     """
     channels, *size = convnets.row_shape(shape)
-    net = nn.unet(channels, widths, context_size(classes, condition_size), axes=len(size), **layers)
-    return _checked(Model(net, tuple(shape), schedule, target, classes, condition_size))
+    context = context_size(classes, condition_size)
+    net = nn.unet(channels, widths, context, axes=len(size), token_size=token_size, **layers)
+    return _checked(Model(net, tuple(shape), schedule, target, classes, condition_size, token_size))
 
 
 def context_size(classes: int = 0, condition_size: int = 0) -> int:
@@ -216,15 +224,15 @@ def _losses(
     if min_snr is not None and model.target == "flow":
         raise ValueError("`min_snr` weights the targets 'eps', 'x0' and 'v'; leave it out for a flow")
     time_key, noise_key, dropout_key = random.split(key, 3)
-    x, vector = conditioning.split(model, batch)
+    x, condition = conditions.split(model, batch)
     x = standard_units.standardized(params.buffers.units, x).to(_dtype(params))
     noise = random.normal(noise_key, x.shape, dtype=x.dtype)
-    if (vector := _flagged(vector)) is not None:
-        vector = torch.where(random.bernoulli(dropout_key, dropout, (len(x), 1)), 0, vector)
+    if condition := conditions.flagged(condition):
+        condition = conditions.dropped(condition, random.bernoulli(dropout_key, dropout, (len(x), 1)))
 
     def predict(x_t: Tensor, t: Tensor) -> Tensor:
         nonlocal net
-        output, net = _forward(model, net, x_t, t, vector, net_key)
+        output, net = _forward(model, net, x_t, t, condition, net_key)
         return output
 
     if model.target == "flow":
@@ -241,13 +249,17 @@ def _losses(
 
 
 def _forward(
-    model: Model, net: Tree, x: Tensor, t: Tensor, vector: Tensor | None, key: Key | None
+    model: Model, net: Tree, x: Tensor, t: Tensor, condition: Condition, key: Key | None
 ) -> tuple[Tensor, Tree]:
     """The net's prediction and its new state. `t` is an index into the schedule, or for a flow a time in [0, 1]."""
     progress = t.to(x.dtype) if model.target == "flow" else (t + 1).to(x.dtype) / len(model.schedule)
     angles = progress[:, None] * torch.logspace(0, 2, _FREQUENCIES, dtype=x.dtype, device=x.device)
-    context = [angles.sin(), angles.cos(), *([] if vector is None else [vector.to(x.dtype)])]
-    return conditioning.forward(model.net, net, x, torch.cat(context, 1), key)
+    time = [angles.sin(), angles.cos()]
+    if model.token_size:
+        inputs: Any = x, torch.cat(time, 1), condition[0].to(x.dtype), condition[1]
+        return nn.forward(model.net, net, inputs, key)
+    context = torch.cat([*time, *(vector.to(x.dtype) for vector in condition)], 1)
+    return conditioning.forward(model.net, net, x, context, key)
 
 
 def sample(
@@ -296,28 +308,29 @@ def denoiser(
     """The plain `denoise(x_t, t)` that samplers and objectives take. It works in standard units.
 
     Args:
-        condition: For a conditional model, a class or vector for each row, or one for all.
+        condition: For a conditional model, a class, a vector or `(tokens, mask)` for each row, or one for all.
         guidance: The scale of classifier-free guidance; see `samplers.guided`. At 0 no condition is needed.
         averaged: Use the moving average of the weights, and not the latest ones.
     """
     net, buffers = _weights(params, averaged), params.buffers
-    width = conditioning.width(model.classes, model.condition_size)
+    is_conditional = conditions.is_conditional(model)
 
-    def predict(x: Tensor, t: Tensor, vector: Tensor | None) -> Tensor:
-        return _forward(model, net, x, t, vector, None)[0]
+    def predict(x: Tensor, t: Tensor, *given: Tensor) -> Tensor:
+        return _forward(model, net, x, t, given, None)[0]
 
     def conditional(x: Tensor, t: Tensor) -> Tensor:
-        vector = conditioning.for_rows(model, condition, len(x), x.device)
-        return blockwise(predict, x, t, _flagged(vector))
+        given = conditions.for_rows(model, condition, x)
+        token_values = given[0].shape[1:].numel() if model.token_size else 0
+        return blockwise(predict, x, t, *given, rows=rows_at_once(x.shape[1:].numel() + token_values // _TOKEN_VALUES))
 
     def unconditional(x: Tensor, t: Tensor) -> Tensor:
-        return blockwise(predict, x, t, x.new_zeros(len(x), width + 1))
+        return blockwise(predict, x, t, *conditions.absent(model, x))
 
     fixed = None if isinstance(guidance, Tensor) else guidance
     if fixed == 1:
         return conditional
-    if not width:
-        raise ValueError("`guidance` needs a conditional model; build it with `classes` or `condition_size`")
+    if not is_conditional:
+        raise ValueError("`guidance` needs a conditional model, with `classes`, `condition_size` or `token_size`")
     never_dropped = (buffers.steps > 0) & (buffers.unconditional_steps == 0)
     if _checks.anywhere(never_dropped & (guidance != 1)):
         raise ValueError("`guidance` other than 1 needs a model that was trained with `condition_dropout` above 0")
@@ -408,23 +421,18 @@ def _dtype(params: Params) -> torch.dtype:
     return next((float_dtype(x) for x in tree.leaves(params.net) if x.is_floating_point()), torch.float32)
 
 
-def _flagged(vector: Tensor | None) -> Tensor | None:
-    """Each condition with a 1 appended, so that a dropped condition, which is all zeros, differs from a zero one."""
-    return None if vector is None else torch.cat([vector, torch.ones_like(vector[:, :1])], 1)
-
-
 def _checked(model: Model) -> Model:
     _checks.choice("target", model.target, (*TARGETS, "flow"))
     if not isinstance(model.shape, tuple | list) or not model.shape:
         raise TypeError(f"`shape` must be that of one example, such as (64,) or (1, 8, 8), not {model.shape!r}")
-    conditioning.width(model.classes, model.condition_size)
+    conditions.is_conditional(model)
     noise_schedules.checked(model.schedule, model.target)
     return model._replace(shape=tuple(_checks.count("shape", size) for size in model.shape))
 
 
 def _examples(model: Model, data: Tree, name: str) -> Tensor:
     """The `x` of `data`, or an error if the data does not suit the model."""
-    x = conditioning.check(model, data, name)
+    x = conditions.check(model, data, name)
     if x.shape[1:] != tuple(model.shape):
         raise ValueError(
             f"the model is for examples of shape {tuple(model.shape)}, but `{name}` is {tuple(x.shape)}; "

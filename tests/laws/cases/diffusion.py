@@ -1,3 +1,5 @@
+import torch
+
 import fnunsup as fu
 from fnunsup.models import diffusion, latent_diffusion, noise_schedules
 from tests.helpers import blobs, normal
@@ -16,6 +18,11 @@ def images():
     return diffusion.algorithm(diffusion.unet((1, 2, 2), [4, 4], embedding=4, dropout_rate=0.1), fu.optim.sgd(1e-2))
 
 
+def prompted(dropout):
+    model = diffusion.unet((1, 2, 2), [4], token_size=3, heads=2, embedding=4)
+    return diffusion.algorithm(model, fu.optim.sgd(1e-2), condition_dropout=dropout)
+
+
 def latent_flow():
     inputs = 2 + diffusion.context_size(condition_size=1)
     net = fu.nn.conditional(fu.nn.sequential(fu.nn.batch_norm(inputs), fu.nn.linear(inputs, 2)))
@@ -25,8 +32,10 @@ def latent_flow():
 
 
 GRID = {"gamma": [5.0], "end": [0.2, 0.3], "dropout": [0.2], "decay": [0.3]}
+PROMPTS = normal(3, 48, 2, 3), torch.arange(2) < y[:, None]
 CASES = [
     Case("diffusion", weighted, (x, y), GRID, batch_size=16),
     Case("diffusion-unet", images, x.view(48, 1, 2, 2), batch_size=16),
+    Case("diffusion-text", prompted, (x.view(48, 1, 2, 2), PROMPTS), {"dropout": [0.1, 0.5]}, batch_size=16),
     Case("latent-flow", latent_flow, (x, y[:, None].float()), batch_size=16),
 ]
