@@ -20,6 +20,8 @@ from fnunsup.train.results.runs import Run, Runs
 from fnunsup.train.stopping import Plateau, sign
 from fnunsup.tree import Tree
 
+_SMALL = 1 << 15  # values in the data of all runs, for which estimating the memory would take longer than the fit
+
 
 class ConvergenceWarning(UserWarning):
     """A method ended before it had converged. The message says what to change."""
@@ -169,6 +171,9 @@ def sweep_that_fits(algorithm: Algorithm, data: Any, seeds: list[int], repeats: 
     `repeats` is the caller's argument that sets the number of runs.
     """
     options = {"progress": "delayed", "distribute": None, **options}
+    values = [x.numel() if isinstance(x, Tensor) else math.inf for x in tree.leaves(data)]
+    if len(seeds) * sum(values) <= _SMALL:
+        options.setdefault("memory", math.inf)
     while True:
         try:
             return sweep(lambda: algorithm, data, seeds=seeds, **options)
