@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fnunsup import data, nn, objectives, optim, random, stats, tree
+from fnunsup import data, nn, objectives, optim, random, search, stats, tree
 from fnunsup.train.api import fit, sweep
 from fnunsup.train.backends.hints import PerformanceWarning
 from fnunsup.train.composition import alternate, map_params, repeat
@@ -52,6 +52,7 @@ __all__ = [
     "rank",
     "repeat",
     "save",
+    "search",
     "stats",
     "sweep",
     "testing",

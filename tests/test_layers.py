@@ -24,7 +24,7 @@ LAYERS = [
         "tree",
     ],
     ["objectives", "nn", "optim"],
-    ["metrics", "stats", "data"],
+    ["metrics", "stats", "data", "search"],
     ["train"],
     ["per_example"],
     ["models"],
