@@ -136,13 +136,15 @@ def _elements(view: View) -> int:
 
 
 def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Program:
-    """For a CPU. Each thread takes one group of runs at a time through all the steps, so it stays in the cache."""
-    runs = tree.rows(inputs)
+    """For a CPU. Each thread takes one group of runs at a time through all the steps, so it stays in the cache.
+
+    What is compiled is the step of one group, so the program serves any number of runs.
+    """
     with Meter() as meter:
         step(tree.take(inputs, slice(1)), _counter(inputs, 0), data, index[:1])
     # A convolution's runs lie side by side as channels, so larger groups fill more of each vector.
     convolves = any(x.ndim > 3 for x in tree.leaves(inputs.states.params))
-    threads, size = cpu.layout(runs, meter.peak // 3 if convolves else meter.peak)
+    threads, size = cpu.layout(tree.rows(inputs), meter.peak // 3 if convolves else meter.peak)
     spread = cpu.workers(threads)
 
     def arguments(inputs: StepInputs, start: int, first: int) -> tuple[Any, ...]:
@@ -154,7 +156,7 @@ def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Progr
         )
 
     def run_group(inputs: StepInputs, first: int, batches: Tensor, stepped: State, row: int) -> tuple[Info, Tensor]:
-        start = min(row, runs - size)  # the last group reaches back to be full, so that one program serves all
+        start = min(row, tree.rows(inputs) - size)  # the last group reaches back to be full
         own, kept = arguments(inputs, start, first), slice(row - start, None)
         states, leaves, results = own[0].states, tree.leaves(own), []
         finite = torch.ones(len(batches), size, dtype=torch.bool, device=batches.device)
@@ -169,6 +171,10 @@ def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Progr
         return metrics, finite[: len(results), kept]
 
     def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
+        if (runs := tree.rows(inputs)) < size:
+            filled = torch.arange(size, device=batches.device) % runs
+            block = run(tree.take(inputs, filled), first, batches[:, filled])
+            return Block(tree.take(block.states, slice(runs)), *tree.map(lambda x: x[:, :runs], block[1:]))
         stepped = tree.map(lambda x: x.new_empty(x.shape), inputs.states)
         parts = list(spread(functools.partial(run_group, inputs, first, batches, stepped), range(0, runs, size)))
         taken = min(len(finite) for _, finite in parts)

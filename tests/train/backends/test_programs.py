@@ -42,6 +42,22 @@ def test_groups_on_threads(layout, expected, monkeypatch):
     assert_equal(eventful(compile=True)[1], values)
 
 
+@pytest.mark.parametrize("runs", [[4], [5, 0], [1, 2, 3, 5]])
+def test_a_compiled_program_serves_fewer_runs(runs, monkeypatch):
+    def compiled(step, inputs, data, index, compiled=programs.compiled):
+        program, batches = compiled(step, inputs, data, index), index.expand(2, -1, -1)
+        whole, part = program(inputs, 0, batches), program(fu.tree.take(inputs, runs), 0, batches[:, runs])
+        compared.append((part, (fu.tree.take(whole.states, runs), *fu.tree.map(lambda x: x[:, runs], whole[1:]))))
+        return program
+
+    compared = []
+    monkeypatch.setattr(cpu, "layout", lambda runs, step_bytes: (2, 3))
+    monkeypatch.setattr(programs, "compiled", compiled)
+    fu.sweep(mean_finder, X, seeds=6, steps=1, batch_size=8, compile=True, progress=False)
+    ((part, expected),) = compared
+    assert_equal(tuple(part), expected)
+
+
 @pytest.mark.parametrize("steps_in_a_piece", [1, 2, 7])
 @pytest.mark.parametrize("data", [X, lambda config: X[config["seed"] :]], ids=["whole epochs", "step by step"])
 def test_batches_in_pieces_are_the_same_batches(data, steps_in_a_piece, monkeypatch):
