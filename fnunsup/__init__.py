@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fnunsup import data, nn, objectives, optim, random, search, stats, tree
+from fnunsup.train.accumulation import accumulated
 from fnunsup.train.api import fit, sweep
 from fnunsup.train.backends.hints import PerformanceWarning
 from fnunsup.train.composition import alternate, map_params, repeat
@@ -30,6 +31,7 @@ __all__ = [
     "Runs",
     "State",
     "__version__",
+    "accumulated",
     "alternate",
     "anomaly",
     "data",

@@ -1,6 +1,6 @@
 """The `Optimizer` type, chaining, gradient clipping, and params in half precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,11 @@ class _Clipping(Optimizer):
     """It gives gradients, which are not yet steps of the params."""
 
 
+def check_optimizer(name: str, value: object) -> None:
+    if not isinstance(value, Optimizer):
+        raise TypeError(f"`{name}` must come from fu.optim, such as fu.optim.adam(1e-3), not be {value!r}")
+
+
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     return tree.map(lambda p, u: (p + u).to(p.dtype), params, updates)
 
@@ -43,10 +48,12 @@ def chain(*optimizers: Optimizer) -> Optimizer:
     def init(params: Tree) -> Tree:
         return tuple(optimizer.init(params) for optimizer in optimizers)
 
-    description = _describe.call("chain", *optimizers)
-    if all(isinstance(optimizer, _Clipping) for optimizer in optimizers):
-        return _Clipping(init, update, description)
-    return compensated(Optimizer(init, update, description))
+    return combined(Optimizer(init, update, _describe.call("chain", *optimizers)), optimizers)
+
+
+def combined(whole: Optimizer, parts: Sequence[Optimizer]) -> Optimizer:
+    """`whole`, which is made of `parts`, for params of any precision."""
+    return _Clipping(*whole) if all(isinstance(part, _Clipping) for part in parts) else compensated(whole)
 
 
 def compensated(optimizer: Optimizer) -> Optimizer:

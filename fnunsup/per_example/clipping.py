@@ -1,6 +1,7 @@
 """Per-example clipping and noise: the step of Abadi et al. (2016), without its sampling or accounting."""
 
 import contextlib
+import functools
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -44,7 +45,13 @@ def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chun
 
     passed: WeakValueDictionary[int, Loss] = WeakValueDictionary()  # so that a loop of direct calls checks once
 
-    def gradient(loss: Loss, params: Tree, key: Key, batch: Tree) -> tuple[Tree, tuple[Any, ...]]:
+    def add_noise(grads: Tree, key: Key, rows: int) -> Tree:
+        if not isinstance(noise, Tensor) and noise == 0:
+            return grads
+        leaves, replaced = tree.edit(grads)
+        return replaced(_noised(leaves, random.fold_in(key, _NOISE_STREAM), _spread(noise, max_norm) / rows))
+
+    def gradient(loss: Loss, params: Tree, key: Key, batch: Tree, noisy: bool = True) -> tuple[Tree, tuple[Any, ...]]:
         leaves, replaced = tree.edit(params)
 
         def of_leaves(leaves: Tree, key: Key, batch: Tree) -> tuple[Any, ...]:
@@ -59,10 +66,11 @@ def clipped(max_norm: Scalar, *, noise: Scalar = 0.0, method: str = "auto", chun
             raise ValueError("the info of `loss` has an entry 'clipped', which `clipped` adds itself; rename it")
         excess = safe_sqrt(slopes.squared_norms()) / max_norm
         grads = slopes.weighted_sum(1 / (len(losses) * excess.clamp(min=1)))
-        if isinstance(noise, Tensor) or noise != 0:
-            grads = _noised(grads, random.fold_in(key, _NOISE_STREAM), _spread(noise, max_norm) / len(losses))
+        grads = add_noise(grads, key, len(losses)) if noisy else grads
         return replaced(grads), (losses, {**info, "clipped": (excess > 1).float()}, *rest)
 
+    # For `accumulated`: noise in each part would add up to too much.
+    gradient.noise_apart = functools.partial(gradient, noisy=False), add_noise  # type: ignore[attr-defined]
     gradient.description = _describe.call("clipped", max_norm, noise=noise)  # type: ignore[attr-defined]
     return gradient
 

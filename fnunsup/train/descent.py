@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnunsup import _collectives, _describe, _dropped, tree
 from fnunsup.optim import Optimizer, apply_updates
-from fnunsup.optim.optimizer import compensated
+from fnunsup.optim.optimizer import check_optimizer, compensated
 from fnunsup.random import Key
 from fnunsup.train.engine import failures
 from fnunsup.train.protocol import Algorithm, Evaluate, Info, Init, State, as_info, averaged, per_row, starting_params
@@ -50,7 +50,7 @@ def descend(
         init: It gives the starting params. It may be None in a part of `alternate`.
         optimizer: One from `fu.optim`.
         wrt: One or more path prefixes to train, such as "critic". By default all leaves are trained.
-        gradient: A function like `mean_gradient`, such as one that clips each row's gradient.
+        gradient: A function like `mean_gradient`, such as `accumulated` or `per_example.clipped`.
         schedules: Functions of the number of steps that this algorithm has taken. The loss gets each one's value
             under its name.
         evaluate: `evaluate(params, key, data) -> info` gives the held-out metrics, by default the loss and its info.
@@ -63,8 +63,7 @@ def descend(
     >>> fu.fit(fu.random.key(0), algorithm, torch.tensor([1.0, 3.0]), steps=30, progress=False).params
     {'mean': tensor(2.)}
     """
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"`optimizer` must come from fu.optim, such as fu.optim.adam(1e-3), not be {optimizer!r}")
+    check_optimizer("optimizer", optimizer)
     optimizer = compensated(optimizer)
 
     def start(key: Key, data: Tree, params: Tree = None) -> State:
