@@ -63,6 +63,15 @@ def over_runs(name: str, kernel: Kernel, shapes: Kernel) -> Kernel:
     return one_run
 
 
+def zero_after(x: Tensor) -> Tensor:
+    """An integer 0 that a compiler cannot know before it has worked out all of `x`. What adds it has to wait."""
+    return _zero_after(x.detach())[0]
+
+
+def _zero(x: Tensor) -> list[Tensor]:
+    return [x.new_zeros((), dtype=torch.int64)]
+
+
 def _defined(name: str, kernel: Kernel, shapes: Kernel) -> Any:
     arguments = ", ".join(f"Tensor {argument}" for argument in inspect.signature(kernel).parameters)
     # Not torch.library.custom_op, whose first call spends a second on importing the compiler.
@@ -70,3 +79,7 @@ def _defined(name: str, kernel: Kernel, shapes: Kernel) -> Any:
     torch.library.impl(f"fnunsup::{name}", "default", kernel)
     torch.library.register_fake(f"fnunsup::{name}", shapes)
     return getattr(torch.ops.fnunsup, name).default
+
+
+_zero_after = _defined("zero_after", _zero, _zero)
+torch.library.register_vmap(_zero_after, lambda info, axes, x: (_zero_after(x), [None]))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup import _checks, _describe, random, tree
-from fnunsup._numerics import row_slices, widen
+from fnunsup import _checks, _describe, _operators, random, tree
+from fnunsup._numerics import row_slices, running_sum, widen
 from fnunsup.random import Key
 from fnunsup.train.descent import Gradient, Loss, mean_gradient
 from fnunsup.train.protocol import per_row
@@ -42,6 +42,8 @@ def accumulated(microbatch_size: int, gradient: Gradient = mean_gradient) -> Gra
         total, losses, infos, new = None, [], [], []
         for part, own_key in zip(parts, random.split(key, len(parts)), strict=True):
             own = tree.take(batch, part)
+            if total is not None and not _checks.readable():
+                own, own_key = _after(total, own, own_key)
             share = tree.rows(own) / rows
             grads, (own_losses, info, *new) = of_part(_resumed(loss, params, *new), params, own_key, own)
             grads = tree.map(lambda g, share=share: share * widen(g), grads)
@@ -56,6 +58,12 @@ def accumulated(microbatch_size: int, gradient: Gradient = mean_gradient) -> Gra
     inner = [] if gradient is mean_gradient else [gradient]
     accumulate.description = _describe.call("accumulated", size, *inner)  # type: ignore[attr-defined]
     return accumulate
+
+
+def _after(total: Tree, batch: Tree, key: Key) -> tuple[Tree, Key]:
+    """The same batch and key, once `total` is known. A compiler would otherwise work on all parts at once."""
+    zero = running_sum(map(_operators.zero_after, tree.leaves(total)))
+    return tree.take(batch, torch.arange(tree.rows(batch), device=zero.device) + zero), key + zero
 
 
 def _resumed(loss: Loss, params: Tree, new: Tree = ()) -> Loss:

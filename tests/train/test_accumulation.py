@@ -3,6 +3,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup import nn, optim
+from fnunsup.train.backends import tracing
 from fnunsup.train.backends.meter import Meter
 from tests.helpers import assert_close, normal
 
@@ -43,6 +44,14 @@ def test_memory_is_that_of_one_part():
             gradient(errors, net.init(KEY), KEY, x)
         peaks.append(meter.peak)
     assert peaks[1] < peaks[0] / 6
+
+
+def test_traced_parts_wait_for_each_other_and_give_the_same_gradient():
+    gradient = torch.func.vmap(lambda params: fu.accumulated(4)(loss, params, KEY, X)[0])
+    params = torch.func.vmap(NET.init)(fu.random.split(KEY, 2))
+    graph, constants, rebuild = tracing.trace(gradient, params)
+    assert "zero_after" in graph.code
+    assert_close(rebuild(graph(*constants, *fu.tree.leaves(params))), gradient(params))
 
 
 def test_clipping_adds_its_noise_once():
