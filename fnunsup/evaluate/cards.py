@@ -77,7 +77,7 @@ def model_card(
 
 def _known_limits(run: Run) -> list[str]:
     limits = ["This card describes one run. Other seeds give other figures."]
-    if run.status in ("diverged", "unfinished"):
+    if run.status in ("diverged", "pruned", "unfinished"):
         limits.append(f"The run is {run.status}: its params are not those of a trained model.")
     if not run.evals:
         limits.append("The run had no held-out data, so its own metrics are from training rows.")

@@ -8,6 +8,7 @@ from fnunsup.plot.heat_maps import biclusters, heat_map
 from fnunsup.plot.pictures import images, nearest_images
 from fnunsup.plot.probes import accuracies, label_curves
 from fnunsup.plot.projections import biplot, scree
+from fnunsup.plot.searches import search
 from fnunsup.plot.timelines import timeline
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "label_curves",
     "nearest_images",
     "scree",
+    "search",
     "sensitivity",
     "timeline",
     "u_matrix",

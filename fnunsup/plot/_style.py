@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, without its faint yellow.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#000000")
+GREY = "#999999"
+LINES = 4 * len(COLORS)  # that `line` can tell apart
 
 _SMALL_MARKERS = "ox^+s"  # at a few pixels, filled shapes look alike
 

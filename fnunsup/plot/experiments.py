@@ -1,14 +1,15 @@
-"""Figures of the results of a sweep. Failed runs are left out, and counted in a label."""
+"""Figures of the results of a sweep. Failed runs and pruned settings are left out of means, and counted in a label."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fnunsup import stats
 from fnunsup.plot import _style
+from fnunsup.plot._axis import Axis
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.results.runs import Metric, Runs, paired_scores
+from fnunsup.train.results.outcomes import pruned_steps
+from fnunsup.train.results.runs import Metric, Runs, check_axis, name_of, outcomes, paired_scores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +20,7 @@ def curves(
 ) -> "Axes":
     """For each setting, `metric` over seeds against the step, with its interval as a band.
 
-    A run that converged keeps its last value.
+    A run that converged keeps its last value. A pruned setting is a thin grey line, up to its first pruning.
 
     Args:
         runs: The result of a sweep.
@@ -27,17 +28,20 @@ def curves(
         level: The confidence level of the interval.
         ax: The Axes to draw on, by default those of a new figure.
     """
-    bands = []
+    bands, pruned = [], []
     for setting, group in runs.by_setting():
         steps, values = _curves_of(group, metric)
         name = (runs.labels.text(setting) or statistic) + _failures(len(group) - len(values), len(group), "diverged")
-        bands.append((name, steps, stats.estimate(values, statistic, level=level)))
-    ax, lines = _style.axes(ax), []
+        (pruned if pruned_steps(group) else bands).append((name, steps, stats.estimate(values, statistic, level=level)))
+    ax, lines, names = _style.axes(ax), [], [name for name, *_ in bands]
     for i, (_, steps, (center, low, high)) in enumerate(bands):
         lines += ax.plot(steps, center, marker="o" if len(steps) == 1 else None, **_style.line(i))
         ax.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.25, linewidth=0)
+    faint: dict[str, Any] = {"color": _style.GREY, "linewidth": 0.6, "marker": ".", "markevery": [-1], "zorder": 0}
+    if grey := [ax.plot(steps, estimate.value, **faint)[0] for _, steps, estimate in pruned]:
+        lines, names = [*lines, grey[0]], [*names, f"{len(grey)} pruned"]
     ax.set(xlabel="step", ylabel=_style.text(metric))
-    _legend(ax, lines, [name for name, *_ in bands], statistic, level)
+    _legend(ax, lines, names, statistic, level)
     return ax
 
 
@@ -47,6 +51,7 @@ def sensitivity(
     """The final `metric` against the hyperparameter `against`, with a line for each setting of the others.
 
     Positive values that are spaced more evenly on a logarithmic axis get one. Other than numbers are categories.
+    A pruned setting has no point. For sampled settings, use `search`.
 
     Args:
         runs: The result of a sweep.
@@ -54,35 +59,27 @@ def sensitivity(
         level: The confidence level of the interval.
         ax: The Axes to draw on, by default those of a new figure.
     """
-    groups = runs.by_setting()
-    if not groups or not all(against in setting for setting, _ in groups):
-        names = list(dict.fromkeys(name for setting, _ in groups for name in setting))
-        raise ValueError(f"`against` must name a hyperparameter of every run, not {against!r}; the names are {names}")
-    cells = list(dict.fromkeys(runs.labels.of(against, setting[against]) for setting, _ in groups))
-    numeric = not any(isinstance(cell, str | bool) or not math.isfinite(cell) for cell in cells)
-    places = {cell: cell if numeric else i for i, cell in enumerate(cells)}
+    groups = outcomes(runs, metric)
+    check_axis("against", against, [group.setting for group in groups])
+    axis = Axis(runs.labels, against, [group.setting[against] for group in groups])
     series: dict[str, list[tuple[float, ...]]] = {}
-    for setting, group in groups:
-        scores = [score for score in group.scores(metric) if math.isfinite(score)]
-        place = places[runs.labels.of(against, setting[against])]
-        others = runs.labels.text({name: value for name, value in setting.items() if name != against})
-        point = place, *stats.estimate(scores, statistic, level=level), len(group) - len(scores), len(group)
+    for group, place in zip(groups, axis.places, strict=True):
+        others = runs.labels.text({name: value for name, value in group.setting.items() if name != against})
+        counts = group.failures, len(group.pruned), len(group.runs)
+        point = place, *stats.estimate(group.usable, statistic, level=level), *counts
         series.setdefault(others or statistic, []).append(point)
 
     ax, lines, names = _style.axes(ax), [], []
     for i, (name, points) in enumerate(series.items()):
-        x, center, low, high, failed, total = np.transpose(sorted(points))
+        x, center, low, high, failed, pruned, total = np.transpose(sorted(points))
         look = _style.line(i)
-        if not numeric:  # side by side, and with no line, for there is nothing between two categories
+        if not axis.numeric:  # side by side, and with no line, for there is nothing between two categories
             x, look = x + 0.4 * ((i + 0.5) / len(series) - 0.5), {**look, "linestyle": "none"}
         lines.append(ax.errorbar(x, center, (center - low, high - center), marker="o", capsize=3, **look))
-        names.append(name + _failures(int(failed.sum()), int(total.sum()), "failed"))
-    if numeric and _geometric(sorted(cells)):
-        ax.set_xscale("log")
-    if not numeric or len(cells) <= 8:
-        ax.set_xticks(list(places.values()), [f"{cell:.7g}" if numeric else _style.text(cell) for cell in cells])
-        ax.set_xticks([], minor=True)
-    ax.set(xlabel=_style.text(against), ylabel=_name(metric))
+        lacking = {"failed": failed, "pruned": pruned}
+        names.append(name + "".join(_failures(int(n.sum()), int(total.sum()), what) for what, n in lacking.items()))
+    axis.label(ax)
+    ax.set_ylabel(_name(metric))
     _legend(ax, lines, names, statistic, level)
     return ax
 
@@ -125,10 +122,13 @@ def differences(
 
 
 def _curves_of(group: Runs, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    """The steps, and the values [runs, steps] of the runs that did not diverge."""
+    """The steps, and the values [runs, steps] of the runs that did not diverge, up to the first that was pruned."""
     curves = [(run, *run.curve(metric)) for run in group]
     curves = [curve for curve in curves if curve[0].status != "diverged"]
     steps = max((own.numpy() for _, own, _ in curves), key=len, default=np.empty(0))
+    if pruned := pruned_steps(group):  # after that step, the mean would be that of the lucky seeds
+        steps = steps[steps <= min(pruned)]
+        curves = [(run, own[own <= min(pruned)], values[own <= min(pruned)]) for run, own, values in curves]
     for run, own, _ in curves:
         if not np.array_equal(own, steps[: len(own)] if run.status == "converged" else steps):
             raise ValueError("runs of one setting were evaluated at different steps; use one `steps` and `every`")
@@ -136,15 +136,10 @@ def _curves_of(group: Runs, metric: str) -> tuple[np.ndarray, np.ndarray]:
     return steps, np.reshape(values, (len(curves), len(steps)))
 
 
-def _geometric(values: list[float]) -> bool:
-    if len(values) < 3 or values[0] <= 0:
-        return False
-    logarithmic, linear = (gaps.min() / gaps.sum() for gaps in (np.diff(np.log(values)), np.diff(values)))
-    return bool(logarithmic > linear)
-
-
 def _legend(ax: "Axes", handles: list[Any], names: list[str], statistic: str, level: float) -> None:
     title = f"{statistic}, {_percent(level)} interval over seeds"
+    if len(names) > _style.LINES:  # their looks repeat, and the legend would hide the figure
+        handles, names = handles[-1:], [f"{names[-1]}, and {len(names) - 1} more"]
     ax.legend(handles, [_style.text(name) for name in names], fontsize="small", title=title, title_fontsize="small")
 
 
@@ -157,5 +152,4 @@ def _percent(level: float) -> str:
 
 
 def _name(metric: Metric) -> str:
-    name = metric if isinstance(metric, str) else getattr(metric, "__name__", "score")
-    return _style.text("score" if name == "<lambda>" else name)
+    return _style.text(name_of(metric))

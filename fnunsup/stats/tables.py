@@ -13,9 +13,12 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 from fnunsup import _checks
+from fnunsup.stats.rounding import Cell, exponent, shortened
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+SETTINGS = "settings"  # in a frame's `attrs`, the columns that label its rows
 
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x85\u2028\u2029]")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
@@ -40,7 +43,7 @@ _LATEX = {
 
 def to_markdown(frame: "DataFrame", *, digits: int = 4) -> str:
     """A pipe table. Numbers have `digits` significant digits, or more if a row's `low` and `high` need them."""
-    header, rows = _cells(frame)
+    header, rows = _cells(frame, digits)
     lines = [[_markdown(name) for name in header], *_formatted(header, rows, digits, _markdown)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     right = _numeric_columns(header, rows)
@@ -56,7 +59,7 @@ def to_latex(frame: "DataFrame", *, digits: int = 4) -> str:
     """A `tabular` for the booktabs package, with numbers as in `to_markdown`."""
     import pandas
 
-    header, rows = _cells(frame)
+    header, rows = _cells(frame, digits)
     text = pandas.DataFrame(_formatted(header, rows, digits, _latex), columns=[*map(_latex, header)])
     alignment = "".join("r" if right else "l" for right in _numeric_columns(header, rows))
     return text.to_latex(index=False, escape=False, column_format=alignment)
@@ -95,12 +98,16 @@ def from_spreadsheet_text(text: str) -> str:
     return text[1:].removesuffix("'") if text.startswith("'") else text
 
 
-def _cells(frame: "DataFrame") -> tuple[list[str], list[list[Any]]]:
-    """The header, and rows whose cells are int, float, str, or None where a value is missing."""
+def _cells(frame: "DataFrame", digits: int | None = None) -> tuple[list[str], list[list[Any]]]:
+    """The header, and rows whose cells are int, float, str, or None where a value is missing.
+
+    With `digits`, the long floats of settings are cut to that many, or to as many as tell them apart.
+    """
     import pandas
 
     if not isinstance(frame, pandas.DataFrame):
         raise TypeError(f"`frame` must be a DataFrame, such as runs.summary(metric), not {type(frame).__name__}")
+    settings = frame.attrs.get(SETTINGS, ()) if digits is not None else ()
     if any(name is not None for name in frame.index.names) or frame.index.dtype.kind not in "iu":
         frame = frame.reset_index(allow_duplicates=True)
 
@@ -108,15 +115,20 @@ def _cells(frame: "DataFrame") -> tuple[list[str], list[list[Any]]]:
         if pandas.isna(value) is True:
             return None
         if isinstance(value, bool) or not isinstance(value, Real):
-            return str(value)
+            return value if isinstance(value, Cell) else str(value)
         return int(value) if isinstance(value, Integral) else float(value)
 
     header = [" ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name) for name in frame.columns]
-    return header, [[*map(cell, row)] for row in frame.itertuples(index=False, name=None)]
+    rows = [[*map(cell, row)] for row in frame.itertuples(index=False, name=None)]
+    for i in (i for i, name in enumerate(header) if name in settings):
+        short = shortened((row[i] for row in rows if isinstance(row[i], float)), _checks.count("digits", digits))
+        for row in rows:
+            row[i] = short.get(row[i], row[i]) if isinstance(row[i], float) else row[i]
+    return header, rows
 
 
 def _numeric_columns(header: list[str], rows: list[list[Any]]) -> list[bool]:
-    return [not any(isinstance(row[i], str) for row in rows) for i in range(len(header))]
+    return [not any(type(row[i]) is str for row in rows) for i in range(len(header))]
 
 
 def _formatted(header: list[str], rows: list[list[Any]], digits: int, escape: Callable[[str], str]) -> list[list[str]]:
@@ -137,27 +149,34 @@ def _formatted_row(header: list[str], row: list[Any], digits: int, escape: Calla
     named = dict(zip(header, row, strict=True))
     low, high = named.get("low"), named.get("high")
     if isinstance(low, float) and isinstance(high, float) and 0 < high - low < math.inf:
-        least = max(least, _exponent(max(abs(low), abs(high))) - _exponent(high - low) + 2)
+        least = max(least, exponent(max(abs(low), abs(high))) - exponent(high - low) + 2)
 
     def text(cell: Any) -> str:
         if isinstance(cell, float):
-            whole = _exponent(cell) + 1 if 1 <= abs(cell) < 1e9 else 0  # 12345.6 is 12346, not 1.235e+04
+            whole = exponent(cell) + 1 if 1 <= abs(cell) < 1e9 else 0  # 12345.6 is 12346, not 1.235e+04
             return f"{cell:.{max(least, whole)}g}"
         return escape(cell) if isinstance(cell, str) else "" if cell is None else str(cell)
 
     return [*map(text, row)]
 
 
-def _exponent(number: float) -> int:
-    return math.floor(math.log10(abs(number)))
-
-
 def _markdown(text: str) -> str:
+    if isinstance(text, Cell):
+        return str(text)
     # Renderers disagree on a backslash before a pipe, but all read an entity.
     escaped = html.escape(text, quote=False).replace("\\", "&#92;")
     return _LINE_BREAK.sub("<br>", re.sub(r"[`*_\[\]|~$]", r"\\\g<0>", escaped))
 
 
 def _latex(text: str) -> str:
+    if isinstance(text, Cell):
+        return _latex_cell(text)
     escaped = "".join(_LATEX.get(char, char) for char in _LINE_BREAK.sub(" ", text))
     return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # no ligatures: -- is not a dash
+
+
+def _latex_cell(cell: Cell) -> str:
+    number, _, power = cell.number.partition("e")
+    number = number.replace("-", "$-$").replace("±", r"$\pm$") + (rf"$\times$10$^{{{power}}}$" if power else "")
+    note = cell.replace("**", "").removeprefix(cell.number)
+    return (rf"\textbf{{{number}}}" if cell.bold else number) + note

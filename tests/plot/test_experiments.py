@@ -67,3 +67,13 @@ def test_awkward_labels_one_seed_and_total_failure_all_draw():
         ax.figure.canvas.draw()
     assert legend(lines) == [r"_f=\$\oops\$", "_f=<lambda> #1 (1 of 1 diverged)", "_f=<lambda> #2"]
     assert [text.get_text() for text in points.get_xticklabels()] == [r"\$\oops\$", "<lambda> #1", "<lambda> #2"]
+
+
+def test_pruned_settings_stay_out_of_means():
+    ax = curves(made_up.search(), "score")
+    assert legend(ax) == ["k=4", "k=5", "3 pruned"]
+    assert [line.get_ydata().round(2).tolist() for line in ax.lines[2:]] == [[0.1], [9, 0.4], [8, 5]]
+    ax = sensitivity(made_up.search(), "score", "k")
+    np.testing.assert_allclose(ax.containers[0][0].get_ydata().astype(float), [math.nan] * 3 + [4.1, 2.05])
+    assert legend(ax) == ["mean (7 of 15 pruned)"]
+    assert len(differences(made_up.search(), "score", "min").containers) == 1

@@ -19,3 +19,19 @@ def run(config, values, *, status=None, every=1):
 def runs(*settings):
     """From pairs of a setting and its score for each seed."""
     return fu.Runs(run({**config, "seed": i}, x) for config, scores in settings for i, x in enumerate(scores))
+
+
+def search():
+    """Lower is better. k=1 and k=2 were pruned with tempting scores, k=3 lost a seed so, and k=4 and k=5 went on."""
+    histories = {
+        1: [[0.0], [0.2], [0.1]],
+        2: [[9, 0.3], [9, 0.5], [9, 0.4]],
+        3: [[9, 3, 2.0], [9, 3, 2.1], [6, 9]],
+        4: [[9, 5, 4.0], [9, 5, 4.2], [9, 5, 4.1]],
+        5: [[9, 5, 1.9], [9, 5, 2.2], [9, 5, 2.05]],
+    }
+    return fu.Runs(
+        run({"k": k, "seed": seed}, values, status="pruned" if len(values) < 3 else "finished")
+        for k, seeds in histories.items()
+        for seed, values in enumerate(seeds)
+    )

@@ -1,14 +1,18 @@
 """Config values of any kind as labels for tables and legends."""
 
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import Tensor
 
 from fnunsup._describe import describe
+from fnunsup.stats.rounding import as_written, shortened
+from fnunsup.stats.tables import SETTINGS
 from fnunsup.train.engine.configs import Config, same
 
 if TYPE_CHECKING:
@@ -19,34 +23,55 @@ class Labels:
     """A label of its own for each distinct value in some configs: two lambdas are "<lambda> #1" and "<lambda> #2"."""
 
     def __init__(self, configs: Iterable[Config]) -> None:
-        self._known: dict[str, list[tuple[Any, str]]] = {}
-        texts: dict[str, list[str]] = {}
-        for config in configs:
-            for name, value in config.items():
-                known = self._known.setdefault(name, [])
-                if isinstance(value, int | float) or any(same(value, other) for other, _ in reversed(known)):
-                    continue
+        self._known: dict[tuple[str, int], list[tuple[Any, str]]] = {}  # by name and `rough_hash`
+        self._floats: dict[str, set[float]] = {}
+        self._shortened: dict[str, dict[float, float]] = {}
+        places = []
+        for name, value in {(name, id(x)): (name, x) for config in configs for name, x in config.items()}.values():
+            if isinstance(value, int | float):
+                self._floats.setdefault(name, set()).update([value] if abs(value) < 1e300 else [])
+                continue
+            known = self._known.setdefault((name, rough_hash(value)), [])
+            if not any(same(value, other) for other, _ in known):
                 known.append((value, label(value)))
-                texts.setdefault(name, []).append(known[-1][1])
-        for name, own in texts.items():
-            totals, seen = Counter(own), Counter[str]()
-            for i, (value, text) in enumerate(self._known[name]):
-                seen[text] += 1
-                if totals[text] > 1:
-                    self._known[name][i] = value, f"{text} #{seen[text]}"
+                places.append(((name, known[-1][1]), known, len(known) - 1))
+        totals, seen = Counter(named for named, _, _ in places), Counter[tuple[str, str]]()
+        for named, known, i in places:
+            seen[named] += 1
+            if totals[named] > 1:
+                known[i] = known[i][0], f"{named[1]} #{seen[named]}"
 
     def of(self, name: str, value: Any) -> Any:
         """A number as it is, and anything else as text."""
         if isinstance(value, int | float):
             return value if value == value else math.nan  # one object for every NaN, so that they group
-        return next((text for other, text in self._known.get(name, []) if same(value, other)), None) or label(value)
+        known = self._known.get((name, rough_hash(value)), [])
+        return next((text for other, text in known if same(value, other)), None) or label(value)
+
+    def short(self, name: str, value: Any) -> Any:
+        """As `of`, but a float with many digits, such as a sampled one, keeps only those that tell it from the rest."""
+        if not isinstance(value, float):
+            return self.of(name, value)
+        if name not in self._shortened:
+            self._shortened[name] = shortened(self._floats.get(name, ()))
+        return self._shortened[name].get(value, _short(self.of(name, value)))
+
+    def matches(self, name: str, own: Any, wanted: Any) -> bool:
+        """Whether a config value is the one asked for: by value, by its label, or as written for float32."""
+        if isinstance(wanted, str):
+            return bool(wanted == self.of(name, own) or same(own, wanted))
+        written = (_short(own), self.short(name, own)) if isinstance(own, float) else ()
+        return any(same(value, wanted) for value in (own, *written))
+
+    def shown(self, config: Config) -> dict[str, Any]:
+        return {name: self.short(name, value) for name, value in config.items()}
 
     def cells(self, config: Config) -> dict[str, Any]:
         return {name: self.of(name, value) for name, value in config.items()}
 
     def text(self, config: Config) -> str:
         """Such as "beta=4, lr=0.001"."""
-        return ", ".join(f"{name}={_short(cell)}" for name, cell in self.cells(config).items())
+        return ", ".join(f"{name}={cell}" for name, cell in self.shown(config).items())
 
     def table(self, rows: Iterable[tuple[Config, dict[str, Any]]]) -> "DataFrame":
         """Config columns, then measured ones. A measured column with a config's name gets a trailing underscore."""
@@ -54,12 +79,14 @@ class Labels:
 
         listed = list(rows)
         names = list(dict.fromkeys(name for config, _ in listed for name in config))
-        return pandas.DataFrame(
+        frame = pandas.DataFrame(
             dict.fromkeys(names)
             | self.cells(config)
             | {f"{name}_" if name in names else name: value for name, value in measured.items()}
             for config, measured in listed
         )
+        frame.attrs[SETTINGS] = names
+        return frame
 
 
 def label(value: Any) -> Any:
@@ -74,15 +101,25 @@ def label(value: Any) -> Any:
     return label(value.tolist()) if hasattr(value, "tolist") else describe(value)
 
 
+def rough_hash(value: Any) -> int:
+    """Equal for config values that are the `same`, and seldom for others, so that finding one takes no search."""
+    return hash(tuple(itertools.islice(_hashes(value), 64)))
+
+
+def _hashes(value: Any) -> Iterator[int]:
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.ravel()[:64].tolist()
+    if isinstance(value, Mapping):
+        yield sum(hash((name, rough_hash(item))) for name, item in value.items())
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _hashes(item)
+    else:
+        try:
+            yield hash(value) if value == value else 0
+        except (TypeError, ValueError, RuntimeError):  # objects with no hash, or with no one truth value
+            yield 0
+
+
 def _short(cell: Any) -> Any:
-    """A value from a float32 grid without the digits that widening it added."""
-    if isinstance(cell, float) and abs(cell) < 1e38 and float(np.float32(cell)) == cell:
-        return float(str(np.float32(cell)))
-    return cell
-
-
-def matches(own: Any, cell: Any, wanted: Any) -> bool:
-    """Whether a config value is the one asked for: by value, by its label `cell`, or as written for float32."""
-    if isinstance(wanted, str):
-        return bool(wanted == cell or same(own, wanted))
-    return same(own, wanted) or (isinstance(own, float) and same(_short(own), wanted))
+    return as_written(cell) if isinstance(cell, float) else cell

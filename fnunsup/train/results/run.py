@@ -16,10 +16,11 @@ from fnunsup.tree import Tree
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """One trained model. `status` is "finished", "converged", "diverged", or after an interruption "unfinished".
+    """One trained model. `status` is "finished", "converged", "pruned", "diverged" or, if interrupted, "unfinished".
 
     `history` has each training metric at every step taken, and `evals` each held-out metric at
-    `eval_steps`. A diverged run holds its last finite state.
+    `eval_steps`. A diverged run holds its last finite state, and a pruned one all of these up to the step at
+    which it was pruned.
     """
 
     state: State
