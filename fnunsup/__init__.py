@@ -20,7 +20,7 @@ from fnunsup.train.storage.saving import load, save
 from fnunsup.version import __version__
 
 if TYPE_CHECKING:
-    from fnunsup import anomaly, evaluate, metrics, models, per_example, plot, testing
+    from fnunsup import anomaly, callbacks, evaluate, metrics, models, per_example, plot, testing
 
 __all__ = [
     "Algorithm",
@@ -34,6 +34,7 @@ __all__ = [
     "accumulated",
     "alternate",
     "anomaly",
+    "callbacks",
     "data",
     "descend",
     "em",

@@ -1,9 +1,6 @@
 """Watch a sweep as it trains: install tensorboard, run this, then `tensorboard --logdir out/log_to_tensorboard`."""
 
-import functools
-
 from _experiment import make_parser, training_on, write_metrics
-from torch.utils.tensorboard import SummaryWriter
 
 import fnunsup as fu
 from fnunsup.models import vae
@@ -16,23 +13,13 @@ def name(config):
     return "/".join(f"{key}={value}" for key, value in config.items())
 
 
-@functools.cache
-def writer(run_name):
-    return SummaryWriter(args.out / run_name)
-
-
-def log(config, step, metrics):
-    for metric, value in metrics.items():
-        writer(name(config)).add_scalar(metric, value, step)
-    writer(name(config)).flush()
-
-
 def experiment(beta):
     return vae.algorithm(vae.mlp(64, hidden=[128], latent=8), fu.optim.adam(3e-3), beta=beta)
 
 
 x = fu.data.digits().x
 length = {"steps": 20, "every": 10} if args.quick else {"steps": 2000}
+log = fu.callbacks.tensorboard(args.out)
 runs = sweep(
     experiment, x[:1500], held_out=x[1500:], seeds=2, grid={"beta": [1, 4]}, batch_size=64, callback=log, **length
 )

@@ -12,6 +12,7 @@ from fnunsup.train.backends import compilation, hints
 from tests.devices import simulation
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")  # nothing leaves the machine
 # Not the user's own cache of compiled steps. Importing parts of torch sets the variable to a default, which means that.
 if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_"):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{tempfile.gettempdir()}/fnunsup-tests-{getpass.getuser()}"

@@ -26,7 +26,7 @@ LAYERS = [
     ["objectives", "nn", "optim"],
     ["metrics", "stats", "data", "search"],
     ["train"],
-    ["per_example"],
+    ["per_example", "callbacks"],
     ["models"],
     ["evaluate", "anomaly"],
     ["plot", "sklearn", "testing"],
