@@ -5,6 +5,7 @@
 
 With the free energy F(x) = −log Σₕ, log p(x) = −F(x) − log Z. Training lowers F on the data and raises it on
 Gibbs chains. The metric "loss" is the difference of the two, which does not measure the fit: use `log_prob`.
+A small machine needs no chains, because its states can be listed, so `fit` follows its exact gradient.
 
 >>> coins = Params(torch.zeros(3, 2), torch.zeros(3), torch.zeros(2))
 >>> log_prob(coins, torch.tensor([[0, 1, 1]])).exp()
@@ -24,7 +25,7 @@ from fnunsup import _checks, _columns, _describe, optim, random, tree
 from fnunsup._numerics import Scalar, float_dtype, map_rows, widen
 from fnunsup._sizes import check_draw, check_room
 from fnunsup.data import as_matrix, standardize
-from fnunsup.models._shared import annealing, binary_states
+from fnunsup.models._shared import annealing, binary_states, lbfgs
 from fnunsup.models._shared.annealing import ASCENT_STEPS, Estimate, MeanField, Path
 from fnunsup.models._shared.restarts import refuse_transforms
 from fnunsup.random import Key
@@ -38,6 +39,7 @@ MAX_EXACT_UNITS = 20
 _MAX_EVALUATED_UNITS = 12  # for the exact log-likelihood in `evaluate`, which runs often
 _MAX_COLLAPSED_UNITS = 64  # the largest layer that is annealed with the other summed out
 _MIN_LOG_SCALE = -3.0  # in standard deviations of the column; a constant column would send σ to 0
+_MAX_EXACT_WORK = 1 << 21  # inputs to units in an exact gradient; beyond it the chains are faster
 
 
 @summarized
@@ -249,40 +251,94 @@ def fit(
     hidden: int,
     *,
     visible: str = "binary",
+    exact: bool | None = None,
     lr: float | None = None,
-    batch_size: int = 128,
-    steps: int = 2000,
+    batch_size: int | None = None,
+    steps: int | None = None,
     **options: Any,
 ) -> Machine:
-    """A machine trained by Adam, with a rate that falls to 0 along a cosine.
+    """A machine trained by `algorithm` and Adam, with a rate that falls to 0 along a cosine, or a small one by L-BFGS.
 
     Args:
         x: Rows, [rows, visible].
         hidden, visible: As in `algorithm`.
-        lr: The first rate. By default it is 0.02 for binary units. Gaussian ones are unbounded, so their rate
+        exact: Whether to follow the exact gradient on all rows by L-BFGS, with a weak normal prior on the weights. That
+            needs zeros and ones, and a layer of few units. By default it does where that is faster, unless `lr`,
+            `batch_size` or one of the `options` is given.
+        lr: Adam's first rate. By default it is 0.02 for binary units. Gaussian ones are unbounded, so their rate
             falls with their number.
-        batch_size: The rows in each step.
-        steps: The number of steps.
+        batch_size: The rows in each step of Adam, by default 128.
+        steps: The number of steps, by default 2,000 of Adam or at most 150 of L-BFGS.
         **options: The other options of `algorithm`.
 
     >>> x = torch.tensor([[1, 1, 0, 0], [0, 0, 1, 1]])
-    >>> params = fit(random.key(0), x, 2, lr=0.3, steps=60, k=1)
+    >>> params = fit(random.key(0), x, 2)
     >>> bool(log_prob(params, x).min() > log_prob(params, torch.tensor([[1, 0, 1, 0]])))
     True
     """
     x = as_matrix(x).detach()
     refuse_transforms((key, x))
+    hidden, steps = _checks.count("hidden", hidden), None if steps is None else _checks.count("steps", steps)
+    by_chains = visible != "binary" or lr is not None or batch_size is not None or bool(options)
+    if exact and by_chains:
+        raise ValueError("`exact` is for binary units, and takes no `lr`, `batch_size` or options of the chains")
+    if exact or (exact is None and not by_chains and _exact_pays(x, hidden)):
+        return _fit_exactly(on_device_of(key, x), x, hidden, steps or 150)
     if lr is None:
         lr = min(0.04, 0.08 / x.shape[1] ** 0.5) if visible == "gaussian" else 0.02
     _checks.within("lr", lr, 0, open_low=True)
-    training = algorithm(
-        hidden, optim.adam(optim.cosine(lr, _checks.count("steps", steps))), visible=visible, **options
-    )
-    size = min(_checks.count("batch_size", batch_size), len(x))
+    steps, size = steps or 2000, min(128 if batch_size is None else _checks.count("batch_size", batch_size), len(x))
+    training = algorithm(hidden, optim.adam(optim.cosine(lr, steps)), visible=visible, **options)
     run = api.fit(key, training, x, steps=steps, batch_size=size, progress="delayed")
     if run.status == "diverged":
         raise ValueError(f"training diverged after {run.record['steps_taken']} steps; lower `lr`")
     return run.params
+
+
+def _exact_pays(x: Tensor, hidden: int) -> bool:
+    smaller, larger = sorted((x.shape[1], hidden))
+    work = (larger << min(smaller, 64)) + len(x) * hidden * (1 + x.shape[1] / 64)
+    return work <= _MAX_EXACT_WORK and bool(((x == 0) | (x == 1)).all())
+
+
+def _fit_exactly(key: Key, x: Tensor, hidden: int, steps: int) -> Params:
+    """The gradient is the mean of v·hᵀ over the rows, less that over the states of the smaller layer.
+
+    The units are `_centered`, and each layer gets a last one that is always 1. So one matrix, θ, holds all the params.
+    """
+    binary_states.check("x", x)
+    (rows, visible), smaller = x.shape, min(x.shape[1], hidden)
+    if smaller > MAX_EXACT_UNITS:
+        raise ValueError(f"`exact` needs a layer of at most {MAX_EXACT_UNITS} units, but the smaller has {smaller}")
+    check_room(2 * (rows + 2**smaller) * (visible + hidden), x.device, "the exact gradient", "pass `exact=False`")
+    mean, scale = standardize.fit(x)
+    weights, *biases = _initial(key, x, hidden, "binary", mean, scale)
+    start = F.pad(20 * weights, (0, 1, 0, 1))  # no noise of chains will help it off the saddle at 0
+    start[:-1, -1], start[-1, :-1] = biases
+    centers = F.pad(mean.to(start), (0, 1)), F.pad(torch.full_like(biases[1], 0.5), (0, 1))
+    own, other = centers if smaller == visible else centers[::-1]
+    v = F.pad(x.to(start), (0, 1), value=1) - centers[0]
+    states = F.pad(binary_states.all_states(smaller, start), (0, 1), value=1) - own
+    # Without a prior it would rule out the rows that it has not seen. More hidden units each need less weight.
+    variance = 36 / min(max(hidden, 6), 36)
+    decay = F.pad(torch.full_like(weights, 1 / (variance * max(rows, 150))), (0, 1, 0, 1))
+
+    def summed_out(inputs: Tensor, center: Tensor) -> tuple[Tensor, Tensor]:
+        """log Z·p for each state of a layer, and the other layer's means, from that layer's [units, states] inputs."""
+        logs = F.softplus(inputs[:-1]).sum(0).add_(inputs[-1]).addmv_(inputs.T, center, alpha=-1)
+        inputs.sigmoid_()[-1] = 1
+        return logs, inputs.sub_(center[:, None])
+
+    @torch.inference_mode()
+    def loss_and_slope(theta: Tensor) -> tuple[float, Tensor]:
+        logs, h = summed_out(theta.T @ v.T, centers[1])
+        table, means = summed_out((theta.T if smaller == visible else theta) @ states.T, other)
+        model, pull = means.mul_(table.softmax(0)) @ states, decay * theta
+        slope = torch.addmm((model if smaller == visible else model.T) + pull.T, h, v, alpha=-1 / rows).T
+        return float(table.logsumexp(0)) - float(logs.mean()) + float(pull.flatten() @ theta.flatten()) / 2, slope
+
+    theta = lbfgs.minimum(loss_and_slope, start, steps, tol=1e-6)
+    return tree.map(Tensor.contiguous, _centered(Params(theta[:-1, :-1], theta[:-1, -1], theta[-1, :-1]), mean, -1))
 
 
 def _initial(key: Key, x: Tensor, hidden: int, visible: str, mean: Tensor, scale: Tensor) -> Machine:

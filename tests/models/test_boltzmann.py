@@ -118,6 +118,25 @@ def test_a_trained_binary_machine_is_near_the_entropy_and_ais_finds_its_z():
     assert abs(rbm.ais(params, KEY).log_z - rbm.log_partition(params)) < 0.1
 
 
+@pytest.mark.parametrize("hidden", [3, 6])  # either layer may be the smaller
+def test_an_exact_fit_is_a_maximum_of_the_likelihood_with_its_prior(hidden):
+    x = (normal(0, 300, 2) @ normal(1, 2, 5) + normal(2, 300, 5) > 0.5).double()
+    params = rbm.Params(*(leaf.requires_grad_() for leaf in rbm.fit(KEY, x, hidden, steps=1000)))
+    table = joint(params).logsumexp(1).log_softmax(0)
+    posterior = table[(x @ 2.0 ** torch.arange(4, -1, -1).double()).long()].sum() - params.weights.square().sum() / 12
+    assert max(slope.abs().max() for slope in torch.autograd.grad(posterior / len(x), params)) < 2e-3
+    assert params.weights.abs().max() > 1
+
+
+def test_only_a_small_machine_on_zeros_and_ones_is_fitted_exactly_by_default():
+    def same(x, hidden, exact, **options):
+        pair = (rbm.fit(KEY, x, hidden, steps=2, **options, **own) for own in ({}, {"exact": exact}))
+        return torch.equal(*(params.weights for params in pair))
+
+    assert same(XOR, 2, True) and not same(XOR, 2, False)
+    assert same(XOR, 2, False, k=1) and same(0.5 * XOR, 2, False) and same(torch.eye(30), 30, False)
+
+
 def test_a_gaussian_machine_ignores_offsets_and_units():
     x, units = blobs(60, 2)[0].double(), torch.tensor([1e-9, 1e6]).double()
     plain, changed = (rbm.fit(KEY, own, 3, visible="gaussian", steps=30, k=1) for own in (x, (x + 3e4) * units))
@@ -204,6 +223,9 @@ def test_a_hidden_unit_learns_xor():
         (lambda: boltzmann.fit(KEY, 2 * XOR - 1), "zeros and ones"),
         (lambda: boltzmann.log_prob(general(3, 0)._replace(weights=torch.eye(3)), XOR), "zero diagonal"),
         (lambda: rbm.fit(KEY, 255 * XOR, 2), "visible='gaussian'"),
+        (lambda: rbm.fit(KEY, XOR, 2, exact=True, lr=0.1), "takes no `lr`"),
+        (lambda: rbm.fit(KEY, 0.5 * XOR, 2, exact=True), "zeros and ones"),
+        (lambda: rbm.fit(KEY, torch.eye(30), 30, exact=True), "at most 20 units"),
         (lambda: torch.func.vmap(lambda x: rbm.fit(KEY, x, 2))(XOR[None]), "fu.sweep"),
         (lambda: rbm.log_prob(binary(3, 2), XOR / 2), "zeros and ones"),
         (lambda: rbm.log_prob(binary(21, 21), torch.ones(1, 21)), "rbm.ais"),
