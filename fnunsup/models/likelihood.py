@@ -1,6 +1,7 @@
 """Maximum likelihood and MAP for any log-density: the params that maximise Σᵢ log p(xᵢ | θ) + log p(θ).
 
-The method is Newton's, with a line search, so it has no rate to tune and the units do not matter.
+The method is Newton's, with a line search, so it has no rate to tune and the units do not matter. `fit` first tries
+L-BFGS, whose steps need no Hessian, and keeps its result if Newton's method confirms it as a maximum.
 `log_density(params, x)` gives a value for each row and `log_prior(params)` a scalar; they get
 params and data in float64. The metrics "log_likelihood" and "log_posterior" are per row.
 
@@ -10,9 +11,9 @@ params and data in float64. The metrics "log_likelihood" and "log_posterior" are
 4.0
 """
 
+import contextlib
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import torch
@@ -21,11 +22,13 @@ from torch import Tensor
 from fnunsup import _checks, _describe, random, tree
 from fnunsup._sizes import check_room
 from fnunsup.data import as_tensors
-from fnunsup.models._shared.restarts import all_restarts, best_of, warn_caller
+from fnunsup.models._shared import lbfgs
+from fnunsup.models._shared.restarts import all_restarts, best_of, refuse_transforms, warn_caller
 from fnunsup.random import Key
 from fnunsup.stats.densities import LogDensity, derivatives, flat, in_float64, log_densities
 from fnunsup.train.backends import turns
-from fnunsup.train.engine.step import on_device_of
+from fnunsup.train.engine import failures
+from fnunsup.train.engine.step import on_device_of, run_keys
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.results.runs import Run, Runs
 from fnunsup.train.stopping import plateau
@@ -35,6 +38,7 @@ LogPrior: TypeAlias = Callable[[Tree], Tensor]
 _Terms: TypeAlias = Callable[[Tensor], Tensor]
 
 _PROBES = 13  # enough to find a step length to a factor of 2, from 2⁻⁶³ to 2³
+_ROUNDS = 3  # of L-BFGS
 _ROUNDING = 16 * torch.finfo(torch.float64).eps
 
 
@@ -54,9 +58,7 @@ def algorithm(log_density: LogDensity, init: Any, *, log_prior: LogPrior | None 
 
     def start(key: Key, data: Tree, params: Tree = None) -> State:
         params = _start(init, key, in_float64(data)) if params is None else in_float64(params, key.device)
-        size = sum(leaf.numel() for leaf in tree.leaves(params))
-        what = f"a step of Newton's method for {size:,} parameters on {tree.rows(data):,} rows"
-        check_room(2 * size * tree.rows(data), key.device, what, "fit a sample of the rows, or use fu.descend")
+        _check_size(sum(leaf.numel() for leaf in tree.leaves(params)), tree.rows(data), key.device)
         rows = key.new_empty(tree.rows(data), 0)  # a shape, so that `step` can check it without reading a value
         carry = {"count": torch.zeros_like(key), "rows": rows}
         with _unvalidated():
@@ -109,13 +111,26 @@ def fit(
     restarts = (4 if callable(init) else 1) if restarts is None else _checks.count("restarts", restarts)
     if restarts > 1 and not callable(init):
         raise ValueError("`restarts` would all start at `init`; make it a function (key, x) that draws a start")
-    example = _start(init, random.split(on_device_of(key, x))[0], x)
+    refuse_transforms((key, x))
+    seeds = random.split(on_device_of(key, x), restarts)
+    example, *others = (_start(init, run_keys(random.key(seed)).init, x) for seed in seeds)  # as in `all_restarts`
     log_densities(log_density, example, x)  # once with validation, which refuses data outside the support
     vector, rebuild = flat(example)
 
     def terms(vector: Tensor) -> Tensor:
         with _unvalidated():
             return _terms(log_density, log_prior, rebuild(vector), x)
+
+    def total(params: Tree) -> Tensor:
+        return log_densities(log_density, params, x).double().sum() + _prior(log_prior, params, vector)[0]
+
+    _check_size(len(vector), tree.rows(x), vector.device)
+    steps = _checks.count("steps", steps)
+    with contextlib.suppress(_Irregular, *failures.ERRORS):  # Newton's method then copes, or says what is wrong
+        with _unvalidated():
+            starts = (flat(start)[0] for start in (example, *others))
+            maxima = [_regular_maximum(lambda v: total(rebuild(v)), start, tree.rows(x), steps) for start in starts]
+        return max(map(rebuild, maxima), key=total)
 
     # A step tries one parameter alone, in turn, so progress has ended only when each has had its turn.
     metric = "log_posterior" if log_prior else "log_likelihood"
@@ -128,7 +143,7 @@ def fit(
             f"the log-density is not finite {where}; start from params under which every row is possible, "
             "for example with an `init(key, x)` that uses the mean and spread of x"
         )
-    best = _best_allowed(runs, lambda params: _terms(log_density, log_prior, params, x).sum())
+    best = _best_allowed(runs, total)
     if best.status != "converged":
         problem = f"not converged after {steps} steps; raise `steps`, or add a `log_prior` if there is no maximum"
         warn_caller(problem)
@@ -139,6 +154,45 @@ def fit(
         )
         warn_caller(problem)
     return best.params
+
+
+class _Irregular(Exception):
+    """L-BFGS has not led to a point where the sum is smooth, strictly concave and level."""
+
+
+@torch.enable_grad()
+def _regular_maximum(total: Callable[[Tensor], Tensor], vector: Tensor, rows: int, steps: int) -> Tensor:
+    """L-BFGS, and two of Newton's steps with one Hessian. If it ends short, it goes on in that Hessian's coordinates.
+
+    The second step must be far shorter than the first, which it is not at a kink, an edge or on the way to infinity.
+    """
+
+    def value_and_gradient(point: Tensor, *, graph: bool = False) -> tuple[float, Tensor]:
+        value = total(point.requires_grad_())
+        return value.item(), torch.autograd.grad(value, point, create_graph=graph)[0]
+
+    def loss_and_slope(move: Tensor) -> tuple[float, Tensor]:
+        value, gradient = value_and_gradient(vector + move @ axes)
+        return -value / rows, axes @ gradient / -rows
+
+    vector, axes = vector.detach(), torch.eye(len(vector), dtype=vector.dtype, device=vector.device)
+    for _ in range(_ROUNDS):
+        move = lbfgs.minimum(loss_and_slope, torch.zeros_like(vector), min(steps, 40 + 5 * len(vector)), tol=1e-10)
+        vector = vector + move @ axes
+        before, gradient = value_and_gradient(point := vector.clone(), graph=True)
+        hessian = torch.stack([torch.autograd.grad(slope, point, retain_graph=True)[0] for slope in gradient])
+        curvatures, directions = _spectrum(-hessian)
+        if not (curvatures[0] > 1e-10 and hessian.isfinite().all() and math.isfinite(before)):
+            break
+        axes = (directions / curvatures.sqrt()).T  # along which a length of 1 is a standard error
+        first = axes @ gradient.detach()
+        after, gradient = value_and_gradient(vector + first @ axes)
+        second = axes @ gradient
+        settled = second.norm() <= 1e-4 * first.norm() or ((first @ axes).abs() <= 1e-12 * vector.abs()).all()
+        if settled and first.norm() < 0.01 and after >= before - 1e-12 * max(abs(before), rows):
+            return vector + (first + second) @ axes
+        axes = axes * math.sqrt(rows)
+    raise _Irregular
 
 
 def _best_allowed(runs: Runs, validated: Callable[[Tree], Tensor]) -> Run:
@@ -164,16 +218,25 @@ def _start(init: Any, key: Key, x: Tree) -> Tree:
     return in_float64(init(key, x) if callable(init) else init, key.device)
 
 
+def _check_size(parameters: int, rows: int, device: torch.device) -> None:
+    what = f"a step of Newton's method for {parameters:,} parameters on {rows:,} rows"
+    check_room(2 * parameters * rows, device, what, "fit a sample of the rows, or use fu.descend")
+
+
 def _terms(log_density: LogDensity, log_prior: LogPrior | None, params: Tree, x: Tree) -> Tensor:
     """What is summed: the log-density of each row, and last the log-prior."""
     values = log_densities(log_density, params, x).double()
-    prior = values.new_zeros(()) if log_prior is None else log_prior(params)
+    return torch.cat([values, _prior(log_prior, params, values)])
+
+
+def _prior(log_prior: LogPrior | None, params: Tree, like: Tensor) -> Tensor:
+    prior = like.new_zeros(()) if log_prior is None else log_prior(params)
     if not isinstance(prior, Tensor) or prior.numel() != 1:
         raise ValueError("`log_prior` must give one number, as a tensor; sum it over the parameters")
-    return torch.cat([values, prior.reshape(1)])
+    return prior.reshape(1)
 
 
-def _unvalidated() -> AbstractContextManager[None]:
+def _unvalidated() -> contextlib.AbstractContextManager[None]:
     """Let torch.distributions give NaN for a bad parameter, where it would raise for a whole batch."""
     return turns.setting(torch.distributions.Distribution, "_validate_args", False)
 
@@ -235,14 +298,20 @@ def _line_search(
 
 def _solve(matrix: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """|matrix|⁻¹·gradient, and the uphill direction of the lowest eigenvalue if that is negative."""
-    scales = matrix.diagonal().abs().sqrt()
-    scales = torch.where(scales > 0, scales, 1)
-    # A unit diagonal removes the units. NaN would make `eigh` raise for every run.
-    values, vectors = torch.linalg.eigh((matrix / scales / scales[:, None]).nan_to_num(0, 0, 0))
-    vectors, sizes = vectors / scales[:, None], values.abs().clamp(min=1e-14)
+    values, vectors = _spectrum(matrix)
+    sizes = values.abs().clamp(min=1e-14)
     slopes = gradient @ vectors
     upward = torch.where(slopes[0] < 0, -1, 1) * (values[0] < -1e-8) * vectors[:, 0] / sizes[0].sqrt()
     return vectors @ (slopes / sizes), upward
+
+
+def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues at a unit diagonal, which removes the units, and their directions in the units of `matrix`."""
+    scales = matrix.diagonal().abs().sqrt()
+    scales = torch.where(scales > 0, scales, 1)
+    # NaN would make `eigh` raise for every run.
+    values, vectors = torch.linalg.eigh((matrix / scales / scales[:, None]).nan_to_num(0, 0, 0))
+    return values, vectors / scales[:, None]
 
 
 def _is_stationary(terms: _Terms, vector: Tensor, size: int) -> bool:

@@ -100,6 +100,30 @@ def test_a_start_on_a_saddle_is_left():
     np.testing.assert_allclose(means.sort().values, [x[::2].mean(), x[1::2].mean()], atol=1e-6)
 
 
+@pytest.mark.parametrize("start", [(0.0, 0.0), (5.0, -3.0), (-40.0, 0.0)])
+def test_the_gumbel_gets_scipys_estimate_though_long_steps_overflow(start):
+    def gumbel(p, x):
+        z = (x - p[0]) / p[1].exp()
+        return -z - (-z).exp() - p[1]
+
+    x = stats.gumbel_r(3, 0.4).rvs(500, random_state=0)
+    with torch.no_grad():
+        p = likelihood.fit(KEY, x, gumbel, torch.tensor(start))
+    np.testing.assert_allclose([p[0], p[1].exp()], stats.gumbel_r.fit(x), rtol=1e-9)
+
+
+def test_a_smooth_fit_needs_few_passes_and_keeps_no_graph():
+    slope, calls = torch.ones((), requires_grad=True), []
+
+    def counted(params, x):
+        calls.append(None)
+        return gaussian(params, slope * x)
+
+    params = likelihood.fit(KEY, 3 + 2 * Z, counted, START)
+    assert len(calls) < 25 and not params["mean"].requires_grad
+    assert_close(params["mean"], (3 + 2 * Z).mean(), rtol=1e-12, atol=0)
+
+
 def test_restarts_find_the_higher_mode():
     def cauchy(location, x):
         return -(x - location).square().log1p()
