@@ -18,7 +18,7 @@ def per_run(name: str, kernel: Kernel, shapes: Kernel, *, what: str) -> Kernel:
 
     `shapes` gives empty results, and `what` names the work in errors.
     """
-    operator = _defined(name, kernel, shapes)
+    operator = defined(name, kernel, shapes)
 
     def call(*args: Tensor) -> list[Tensor]:
         if torch.is_grad_enabled() and any(x.requires_grad for x in args):
@@ -42,7 +42,7 @@ def over_runs(name: str, kernel: Kernel, shapes: Kernel) -> Kernel:
     The kernel's `x` has a first axis of data sets. Its other arguments and its results have two, of data
     sets and of the runs that share each, so shared data is never copied. `shapes` gives empty results.
     """
-    operator = _defined(name, kernel, shapes)
+    operator = defined(name, kernel, shapes)
 
     def batched(info: Any, axes: tuple[int | None, ...], *args: Tensor) -> tuple[list[Tensor], list[int]]:
         size, into = info.batch_size, 1 if axes[0] is None else 0
@@ -72,7 +72,8 @@ def _zero(x: Tensor) -> list[Tensor]:
     return [x.new_zeros((), dtype=torch.int64)]
 
 
-def _defined(name: str, kernel: Kernel, shapes: Kernel) -> Any:
+def defined(name: str, kernel: Kernel, shapes: Kernel) -> Any:
+    """The bare operator, for a caller that has its own rules for `vmap` and gradients."""
     arguments = ", ".join(f"Tensor {argument}" for argument in inspect.signature(kernel).parameters)
     # Not torch.library.custom_op, whose first call spends a second on importing the compiler.
     torch.library.define(f"fnunsup::{name}", f"({arguments}) -> Tensor[]")
@@ -81,5 +82,5 @@ def _defined(name: str, kernel: Kernel, shapes: Kernel) -> Any:
     return getattr(torch.ops.fnunsup, name).default
 
 
-_zero_after = _defined("zero_after", _zero, _zero)
+_zero_after = defined("zero_after", _zero, _zero)
 torch.library.register_vmap(_zero_after, lambda info, axes, x: (_zero_after(x), [None]))

@@ -140,6 +140,21 @@ def permutation(key: Key, n: int) -> Tensor:
     return _stream(checked(key), _checks.count("n", n, minimum=0)).argsort()
 
 
+def sample(key: Key, distribution: torch.distributions.Distribution, shape: Shape = ()) -> Tensor:
+    """A draw from one of `torch.distributions`: its `rsample`, which has gradients, or if it has none its `sample`.
+
+    Args:
+        distribution: Any but `VonMises`, whose sampler loops until it succeeds.
+        shape: The number of draws, or their shape. It goes before the shape of the distribution.
+
+    >>> sample(key(0), torch.distributions.Dirichlet(torch.ones(3)), 5).shape
+    torch.Size([5, 3])
+    """
+    from fnunsup import _draws  # which is built on this module
+
+    return _draws.sample(checked(key), distribution, _sizes(shape))
+
+
 def _sizes(shape: Shape) -> list[int]:
     return [_checks.count("shape", n, minimum=0) for n in (shape if isinstance(shape, Sequence) else [shape])]
 

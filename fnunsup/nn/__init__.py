@@ -4,6 +4,7 @@ from fnunsup.nn.conditioning import conditional, modulated_mlp
 from fnunsup.nn.convnets import cnn, temporal_cnn
 from fnunsup.nn.convolutions import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fnunsup.nn.layers import dropout, gelu, leaky_relu, linear, mlp, relu, sigmoid, silu, tanh
+from fnunsup.nn.lora import lora, merge_lora
 from fnunsup.nn.modules import from_module, to_module
 from fnunsup.nn.net import Net, activation, forward, residual, sequential
 from fnunsup.nn.norms import batch_norm, group_norm, layer_norm
@@ -37,7 +38,9 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "lora",
     "max_pool",
+    "merge_lora",
     "mixed_precision",
     "mlp",
     "modulated_mlp",

@@ -23,6 +23,8 @@ aten = torch.ops.aten
 def convolution(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
     """Torch's function of that `name`, such as "conv2d"."""
     convolve, transposed = getattr(F, name), "transpose" in name
+    if type(weight) not in (Tensor, torch.nn.Parameter):  # one with an adapter has its own way to convolve
+        return convolve(x, weight, bias, **options)
     if _convolution_pays(x, weight, transposed, options) and _layout.claim():
         sides = {option: _sides(options.get(option, usual), x.ndim - 2) for option, usual in _NEUTRAL.items()}
         operation = _Convolution(**sides, transposed=transposed, groups=options.get("groups", 1))

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fnunsup import random, tree
+from fnunsup._draws import storage
 from fnunsup.nn import _layout
+from fnunsup.nn.modules import _lending
 from fnunsup.nn.modules._errors import refuse_what_cannot_work
-from fnunsup.nn.modules._ops import Guard, NeedsUsualLayout, PureOps, storage
+from fnunsup.nn.modules._ops import Guard, NeedsUsualLayout, PureOps
 from fnunsup.nn.modules._weights import built, fresh, reset, started
 from fnunsup.nn.modules._workers import Worker, Workers, cloned, copy_with, tensors, unregistered
 from fnunsup.nn.net import Net, from_update
@@ -74,12 +76,16 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
         random.checked(key)
         # An additive attention mask is no state, and its −∞ would mark every run as diverged.
         state = [name for name in untrained if own[name].ndim < 2 or not own[name].isneginf().any()]
-        if pretrained:
+        weights = trained
+        if lent := _lending.lent(workers.module, own):
+            values, weights = lent, [name for name in own if name not in buffers]
+            state = [name for name in state if name in buffers]
+        elif pretrained:
             values = {name: own[name].detach().to(key.device, copy=True) for name in trained + state}
         else:
             values = fresh(partial(built, module) if rebuilt else partial(reset, original), trained + state, key)
-        params = _nested({name: values[name] for name in trained})
-        return {**params, "buffers": _nested({name: values[name] for name in state})} if state else params
+        params = nested({name: values[name] for name in weights})
+        return {**params, "buffers": nested({name: values[name] for name in state})} if state else params
 
     def update(params: Tree, x: Any, key: Key | None) -> tuple[Tensor, Tree]:
         paths = _paths(params, own, trained)
@@ -145,10 +151,10 @@ def _is_count(name: str) -> bool:
     return name.endswith("num_batches_tracked")
 
 
-def _nested(values: dict[str, Tensor]) -> Tree:
+def nested(values: Mapping[str, Tree], separator: str = ".") -> Tree:
     root: dict[str, Any] = {}
     for name, x in values.items():
-        *parents, last = name.split(".")
+        *parents, last = name.split(separator)
         node = root
         for parent in parents:
             node = node.setdefault(parent, {})

@@ -23,8 +23,6 @@ def refuse_what_cannot_work(module: nn.Module) -> None:
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    if isinstance(layer, nn.RNNBase):
-        return "its kernel does not batch over runs; use a loop over a cell, `temporal_cnn` or `transformer`"
     if isinstance(layer, nn.EmbeddingBag):
         return "its kernel does not batch over runs; use an Embedding and a sum"
     if isinstance(layer, nn.Embedding) and (layer.sparse or layer.max_norm is not None):

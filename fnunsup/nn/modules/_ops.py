@@ -1,6 +1,7 @@
 """What happens to each torch function that a module calls.
 
-`Guard` checks its operands. `PureOps` replaces the functions that draw random numbers, write state or batch badly.
+`Guard` checks its operands. `PureOps` replaces the functions that draw random numbers, write state or batch badly,
+and `PATCHES` those that it cannot see.
 """
 
 import functools
@@ -14,14 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._functorch.autograd_function import custom_function_call
-from torch.overrides import TorchFunctionMode
 
-from fnunsup import _checks, random, tree
+from fnunsup import _checks, random
+from fnunsup._draws import Draws, storage
 from fnunsup._masks import zero_where
 from fnunsup._numerics import widen
+from fnunsup._patches import Patches
 from fnunsup.nn import _functional, _layout
 from fnunsup.nn._arguments import in_bounds
 from fnunsup.nn._standardize import OverGroups, affine, standardize
+from fnunsup.nn.modules import _recurrent
 from fnunsup.nn.norms import with_own_statistics, with_statistics
 from fnunsup.nn.transformers import attention_scores
 from fnunsup.random import Key
@@ -75,11 +78,6 @@ def cannot_change(name: str) -> str:
     )
 
 
-def storage(x: Tensor) -> torch.UntypedStorage | None:
-    """What a tensor shares with its views."""
-    return _checks.plain(x).untyped_storage() if x.layout == torch.strided else None
-
-
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
     """Also those in a list, as `torch.cat` takes them."""
     found = []
@@ -103,16 +101,14 @@ def _changes_nothing(func: Any, args: Any) -> bool:
     return func == Tensor.grad.__set__  # type: ignore[union-attr]
 
 
-class PureOps(TorchFunctionMode):
-    """Active during one call of a module. The stand-ins' arguments have torch's names, since callers use them."""
+class PureOps(Draws):
+    """Active during one call of a module."""
 
     def __init__(self, key: Key | None, guard: Guard) -> None:
-        super().__init__()
+        super().__init__(key)
         self._guard = guard
-        self._key, self._draws = key, 0
-        self._moved: dict[int, tuple[Tensor, Tensor]] = {}  # by `id`, a tensor and the one that stands for it
         self._buffers: set[int] = set()
-        self._outdated: set[Any] = set()  # storages that missed a write
+        self._coin: Tensor | None = None  # the latest uniform draw of one number
         self.met_own_backward = False
 
     def redirect(self, originals: Mapping[Tensor, Tensor], buffers: Iterable[Tensor]) -> None:
@@ -124,7 +120,7 @@ class PureOps(TorchFunctionMode):
         kwargs = kwargs or {}
         operands = tensors_in((*args, *kwargs.values()))
         if (self._outdated or not self._moved.keys().isdisjoint(map(id, operands))) and func not in _BATCH_NORMS:
-            args, kwargs = tree.map(lambda x: self.read(x) if isinstance(x, Tensor) else x, (args, kwargs))
+            args, kwargs = self.current(args, kwargs)
         self._guard.check(func, args, kwargs, operands)
         self.met_own_backward |= _is_autograd_function(func)
         if _layout.in_use() and func in _WITH_CHANNELS_LAST:
@@ -134,33 +130,15 @@ class PureOps(TorchFunctionMode):
         if func in _MADE_OF_OTHERS:
             with self:
                 return _MADE_OF_OTHERS[func](*args, **kwargs)
-        if _is_random(name := getattr(func, "__name__", "")):
-            raise ValueError(f"`{name}` would use torch's global random numbers, and `from_module` has no keyed form")
-        return func(*args, **kwargs)
-
-    def latest(self, x: Tensor) -> Tensor:
-        """`x` after the writes of this call."""
-        while id(x) in self._moved:
-            x = self._moved[id(x)][1]
-        if self._outdated and storage(x) in self._outdated:
-            raise ValueError(
-                "the module writes values that differ by run into a view of a tensor that all runs share; "
-                "use the operation's result, without `inplace`"
-            )
-        return x
+        return self.call(func, args, kwargs)
 
     def read(self, x: Tensor) -> Tensor:
         """As the module sees it: no gradient goes through a batch norm's running statistics."""
         return self.latest(x).detach() if id(x) in self._moved and id(x) in self._buffers else self.latest(x)
 
     def write(self, target: Tensor, value: Tensor) -> Tensor:
-        """`target.copy_(value)`, which vmap refuses if only the value differs by run."""
         self._guard.check_write(target)
-        if _checks.plain(target).ndim >= _checks.plain(value).ndim:
-            return target.copy_(value)
-        self._outdated.add(storage(target))
-        self._moved[id(target)] = target, value
-        return value
+        return super().write(target, value)
 
     def reshaped(self, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """What gives a view in one layout may give a copy in the other. Only a write could tell them apart."""
@@ -184,15 +162,6 @@ class PureOps(TorchFunctionMode):
         if func is F.interpolate:  # torch does not keep its input for the gradient, as the kernel does
             self._guard.parted.add(storage(input))
         return _functional.channelwise(resize, input, 4 if func is F.interpolate else 1)
-
-    def key(self) -> Key:
-        if self._key is None:
-            raise ValueError(
-                "the module draws random numbers even in inference; pass `apply` a key, "
-                "or give its F.dropout `training=self.training`"
-            )
-        self._draws += 1
-        return random.fold_in(self._key, self._draws)
 
     def dropout(self, input: Tensor, p: float, train: bool = True, *, by_channel: bool = False) -> Tensor:
         _checks.share("p", p)
@@ -306,50 +275,19 @@ class PureOps(TorchFunctionMode):
         wide = widen(v)
         return (wide * (g / wide.square().sum_to_size(g.shape).sqrt())).to(v.dtype)
 
-    def bernoulli(self, input: Tensor, p: float | Tensor | None = None, *, generator: Any = None) -> Tensor:
-        _refuse_generator(generator)
-        p = input if p is None else p
-        if _checks.anywhere(torch.as_tensor((p < 0) | (p > 1))):
-            raise ValueError("the probabilities of `bernoulli` must be in [0, 1]")
-        return random.bernoulli(self.key(), p, input.shape).to(input.dtype)
+    def rand(self, *args: Any, **options: Any) -> Tensor:
+        result = self.call(torch.rand, args, options)
+        self._coin = None if result.ndim else result
+        return result
 
-    def draw(
-        self, draw: Callable[..., Tensor], shape: Any, *, dtype: Any = None, device: Any = None, **options: Any
-    ) -> Tensor:
-        _refuse_generator(options.pop("generator", None))
-        if any(options.get(name) not in (None, False) for name in ("out", "requires_grad")):
-            raise ValueError("a draw from the key takes neither `out` nor `requires_grad`; leave them out")
-        dtype = dtype or torch.get_default_dtype()
-        if dtype.is_complex:
-            parts = (draw(self.key(), shape, dtype=dtype.to_real()) for _ in range(2))
-            return (torch.complex(*parts) * (0.5**0.5 if draw is random.normal else 1)).to(device=device)
-        if not dtype.is_floating_point:
-            raise TypeError(f"`rand` and `randn` give floating-point numbers, not {dtype}")
-        return draw(self.key(), shape, dtype=dtype).to(device=device)
+    def less(self, input: Tensor, other: Any) -> Tensor | bool:
+        """LayerDrop asks `if torch.rand([]) < rate`. At the usual rate of 0 the answer needs no value."""
+        return False if input is self._coin and type(other) in (int, float) and other <= 0 else input < other
 
 
 def _is_autograd_function(func: Any) -> bool:
     """Under torch.func, a mode sees it as one call. Elsewhere it sees the calls inside, where forward mode is off."""
     return func is custom_function_call or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def _refuse_generator(generator: Any) -> None:
-    if generator is not None:
-        raise ValueError("the state of a `generator` is not in the params; leave it out, and the draw uses the key")
-
-
-def _sized(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def stand_in(ops: PureOps, *shape: Any, size: Any = None, **options: Any) -> Tensor:
-        return ops.draw(draw, size or (shape[0] if len(shape) == 1 else shape), **options)
-
-    return stand_in
-
-
-def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def stand_in(ops: PureOps, input: Tensor, *, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
-        return ops.draw(draw, input.shape, dtype=dtype or input.dtype, device=device or input.device, **options)
-
-    return stand_in
 
 
 def _convolution(name: str) -> Callable[..., Tensor]:
@@ -364,6 +302,13 @@ def _convolution(name: str) -> Callable[..., Tensor]:
 
 def _silu(ops: PureOps, input: Tensor, inplace: bool = False) -> Tensor:
     return F.silu(input, inplace) if inplace else _functional.silu(input)
+
+
+def _requires_grad_(ops: PureOps, input: Tensor, requires_grad: bool = True) -> Tensor:
+    """Checkpointing asks it of a first activation. torch.func refuses it, and tracks what is needed anyway."""
+    if requires_grad and torch._C._are_functorch_transforms_active():
+        return input
+    return input.requires_grad_(requires_grad)
 
 
 def _concatenated(ops: PureOps, func: Any, tensors: Any, *args: Any, **options: Any) -> Tensor:
@@ -392,22 +337,16 @@ def _body(func: Any) -> Callable[..., Any]:
     return FunctionType(func.__code__, func.__globals__ | checks, argdefs=func.__defaults__)
 
 
-@functools.cache
-def _is_random(name: str) -> bool:
-    name = name.partition(".")[0]  # an operator's overload
-    if name.removesuffix("_with_indices") in _DRAWING_INSIDE:
-        return True
-    if name.startswith("__") or not hasattr(torch.ops.aten, name):
-        return False
-    packet = getattr(torch.ops.aten, name)
-    overloads = packet.overloads() if hasattr(packet, "overloads") else []
-    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
-
-
-_DRAWING_INSIDE = {
-    *("fractional_max_pool2d", "fractional_max_pool3d", "kaiming_uniform_"),
-    *("lobpcg", "pca_lowrank", "svd_lowrank"),
-}
+PATCHES = Patches(
+    {
+        # Both forms of activation checkpointing fail under torch.func, so the function is simply called.
+        "torch.utils.checkpoint:CheckpointFunction.apply": lambda function, keep_generator, *args: function(*args),
+        "torch.utils.checkpoint:_checkpoint_without_reentrant_generator": lambda *args, **kwargs: (x for x in [None]),
+        "torch.nn.modules.rnn:RNNBase.flatten_parameters": lambda self: None,  # it reads their addresses on a GPU
+        # Told that no value can be read, transformers does not look whether a mask hides anything.
+        "transformers.utils.import_utils:is_cuda_stream_capturing": lambda: True,
+    }
+)
 _BATCH_NORMS = {F.batch_norm, torch.batch_norm}
 _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.dropout: PureOps.dropout,
@@ -424,13 +363,13 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.embedding: PureOps.embedding,
     torch.lstm_cell: PureOps.lstm_cell,
     torch._weight_norm: PureOps.weight_norm,
-    torch.rand: _sized(random.uniform),
-    torch.randn: _sized(random.normal),
-    torch.rand_like: _like(random.uniform),
-    torch.randn_like: _like(random.normal),
-    torch.bernoulli: PureOps.bernoulli,
-    Tensor.bernoulli: PureOps.bernoulli,
-    Tensor.bernoulli_: lambda ops, x, p=0.5, **options: ops.write(x, ops.bernoulli(x, p, **options)),
+    torch.lstm: functools.partial(_recurrent.layers, _recurrent.lstm),
+    torch.gru: functools.partial(_recurrent.layers, _recurrent.gru),
+    torch.rnn_tanh: functools.partial(_recurrent.layers, _recurrent.elman(torch.tanh)),
+    torch.rnn_relu: functools.partial(_recurrent.layers, _recurrent.elman(torch.relu)),
+    torch.rand: PureOps.rand,
+    Tensor.lt: PureOps.less,
+    Tensor.requires_grad_: _requires_grad_,
     Tensor.data.__get__: lambda ops, x: x.detach(),  # type: ignore[attr-defined]  # which vmap and tracing can follow
 }
 # These come first once a convolution has given its result in that layout. They also get the function.
@@ -446,6 +385,6 @@ _MADE_OF_OTHERS = {
     func: _body(func)
     for func in (
         *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d),
-        *(F.embedding, F.embedding_bag, F.gumbel_softmax, F.multi_head_attention_forward),
+        *(F.embedding, F.embedding_bag, F.multi_head_attention_forward),
     )
 }

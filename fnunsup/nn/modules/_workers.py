@@ -17,9 +17,9 @@ import numpy as np
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fnunsup import _checks, tree
+from fnunsup import _checks, _draws, tree
 from fnunsup.nn.modules._errors import name_the_layer
-from fnunsup.nn.modules._ops import Guard, PureOps, cannot_change
+from fnunsup.nn.modules._ops import PATCHES, Guard, PureOps, cannot_change
 from fnunsup.tree import Tree
 
 Call: TypeAlias = Callable[["Worker", Any], Tree]  # of a worker and an input
@@ -73,7 +73,7 @@ class Worker:
         for holder, name, _, first_name, _ in self._slots:
             holder[name] = values[first_name]
         try:
-            with ops:
+            with PATCHES.applied(), _draws.PATCHES.applied(), ops:
                 result = self.module(*args, **kwargs)
         except Exception as error:
             name_the_layer(error, self.module)

@@ -35,6 +35,8 @@ class _NoReading(TorchFunctionMode):
     _READERS = frozenset(["numpy", "tolist", "item", "__array__", "__dlpack__", "__bool__", "__float__", "__int__"])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._is_all_true:  # torch.distributions checks its arguments, which our own checks skip here too
+            return True
         if getattr(func, "__name__", None) in self._READERS:
             raise Untraceable(
                 f"`compile` and `checkpoint` trace the step, so it cannot read a tensor's value, as {func.__name__} "

@@ -280,8 +280,6 @@ def test_outputs_are_chosen_by_key_index_or_function():
 @pytest.mark.parametrize(
     "layer",
     [
-        nn.LSTM(2, 2),
-        nn.GRU(2, 2),
         nn.EmbeddingBag(2, 2),
         nn.Embedding(2, 2, max_norm=1),
         nn.RReLU(),
@@ -305,8 +303,7 @@ def test_what_cannot_work_is_refused_by_name(layer):
     "forward",
     [
         lambda self, x: x[torch.randperm(len(x))],
-        lambda self, x: torch.distributions.Normal(x, 1).rsample(),
-        lambda self, x: F.gumbel_softmax(x),
+        lambda self, x: x.clone().geometric_(0.5),
         lambda self, x: F.alpha_dropout(x, training=True),
     ],
 )

@@ -1,0 +1,234 @@
+"""`nn.LSTM`, `nn.GRU` and `nn.RNN` for many runs at once. Torch's kernels for them have no batching rule.
+
+One product gives the inputs' share of the gates at all times, so only the state's share is left to the loop over time.
+For the LSTM and the GRU that loop is one operator, and its gradient another.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fnunsup import _operators
+from fnunsup._numerics import widen
+from fnunsup.nn import _kernels
+from fnunsup.nn._kernels import Tensors
+
+# From the inputs' share [time, rows, gates], the first state and the weights, it gives the outputs and the last state.
+Loop: TypeAlias = Callable[..., Tensors]
+
+
+def layers(loop: Loop, ops: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Tensors:
+    """As `torch.lstm`, `torch.gru` and `torch.rnn_tanh`."""
+    if isinstance(weights, Tensor) or not isinstance(options[0], bool):
+        raise ValueError("a PackedSequence has shapes that depend on the rows; pad the sequences, and mask the loss")
+    biased, depth, dropout, train, bidirectional, batch_first = options
+    states, directions = [hx] if isinstance(hx, Tensor) else hx, 1 + bidirectional
+    each, lasts = len(weights) // (depth * directions), []
+    x = input.transpose(0, 1) if batch_first else input
+    for layer in range(depth):
+        x, outputs = ops.dropout(x, dropout, train and layer > 0).contiguous(), []
+        for i in range(layer * directions, (layer + 1) * directions):
+            of_input, of_state, *rest = weights[i * each : (i + 1) * each]
+            biases = rest[:2] if biased else [of_state.new_zeros(len(of_state))] * 2
+            backwards, projection = i % directions, rest[2 * biased :]
+            shares = F.linear(x.flip(0) if backwards else x, of_input)
+            arguments = shares, *(state[i] for state in states), of_state, *biases, *projection
+            with torch.autocast(x.device.type, enabled=False):
+                y, *last = (own.to(shares.dtype) for own in loop(*map(widen, arguments)))
+            outputs.append(y.flip(0) if backwards else y)
+            lasts.append([y[-1], *last])
+        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*lasts, strict=True))
+
+
+def elman(activation: Callable[[Tensor], Tensor]) -> Loop:
+    def loop(shares: Tensor, h: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> Tensors:
+        return (torch.stack([h := activation(share + h @ weight.T) for share in shares + (bias + own_bias)]),)
+
+    return loop
+
+
+def lstm(
+    shares: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor, own: Tensor, *projection: Tensor
+) -> Tensors:
+    if projection:
+        return _lstm_steps(shares + (bias + own), h, c, weight, *projection)
+    (states,) = _by_kernels(_Lstm(), shares, h, c, weight, bias + own)
+    return states[:-1], states[-1]
+
+
+def gru(shares: Tensor, h: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> Tensors:
+    return _by_kernels(_Gru(), shares, h, weight, bias, own_bias)
+
+
+def _by_kernels(operation: _kernels.Operation, *args: Tensor) -> Tensors:
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return operation.formula(*args) if has_tangents else _kernels.apply(operation, *args)
+
+
+def _lstm_steps(shares: Tensor, h: Tensor, c: Tensor, weight: Tensor, projection: Tensor | None = None) -> Tensors:
+    outputs = []
+    for share in shares:
+        entry, forget, new, output = (share + h @ weight.T).chunk(4, -1)
+        c = forget.sigmoid() * c + entry.sigmoid() * new.tanh()
+        h = output.sigmoid() * c.tanh()
+        outputs.append(h := h if projection is None else h @ projection.T)
+    return torch.stack(outputs), c
+
+
+@dataclasses.dataclass
+class _Recurrence(_kernels.Operation):
+    """The operators take one axis of runs in front of every tensor. Here there are as many as levels of `vmap`."""
+
+    argument_axes = (None,) * 5
+    result_axes = (None,)
+
+    def over_runs(self, operator: Any, shares: Tensor, *args: Tensor) -> Tensors:
+        runs = shares.shape[:-3]
+        results = operator(*(x.reshape(runs.numel(), *x.shape[len(runs) :]) for x in (shares, *args)))
+        return tuple(y.view(*runs, *y.shape[1:]) for y in results)
+
+
+class _Lstm(_Recurrence):
+    """The result is the outputs, with the last cell state as one more time."""
+
+    kept_axes = (None,) * 3
+
+    def formula(self, shares: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor) -> Tensors:
+        outputs, c = _lstm_steps(shares + bias, h, c, weight)
+        return (torch.cat([outputs, c[None]]),)
+
+    def kernel(self, *args: Tensor) -> Tensors:
+        return self.over_runs(_lstm_forward_operator, *args)
+
+    def backward_kernel(self, slope: Tensor, *args: Tensor, needed: Sequence[bool]) -> Tensors:
+        return self.over_runs(_lstm_backward_operator, slope, args[3], *args[5:])
+
+
+class _Gru(_Recurrence):
+    kept_axes = (None,) * 3
+
+    def formula(self, shares: Tensor, h: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> Tensors:
+        outputs = []
+        for share in shares + bias:
+            given, own = share.chunk(3, -1), F.linear(h, weight, own_bias).chunk(3, -1)
+            reset, kept = (given[0] + own[0]).sigmoid(), (given[1] + own[1]).sigmoid()
+            new = (given[2] + reset * own[2]).tanh()
+            outputs.append(h := new + kept * (h - new))
+        return (torch.stack(outputs),)
+
+    def kernel(self, *args: Tensor) -> Tensors:
+        return self.over_runs(_gru_forward_operator, *args)
+
+    def backward_kernel(self, slope: Tensor, *args: Tensor, needed: Sequence[bool]) -> Tensors:
+        return self.over_runs(_gru_backward_operator, slope, args[2], *args[5:])
+
+
+# In the kernels, every tensor is [runs, time, rows, features] or lacks the middle axes.
+
+_sigmoid_slope, _tanh_slope = torch.ops.aten.sigmoid_backward.grad_input, torch.ops.aten.tanh_backward.grad_input
+
+
+def _tanh(x: Tensor, out: Tensor) -> Tensor:
+    """On some CPUs torch's takes seven times as long as a sigmoid."""
+    return torch.mul(x, 2, out=out).sigmoid_().mul_(2).sub_(1) if x.is_cpu else torch.tanh(x, out=out)
+
+
+def _weight_gradient(slopes: Tensor, before: Tensor) -> Tensor:
+    return slopes.flatten(1, 2).mT @ before.flatten(1, 2)
+
+
+def _lstm_results(shares: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    runs, times = shares.shape[:2]
+    states, cells = (h.new_empty(runs, times + 1, *h.shape[1:]) for _ in range(2))
+    return [states, shares.new_empty(shares.shape), cells, h.new_empty(runs, times, *h.shape[1:])]
+
+
+def _lstm_forward(shares: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    """The result, and then the gates, the cell states from the first on, and the state before each time."""
+    states, gates, cells, before = results = _lstm_results(shares, h, c, weight, bias)
+    weight, bias, spare = weight.mT.contiguous(), bias[:, None], h.new_empty(h.shape)
+    before[:, 0], cells[:, 0] = h, c
+    steps = shares, gates, *gates.chunk(4, -1), cells[:, 1:], states[:, :-1]
+    for share, gate, entry, forget, new, output, cell, state in zip(*(x.unbind(1) for x in steps), strict=True):
+        torch.add(torch.bmm(h, weight).add_(bias), share, out=gate)
+        _tanh(new, out=spare)
+        gate.sigmoid_()
+        c = torch.mul(forget, c, out=cell).addcmul_(entry, new.copy_(spare))
+        h = torch.mul(output, _tanh(c, out=spare), out=state)
+    before[:, 1:], states[:, -1] = states[:, :-2], c
+    return results
+
+
+def _lstm_slopes(slope: Tensor, weight: Tensor, gates: Tensor, cells: Tensor, before: Tensor) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (gates, cells[:, 0], cells[:, 0], weight, weight[..., 0])]
+
+
+def _lstm_backward(slope: Tensor, weight: Tensor, gates: Tensor, cells: Tensor, before: Tensor) -> list[Tensor]:
+    of_gates, weight = gates.new_empty(gates.shape), weight.contiguous()
+    of_c = slope[:, -1].clone(memory_format=torch.contiguous_format)
+    of_h, squashed, spare = torch.zeros_like(of_c), torch.empty_like(of_c), torch.empty_like(of_c)
+    steps = slope[:, :-1], cells[:, :-1], cells[:, 1:], of_gates, *gates.chunk(4, -1), *of_gates.chunk(4, -1)
+    for step in reversed([*zip(*(x.unbind(1) for x in steps), strict=True)]):
+        of_state, old, cell, of_gate, entry, forget, new, output, of_entry, of_forget, of_new, of_output = step
+        of_h += of_state
+        _sigmoid_slope(torch.mul(of_h, _tanh(cell, out=squashed), out=spare), output, grad_input=of_output)
+        of_c += _tanh_slope(of_h.mul_(output), squashed, grad_input=spare)
+        _sigmoid_slope(torch.mul(of_c, new, out=spare), entry, grad_input=of_entry)
+        _sigmoid_slope(torch.mul(of_c, old, out=spare), forget, grad_input=of_forget)
+        _tanh_slope(torch.mul(of_c, entry, out=spare), new, grad_input=of_new)
+        of_c *= forget
+        of_h = torch.bmm(of_gate, weight)
+    return [of_gates, of_h, of_c, _weight_gradient(of_gates, before), of_gates.sum((1, 2))]
+
+
+def _gru_results(shares: Tensor, h: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> list[Tensor]:
+    states, recalled, before = (h.new_empty(*shares.shape[:2], *h.shape[1:]) for _ in range(3))
+    return [states, shares.new_empty(shares.shape), recalled, before]
+
+
+def _gru_forward(shares: Tensor, h: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> list[Tensor]:
+    """The result, and then the gates, the state's share of the new value, and the state before each time."""
+    states, gates, recalled, before = results = _gru_results(shares, h, weight, bias, own_bias)
+    weight, bias, own_bias, width = weight.mT.contiguous(), bias[:, None], own_bias[:, None], h.shape[-1]
+    before[:, 0] = h
+    steps = shares, gates, gates[..., : 2 * width], *gates.chunk(3, -1), recalled, states
+    for share, gate, both, reset, kept, new, memory, state in zip(*(x.unbind(1) for x in steps), strict=True):
+        own = torch.bmm(h, weight).add_(own_bias)
+        torch.add(share, bias, out=gate)
+        both.add_(own[..., : 2 * width]).sigmoid_()
+        _tanh(new.addcmul_(reset, memory.copy_(own[..., 2 * width :])), out=new)
+        h = torch.lerp(new, h, kept, out=state)
+    before[:, 1:] = states[:, :-1]
+    return results
+
+
+def _gru_slopes(slope: Tensor, weight: Tensor, gates: Tensor, recalled: Tensor, before: Tensor) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (gates, before[:, 0], weight, weight[..., 0], weight[..., 0])]
+
+
+def _gru_backward(slope: Tensor, weight: Tensor, gates: Tensor, recalled: Tensor, before: Tensor) -> list[Tensor]:
+    of_gates, of_news, weight = gates.new_empty(gates.shape), before.new_empty(before.shape), weight.contiguous()
+    of_h, spare = (before.new_zeros(before[:, 0].shape) for _ in range(2))
+    steps = slope, before, recalled, of_gates, of_news, *gates.chunk(3, -1), *of_gates.chunk(3, -1)
+    for step in reversed([*zip(*(x.unbind(1) for x in steps), strict=True)]):
+        of_state, old, memory, of_gate, of_new, reset, kept, new, of_reset, of_kept, of_memory = step
+        of_h += of_state
+        _sigmoid_slope(torch.sub(old, new, out=spare).mul_(of_h), kept, grad_input=of_kept)
+        _tanh_slope(torch.addcmul(of_h, of_h, kept, value=-1, out=spare), new, grad_input=of_new)
+        _sigmoid_slope(torch.mul(of_new, memory, out=spare), reset, grad_input=of_reset)
+        torch.mul(of_new, reset, out=of_memory)
+        of_h = torch.bmm(of_gate, weight).addcmul_(of_h, kept)
+    of_weight, of_own_bias = _weight_gradient(of_gates, before), of_gates.sum((1, 2))
+    of_gates[..., -of_h.shape[-1] :] = of_news  # so far it was that of the state's share
+    return [of_gates, of_h, of_weight, of_gates.sum((1, 2)), of_own_bias]
+
+
+_lstm_forward_operator = _operators.defined("lstm", _lstm_forward, _lstm_results)
+_lstm_backward_operator = _operators.defined("lstm_backward", _lstm_backward, _lstm_slopes)
+_gru_forward_operator = _operators.defined("gru", _gru_forward, _gru_results)
+_gru_backward_operator = _operators.defined("gru_backward", _gru_backward, _gru_slopes)
