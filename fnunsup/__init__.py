@@ -15,7 +15,7 @@ from fnunsup.train.expectation import em
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.results.run import Run
 from fnunsup.train.results.runs import Runs
-from fnunsup.train.stopping import plateau
+from fnunsup.train.stopping import halving, plateau
 from fnunsup.train.storage.saving import load, save
 from fnunsup.version import __version__
 
@@ -40,6 +40,7 @@ __all__ = [
     "em",
     "evaluate",
     "fit",
+    "halving",
     "load",
     "map_params",
     "mean_gradient",

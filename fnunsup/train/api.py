@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from typing import Any, Literal
 
@@ -14,17 +15,18 @@ from fnunsup._numerics import row_slices
 from fnunsup.random import Key
 from fnunsup.train.distributed.group import joined
 from fnunsup.train.engine import configs
+from fnunsup.train.engine.configs import Config, Settings
 from fnunsup.train.engine.interruption import Salvage
 from fnunsup.train.engine.loop import train
 from fnunsup.train.engine.memory import check_fits
 from fnunsup.train.engine.options import Callback, Options
-from fnunsup.train.engine.run_batch import RunBatch
-from fnunsup.train.engine.sources import Sources
+from fnunsup.train.engine.run_batch import RunBatch, as_index, inputs_of
+from fnunsup.train.engine.sources import Sources, grouped
 from fnunsup.train.engine.step import BatchedAlgorithm, StepInputs, run_keys
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.results.run import Run
 from fnunsup.train.results.runs import Runs
-from fnunsup.train.stopping import Plateau
+from fnunsup.train.stopping import Stop
 from fnunsup.tree import Tree
 
 
@@ -39,7 +41,7 @@ def fit(
     held_out: Tree = None,
     every: int | None = None,
     keep_best: tuple[str, str] | None = None,
-    stop: Plateau | None = None,
+    stop: Stop | None = None,
     checkpoint: str | PathLike[str] | None = None,
     save_every: int | None = None,
     callback: Callback | None = None,
@@ -61,7 +63,7 @@ def fit(
         held_out: Data to evaluate every `every` steps and at the end, which gives the "val/" metrics.
         every: Steps between evaluations: by default 100 with minibatches, and 1 without.
         keep_best: `(metric, "min" or "max")`; the params at the best evaluation become `best_params`.
-        stop: A rule from `plateau`.
+        stop: A rule from `plateau`, or a function that gets what `callback` does and says whether to prune the run.
         checkpoint: A folder to save to. The same call resumes from it, also with more `steps`.
         save_every: Steps between saves: by default `every` if that is given, or else 100.
         callback: Gets `(config, step, metrics)` for each run at each evaluation.
@@ -95,12 +97,11 @@ def fit(
             distribute=distribute,
             timeout=timeout,
         )
-        inputs = StepInputs(tree.stack([run_keys(key)]), {})
-        alone = RunBatch(BatchedAlgorithm(lambda: algorithm, vmapped=False), {0: {"seed": random.seed_of(key)}}, inputs)
-        with joined(distribute is not None, timeout) as group:
-            sources = Sources(data, held_out, params, device=options.data_device)
-            check_fits([alone], sources, options, None, group.size)
-            (run,) = train([alone], sources, options, group, salvage)
+        if options.halving:
+            raise ValueError("`stop` comes from fu.halving, which ranks the settings of a sweep; `fit` has one run")
+        inputs, config = StepInputs(tree.stack([run_keys(key)]), {}), {"seed": random.seed_of(key)}
+        alone = RunBatch(BatchedAlgorithm(lambda: algorithm, vmapped=False), {0: config}, inputs, options)
+        (run,) = _trained([alone], data, held_out, params, salvage)
         if run.failure:
             message = f"the run diverged after {run.failure.step} steps: {run.failure.cause}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -112,8 +113,8 @@ def sweep(
     data: Any,
     *,
     seeds: int | Iterable[int],
-    grid: Mapping[str, Iterable[Any]] | None = None,
-    static: Mapping[str, Iterable[Any]] | None = None,
+    grid: Settings | None = None,
+    static: Settings | Sequence[str] | None = None,
     chunk: int | None = None,
     memory: float | None = None,
     fingerprint: bool = True,
@@ -132,15 +133,19 @@ def sweep(
         data: As for `fit`, or a function of a run's config: a dict of its setting and "seed". So are
             `held_out` and `params`. Such a function must give the same result when it is called again.
         seeds: A count, or a list.
-        grid: Numbers that reach `make` as tensors, all in one batched program. Two that are equal in float32 are
-            refused, and a name that `make` never reads gets a warning.
-        static: Values of any kind that reach `make` as they are, with one program for each.
+        grid: Numbers that reach `make` as tensors, all in one batched program: a dict of lists for their product,
+            or a list of dicts for just those settings. Two settings that are equal in float32 are refused, and a
+            name that `make` never reads gets a warning.
+        static: Values of any kind that reach `make` as they are, with one program for each: again a dict of lists
+            or a list of dicts. Or a list of the names in `grid` that are to be passed in this way.
         chunk: The most runs to train at once, to bound memory.
         memory: The bytes that the sweep may use, by default those that are free. One that needs more is
             refused, with a `chunk` that would fit. `math.inf` skips the estimate.
         fingerprint: Hash shared data for the record. That takes a pass over it, which `checkpoint` needs.
         distribute: In a job of several processes, what the ranks share: "runs", "batches", or with None nothing.
-        fit_options: The other options of `fit`, of which `steps` is needed.
+        fit_options: The other options of `fit`, of which `steps` is needed. Here `steps` and `batch_size` may be
+            functions of the config, `stop` may come from `halving`, and a `checkpoint` may hold other seeds and
+            settings too: only what it lacks is trained.
 
     >>> import fnunsup as fu
     >>> def make(lr):
@@ -156,35 +161,62 @@ def sweep(
             raise TypeError(
                 f"`sweep` needs `steps`, and takes these options of `fit`: {known}; it got {list(fit_options)}"
             )
-        options = Options(distribute=distribute, **fit_options)
-        grid_axes, static_axes = configs.axes("grid", grid), configs.axes("static", static)
-        configs.check_names(make, grid_axes, static_axes)
-        configs.check_used(make, grid_axes | static_axes, options, [*filter(callable, (data, held_out, params))])
-        chunks = _chunks(make, static_axes, grid_axes, configs.seed_list(seeds), chunk)
-        hashed = fingerprint or options.checkpoint is not None
-        with joined(distribute is not None, options.timeout) as group:
-            sources = Sources(data, held_out, params, hashed=hashed, device=options.data_device)
-            check_fits(chunks, sources, options, memory, group.size)
-            return Runs(train(chunks, sources, options, group, salvage))
+        settings, batched = configs.settings(grid, static)
+        runs = [setting | {"seed": seed} for setting, seed in itertools.product(settings, configs.seed_list(seeds))]
+        inputs = [*filter(callable, (data, held_out, params))]
+        chunks = _chunks(make, runs, batched, fit_options | {"distribute": distribute}, chunk, inputs)
+        hashed = fingerprint or fit_options.get("checkpoint") is not None
+        return Runs(_trained(chunks, data, held_out, params, salvage, hashed=hashed, memory=memory, chunk=chunk))
 
 
 def _chunks(
     make: Callable[..., Algorithm],
-    static: Mapping[str, list[Any]],
-    grid: Mapping[str, list[Any]],
-    seeds: list[int],
+    runs: Sequence[Config],
+    batched: Sequence[str],
+    options: dict[str, Any],
     chunk: int | None,
+    inputs: Sequence[Callable[..., Tree]],
 ) -> list[RunBatch]:
-    """The runs of a sweep in order, as batches of at most `chunk` runs with the same static values."""
-    points = configs.product({**grid, "seed": seeds})
-    inputs = StepInputs(
-        torch.func.vmap(run_keys)(torch.stack([random.key(point["seed"]) for point in points])),
-        {name: configs.grid_tensor(name, [point[name] for point in points]) for name in grid},
+    """The runs as batches of at most `chunk`, each with the same static values, `steps` and `batch_size`."""
+    read: set[str] = set()
+    functions = {name: options[name] for name in ("steps", "batch_size") if callable(options.get(name))}
+    lengths = [{name: fn(configs.Watched(config, read)) for name, fn in functions.items()} for config in runs]
+    by_length = functools.cache(lambda *own: Options(**options | dict(zip(functions, own, strict=True))))
+    run_options = [by_length(*own.values()) for own in lengths]
+    names = [name for name in runs[0] if name != "seed"]
+    taking = configs.taking(make, names, read)
+    axes = {name: [config[name] for config in runs] for name in names if name not in read}
+    configs.check_used(make, axes, run_options[0], inputs)
+
+    static = [name for name in names if name not in batched]
+    numbers = [configs.numbered(config[name] for config in runs) for name in static]
+    all_inputs, size, chunks = (
+        inputs_of(runs, batched),
+        _checks.count("chunk", len(runs) if chunk is None else chunk),
+        [],
     )
-    size, chunks = len(points) if chunk is None else _checks.count("chunk", chunk), []
-    for number, setting in enumerate(configs.product(static)):
-        algorithm = BatchedAlgorithm(functools.partial(make, **setting))
-        for rows in row_slices(len(points), size):
-            own = enumerate((setting | point for point in points[rows]), number * len(points) + rows.start)
-            chunks.append(RunBatch(algorithm, dict(own), tree.take(inputs, rows)))
+    for alike in grouped(range(len(runs)), lambda index: tuple(column[index] for column in numbers)):
+        algorithm = BatchedAlgorithm(functools.partial(taking, **{name: runs[alike[0]][name] for name in static}))
+        for indices in grouped(alike, lambda index: id(run_options[index])):
+            for own in (indices[rows] for rows in row_slices(len(indices), size)):
+                own_inputs = tree.take(all_inputs, as_index(own))
+                chunks.append(RunBatch(algorithm, {i: runs[i] for i in own}, own_inputs, run_options[own[0]]))
     return chunks
+
+
+def _trained(
+    chunks: Sequence[RunBatch],
+    data: Any,
+    held_out: Any,
+    params: Any,
+    salvage: Salvage,
+    *,
+    hashed: bool = True,
+    memory: float | None = None,
+    chunk: int | None = None,
+) -> list[Run]:
+    options = chunks[0].options
+    with joined(options.distribute is not None, options.timeout) as group:
+        sources = Sources(data, held_out, params, hashed=hashed, device=options.data_device)
+        check_fits(chunks, sources, memory, group.size)
+        return train(chunks, sources, group, salvage, chunk)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
@@ -37,12 +38,49 @@ class Block(NamedTuple):
 Program: TypeAlias = Callable[[StepInputs, int, Tensor], Block]
 
 
-def traced(step: Step, inputs: StepInputs, data: Tree, index: Tensor, *, compile: bool) -> Program:
-    """The program of the step's trace, for inputs and batch indices like these."""
-    if not index.is_cuda:
-        return compiled(step, inputs, data, index)
-    with torch.cuda.device(index.device):
-        return captured(step, inputs, data, index, compile=compile, capture=cuda.capture)
+class Traced:
+    """The program of a step's trace, for a batch of `runs` runs or for any that are left of it.
+
+    A narrower program is built only when the runs fill no more than a quarter of the places that it takes at once.
+    """
+
+    def __init__(self, runs: int, *, compile: bool) -> None:
+        self._runs, self._compile = runs, compile
+        self._places: int | None = None
+        self.release()
+
+    def release(self) -> None:
+        self._built: tuple[int, list[Tensor], Program] | None = None
+
+    def is_ready(self, inputs: StepInputs, data: Tree) -> bool:
+        same_data = self._built and all(map(operator.is_, self._built[1], tree.leaves(data)))
+        return bool(same_data and self._built and self._built[0] == self._width(tree.rows(inputs)))
+
+    def __call__(self, step: Step, data: Tree, inputs: StepInputs, first: int, batches: Tensor) -> Block:
+        if not self.is_ready(inputs, data):
+            self.release()
+            if self._places is None:
+                on_cpu = batches.is_cpu and self._runs > 1
+                self._places = math.prod(_layout(step, inputs, data, batches[0], self._runs)) if on_cpu else self._runs
+            width = self._width(runs := tree.rows(inputs))
+            filled = torch.arange(width, device=batches.device) % runs
+            like = (
+                (inputs, data, batches[0]) if width == runs else (tree.take(inputs, filled), data, batches[0, filled])
+            )
+            if batches.is_cuda:
+                with torch.cuda.device(batches.device):
+                    program = captured(step, *like, compile=self._compile, capture=cuda.capture)
+            else:
+                program = compiled(step, *like)
+            self._built = width, tree.leaves(data), program
+        assert self._built
+        return self._built[2](inputs, first, batches)
+
+    def _width(self, runs: int) -> int:
+        width, places = self._runs, self._places or self._runs
+        while 4 * runs <= places:
+            width = places = places // 4
+        return width
 
 
 def eager(step: Step, data: Tree) -> Program:
@@ -140,11 +178,7 @@ def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Progr
 
     What is compiled is the step of one group, so the program serves any number of runs.
     """
-    with Meter() as meter:
-        step(tree.take(inputs, slice(1)), _counter(inputs, 0), data, index[:1])
-    # A convolution's runs lie side by side as channels, so larger groups fill more of each vector.
-    convolves = any(x.ndim > 3 for x in tree.leaves(inputs.states.params))
-    threads, size = cpu.layout(tree.rows(inputs), meter.peak // 3 if convolves else meter.peak)
+    threads, size = _layout(step, inputs, data, index, tree.rows(inputs))
     spread = cpu.workers(threads)
 
     def arguments(inputs: StepInputs, start: int, first: int) -> tuple[Any, ...]:
@@ -171,14 +205,32 @@ def compiled(step: Step, inputs: StepInputs, data: Tree, index: Tensor) -> Progr
         return metrics, finite[: len(results), kept]
 
     def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
-        if (runs := tree.rows(inputs)) < size:
-            filled = torch.arange(size, device=batches.device) % runs
-            block = run(tree.take(inputs, filled), first, batches[:, filled])
-            return Block(tree.take(block.states, slice(runs)), *tree.map(lambda x: x[:, :runs], block[1:]))
         stepped = tree.map(lambda x: x.new_empty(x.shape), inputs.states)
-        parts = list(spread(functools.partial(run_group, inputs, first, batches, stepped), range(0, runs, size)))
+        starts = range(0, tree.rows(inputs), size)
+        parts = list(spread(functools.partial(run_group, inputs, first, batches, stepped), starts))
         taken = min(len(finite) for _, finite in parts)
         return Block(stepped, *tree.map(lambda *xs: torch.cat([x[:taken] for x in xs], 1), *parts))
+
+    return _filled(run, size)
+
+
+def _layout(step: Step, inputs: StepInputs, data: Tree, index: Tensor, runs: int) -> tuple[int, int]:
+    with Meter() as meter:
+        step(tree.take(inputs, slice(1)), _counter(inputs, 0), data, index[:1])
+    # A convolution's runs lie side by side as channels, so larger groups fill more of each vector.
+    convolves = any(x.ndim > 3 for x in tree.leaves(inputs.states.params))
+    return cpu.layout(runs, meter.peak // 3 if convolves else meter.peak)
+
+
+def _filled(program: Program, least: int) -> Program:
+    """For any number of runs: fewer than the `least` that it takes are filled up with copies."""
+
+    def run(inputs: StepInputs, first: int, batches: Tensor) -> Block:
+        if (runs := tree.rows(inputs)) >= least:
+            return program(inputs, first, batches)
+        filled = torch.arange(least, device=batches.device) % runs
+        block = program(tree.take(inputs, filled), first, batches[:, filled])
+        return Block(tree.take(block.states, slice(runs)), *tree.map(lambda x: x[:, :runs], block[1:]))
 
     return run
 
@@ -218,7 +270,7 @@ def captured(
             results.append([x.clone() for x in graph()])
         return Block(_copy(own.states), *program.rebuild([torch.stack(x) for x in zip(*results, strict=True)]))
 
-    return run
+    return _filled(run, tree.rows(own))
 
 
 def all_finite(stacked: Tree) -> Tensor:

@@ -1,24 +1,37 @@
 """Checks that the ranks of a job make the same call and, if they share batches, compute the same run."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from fnunsup import _collectives, tree
 from fnunsup.train.distributed.group import ProcessGroup
-from fnunsup.train.engine.options import Options
 from fnunsup.train.engine.run_batch import RunBatch
-from fnunsup.train.engine.sources import RunData
+from fnunsup.train.engine.sources import RunData, Sources
 from fnunsup.train.protocol import State
+from fnunsup.train.results import record
 from fnunsup.train.storage import identity
 
 
-def check_same_call(group: ProcessGroup, call: dict[str, Any], options: Options) -> None:
-    settings = {"steps": options.steps, "distribute": options.distribute, "checkpoint": bool(options.checkpoint)}
-    first, *others = group.exchange(call | {"settings": call["settings"] | settings})
+def check_same_call(
+    group: ProcessGroup, chunks: Sequence[RunBatch], started: Sequence[RunBatch], sources: Sources
+) -> None:
+    if group.size == 1:
+        return
+    settings = [
+        own.settings() | {"steps": own.steps, "distribute": own.distribute, "checkpoint": bool(own.checkpoint)}
+        for own in (batch.options for batch in started)
+    ]
+    inputs = [identity.of_inputs(prints) for _, prints in sorted(sources.fingerprints.items())]
+    call = [
+        identity.of_runs(chunks) | {"runs in each batch": list(map(len, started))},
+        {name: record.digest(own[name] for own in inputs) for name in inputs[0]},
+        *settings,
+        *((batch.facts or {}).get("facts", {}) for batch in started),
+    ]
+    first, *others = group.exchange(call)
     for rank, other in enumerate(others, 1):
-        if differences := identity.differences(first, other):
+        if differences := next(filter(None, map(identity.compared, first, other)), None):
             listed = "".join(f"\n- {difference}" for difference in differences)
             raise ValueError(
                 f"rank {rank} is making another call than rank 0. Give all ranks the same arguments and data, "

@@ -1,44 +1,26 @@
 """Which rank trains which runs, and how all get the results."""
 
-import bisect
 import dataclasses
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fnunsup import tree
 from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.engine.history import History, Series, as_runs
-from fnunsup.train.engine.options import Options
+from fnunsup.train.engine.history import History, Series, Snapshot, as_runs, failures_in, with_failures
 from fnunsup.train.engine.run_batch import RunBatch
-from fnunsup.train.engine.sources import Device, RunData, own_device
+from fnunsup.train.engine.sources import Device, RunData, grouped, own_device
 from fnunsup.train.results.run import Run
-from fnunsup.train.storage import checkpoints
 
 
-def deal(sizes: Sequence[int], group: ProcessGroup, options: Options) -> list[dict[range, bool]]:
-    """Cut batches of `sizes` runs into ranges of rows, and say of each range whether this rank trains it.
-
-    Every rank gets an even share of each batch, or all of it if the ranks share the rows of data instead.
-    The cuts in a checkpoint stay, since the runs on their two sides may stand at different steps.
-    """
-    folder, together = options.folder, options.shares_batches
-    saved = [list(checkpoints.saved_rows(folder, i)) if folder and not group.rank else [] for i in range(len(sizes))]
-    saved = group.exchange(saved)[0]
-    if folder:
-        checkpoints.check_visible(folder)
+def deal(sizes: Sequence[int], group: ProcessGroup) -> list[dict[range, bool]]:
+    """Cut batches of `sizes` runs into an even share of rows for each rank, and say which are this rank's."""
     dealt, turn = [], 0
-    for size, earlier in zip(sizes, saved, strict=True):
-        shares = 1 if together else min(size, group.size)
-        starts = [i * size // shares for i in range(shares)]
-        cuts = sorted({*starts, *(end for rows in earlier for end in (rows.start, rows.stop)), size})
-        owners = {
-            range(start, stop): (turn + bisect.bisect(starts, start) - 1) % group.size
-            for start, stop in itertools.pairwise(cuts)
-        }
-        dealt.append({rows: together or owner == group.rank for rows, owner in owners.items()})
+    for size in sizes:
+        shares = min(size, group.size)
+        ranges = [range(i * size // shares, (i + 1) * size // shares) for i in range(shares)]
+        dealt.append({rows: rank % group.size == group.rank for rank, rows in enumerate(ranges, turn)})
         turn += shares
     return dealt
 
@@ -54,36 +36,62 @@ def on_own_device(batch: RunBatch, given: dict[int, RunData], device: Device) ->
 class Results:
     """The runs of all ranks. Only tensors and records travel: classes and configs need not be picklable."""
 
-    def __init__(self, configs: Sequence[Config], group: ProcessGroup) -> None:
+    def __init__(self, configs: Mapping[int, Config], group: ProcessGroup) -> None:
         self._configs, self._group = configs, group
         self._runs: dict[int, Run] = {}  # by index in the sweep
+        self._rung: dict[int, tuple[Snapshot, int]] = {}  # where each run is that may go on
         self._sent: dict[int, Any] = {}  # by the index of a batch's first run
         self._expected: list[tuple[list[int], History]] = []
 
-    def offer(self, batch: RunBatch, history: History, records: list[dict[str, Any]]) -> None:
-        """Add runs that this rank has trained."""
-        indices, records = list(batch.configs), history.with_failures(records)
-        self._add(indices, history, records)
-        if self._group.size > 1:
-            tensors = tuple(history.so_far()), tree.paths(history.status)
-            self._sent[indices[0]] = *tree.map(lambda x: x.to("cpu", copy=True), tensors), records
+    def __getitem__(self, index: int) -> Run:
+        return self._runs[index]
 
-    def expect(self, batch: RunBatch, options: Options) -> None:
-        """Leave room for runs that another rank trains."""
-        self._expected.append((list(batch.configs), History(batch, options)))
+    def items(self) -> list[tuple[int, Run]]:
+        return sorted(self._runs.items())
 
     def so_far(self) -> list[Run]:
-        return [self._runs[index] for index in sorted(self._runs)]
+        return [run for _, run in self.items()]
 
-    def collect(self) -> list[Run]:
+    def offer(self, batch: RunBatch, snapshot: Snapshot, records: list[dict[str, Any]]) -> None:
+        """Add runs that this rank has trained."""
+        records = with_failures(records, snapshot)
+        self._add(list(batch.configs), snapshot, records)
+        if self._group.size > 1:
+            tensors = tuple(snapshot.series), tree.paths(snapshot.status), tree.paths(snapshot.resume or ())
+            self._sent[min(batch.configs)] = *tree.map(lambda x: x.to("cpu", copy=True), tensors), records
+
+    def expect(self, batch: RunBatch) -> None:
+        """Leave room for runs that another rank trains."""
+        self._expected.append((list(batch.configs), History(batch)))
+
+    def collect(self) -> None:
+        """Wait for the other ranks, and get their runs."""
         received = {index: own for sent in self._group.exchange(self._sent) for index, own in sent.items()}
+        self._sent = {}
         while self._expected:
             indices, history = self._expected.pop()
-            series, status, records = received.pop(indices[0])
-            history.restore(Series(*series), tree.replace(history.status, status))
-            self._add(indices, history, records)
-        return self.so_far()
+            series, status, resume, records = received.pop(min(indices))
+            statuses = tree.replace(history.status, status), tree.replace(history.status._replace(states=()), resume)
+            history.restore(
+                Snapshot(Series(*series), statuses[0], failures_in(records), statuses[1]), range(len(indices))
+            )
+            self._add(indices, history.snapshot(), records)
 
-    def _add(self, indices: list[int], history: History, records: list[dict[str, Any]]) -> None:
-        configs = [self._configs[index] for index in indices]
-        self._runs.update(zip(indices, as_runs(history.series, history.status, configs, records), strict=True))
+    def prune(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self._runs[index] = dataclasses.replace(self._runs[index], status="pruned")
+            del self._rung[index]
+
+    def at_last_rung(self, batch: RunBatch) -> list[tuple[list[int], Snapshot]]:
+        """Rows of the batch, and how they stood at the end of the stage before, if there was one."""
+        places = {row: self._rung[index] for row, index in enumerate(batch.configs) if index in self._rung}
+        groups = grouped(places, lambda row: id(places[row][0]))
+        return [(rows, places[rows[0]][0].take([places[row][1] for row in rows])) for rows in groups]
+
+    def _add(self, indices: list[int], snapshot: Snapshot, records: list[dict[str, Any]]) -> None:
+        runs = as_runs(snapshot.series, snapshot.status, [self._configs[index] for index in indices], records)
+        for row, (index, run) in enumerate(zip(indices, runs, strict=True)):
+            self._runs[index] = run
+            self._rung.pop(index, None)
+            if run.status == "unfinished":
+                self._rung[index] = snapshot, row

@@ -4,8 +4,9 @@ import dis
 import inspect
 import itertools
 import re
+import reprlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from fnunsup import _checks, tree
 from fnunsup.data.arrays import to_numpy
 
 Config: TypeAlias = dict[str, Any]
+Settings: TypeAlias = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 
 _LENGTH = re.compile(r"(^|_)(steps?|epochs?|iters?|iterations?|batch)(_size)?$")
 
@@ -27,15 +29,73 @@ def seed_list(seeds: int | Iterable[int]) -> list[int]:
     return [_checks.count("seeds", seed, minimum=-(2**63)) for seed in _values("`seeds`", seeds)]
 
 
-def axes(argument: str, options: Mapping[str, Iterable[Any]] | None) -> dict[str, list[Any]]:
-    """The values of each name in `grid` or `static`."""
-    if not isinstance(options, Mapping | None):
-        raise TypeError(f"`{argument}` must be a dict from names to lists of values, not {type(options).__name__}")
-    return {name: _values(f"`{argument}[{name!r}]`", values) for name, values in (options or {}).items()}
+def settings(grid: Settings | None, static: Settings | Sequence[str] | None) -> tuple[list[Config], list[str]]:
+    """Every setting of a sweep, in order, and the names in it that reach `make` as tensors."""
+    points = _points("grid", grid)
+    if isinstance(static, list | tuple) and static and all(isinstance(name, str) for name in static):
+        if unknown := [name for name in static if name not in points[0]]:
+            raise ValueError(f"`static` lists the names {unknown}, but `grid` has only {list(points[0])}")
+        batched, plain = [name for name in points[0] if name not in static], [{}]
+    else:
+        batched, plain = list(points[0]), _points("static", static)
+    if "seed" in points[0] | plain[0]:
+        raise ValueError("'seed' cannot be a name in `grid` or `static`; use `seeds`")
+    if both := sorted(points[0].keys() & plain[0].keys()):
+        raise ValueError(f"{both} is in both `grid` and `static`; keep it in one")
+    _check_apart(points, batched)
+    return [fixed | point for fixed in plain for point in points], batched
 
 
-def product(axes: Mapping[str, Sequence[Any]]) -> list[Config]:
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+def _points(argument: str, given: Any) -> list[Config]:
+    """A list of dicts as it is, or the product of a dict of lists."""
+    if isinstance(given, Mapping | None):
+        axes = {name: _values(f"`{argument}[{name!r}]`", values) for name, values in (given or {}).items()}
+        return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    points = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(point, Mapping) for point in points):
+        raise TypeError(
+            f"`{argument}` must be a dict from names to lists of values, or a list of dicts, not {reprlib.repr(given)}"
+        )
+    if not points:
+        raise ValueError(f"`{argument}` is an empty list; give it at least one setting")
+    for number, point in enumerate(points):
+        if point.keys() != points[0].keys():
+            raise ValueError(
+                f"`{argument}[{number}]` has the names {list(point)}, but `{argument}[0]` has {list(points[0])}; "
+                "give every setting the same names"
+            )
+    points = [{name: _scalar(point[name]) for name in points[0]} for point in points]
+    if pair := _first_repeat([list(point.values()) for point in points]):
+        raise ValueError(
+            f"`{argument}` repeats the setting {points[pair[0]]}, at {pair[0]} and {pair[1]}, which would count the "
+            "same run twice; list each once"
+        )
+    return points
+
+
+def numbered(values: Iterable[Any]) -> list[int]:
+    """A number for each value, which is equal for those that are the `same`."""
+    simple: dict[Any, int] = {}
+    others: dict[int, tuple[Any, int]] = {}  # by id
+
+    def number(value: Any) -> int:
+        new = len(simple) + len(others)
+        if isinstance(value, int | float | str):
+            return simple.setdefault(value if value == value else None, new)
+        if id(value) not in others:
+            others[id(value)] = value, next((own for other, own in others.values() if same(value, other)), new)
+        return others[id(value)][1]
+
+    return [number(value) for value in values]
+
+
+def _first_repeat(rows: Sequence[Sequence[Any]]) -> tuple[int, int] | None:
+    first: dict[tuple[int, ...], int] = {}
+    columns = [numbered(column) for column in zip(*rows, strict=True)]
+    for place in range(len(rows)):
+        if (earlier := first.setdefault(tuple(column[place] for column in columns), place)) != place:
+            return earlier, place
+    return None
 
 
 def grid_tensor(name: str, values: Sequence[Any]) -> Tensor:
@@ -54,47 +114,68 @@ def grid_tensor(name: str, values: Sequence[Any]) -> Tensor:
         raise ValueError(
             f"`grid[{name!r}]` must hold numbers, or arrays of one shape; move it to `static`, which takes any values"
         ) from error
-    if not arrays:
-        _check_rounding(name, values, stacked)
-    elif len(dtypes := {str(x.dtype) for x in tensors}) > 1:
+    if arrays and len(dtypes := {str(x.dtype) for x in tensors}) > 1:
         raise ValueError(f"the arrays in `grid[{name!r}]` have the dtypes {sorted(dtypes)}; convert them to one")
     return stacked
 
 
-def _check_rounding(name: str, values: Sequence[Any], rounded: Tensor) -> None:
-    """Refuse numbers that rounding turns into each other, or into something else than their label says."""
+def _check_apart(points: Sequence[Config], batched: Sequence[str]) -> None:
+    """Refuse numbers that rounding turns into something else than their label says, or two settings into one."""
     advice = "put it in `static`, which keeps every digit, or sweep over another number, such as its logarithm"
-    first: dict[tuple[float, ...], Any] = {}
-    for value, row in zip(values, rounded.reshape(len(values), -1).tolist(), strict=True):
-        if not same(other := first.setdefault(tuple(row), value), value):
-            raise ValueError(f"`grid[{name!r}]` has {other} and {value}, which are equal in {rounded.dtype}; {advice}")
-        for exact, held in zip(tree.leaves(value), row, strict=True) if other is value else ():
-            # 1 − x matters for a decay, and every digit for a whole number that is not a round one.
-            complement = abs(1 - exact) if abs(1 - exact) > 1e-14 else 1  # np.linspace may miss 1 by a last digit
-            lost = abs(held - exact) > 0.1 * min(abs(exact), complement)
-            if lost or (isinstance(exact, Integral) and exact not in (held, float(f"{held:.6e}"))):
-                raise ValueError(f"`grid[{name!r}]` has {exact}, which would be {held} in {rounded.dtype}; {advice}")
+    columns = {name: [point[name] for point in points] for name in points[0]}
+    held, dtype = dict(columns), torch.get_default_dtype()
+    for name in batched:
+        rounded = grid_tensor(name, columns[name])
+        if not any(isinstance(value, Tensor | np.ndarray) for value in columns[name]):
+            held[name] = [str(row) for row in rounded.reshape(len(points), -1).tolist()]
+            for exact, own in zip(tree.leaves(columns[name]), rounded.flatten().tolist(), strict=True):
+                # 1 − x matters for a decay, and every digit for a whole number that is not a round one.
+                complement = abs(1 - exact) if abs(1 - exact) > 1e-14 else 1  # np.linspace may miss 1 by a last digit
+                lost = abs(own - exact) > 0.1 * min(abs(exact), complement)
+                if lost or (isinstance(exact, Integral) and exact not in (own, float(f"{own:.6e}"))):
+                    raise ValueError(f"`grid[{name!r}]` has {exact}, which would be {own} in {dtype}; {advice}")
+    if pair := _first_repeat(list(zip(*held.values(), strict=True))):
+        one, other = (points[place] for place in pair)
+        name = next(name for name in batched if not same(one[name], other[name]))
+        raise ValueError(f"`grid[{name!r}]` has {one[name]} and {other[name]}, which are equal in {dtype}; {advice}")
 
 
-def check_names(make: Callable[..., Any], grid: Iterable[str], static: Iterable[str]) -> None:
+class Watched(dict[str, Any]):
+    """A config that adds each name that is looked up in it to `read`."""
+
+    def __init__(self, config: Config, read: set[str]) -> None:
+        super().__init__(config)
+        self._read = read
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        return super().get(name, default)
+
+
+def taking(make: Callable[..., Any], names: Sequence[str], optional: Collection[str]) -> Callable[..., Any]:
+    """`make` as a function of all the `names`. Of the `optional` ones it gets only those that it has arguments for."""
     if not callable(make):
         raise TypeError(
             "`make` must be a function that returns an Algorithm; for a fixed one, pass `lambda: algorithm`"
         )
-    names = [*grid, *static]
-    if "seed" in names:
-        raise ValueError("'seed' cannot be a name in `grid` or `static`; use `seeds`")
-    if len(set(names)) < len(names):
-        raise ValueError(f"{sorted(set(grid) & set(static))} is in both `grid` and `static`; keep it in one")
     signature = inspect.signature(make)
+    takes_all = any(own.kind is own.VAR_KEYWORD for own in signature.parameters.values())
+    taken = [name for name in names if takes_all or name not in optional or name in signature.parameters]
     try:
-        signature.bind_partial(**dict.fromkeys(names))  # first, so that a misspelt name is what is reported
-        signature.bind(**dict.fromkeys(names))
+        signature.bind_partial(**dict.fromkeys(taken))  # first, so that a misspelt name is what is reported
+        signature.bind(**dict.fromkeys(taken))
     except TypeError as error:
+        remedy = "give each argument of `make` its values under its own name"
+        for name in {"steps", "batch_size"} & set(taken) - signature.parameters.keys():
+            remedy = f"to train with those values, also pass {name}=lambda config: config[{name!r}]"
         raise ValueError(
-            f"the names in `grid` and `static`, {names}, do not fit `make{signature}`: {error}; "
-            "give each argument of `make` its values under its own name"
+            f"the names in `grid` and `static`, {list(names)}, do not fit `make{signature}`: {error}; {remedy}"
         ) from None
+    return make if len(taken) == len(names) else lambda **setting: make(**{name: setting[name] for name in taken})
 
 
 def check_used(
@@ -115,10 +196,11 @@ def check_used(
                 raise ValueError(
                     f"{name!r} in `grid` or `static` only reaches `make`, so it would label the runs without setting "
                     f"how they train: all get steps={options.steps}, batch_size={options.batch_size} and the other "
-                    "options of this call. Make one sweep for each value, or rename it if it means something else"
+                    "options of this call. Give `steps` or `batch_size` as a function of the config, make one sweep "
+                    "for each value of another option, or rename it if it means something else"
                 )
-        elif unread and not inputs and len(values) > 1:
-            warnings.warn(f"`make` never reads {name!r}, so the runs of its values differ only in label", stacklevel=3)
+        elif unread and not inputs and len(set(numbered(values))) > 1:
+            warnings.warn(f"`make` never reads {name!r}, so the runs of its values differ only in label", stacklevel=4)
 
 
 def _ignores(make: Callable[..., Any], name: str) -> bool:
@@ -158,13 +240,13 @@ def is_plain(value: Any) -> bool:
 def _values(label: str, values: Iterable[Any]) -> list[Any]:
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         raise TypeError(f"{label} must be a list of values, such as [{values!r}]")
-    listed = [x.item() if isinstance(x, Tensor | np.ndarray | np.generic) and x.ndim == 0 else x for x in values]
+    listed = [_scalar(x) for x in values]
     if not listed:
         raise ValueError(f"{label} is empty; give it at least one value")
-    if all(isinstance(x, int | float) for x in listed):
-        repeats = len({x if x == x else None for x in listed}) < len(listed)
-    else:
-        repeats = any(itertools.starmap(same, itertools.combinations(listed, 2)))
-    if repeats:
+    if len(set(numbered(listed))) < len(listed):
         raise ValueError(f"{label} repeats a value, which would count the same run twice; list each once")
     return listed
+
+
+def _scalar(x: Any) -> Any:
+    return x.item() if isinstance(x, Tensor | np.ndarray | np.generic) and x.ndim == 0 else x

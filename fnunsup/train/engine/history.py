@@ -1,5 +1,6 @@
 """What has been measured for a batch of runs, and the status of each."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +11,13 @@ from fnunsup import _columns, tree
 from fnunsup.train.engine import failures
 from fnunsup.train.engine.configs import Config
 from fnunsup.train.engine.failures import Failure
-from fnunsup.train.engine.options import Options
-from fnunsup.train.engine.run_batch import RunBatch
+from fnunsup.train.engine.run_batch import RunBatch, as_index
 from fnunsup.train.protocol import Info, State
 from fnunsup.train.results.run import Run
-from fnunsup.train.stopping import sign
+from fnunsup.train.stopping import Plateau, sign
 from fnunsup.tree import Tree
 
-STATUSES = ("unfinished", "finished", "converged", "diverged")
+STATUSES = ("unfinished", "finished", "converged", "diverged", "pruned")
 
 
 class Series(NamedTuple):
@@ -38,14 +38,41 @@ class Status(NamedTuple):
     stale: Tensor
 
 
+class Snapshot(NamedTuple):
+    """A history as plain data: for a file, for another rank, or to go on from."""
+
+    series: Series
+    status: Status
+    failures: list[Failure | None]
+    # Once the runs have been closed: the status from before the closing evaluation, which a longer call would not
+    # have made. It has no states, as they are the same.
+    resume: Status | None
+
+    def take(self, rows: Sequence[int]) -> "Snapshot":
+        index = as_index(rows)
+        series, status = tree.map(lambda x: x[:, index], self.series), tree.take(self.status, index)
+        return Snapshot(
+            series, status, [self.failures[row] for row in rows], self.resume and tree.take(self.resume, index)
+        )
+
+    def reopened(self) -> "Snapshot":
+        status = self.resume._replace(states=self.status.states) if self.resume else self.status
+        return self._replace(status=status, resume=None)
+
+    def is_closed_at(self, steps: int) -> bool:
+        return self.resume is not None and bool((self.resume.steps[self.resume.code == 0] == steps).all())
+
+
 class History:
     """In its methods, `runs` are rows of the batch, and `at` says where each of them is in `params` or `states`."""
 
-    def __init__(self, batch: RunBatch, options: Options) -> None:
+    def __init__(self, batch: RunBatch) -> None:
+        options = batch.options
         states, metrics = batch.inputs.states, Series(batch.trial.metrics, batch.trial.held_out_metrics)
         self.options = options
         self.series = tree.map(lambda x: x.new_empty(0, len(batch)), metrics)
         self.failures: dict[int, Failure] = {}
+        self.resume: Status | None = None
         # One step's training metric describes the params from before that step.
         watched = options.keep_best and options.keep_best[0]
         self.keeps_before_step = watched in metrics.history and options.interval == 1
@@ -54,8 +81,8 @@ class History:
         best_params = states.params if options.keep_best else ()
         self.status = tree.map(torch.clone, Status(states, zeros, zeros, zeros, best_params, worst, worst, zeros))
 
-    def runs_that_are(self, status: str) -> Tensor:
-        return self.status.code == STATUSES.index(status)
+    def runs_that_are(self, *statuses: str) -> Tensor:
+        return functools.reduce(torch.logical_or, (self.status.code == STATUSES.index(own) for own in statuses))
 
     def add_steps(self, first: int, runs: Tensor, metrics: Info) -> None:
         """Note steps that lie between the same two evaluations."""
@@ -70,7 +97,7 @@ class History:
         status.evaluations[runs] += 1
         if options.keep_best and not self.keeps_before_step:
             self.keep_best(steps, runs, params, at)
-        if options.stop is None or steps % options.interval:
+        if not isinstance(options.stop, Plateau) or steps % options.interval:
             return torch.zeros_like(runs, dtype=torch.bool)
         status.plateau_cost[runs], status.stale[runs] = options.stop.update(
             status.plateau_cost[runs], status.stale[runs], self.value(options.stop.metric, steps)[runs], steps
@@ -100,23 +127,30 @@ class History:
         self.status.steps[runs] = steps
         self.status.code[runs] = STATUSES.index(status)  # last: after an interruption, an ended run is whole
 
-    def with_failures(self, records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def snapshot(self) -> Snapshot:
+        """It shares the tensors of this history."""
         failed = self.runs_that_are("diverged").tolist()
-        known = {run: failure._asdict() for run, failure in self.failures.items() if failed[run]}
-        return [record | {"failure": known.get(run)} for run, record in enumerate(records)]
+        known = [self.failures.get(run) if failed[run] else None for run in range(len(failed))]
+        return Snapshot(_as_far_as(self.series, self.status), self.status, known, self.resume)
 
-    def so_far(self) -> Series:
-        steps, evaluations = int(self.status.steps.max()), int(self.status.evaluations.max())
-        return Series(tree.take(self.series.history, slice(steps)), tree.take(self.series.evals, slice(evaluations)))
-
-    def restore(self, series: Series, status: Status) -> None:
+    def restore(self, saved: Snapshot, runs: Sequence[int]) -> None:
         """Leaves are matched by path, so a class that has moved since the save does not matter."""
-        saved = tree.paths(status)
-        for path, own in tree.paths(self.status).items():
-            own.copy_(saved[path])
-        for columns, saved_columns in zip(self.series, series, strict=True):
+        index = as_index(runs)
+        if saved.resume:
+            self.resume = self.resume or tree.map(torch.clone, self.status._replace(states=()))
+        for into, source in (self.status, saved.status), (self.resume, saved.resume):
+            by_path = tree.paths(source)
+            for path, own in tree.paths(into).items() if source else ():
+                own[index] = by_path[path].to(own)
+        for columns, saved_columns in zip(self.series, _as_far_as(saved.series, saved.status), strict=True):
             for name, rows in saved_columns.items():
-                self._room(columns, name, len(rows))[: len(rows)] = rows
+                self._room(columns, name, len(rows))[: len(rows), index] = rows.to(columns[name])
+        self.failures |= {run: failure for run, failure in zip(runs, saved.failures, strict=True) if failure}
+
+    def close(self, steps: int) -> None:
+        """The runs that are still going have had their last evaluation, after `steps` steps."""
+        status = "finished" if steps == self.options.steps else "unfinished"
+        self.status.code[self.runs_that_are("unfinished", "finished")] = STATUSES.index(status)
 
     def _room(self, columns: Info, name: str, rows: int) -> Tensor:
         """The column, with at least that many rows. It grows as needed, since `stop` may end the runs early."""
@@ -129,6 +163,19 @@ class History:
 
     def _evaluations(self, steps: int) -> int:
         return -(-steps // self.options.interval)
+
+
+def _as_far_as(series: Series, status: Status) -> Series:
+    steps, evaluations = int(status.steps.max()), int(status.evaluations.max())
+    return Series(tree.take(series.history, slice(steps)), tree.take(series.evals, slice(evaluations)))
+
+
+def with_failures(records: Sequence[dict[str, Any]], snapshot: Snapshot) -> list[dict[str, Any]]:
+    return [record | {"failure": own and own._asdict()} for record, own in zip(records, snapshot.failures, strict=True)]
+
+
+def failures_in(records: Sequence[dict[str, Any]]) -> list[Failure | None]:
+    return [Failure(**own) if (own := record.get("failure")) else None for record in records]
 
 
 def as_runs(series: Series, status: Status, configs: Sequence[Config], records: Sequence[Any]) -> list[Run]:

@@ -1,5 +1,7 @@
 """The options of `fit` and `sweep`, checked."""
 
+import inspect
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
@@ -9,7 +11,9 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from fnunsup import _checks
-from fnunsup.train.stopping import Plateau, sign
+from fnunsup._describe import describe
+from fnunsup.train.engine import python_state
+from fnunsup.train.stopping import Halving, Plateau, Stop, sign
 
 Callback: TypeAlias = Callable[[dict[str, Any], int, dict[str, float]], object]
 
@@ -28,7 +32,7 @@ class Options:
     batch_size: int | None = None
     every: int | None = None
     keep_best: tuple[str, str] | None = None
-    stop: Plateau | None = None
+    stop: Stop | None = None
     checkpoint: str | PathLike[str] | None = None
     save_every: int | None = None
     callback: Callback | None = None
@@ -37,6 +41,7 @@ class Options:
     device: torch.device | str | None = None
     distribute: str | None = None
     timeout: float = 600
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         _checks.count("steps", self.steps)
@@ -49,8 +54,17 @@ class Options:
                     f"`keep_best` must be (metric, mode), as in ('val/loss', 'min'), not {self.keep_best!r}"
                 )
             sign(self.keep_best[1])
-        if self.stop is not None and not isinstance(self.stop, Plateau):
-            raise TypeError(f"`stop` must come from fu.plateau, not be {self.stop!r}")
+        if self.workers is not None:
+            _checks.count("workers", self.workers, 0)
+        if not (isinstance(self.stop, Plateau | Halving | None) or _takes_three(self.stop)):
+            raise TypeError(
+                "`stop` must come from fu.plateau(...) or fu.halving(...), or be a function of "
+                f"(config, step, metrics), not {self.stop!r}"
+            )
+        if self.halving and self.halving.after > self.steps:
+            raise ValueError(
+                f"the first rung of `stop` is at step {self.halving.after}, beyond `steps`={self.steps}; lower `after`"
+            )
         if not isinstance(self.checkpoint, str | PathLike | None):
             raise TypeError(f"`checkpoint` must be the path of a folder, not {self.checkpoint!r}")
         if self.checkpoint is not None:  # a callback may change the working directory
@@ -72,9 +86,23 @@ class Options:
             "batch_size": self.batch_size and int(self.batch_size),
             "every": self.interval,
             "keep_best": list(self.keep_best) if self.keep_best else None,
-            "stop": self.stop._asdict() if self.stop else None,
+            "stop": _described(self.stop) if callable(self.stop) else self.stop and self.stop._asdict(),
             "compile": bool(self.compile),
         }
+
+    @property
+    def halving(self) -> Halving | None:
+        return self.stop if isinstance(self.stop, Halving) else None
+
+    @property
+    def stops_runs(self) -> bool:
+        """Whether a run may end at any evaluation."""
+        return self.stop is not None and not self.halving
+
+    @property
+    def calls_user(self) -> bool:
+        """Whether evaluations go to a function of the user's, which may change what the step reads."""
+        return self.callback is not None or callable(self.stop)
 
     @property
     def folder(self) -> Path | None:
@@ -101,3 +129,18 @@ class Options:
     def interval(self) -> int:
         """Steps between evaluations. The default does not depend on `steps`, so a longer run extends a shorter one."""
         return int(self.every or (1 if self.batch_size is None else 100))
+
+
+def _takes_three(fn: Any) -> bool:
+    try:
+        inspect.signature(fn).bind({}, 0, {})
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _described(stop: Callable[..., object]) -> dict[str, str]:
+    """By its name, and a hash of its code and of the plain values that it refers to."""
+    found = python_state.snapshot(stop, settings_only=True).values()
+    text = str([noted.value for noted in found if noted.kind in ("value", "code")])
+    return {"function": describe(stop).partition(" at 0x")[0], "code": f"{zlib.crc32(text.encode()):08x}"}

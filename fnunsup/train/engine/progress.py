@@ -19,7 +19,7 @@ class Progress:
     """Counts steps, each weighted by the share of all runs that takes it."""
 
     def __init__(self, runs: int, options: Options, *, shown: bool = True) -> None:
-        self._runs, self._steps = max(1, runs), options.steps
+        self._first, self._last, self._work = 0, options.steps, max(1, runs) * options.steps
         self._done = self._skipped = 0
         delayed = options.progress == "delayed"  # as in a classical `fit`, which has no `compile` to hint at
         self._may_hint = shown and not (options.compile or options.shares_batches or delayed)
@@ -35,6 +35,11 @@ class Progress:
             )
         self._may_project = options.stop is None
 
+    def begin(self, first: int, last: int, run_steps: int) -> None:
+        """From now on, that many steps of single runs move the bar from step `first` to step `last`."""
+        self._first, self._last, self._work = first, last, max(1, run_steps)
+        self._done = self._skipped = 0
+
     def skip(self, run_steps: int) -> None:
         """Count steps that cost no time: those in a checkpoint, or after a run's end."""
         self._skipped += run_steps
@@ -43,7 +48,7 @@ class Progress:
     def add(self, run_steps: int) -> None:
         self._done += run_steps
         with turns.exclusive():
-            self._bar.update(self._done // self._runs - self._bar.n)
+            self._bar.update(self._first + (self._last - self._first) * self._done // self._work - self._bar.n)
         if self._may_hint and self._is_long():
             self._may_hint = False
             if compilation.has_compiler():
@@ -69,11 +74,11 @@ class Progress:
         seconds, steps = now - self._watched[0], taken - self._watched[1]
         if not self._may_project:
             return seconds > _WORTH_COMPILING
-        return seconds > _WATCH and seconds * (self._runs * self._steps - self._done) > _WORTH_COMPILING * steps > 0
+        return seconds > _WATCH and seconds * (self._work - self._done) > _WORTH_COMPILING * steps > 0
 
     def complete(self) -> None:
         """Count all steps that are left as skipped."""
-        self.skip(self._runs * self._steps - self._done)
+        self.skip(self._work - self._done)
 
     def close(self) -> None:
         with turns.exclusive():

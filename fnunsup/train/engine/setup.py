@@ -13,7 +13,6 @@ from fnunsup.train.backends.replay import Watch
 from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine import failures, generators, purity, python_state
 from fnunsup.train.engine.configs import grid_tensor
-from fnunsup.train.engine.options import Options
 from fnunsup.train.engine.run_batch import RunBatch, Trial
 from fnunsup.train.engine.sources import RunData, Sources, grouped, identity, pool
 from fnunsup.train.engine.step import BatchedAlgorithm, check_batch_size, on_device_of, watched
@@ -27,44 +26,43 @@ _MISTAKES = TypeError, ValueError, RuntimeError, IndexError
 
 
 def start_all(
-    chunks: Sequence[RunBatch], sources: Sources, options: Options, group: ProcessGroup
-) -> tuple[list[list[RunBatch]], list[dict[str, Any]], dict[int, RunData]]:
-    """The batches of each chunk, what a checkpoint knows each batch by, and the data of the last chunk."""
-    started, facts = [], []
+    chunks: Sequence[RunBatch], sources: Sources, group: ProcessGroup
+) -> tuple[list[RunBatch], dict[int, RunData] | None]:
+    """The batches of all chunks and, if there is just one chunk, its data."""
+    started = []
     findings: dict[int, dict[str, Any]] = {}  # for each algorithm, from its first batch that can take a step
     for chunk in chunks:
         given = sources.load(chunk.configs)
         with turns.exclusive():
-            started.append(batches := start(chunk, given, options))
-            for batch in batches:
+            for batch in (batches := start(chunk, given)):
                 if not batch.errors and id(batch.algorithm) not in findings:
-                    traceable = _check_pure(batch, given, options, alone=len(chunks) == len(batches) == 1)
+                    alone = len(chunks) == len(batches) == 1 and not chunk.options.halving
                     findings[id(batch.algorithm)] = {
-                        "traceable": traceable,
+                        "traceable": _check_pure(batch, given, alone=alone),
                         "constants": record.constants(batch, sources),
                     }
-            if options.checkpoint is not None:
-                facts += [of_batch(batch, given, options) for batch in batches]
+            started += [replace(own, facts=of_batch(own, given)) if own.options.folder else own for own in batches]
         group.beat()
     if not findings:  # no run can take a step
-        raise next(iter(started[0][0].errors.values()))
-    return [[replace(own, **findings.get(id(own.algorithm), {})) for own in owns] for owns in started], facts, given
+        raise next(iter(started[0].errors.values()))
+    started = [replace(batch, **findings.get(id(batch.algorithm), {})) for batch in started]
+    return started, given if len(chunks) == 1 else None
 
 
-def start(chunk: RunBatch, given: Mapping[int, RunData], options: Options) -> list[RunBatch]:
+def start(chunk: RunBatch, given: Mapping[int, RunData]) -> list[RunBatch]:
     """The runs at their initial states, in a batch for each shape of data and state."""
     for own in given.values():
-        check_batch_size(options.batch_size, tree.rows(own.data))
+        check_batch_size(chunk.options.batch_size, tree.rows(own.data))
     try:
         code = chunk.algorithm.code(chunk.inputs)
         before = python_state.snapshot(code)
-        batches = generators.keyed(lambda: _started(chunk, given, options))
+        batches = generators.keyed(lambda: _started(chunk, given))
     except generators.GlobalRandomness:
         raise
     except _MISTAKES as error:
         if "randomness error mode" in str(error):  # from vmap
             raise generators.GlobalRandomness from error
-        if names := _unbatchable(chunk, given, options):
+        if names := _unbatchable(chunk, given):
             raise ValueError(
                 f"{names} in `grid` cannot be batched: a grid value reaches `make` as a tensor, so it cannot set "
                 "a shape or be used as a Python number, in `if` or in `range`; move it to `static`"
@@ -81,11 +79,12 @@ def start(chunk: RunBatch, given: Mapping[int, RunData], options: Options) -> li
     return [replace(batch, changed=python_state.changed(before, after)) for batch in batches]
 
 
-def _check_pure(batch: RunBatch, given: Mapping[int, RunData], options: Options, *, alone: bool) -> bool:
+def _check_pure(batch: RunBatch, given: Mapping[int, RunData], *, alone: bool) -> bool:
     """Refuse Python state that the call would misread, and say whether the step may be traced.
 
     The batch is `alone` if no other trains before or after it.
     """
+    options = batch.options
     traced = options.compile or (batch.device.type == "cuda" and not options.shares_batches)
     grid = batch.inputs.grid
     hazards = {
@@ -119,7 +118,7 @@ def _check_pure(batch: RunBatch, given: Mapping[int, RunData], options: Options,
     return True
 
 
-def _started(chunk: RunBatch, given: Mapping[int, RunData], options: Options) -> list[RunBatch]:
+def _started(chunk: RunBatch, given: Mapping[int, RunData]) -> list[RunBatch]:
     by_row = [given[index] for index in chunk.configs]
     device = on_device_of(chunk.inputs.keys.init[0], by_row[0].data).device
     chunk = replace(chunk, inputs=tree.map(lambda x: x.to(device), chunk.inputs))
@@ -135,7 +134,7 @@ def _started(chunk: RunBatch, given: Mapping[int, RunData], options: Options) ->
 
     def shapes(part: RunBatch) -> Hashable:
         data = given[next(iter(part.configs))].data
-        rows = slice(None if options.batch_size is None else 1)  # minibatches may come from sets of any length
+        rows = slice(None if chunk.options.batch_size is None else 1)  # minibatches may come from sets of any length
         return tree.signature(tree.take(data, rows)), tree.signature(tree.take(part.inputs.states, 0))
 
     batches = []
@@ -143,13 +142,14 @@ def _started(chunk: RunBatch, given: Mapping[int, RunData], options: Options) ->
     for parts in grouped(map(initial, grouped(range(len(chunk)), sharing)), shapes):
         configs = {index: config for part in parts for index, config in part.configs.items()}
         inputs = tree.map(lambda *xs: torch.cat(xs).contiguous(), *(part.inputs for part in parts))
-        batches.append(_tried(RunBatch(chunk.algorithm, configs, inputs), given, options))
+        batches.append(_tried(replace(chunk, configs=configs, inputs=inputs), given))
     return batches
 
 
-def _tried(batch: RunBatch, given: Mapping[int, RunData], options: Options) -> RunBatch:
+def _tried(batch: RunBatch, given: Mapping[int, RunData]) -> RunBatch:
     """With the trial of the first run whose step and evaluation work. If there is none, with the error of each run."""
     errors: list[tuple[int, Exception]] = []
+    options = batch.options
     algorithm, runs = batch.algorithm.wrapped(watched), [given[index] for index in batch.configs]
 
     def untried(row: int, index: int) -> Trial:
@@ -170,7 +170,7 @@ def _tried(batch: RunBatch, given: Mapping[int, RunData], options: Options) -> R
             continue
         if options.keep_best:
             check_metric("keep_best", options.keep_best[0], [*metrics, *held_out_metrics])
-        if options.stop:
+        if options.stop and not callable(options.stop):
             check_metric("stop", options.stop.metric, [*metrics, *held_out_metrics])
         return replace(batch, trial=trial._replace(metrics=metrics, held_out_metrics=held_out_metrics))
     if mistake := next((error for _, error in errors if not failures.is_numerical(error)), None):
@@ -189,7 +189,7 @@ def _evaluated(algorithm: BatchedAlgorithm, trial: Trial, runs: list[RunData]) -
     return metrics
 
 
-def _unbatchable(chunk: RunBatch, given: Mapping[int, RunData], options: Options) -> list[str]:
+def _unbatchable(chunk: RunBatch, given: Mapping[int, RunData]) -> list[str]:
     """The grid names that fail as tensors where plain values work."""
     first, names = chunk.take(range(1)), list(chunk.inputs.grid)
     (config,) = first.configs.values()
@@ -198,7 +198,7 @@ def _unbatchable(chunk: RunBatch, given: Mapping[int, RunData], options: Options
         make = functools.partial(chunk.algorithm.make, **{name: config[name] for name in names if name not in batched})
         inputs = first.inputs._replace(grid={name: grid_tensor(name, [config[name]]) for name in batched})
         try:
-            _started(RunBatch(BatchedAlgorithm(make), first.configs, inputs), given, options)
+            _started(replace(first, algorithm=BatchedAlgorithm(make), inputs=inputs), given)
         except _MISTAKES:
             return False
         return True

@@ -18,7 +18,6 @@ from fnunsup.data._features import CONDITION, FEATURES
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train.engine import python_state
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.engine.options import Options
 from fnunsup.train.engine.run_batch import RunBatch
 from fnunsup.train.engine.sources import RunData, Sources
 from fnunsup.train.results.labels import label
@@ -27,11 +26,9 @@ from fnunsup.version import __version__
 _LISTED = 32  # constants
 
 
-def records(
-    batch: RunBatch, given: Mapping[int, RunData], options: Options, ranks: int, per_run: list[str]
-) -> list[dict[str, Any]]:
+def records(batch: RunBatch, given: Mapping[int, RunData], ranks: int, per_run: list[str]) -> list[dict[str, Any]]:
     """One for each run of the batch. `per_run` names the arguments that were functions of the config."""
-    start = given[batch.trial.run].params
+    start, options = given[batch.trial.run].params, batch.options
     if not batch.algorithm.vmapped and start is not None:
         per_run = ["params"]  # in a loop of fits, each seed may have its own start
     shared = {

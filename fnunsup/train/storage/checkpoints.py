@@ -1,8 +1,8 @@
-"""A folder in which a call saves its runs as they train, and from which the same call resumes."""
+"""The files in which a batch of runs is saved as it trains, and all the runs in a folder of them."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,66 +10,32 @@ import torch
 
 from fnunsup import tree
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.engine.failures import Failure
-from fnunsup.train.engine.history import History, Series, Status, as_runs
+from fnunsup.train.engine.history import Series, Snapshot, Status, as_runs, failures_in, with_failures
+from fnunsup.train.engine.sources import grouped
 from fnunsup.train.results.run import Run
 from fnunsup.train.results.runs import Runs
-from fnunsup.train.storage import files, identity, lock
+from fnunsup.train.storage import files
 
-_CALL = "call.safetensors"
 # The history is sealed into files of this many rows, so that a save does not slow down as it grows.
 _SEGMENT = 1000
 # The fields of a `Status` as files name them. They call a batch of runs a cohort.
 _STATUS_FIELDS = "states", "status", "steps", "readings", "best_params", "best_cost", "plateau_cost", "stale"
 
 
-@contextlib.contextmanager
-def opened(folder: Path, call: dict[str, Any]) -> Iterator[None]:
-    """Hold the folder for this call, or refuse it if another call uses it or has used it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with lock.held(folder):
-        if (folder / _CALL).exists():
-            if differences := identity.differences(files.read(folder / _CALL)[1], call):
-                listed = "".join(f"\n- {difference}" for difference in differences)
-                raise ValueError(
-                    f"`checkpoint` {folder} belongs to a different call, and was left as it is. Use another folder, "
-                    f"or undo these changes:{listed}"
-                )
-        elif any(folder.glob("cohort-*.safetensors")):
-            raise ValueError(f"`checkpoint` {folder} has runs but no {_CALL} to say whose; use another folder")
-        else:
-            files.write(folder / _CALL, "call", call)
-        for left_over in folder.glob(f".*{files.PARTIAL}"):
-            left_over.unlink()
-        yield
-
-
-def saved_rows(folder: Path, number: int) -> dict[range, Path]:
-    """The files of batch `number`, by the rows in them. A job with more ranks leaves ranges within ranges."""
-    paths = folder.glob(f"cohort-{number}-*.safetensors")
-    return {range(*map(int, path.stem.split("-")[2:])): path for path in paths}
-
-
-def check_visible(folder: Path) -> None:
-    if not (folder / _CALL).exists():
-        raise ValueError(f"`checkpoint` {folder} must be one folder that all ranks see, on a shared file system")
-
-
 class Checkpoint:
-    """The files of some `rows` of batch `number`. `configs` has those runs by their index in the sweep."""
+    """The file of some runs. `configs` has them by their place: their number among all the runs of the folder.
 
-    def __init__(
-        self, folder: Path, number: int, rows: range, configs: dict[int, Config], records: list[dict[str, Any]]
-    ) -> None:
-        self._path = folder / f"cohort-{number}-{rows.start}-{rows.stop}.safetensors"
-        self._rows, self._configs, self._records = rows, configs, records
-        self._saved = saved_rows(folder, number)
+    The call trains all the runs at the first `covers` places equally far.
+    """
+
+    def __init__(self, path: Path, configs: dict[int, Config], records: list[dict[str, Any]], covers: int) -> None:
+        self._path, self._configs, self._records, self._covers = path, configs, records, covers
         self._sealed = {"history": 0, "evals": 0}
+        self.is_outdated = False  # whether its own file was written by a shorter call
 
-    def save(self, history: History, resume: Status | None = None) -> None:
-        """`resume` is the status to go on from, if that is not the present one."""
+    def save(self, snapshot: Snapshot) -> None:
         tails = {}
-        for name, columns in history.so_far()._asdict().items():
+        for name, columns in snapshot.series._asdict().items():
             # The last row is never sealed: if it is a closing evaluation, a longer call replaces it.
             while columns and (start := self._sealed[name] * _SEGMENT) + _SEGMENT < tree.rows(columns):
                 rows = tree.take(columns, slice(start, start + _SEGMENT))
@@ -77,59 +43,63 @@ class Checkpoint:
                 self._sealed[name] += 1
             tails[name] = tree.take(columns, slice(self._sealed[name] * _SEGMENT, None))
         content = {
-            "standing": dict(zip(_STATUS_FIELDS, history.status, strict=True)),
-            "resume": resume and dict(zip(_STATUS_FIELDS, resume, strict=True)),
+            "standing": dict(zip(_STATUS_FIELDS, snapshot.status, strict=True)),
+            "resume": snapshot.resume and dict(zip(_STATUS_FIELDS, snapshot.resume, strict=True)),
             "sealed": self._sealed,
             "tails": tails,
             "places": list(self._configs),
+            "covers": self._covers,
             "configs": list(self._configs.values()),
-            "records": history.with_failures(self._records),
+            "records": with_failures(self._records, snapshot),
         }
         files.write(self._path, "cohort", content)
 
-    def restore(self, history: History) -> bool:
-        """Bring a new history to where it was saved, and say whether it was."""
-        around = [rows for rows in self._saved if rows.start <= self._rows.start and self._rows.stop <= rows.stop]
-        if not around:
-            return False
-        source = min(around, key=len)
-        saved, series = _read(self._saved[source])
-        own = slice(self._rows.start - source.start, self._rows.stop - source.start)
-        status, steps = tree.take(_status(saved["resume"] or saved["standing"]), own), history.options.steps
-        if (reached := int(status.steps.max())) > steps:
-            raise ValueError(f"`steps` is {steps}, but `checkpoint` has reached step {reached}; ask for at least that")
-        if source == self._rows:
+    def read(self, name: str) -> Snapshot:
+        """These runs as the file of that name holds them. It may hold others too."""
+        saved, series = _read(source := self._path.with_name(name))
+        if source == self._path:
             self._sealed = saved["sealed"]
-        failed = {run: record.get("failure") for run, record in enumerate(saved["records"][own])}
-        history.failures = {run: Failure(**failure) for run, failure in failed.items() if failure}
-        metrics = tree.map(lambda x: x[:reached, own], series.history)
-        evals = tree.map(lambda x: x[: int(status.evaluations.max()), own], series.evals)
-        history.restore(Series(metrics, evals), status)
-        return True
+            self.is_outdated = saved["records"][0]["steps"] < self._records[0]["steps"]
+        resume = saved["resume"] and _status(saved["resume"])._replace(states=())
+        rows = {place: row for row, place in enumerate(saved["places"])}
+        whole = Snapshot(series, _status(saved["standing"]), failures_in(saved["records"]), resume)
+        return whole.take([rows[place] for place in self._configs])
+
+
+def preferences(steps: Sequence[int]) -> list[tuple[int, int, int]]:
+    """For the runs of one file, which have taken `steps`: what is highest for the latest file that holds a run."""
+    return [(own, reached, -len(steps)) for reached in [max(steps)] for own in steps]
 
 
 def load(folder: Path) -> Runs:
-    """The runs that have been saved, in the order of their sweep."""
-    placed: dict[int, Run] = {}
-    for runs in sorted(map(_runs_in, folder.glob("cohort-*.safetensors")), key=len, reverse=True):
-        placed.update(runs)  # a file with fewer runs was written later
-    if not placed:
+    """The runs that have been saved, in the order in which their settings were first asked for."""
+    latest: dict[int, tuple[Any, Run]] = {}
+    reached: dict[float, int] = {}  # the most steps of the calls that cover so many places
+    for path in sorted(folder.glob("cohort-*.safetensors")):
+        saved, series = _read(path)
+        with files.blaming(path):
+            runs = as_runs(series, _status(saved["standing"]), saved["configs"], saved["records"])
+            steps, covers = [run.record["steps_taken"] for run in runs], saved.get("covers", math.inf)
+            reached[covers] = max(reached.get(covers, 0), *steps)
+            for place, run, own in zip(saved["places"], runs, preferences(steps), strict=True):
+                own = *own, run.status != "unfinished"
+                if place not in latest or latest[place][0] < own:
+                    latest[place] = own, run
+    if not latest:
         raise FileNotFoundError(f"{folder} holds no saved runs")
-    # A longer call that was cut short has not reached every batch.
-    steps = max(run.record["steps_taken"] for run in placed.values())
-    return Runs(
-        dataclasses.replace(run, status="unfinished")
-        if run.status == "finished" and run.record["steps"] < steps
-        else run
-        for _, run in sorted(placed.items())
-    )
+    notes = [part(path, "pruned") for path in folder.glob("pruned-*.safetensors")]
+    pruned = {(place, note["step"]) for note in notes for place in note["places"]}
 
+    def status(place: int, run: Run) -> str:
+        if run.status == "unfinished" and (place, run.record["steps_taken"]) in pruned:
+            return "pruned"
+        # A longer call that was cut short has not reached every batch.
+        behind = any(place < covers and run.record["steps"] < steps for covers, steps in reached.items())
+        return "unfinished" if run.status == "finished" and behind else run.status
 
-def _runs_in(path: Path) -> dict[int, Run]:
-    saved, series = _read(path)
-    with files.blaming(path):
-        runs = as_runs(series, _status(saved["standing"]), saved["configs"], saved["records"])
-        return dict(zip(saved["places"], runs, strict=True))
+    in_order = Runs(dataclasses.replace(run, status=status(place, run)) for place, (_, run) in sorted(latest.items()))
+    settings = grouped(in_order, lambda run: frozenset(in_order.labels.cells(run.config | {"seed": 0}).items()))
+    return Runs(run for runs in settings for run in runs)
 
 
 def _status(saved: dict[str, Any]) -> Status:
@@ -137,16 +107,16 @@ def _status(saved: dict[str, Any]) -> Status:
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Series]:
-    saved, series = _part(path, "cohort"), {}
+    saved, series = part(path, "cohort"), {}
     with files.blaming(path):
         _check_sizes(saved, path.stat().st_size)
         for name, tail in saved["tails"].items():
-            segments = [_part(_segment(path, name, i), "rows") for i in range(saved["sealed"][name])]
+            segments = [part(_segment(path, name, i), "rows") for i in range(saved["sealed"][name])]
             series[name] = tree.map(lambda *parts: torch.cat(parts), *segments, tail)
         return saved, Series(**series)
 
 
-def _part(path: Path, kind: str) -> Any:
+def part(path: Path, kind: str) -> Any:
     found, value = files.read(path)
     if found != kind:
         raise files.UnreadableError(f"{path} is damaged: it is not a file of the kind {kind!r}")

@@ -11,18 +11,17 @@ from fnunsup import tree
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train.backends import tracing
 from fnunsup.train.engine.configs import Config, is_plain
-from fnunsup.train.engine.options import Options
 from fnunsup.train.engine.run_batch import RunBatch
-from fnunsup.train.engine.sources import RunData, Sources
+from fnunsup.train.engine.sources import RunData
 from fnunsup.train.results.labels import label
-from fnunsup.train.results.record import digest, versions
+from fnunsup.train.results.record import digest
 from fnunsup.tree import Tree
 
 
-def of_batch(batch: RunBatch, given: Mapping[int, RunData], options: Options) -> dict[str, Any]:
+def of_batch(batch: RunBatch, given: Mapping[int, RunData]) -> dict[str, Any]:
     """The step and the evaluation count by their traced graphs and the tensors in them, never by a name."""
     algorithm, trial, states, own = batch.algorithm, batch.trial, batch.inputs.states, given[batch.trial.run]
-    size = options.batch_size or tree.rows(own.data)
+    size = batch.options.batch_size or tree.rows(own.data)
     facts = {
         "model shapes": {path: list(x.shape[1:]) for path, x in tree.paths(states.params).items()},
         "starting params": digest(map(fingerprint, tree.leaves(states.params))),
@@ -38,42 +37,24 @@ def of_batch(batch: RunBatch, given: Mapping[int, RunData], options: Options) ->
     return {"facts": facts, "algorithm": algorithm.algorithm(tree.take(trial.inputs.grid, 0)).description}
 
 
-def of_call(
-    chunks: Sequence[RunBatch], sources: Sources, batches: list[dict[str, Any]], options: Options
-) -> dict[str, Any]:
-    """`batches` has what `of_batch` gave for each."""
+def of_runs(chunks: Sequence[RunBatch]) -> dict[str, Any]:
+    """The seeds and settings of a call, in short."""
     configs, grid = [config for chunk in chunks for config in chunk.configs.values()], chunks[0].inputs.grid
-    fingerprints = [own for _, own in sorted(sources.fingerprints.items())]
     static = [name for name in configs[0] if name != "seed" and name not in grid]
-    runs = {
+    return {
         "seeds": _distinct(configs, "seed"),
         "grid": {name: _distinct(configs, name) for name in grid},
         "order of the grid": list(grid),
         "static": {name: _distinct(configs, name) for name in static},
         "number of runs": len(configs),
     }
-    inputs = {
-        name: digest(x for own in fingerprints for path, x in own.items() if path.startswith(name))
-        for name in ("data", "held_out")
+
+
+def of_inputs(fingerprints: Mapping[str, str]) -> dict[str, str]:
+    """A hash of one run's data, and one of its held-out data."""
+    return {
+        name: digest(x for path, x in fingerprints.items() if path.startswith(name)) for name in ("data", "held_out")
     }
-    chunked = len(chunks) > 1 and chunks[1].algorithm is chunks[0].algorithm
-    settings = {"chunk": len(chunks[0].configs) if chunked else None, **options.settings()}
-    return {"runs": runs, "inputs": inputs, "settings": settings, "cohorts": batches, "versions": versions()}
-
-
-def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """How `now` differs from the `saved` call, in words. What follows from an earlier difference is left out."""
-    found = _compared(saved["runs"], now["runs"]) or _compared(saved["inputs"], now["inputs"])
-    found += _compared(saved["settings"], now["settings"])
-    for before, after in zip(saved["cohorts"], now["cohorts"], strict=False) if not found else ():
-        if found := _compared(before["facts"], after["facts"]):
-            # Descriptions and versions decide nothing, but they often explain a different graph.
-            notes = [
-                {"algorithm": own["algorithm"], "versions": call["versions"]}
-                for own, call in ((before, saved), (after, now))
-            ]
-            return _compared(*notes) + found
-    return found
 
 
 def _program(name: str, fn: Callable[..., Tree], *args: Tree) -> dict[str, Any]:
@@ -89,7 +70,8 @@ def _distinct(configs: Sequence[Config], name: str) -> list[str]:
     return list(dict.fromkeys(str(label(c[name])) if is_plain(c[name]) else "<object>" for c in configs))
 
 
-def _compared(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+def compared(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """How two sets of facts differ, in words."""
     return [
         f"{name}: was {old}, is now {new}"
         for name in before | after

@@ -49,7 +49,7 @@ def load(path: str | PathLike[str]) -> Any:
                 return Run(**run)
             case "runs", list(runs):
                 return Runs(Run(**run) for run in runs)
-            case "call" | "cohort" | "rows", _:
+            case "call" | "cohort" | "rows" | "pruned", _:
                 raise files.UnreadableError(f"{path} is one part of a checkpoint; load its folder")
         raise ValueError("it holds neither params nor runs")
 

@@ -8,7 +8,7 @@ import torch
 
 import fnunsup as fu
 from fnunsup.train.backends import cpu, hints, programs
-from fnunsup.train.engine import batches, loop
+from fnunsup.train.engine import batches, trainer
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 
 X = normal(0, 40, 2)
@@ -38,7 +38,7 @@ def test_groups_on_threads(layout, expected, monkeypatch):
     statuses, values = eventful(compile=True)
     assert statuses == expected[0]
     assert_close(values, expected[1])
-    monkeypatch.setattr(loop, "_BLOCK_SECONDS", 0)  # as on a slow machine
+    monkeypatch.setattr(trainer, "_BLOCK_SECONDS", 0)  # as on a slow machine
     assert_equal(eventful(compile=True)[1], values)
 
 

@@ -64,7 +64,7 @@ def test_an_interruption_at_any_line_of_the_bookkeeping_leaves_whole_runs():
             lines += event == "line"
             if lines == line:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_filename.endswith(("engine/loop.py", "engine/history.py")) else None
+            return trace if frame.f_code.co_filename.endswith(("loop.py", "trainer.py", "engine/history.py")) else None
 
         before = sys.gettrace()
         sys.settrace(trace)
