@@ -90,6 +90,16 @@ def test_fit_recovers_the_model_that_was_sampled(emission):
     assert_close(fu.tree.take(got.emissions, order), truth.emissions, rtol=0.1, atol=0.06)
 
 
+@pytest.mark.filterwarnings("ignore:not converged")
+@each_emission
+@pytest.mark.parametrize("lengths", [[64], [1, 30, 2, 32]], ids=str)
+def test_a_short_fit_takes_the_steps_of_the_algorithm(emission, lengths):
+    x = list(hmm.sample(model(emission), KEY, 1, sum(lengths))[0].split(lengths))
+    key = fu.random.key(fu.random.split(KEY, 1)[0])
+    wanted = fu.fit(key, hmm.algorithm(2, emission=emission), hmm.pack(x), steps=2, progress=False).params
+    assert_close(hmm.fit(KEY, x, 2, emission=emission, restarts=1, steps=2), wanted, rtol=1e-9, atol=1e-12)
+
+
 def test_simulated_states_follow_the_chain():
     x, states = hmm.simulate(model("categorical"), KEY, 20_000, 3)
     a = model("categorical").transitions

@@ -314,6 +314,32 @@ def _borders(matrices: Tensor, weights: Tensor, arithmetic: Arithmetic) -> tuple
     return _interleave(before, before_right)[:, :blocks], _interleave(after_left, after)[:, :blocks]
 
 
+def smooth_short(initial: Tensor, transitions: Tensor, log_likelihoods: Tensor, first: Tensor) -> tuple[Tensor, ...]:
+    """For a chain that `can_scale`: the posterior, [states, steps], the count of each transition, and log p(x).
+
+    It multiplies the steps' matrices in runs of 2, 4, 8 and so on, forwards and backwards at once. That takes a
+    third of the operations of a `Chain` but far more arithmetic, so it pays only on a short line.
+    """
+    highest = log_likelihoods.amax(0).clamp(min=NEVER)
+    evidence = (log_likelihoods - highest).clamp(min=-180).exp()
+    matrices = torch.where(first, initial[:, None], transitions[:, :, None]) * evidence  # [from, to, steps]
+    # Each direction starts from a matrix that says nothing, so that its message at a step leaves out that step.
+    both = torch.stack([matrices, matrices.transpose(0, 1).flip(2)])
+    products = torch.nn.functional.pad(both, (1, -1), value=1)
+    for level in range((len(first) - 1).bit_length()):
+        earlier = torch.nn.functional.pad(products, (2**level, -(2**level)), value=1)
+        products = (earlier[:, :, :, None] * products[:, None]).sum(2)
+        if level % 2:  # a product loses a factor of RAREST at most, so two cannot underflow
+            products = products / products.sum((1, 2), keepdim=True)
+    messages = products.sum(1)
+    before, after = messages / messages.sum(1, keepdim=True)
+    pairs = before[:, None] * matrices
+    total = (pairs.sum((0, 1)).log() + highest).sum()
+    pairs = pairs * after.flip(1)
+    pairs = pairs / pairs.sum((0, 1))
+    return pairs.sum(0), pairs @ (~first).double(), torch.where(total < 0.1 * NEVER, -torch.inf, total)
+
+
 def follow(maps: Tensor) -> Tensor:
     """The path s[t] = maps[t, s[t − 1]], for `maps` [steps, states] whose first row is constant."""
     steps = len(maps)

@@ -128,9 +128,13 @@ def _cell_means(centers: Tensor, sums: Tensor, sizes: Tensor) -> Tensor:
 
 def _cell_totals(labels: Tensor, z: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The sum and the number of the rows in each cell."""
-    cells = torch.arange(k, device=z.device).split(max(1, (1 << 22) // len(z)))
-    members = ((labels == some[:, None]).double() for some in cells)
-    return concatenated(((own @ z, own.sum(1, keepdim=True)) for own in members), k)
+
+    def totals(cells: Tensor) -> tuple[Tensor, Tensor]:
+        members = (labels == cells[:, None]).double()
+        return members @ z, members.sum(1, keepdim=True)
+
+    pieces = torch.arange(k, device=z.device).split(max(1, (1 << 22) // len(z)))
+    return totals(pieces[0]) if len(pieces) == 1 else concatenated(map(totals, pieces), k)
 
 
 def _some_rows(key: Key, x: Tensor, most: int) -> Tensor:

@@ -51,6 +51,8 @@ __all__ = [
     "viterbi",
 ]
 
+_SHORT = 1 << 17  # restarts × steps × states³, up to which `chains.smooth_short` is the faster
+
 
 @summarized
 class Params(NamedTuple):
@@ -158,52 +160,10 @@ def algorithm(
     >>> sorted(run.params.emissions.rates.flatten().round().tolist())
     [1.0, 30.0]
     """
-    states = _checks.count("states", states)
-    check_ridge(ridge)
-    families: dict[str, Any] = {
-        "gaussian": _emissions.GaussianFamily(gaussians.kind_of(covariance), ridge, expand, rate is not None),
-        "poisson": _emissions.PoissonFamily(),
-        "categorical": _emissions.CategoricalFamily(None if symbols is None else _checks.count("symbols", symbols)),
-    }
-    _checks.choice("emission", emission, families)
-    if symbols is not None and emission != "categorical":
-        raise ValueError(f"`symbols` is for categorical emissions, but `emission` is {emission!r}")
-    family = families[emission]
-    baum_welch = {arithmetic: _baum_welch(family, arithmetic, rate) for arithmetic in (SCALED, LOG)}
-
-    def init(key: Key, data: Any, params: Params | None = None) -> State:
-        x = _packed(data)[0].values
-        if rate is not None and isinstance(data, Packed):
-            raise ValueError(
-                "`rate` draws whole sequences as rows, so give it [sequences, time, features], not packed ones"
-            )
-        if params is None:
-            _checks.count_up_to("states", states, len(x), "steps")
-        _check_size(x, states, family.kind if emission == "gaussian" else None, ridge)
-        # Zeros in a start, or those that a minibatch leaves, can make the data impossible while the params stay
-        # finite. The carry then keeps the log-likelihood, so that such a run diverges.
-        watched = rate is not None or (params is not None and _has_zeros(params))
-        if params is None:
-            family.check(None, states, x)
-            params, scaled = _random_params(key, x, states, family), True
-        else:
-            params = _checked(params, x, states, family)[0]
-            scaled = can_scale(params.initial, params.transitions)
-        carry = baum_welch[SCALED if scaled else LOG].init(key, data, params).carry
-        # The choice of arithmetic is kept as a shape, so that `step` can branch on it without reading a value.
-        carry = (*carry, torch.empty(int(scaled), 0, device=key.device))
-        return State(params, (*carry, params.initial.new_zeros(())) if watched else carry)
-
-    def step(key: Key, state: State, batch: Any) -> tuple[State, Info]:
-        scaled, *watched = state.carry[2:]
-        method = baum_welch[SCALED if len(scaled) else LOG]
-        (params, carry), info = method.step(key, State(state.params, state.carry[:2]), batch)
-        watched = [_collectives.psum(info["log_likelihood"]) for _ in watched]  # ranks must keep equal states
-        return State(params, (*carry, scaled, *watched)), info
-
+    family = _family(emission, covariance, symbols, ridge, expand, rate)
     own = {"covariance": covariance, "ridge": ridge, "expand": expand or None} if emission == "gaussian" else {}
     description = _describe.call("hmm", states, emission=emission, **own, symbols=symbols, rate=rate)
-    return Algorithm(init, step, _evaluate, description)
+    return _algorithm(_checks.count("states", states), family, rate)._replace(description=description)
 
 
 def fit(
@@ -240,7 +200,7 @@ def fit(
     line, kind = as_line(x), gaussians.kind_of(covariance)
     values = line.packed.values.detach()
     data = values.unflatten(0, (-1, line.period)) if line.period else Packed(values, line.packed.positions)
-    _check_size(values, _checks.count("states", states), kind if emission == "gaussian" else None, ridge)
+    _check_size(values, _checks.count("states", states), _family(emission, kind, symbols, ridge))
     collapse = Collapse(values, kind, ridge)
 
     def owed(params: Params) -> float:
@@ -252,10 +212,12 @@ def fit(
         values, states, kind if emission == "gaussian" else "diagonal"
     )
 
+    short = init is None and _checks.count("restarts", restarts) * len(values) * states**3 <= _SHORT
+
     def train(expand: bool) -> Run:
-        method = algorithm(states, emission=emission, covariance=kind, symbols=symbols, ridge=ridge, expand=expand)
+        method = _algorithm(states, _family(emission, kind, symbols, ridge, expand), None, short=short)
         options: dict[str, Any] = {"restarts": restarts, "init": init, "steps": steps, "tol": tol}
-        stacked = racing.start_and_step(method, data, "log_likelihood")
+        stacked = map(torch.inference_mode(), racing.start_and_step(method, data, "log_likelihood"))
         rules = racing.Rules(*stacked, _onward, lambda params: params.transitions.diagonal(0, 1, 2), size, horizon=1000)
         return likeliest(key, method, data, "log_likelihood", collapse=owed, rules=rules, **options)
 
@@ -271,7 +233,64 @@ def fit(
     return _columns.named(params, names)
 
 
-def _baum_welch(family: Any, arithmetic: Arithmetic, rate: Rate | None) -> Algorithm:
+def _algorithm(states: int, family: Any, rate: Rate | None, *, short: bool = False) -> Algorithm:
+    """`short` is for a few runs on a short line, where the number of operations counts and not their size."""
+    baum_welch = {arithmetic: _baum_welch(family, arithmetic, rate, short) for arithmetic in (SCALED, LOG)}
+
+    def init(key: Key, data: Any, params: Params | None = None) -> State:
+        x = _packed(data)[0].values
+        if rate is not None and isinstance(data, Packed):
+            raise ValueError(
+                "`rate` draws whole sequences as rows, so give it [sequences, time, features], not packed ones"
+            )
+        if params is None:
+            _checks.count_up_to("states", states, len(x), "steps")
+        _check_size(x, states, family)
+        # Zeros in a start, or those that a minibatch leaves, can make the data impossible while the params stay
+        # finite. The carry then keeps the log-likelihood, so that such a run diverges.
+        watched = rate is not None or (params is not None and _has_zeros(params))
+        if params is None:
+            family.check(None, states, x)
+            params, scaled = _random_params(key, x, states, family), True
+        else:
+            params = _checked(params, x, states, family)[0]
+            scaled = can_scale(params.initial, params.transitions)
+        carry = baum_welch[SCALED if scaled else LOG].init(key, data, params).carry
+        # The choice of arithmetic is kept as a shape, so that `step` can branch on it without reading a value.
+        carry = (*carry, torch.empty(int(scaled), 0, device=key.device))
+        return State(params, (*carry, params.initial.new_zeros(())) if watched else carry)
+
+    def step(key: Key, state: State, batch: Any) -> tuple[State, Info]:
+        scaled, *watched = state.carry[2:]
+        method = baum_welch[SCALED if len(scaled) else LOG]
+        (params, carry), info = method.step(key, State(state.params, state.carry[:2]), batch)
+        watched = [_collectives.psum(info["log_likelihood"]) for _ in watched]  # ranks must keep equal states
+        return State(params, (*carry, scaled, *watched)), info
+
+    return Algorithm(init, step, _evaluate)
+
+
+def _family(
+    emission: str,
+    covariance: str,
+    symbols: int | None,
+    ridge: Scalar | None,
+    expand: bool = False,
+    rate: Rate | None = None,
+) -> Any:
+    check_ridge(ridge)
+    families = {
+        "gaussian": _emissions.GaussianFamily(gaussians.kind_of(covariance), ridge, expand, rate is not None),
+        "poisson": _emissions.PoissonFamily(),
+        "categorical": _emissions.CategoricalFamily(None if symbols is None else _checks.count("symbols", symbols)),
+    }
+    _checks.choice("emission", emission, families)
+    if symbols is not None and emission != "categorical":
+        raise ValueError(f"`symbols` is for categorical emissions, but `emission` is {emission!r}")
+    return families[emission]
+
+
+def _baum_welch(family: Any, arithmetic: Arithmetic, rate: Rate | None, short: bool) -> Algorithm:
     """EM, whose statistics are the expected first states, transitions and emissions."""
 
     def constants(params: Params, data: Any) -> Any:
@@ -280,6 +299,12 @@ def _baum_welch(family: Any, arithmetic: Arithmetic, rate: Rate | None) -> Algor
     def e_step(params: Params, key: Key, data: Any, fixed: Any) -> tuple[Any, Info]:
         if isinstance(data, Packed):
             _collectives.refuse("packed sequences, which a slice would cut,")
+        if short and arithmetic is SCALED:
+            x, positions = _packed(data)[0]
+            logs, first = family.log_likelihoods(params.emissions, x), positions == 0
+            q, moves, total = chains.smooth_short(params.initial, params.transitions, logs, first)
+            emitted = family.statistics(params.emissions, fixed, x, q)
+            return (q @ first.double(), moves, emitted), {"log_likelihood": total / len(x)}
         chain, pieces = _forward(params, family, data, arithmetic)
         firsts = chain.layout.first.flatten().double().split([len(x) for x in pieces])
         parts, moves = chain.smooth(
@@ -391,12 +416,12 @@ def _valid(params: Params, x: Tensor | None) -> tuple[Params, Any]:
     return params, family
 
 
-def _check_size(x: Tensor, states: int, kind: str | None, ridge: Scalar | None) -> None:
-    """Refuse a fit that cannot work. `kind` is that of Gaussian emissions."""
+def _check_size(x: Tensor, states: int, family: Any) -> None:
+    """Refuse a fit that cannot work."""
     what = f"a fit of {states:,} states to {len(x):,} steps"
     check_room(states * (10 * states + 3 * len(x)), x.device, what, "lower `states`, or fit fewer steps")
-    if kind:
-        gaussians.check_size(x, states, kind, "states", regularized=ridge is not None)
+    if isinstance(family, _emissions.GaussianFamily):
+        gaussians.check_size(x, states, family.kind or "full", "states", regularized=family.ridge is not None)
 
 
 def _has_zeros(params: Params) -> bool:
