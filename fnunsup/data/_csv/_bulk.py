@@ -4,6 +4,7 @@ The head of the file settles the header and the names, by the rules of `_cells`.
 At anything irregular it raises a ValueError, and the caller reads the file cell by cell, which gives the message.
 """
 
+import functools
 import io
 import re
 from collections.abc import Callable
@@ -61,7 +62,9 @@ def read(
     first = sample.index[0]
     _require(layout.separator in "\t;|," and all(line < first for line in layout.skip))
     start = len(_cells.first_lines(content, first - 1))
-    spans = _spans(content, start, layout.separator, width)
+    _require(b"\0" not in content and not content.startswith("\ufeff".encode(), start))  # pandas would drop either
+    content = content if content.endswith(b"\n") and not content.endswith(b"\n\n") else content.rstrip(b"\n") + b"\n"
+    spans = functools.cache(lambda: _spans(content, start, layout.separator, width))
 
     numeric = [i for i, name in named.items() if is_numeric(name)]
     plain, mark = _plain_columns(dict(zip(numeric, sample.to_numpy().T[numeric].tolist(), strict=True)), decimal)
@@ -70,8 +73,10 @@ def read(
         _require(any(_numbers.settles(cell, mark) for cell in shown) or content.find(mark.encode(), start) < 0)
     others = sorted(set(range(width)) - set(plain))
     source, above = (path, first - 1) if path else (io.BytesIO(content[start:]), 0)
-    table = _parsed(source, above, layout.separator, mark, width, others)
-    _require(table.shape == (len(spans.starts), width))
+    simple_lines = 0 if others else _simple_lines(content, start, layout.separator, width)
+    shape = simple_lines or len(spans().starts), width
+    table = _parsed(source, above, layout.separator, mark, width, others, spaced=content.find(b" ", start) >= 0)
+    _require(table.shape == shape)
     lines = pandas.RangeIndex(first, first + len(table))
     values = (table.drop(columns=others) if others else table).to_numpy(copy=True).T  # a row for each column
     cells = pandas.DataFrame({i: [*map(str.strip, table[i].to_numpy())] for i in others}, lines, dtype=object)
@@ -79,11 +84,14 @@ def read(
     _check_no_row([""] * width, cells, values, plain, mark)
     if layout.names is None:
         _check_no_row(rows[layout.header or 0] + [""] * width, cells, values, plain, mark)
-    _check_digits(spans, plain, values, mark)
-    empty = np.isnan(values)
-    own, lines_at = empty.nonzero() if empty.any() else ([], [])
-    _, starts, lengths = spans.at((lines_at, np.array(plain)[own]))
-    empty[own, lines_at] = (lengths == 0) | (spans.data[starts + lengths - 1] == _SPACE)
+    empty = np.zeros(values.shape, bool)
+    may_underflow = any(content.find(e, start) >= 0 for e in (b"e", b"E")) and not values.all()
+    # NaN, which a short line leaves too, fails the comparisons.
+    if not simple_lines or may_underflow or not (-(2**52) <= values.min() and values.max() <= 2**52):
+        _check_digits(spans(), plain, values, mark)
+        own, lines_at = missing.nonzero() if (missing := np.isnan(values)).any() else ([], [])
+        data, starts, lengths = spans().at((lines_at, np.array(plain)[own]))
+        empty[own, lines_at] = (lengths == 0) | (data[starts + lengths - 1] == _SPACE)
 
     numbers = pandas.DataFrame(values.T, columns=[named[i] for i in plain], copy=False)
     cells = _cells.with_names(cells, {i: name for i, name in named.items() if i in others or i >= width}, layout)
@@ -99,10 +107,28 @@ def _require(regular: object) -> None:
         raise ValueError("the file must be read cell by cell")
 
 
+def _simple_lines(content: bytes, start: int, separator: str, width: int) -> int:
+    """The number of lines from `start` on, or 0 if the cells need a closer look, for which `_spans` must find them.
+
+    They do if they are not `width` to a line on average, or one has a quote, a space, a leading zero or many digits.
+    """
+    data, lines, cells = np.frombuffer(content, np.uint8, offset=start), 0, 0
+    for offset in range(0, len(data), _BLOCK):
+        block = data[offset : offset + _BLOCK + _WINDOW]
+        line_ends = block == _LINE_END
+        near_end = ends = line_ends | (block == ord(separator))
+        for places in 1, 2, 4, 8:  # SAFE_DIGITS in all
+            near_end = near_end[:-places] | near_end[places:]
+        padded = (block[:-1] == _ZERO) & (block[1:] - _ZERO < 10)
+        padded[1:] &= ends[:-2]
+        if not near_end.all() or padded[1 if offset else 0 :].any() or ((block <= _QUOTE) > ends).any():
+            return 0
+        lines, cells = lines + np.count_nonzero(line_ends[:_BLOCK]), cells + np.count_nonzero(ends[:_BLOCK])
+    return lines if cells == lines * width else 0
+
+
 def _spans(content: bytes, start: int, separator: str, width: int) -> _Spans:
     """The cells from `start` on, [rows, width], if each row is one whole line and each quote encloses a whole cell."""
-    _require(b"\0" not in content and not content.startswith("\ufeff".encode(), start))  # pandas would drop either
-    content = content if content.endswith(b"\n") and not content.endswith(b"\n\n") else content.rstrip(b"\n") + b"\n"
     data, quoted = np.frombuffer(content, np.uint8, offset=start), content.find(b'"', start) >= 0
 
     def marks(offset: int) -> tuple[np.ndarray, np.ndarray]:
@@ -139,7 +165,7 @@ def _plain_columns(sample: dict[int, list[str]], decimal: str | None) -> tuple[l
 
 
 def _parsed(
-    source: Path | io.BytesIO, above: int, separator: str, mark: str, width: int, texts: list[int]
+    source: Path | io.BytesIO, above: int, separator: str, mark: str, width: int, texts: list[int], *, spaced: bool
 ) -> "DataFrame":
     import pandas
 
@@ -155,7 +181,7 @@ def _parsed(
         dtype=dict.fromkeys(range(width), np.dtype(float)) | dict.fromkeys(texts, np.dtype(object)) if texts else float,
         na_values=dict.fromkeys(set(range(width)) - set(texts), _MISSING) if texts else _MISSING,
         keep_default_na=False,
-        skipinitialspace=True,
+        skipinitialspace=spaced,  # it slows the parser
         low_memory=width < 100,  # the pieces of a wide file would have too few rows
         **({} if is_exact else {"float_precision": "round_trip"}),
     )

@@ -94,10 +94,12 @@ def _table(lines: np.ndarray, empty: np.ndarray, values: np.ndarray, says: np.nd
     places = np.sort(np.where(sample == 0, np.inf, _last_place(sample)), 0)
     unit = places[np.maximum((sample != 0).sum(0) - 1, 0) // 2, np.arange(sample.shape[1])].clip(max=1)
     step = unit * np.gcd.reduce((sample / unit).round().clip(-(2**62), 2**62).astype(np.int64)).clip(min=1)
-    reach = np.abs(values)
+    reach = np.rint(values)
+    whole = reach == values
+    np.abs(values, out=reach)  # a fresh array would cost more than the arithmetic
     reach *= _ROUNDING
     reach += unit * np.sqrt(len(values) + 1)
-    np.maximum(reach, 0.5, out=reach, where=values == values.round())
+    np.maximum(reach, 0.5, out=reach, where=whole)
     return _Table(values, _zeroed(values), reach, lines, says_total, says_total | says_mean, blank, unit, step)
 
 

@@ -7,11 +7,15 @@ import pytest
 from fnunsup.data._csv import _cells
 
 VALUES = np.random.default_rng(0).normal(size=(1500, 2))
-LINES = [f"{a!r},{b!r}" for a, b in VALUES.tolist()]
 
 
-def ending(*lines):
-    return "\n".join(["a,b", *LINES, *lines]) + "\n"
+@pytest.fixture(params=[17, 3], ids="{} decimals".format)  # short numbers take a quicker way
+def values(request):
+    return VALUES.round(request.param)
+
+
+def ending(values, *lines):
+    return "\n".join(["a,b", *(f"{a!r},{b!r}" for a, b in values.tolist()), *lines]) + "\n"
 
 
 @pytest.mark.parametrize("options", [{}, {"sep": ";", "decimal": ","}, {"quoting": 1, "lineterminator": "\r\n"}])
@@ -33,8 +37,8 @@ def test_a_single_column_can_be_written_to(read):
 @pytest.mark.parametrize(
     ("lines", "last"), [(["a,b", "1,2"], [1, 2]), ([",", "", "1,2"], [1, 2]), (["yes,-inf"], [1, -np.inf])]
 )
-def test_an_irregular_end_is_read(read, lines, last):
-    np.testing.assert_array_equal(read(ending(*lines)), [*VALUES, last])
+def test_an_irregular_end_is_read(read, values, lines, last):
+    np.testing.assert_array_equal(read(ending(values, *lines)), [*values, last])
 
 
 @pytest.mark.parametrize(
@@ -48,9 +52,10 @@ def test_an_irregular_end_is_read(read, lines, last):
         (["1,0.1", "2,0.100000000000000001"], "line 1503.* more digits"),
         (["1,0", "2,-1e-400"], "line 1503.* more digits"),
         (["1,7", "2,007"], "line 1503.* leading zeros"),
-        ([",".join(map(str, VALUES.sum(0)))], "line 1502 is the total"),
+        (["1,2,3", "1"], "line 150[23] has"),
+        (["{:.3f},{:.3f}".format(*VALUES.round(3).sum(0))], "line 1502 is the total"),
     ],
 )
-def test_a_doubtful_end_is_refused(read, lines, message):
+def test_a_doubtful_end_is_refused(read, values, lines, message):
     with pytest.raises(ValueError, match=message):
-        read(ending(*lines))
+        read(ending(values, *lines))
