@@ -9,6 +9,7 @@ from fnunsup.nn.modules import from_module, to_module
 from fnunsup.nn.net import Net, activation, forward, residual, sequential
 from fnunsup.nn.norms import batch_norm, group_norm, layer_norm
 from fnunsup.nn.precision import mixed_precision
+from fnunsup.nn.resnet import resnet
 from fnunsup.nn.shapes import avg_pool, flatten, global_avg_pool, max_pool, patchify, unflatten, unpatchify
 from fnunsup.nn.spectral import spectral_norm
 from fnunsup.nn.transformers import attention, cross_attention, embedding, positions, transformer, vit
@@ -48,6 +49,7 @@ __all__ = [
     "positions",
     "relu",
     "residual",
+    "resnet",
     "sequential",
     "sigmoid",
     "silu",

@@ -45,22 +45,23 @@ class Block(nn.Module):
         return (self.body(x) + self.shortcut(x)).relu()
 
 
-def residual_network(widths):
-    """Without its head, and with the 3 × 3 stem that is usual for small images (He et al., 2016)."""
+def residual_network(stages, blocks_per_stage):
+    """`fu.nn.resnet` as a module, for the loop."""
+    widths = [width for width in stages for _ in range(blocks_per_stage)]
     blocks = map(Block, [widths[0], *widths], widths)
     return nn.Sequential(convolution(3, widths[0], 3), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
 def resnet(contender, device, quick):
     """8 seeds of a ResNet-18 in bfloat16, which classify 32 × 32 images in batches of 128."""
-    widths, side, batch, seeds = ([4, 8], 8, 16, 2) if quick else ([64, 64, 128, 128, 256, 256, 512, 512], 32, 128, 8)
+    widths, blocks, side, batch, seeds = ([4, 8], 1, 8, 16, 2) if quick else ([64, 128, 256, 512], 2, 32, 128, 8)
     y, long = torch.arange(64 * batch, device=device) % CLASSES, 50 if quick else 120
     x = torch.randn(len(y), 3, side, side, device=device) + torch.randn(CLASSES, 3, 1, 1, device=device)[y]
 
     def loop(steps):
         torch.backends.cudnn.benchmark = True
         with torch.device(device):
-            net = nn.Sequential(residual_network(widths), nn.Linear(widths[-1], CLASSES))
+            net = nn.Sequential(residual_network(widths, blocks), nn.Linear(widths[-1], CLASSES))
         net.to(memory_format=torch.channels_last)
         optimizer, losses = torch.optim.Adam(net.parameters(), RATE, fused=True), []
         for rows in torch.randint(len(x), (steps, batch), device=device):
@@ -71,7 +72,7 @@ def resnet(contender, device, quick):
 
     if contender == "loop":
         return loop, long, seeds
-    encoder = fu.nn.mixed_precision(fu.nn.from_module(residual_network(widths)))
+    encoder = fu.nn.mixed_precision(fu.nn.resnet([3, *widths], blocks))
     algorithm = classifier.algorithm(classifier.with_head(encoder, widths[-1], CLASSES), fu.optim.adam(RATE))
     options = {"seeds": seeds, "batch_size": batch, "compile": contender == "compiled", "progress": False}
 
