@@ -71,6 +71,7 @@ NETS = {
     "latent_diffusion": latent_diffusion.Model(lambda x: x[:, :2], torch.clone, diffusion.mlp(2, [4])),
     "classifier": classifier.with_head(PLAIN.encoder, 2, 2),
     "masked_tokens": masked_tokens.cnn(2, 3, [1]),
+    "clip": models.clip.Model(PLAIN.encoder, PLAIN.encoder),
     **{name: getattr(models, name).with_head(PLAIN.encoder, 2, hidden=4, width=2) for name in VIEWS},
 }
 BINARY = {"boltzmann", "masked_tokens", "rbm"}
@@ -103,7 +104,8 @@ def fitted(name):
     if name in FITS:
         return FITS[name](method)
     algorithm = method.algorithm(NETS[name], SGD, *([fu.data.augment.jitter(0.1)] if name in VIEWS else []))
-    return trained(algorithm, (A, Y) if name == "classifier" else bits(A) if name in BINARY else A)
+    pairs = {"classifier": (A, Y), "clip": (A, B.iloc[:, ::-1])}
+    return trained(algorithm, pairs.get(name, bits(A) if name in BINARY else A))
 
 
 def with_params(method, function, **options):
@@ -113,7 +115,7 @@ def with_params(method, function, **options):
     def call(x):
         x = bits(x) if method in BINARY else x
         known = {"model": NETS.get(method), "params": fitted(method), "key": KEY, "start": x, "end": x.iloc[::-1]}
-        known |= {"data": (x, Y) if method == "classifier" else x, "hidden": normal(2, 24, 4) > 0}
+        known |= {"data": {"classifier": (x, Y), "clip": (x, x)}.get(method, x), "hidden": normal(2, 24, 4) > 0}
         known |= dict.fromkeys(["x", "states", "tokens"], x)
         return fn(**{name: known[name] for name in inspect.signature(fn).parameters if name in known}, **options)
 
@@ -162,6 +164,7 @@ ON_TABLES = {
     "autoencoder": "encode error evaluate reconstruct",
     "boltzmann": "energy gibbs log_prob transform",
     "classifier": "encode evaluate logits predict probabilities",
+    "clip": "encode evaluate",
     "dec": "assign probabilities",
     "diffusion": "evaluate standardize",
     "fabia": "biclusters log_prob transform",
@@ -185,11 +188,12 @@ ON_TABLES = {
     "vae": "encode evaluate interpolate log_prob traverse usage",
     **dict.fromkeys(sorted(VIEWS), "encode"),
 }
-TWO_SETS = "alignment frechet_distance kernel_distance mmd pairwise_distances precision_recall"
+TWO_SETS = "alignment frechet_distance kernel_distance mmd pairwise_distances precision_recall recall_at_k"
 
 # Each takes `B` with its columns in any order. A name's first word is the public function that it covers.
 CALLS = {
     **{f"models.{m}.{name}": with_params(m, name) for m, names in ON_TABLES.items() for name in names.split()},
+    "models.clip.encode by the second tower": with_params("clip", "encode", tower="second"),
     "models.nmf.transform": with_params("nmf", "transform", steps=2),
     "models.factor_analysis.bootstrap": lambda x: (
         factor_analysis.bootstrap(KEY, fitted("factor_analysis"), x, resamples=2, steps=2),

@@ -12,12 +12,14 @@ from fnunsup.metrics.distributions import frechet_distance, kernel_distance, mmd
 from fnunsup.metrics.independence import amari_index, cumulants, mutual_information, negentropy
 from fnunsup.metrics.matching import Matching, align_components, align_labels
 from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
+from fnunsup.metrics.retrieval import Recall, recall_at_k
 from fnunsup.metrics.separation import calinski_harabasz, davies_bouldin, silhouette, within_squares
 from fnunsup.metrics.support import ModeCoverage, Support, mode_coverage, precision_recall
 
 __all__ = [
     "Matching",
     "ModeCoverage",
+    "Recall",
     "Support",
     "adjusted_rand",
     "align_components",
@@ -42,6 +44,7 @@ __all__ = [
     "normalized_mutual_info",
     "pairwise_distances",
     "precision_recall",
+    "recall_at_k",
     "silhouette",
     "sliced_wasserstein",
     "trustworthiness",

@@ -13,7 +13,7 @@ from fnunsup.objectives.clustering import (
     sharpened_targets,
     student_assignments,
 )
-from fnunsup.objectives.contrastive import info_nce, nt_xent
+from fnunsup.objectives.contrastive import clip, info_nce, nt_xent, siglip
 from fnunsup.objectives.denoising import convert_prediction, flow_matching, min_snr_weight, noise_prediction
 from fnunsup.objectives.discrepancy import mmd
 from fnunsup.objectives.invariance import barlow_twins, byol, vicreg, vicreg_terms
@@ -32,6 +32,7 @@ __all__ = [
     "barlow_twins",
     "byol",
     "class_cross_entropy",
+    "clip",
     "cluster_kl",
     "contraction",
     "convert_prediction",
@@ -62,6 +63,7 @@ __all__ = [
     "reconstruction_error",
     "rotation_prediction",
     "sharpened_targets",
+    "siglip",
     "student_assignments",
     "vicreg",
     "vicreg_terms",

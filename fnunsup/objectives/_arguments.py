@@ -36,6 +36,15 @@ def per_row(name: str, result: Tensor, rows: int) -> None:
         )
 
 
+def checked_groups(name: str, groups: Tensor, rows: int) -> Tensor:
+    tensors(**{name: groups})
+    if groups.shape != (rows,) or groups.is_floating_point():
+        raise ValueError(
+            f"`{name}` must hold one integer for each of {rows} rows, not {groups.dtype} {tuple(groups.shape)}"
+        )
+    return groups
+
+
 def shares(name: str, x: Tensor) -> None:
     if (span := _checks.bounds(x)) and (span[0] < 0 or span[1] > 1):
         raise ValueError(f"`{name}` must be in [0, 1], but spans {span}")

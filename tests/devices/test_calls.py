@@ -145,6 +145,9 @@ ON_DEVICE = {
         m.dec, m.dec.init(a := m.autoencoder.mlp(4, [8], 2), KEY, trained(m.autoencoder, a, x), x, 2, **BRIEF), x, a
     ),
     "simclr": lambda x, y: network(m.simclr, m.simclr.with_head(NET, 3, hidden=4, width=2), x, augment.jitter(0.1)),
+    "clip": lambda x, y: m.clip.evaluate(
+        c := m.clip.Model(NET, NET, "sigmoid"), trained(m.clip, c, (x, -x)), KEY, (x, -x)
+    ),
     "masked_tokens": lambda x, y: m.masked_tokens.choose_hidden(m.masked_tokens.cnn(4, 4), KEY, y.view(4, -1)),
     "augment": lambda x, y: [
         fn(KEY, images(x))

@@ -13,7 +13,7 @@ REAL = normal(0, 12, 3)
 MEASURES = [
     *(partial(measure, REAL) for measure in (metrics.pairwise_distances, metrics.alignment, metrics.precision_recall)),
     *(partial(measure, REAL) for measure in (metrics.frechet_distance, metrics.kernel_distance, metrics.mmd)),
-    *(partial(measure, REAL) for measure in (metrics.trustworthiness, metrics.continuity)),
+    *(partial(measure, REAL) for measure in (metrics.trustworthiness, metrics.continuity, metrics.recall_at_k)),
     *map(partial, (metrics.uniformity, metrics.effective_rank, metrics.negentropy, metrics.cumulants)),
     partial(metrics.sliced_wasserstein, fu.random.key(0), REAL, projections=4),
     partial(metrics.copying_score, REAL[:6], REAL[6:]),

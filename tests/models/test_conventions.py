@@ -28,6 +28,7 @@ TWO_VIEWS = m.barlow_twins, m.byol, m.moco, m.simclr, m.vicreg
 NETWORKS = {
     m.autoencoder: m.autoencoder.mlp((1, 4, 4), [], 2, loss="cross_entropy"),
     m.classifier: m.classifier.with_head(ENCODER, 3, 2),
+    m.clip: m.clip.Model(ENCODER, nn.embedding(2, 3)),
     m.dec: m.autoencoder.mlp((1, 4, 4), [], 2),
     m.diffusion: m.diffusion.mlp(3, [4]),
     m.gan: m.gan.cnn((1, 4, 4), [2], 2),
@@ -200,6 +201,7 @@ def test_the_main_entry_point_has_an_example(method):
 def data_of(method, images=PIXELS / 255):
     special = {
         m.classifier: (images, LABELS),
+        m.clip: (images, LABELS),
         m.diffusion: normal(0, 6, 3),
         m.latent_diffusion: normal(0, 6, 3),
         m.masked_tokens: (normal(0, 6, 9) > 0).long(),
@@ -243,15 +245,15 @@ def test_the_algorithm_descends_the_public_loss(method):
     if method is m.gan:
         critic = fu.repeat(descent("critic", player="critic"), 1)
         own = fu.alternate(None, critic=critic, generator=descent("generator", player="generator"))
-    elif method in (m.byol, m.diffusion, m.moco):
-        # The step of their moving average is left out, but takes its key.
+    elif method in (m.byol, m.clip, m.diffusion, m.moco):
+        # The step of their moving average or clamp is left out, but takes its key.
         unchanged = fu.map_params(lambda params, key, batch: params)
         own = fu.alternate(None, descent=descent("net" if method is m.diffusion else None), b=unchanged, prefix=False)
     else:
         own = descent(("encoder", "centers") if method is m.dec else None)
     (algorithm, state), data = started(method), data_of(method)
     found, wanted = own.step(KEY, own.init(KEY, data, state.params), data), algorithm.step(KEY, state, data)
-    if method in (m.byol, m.diffusion, m.moco):
+    if method in (m.byol, m.clip, m.diffusion, m.moco):
         averaged = {name: getattr(state.params, name) for name in ("average", "buffers") if hasattr(state.params, name)}
         found, wanted = ((after.params._replace(**averaged), info) for after, info in (found, wanted))
     assert_close(found, wanted)

@@ -13,6 +13,7 @@ from fnunsup.models import (
     autoencoder,
     barlow_twins,
     byol,
+    clip,
     dec,
     gan,
     mae,
@@ -59,6 +60,7 @@ def two_views(method, **options):
 
 SPARSE = autoencoder.mlp(4, [], 3, code_activation=torch.sigmoid)
 TURNS = rotation.with_head(nn.sequential(nn.flatten, nn.dropout(0.5)), 16)
+TOWERS = clip.Model(nn.sequential(nn.linear(4, 3), nn.dropout(0.2)), nn.resnet([1, 3], 1), temperature=0.5)
 CASES = {
     "autoencoder": (
         autoencoder.algorithm(SPARSE, SGD, corrupt=NOISE, sparsity=1, activity=0.1, contraction=1),
@@ -72,6 +74,8 @@ CASES = {
     "simclr": (two_views(simclr), (X, torch.arange(20) // 3), None),
     "moco": (two_views(moco), (X, torch.arange(20) // 3), None),
     "moco without groups": (two_views(moco), X, None),
+    "clip": (clip.algorithm(TOWERS, SGD, augment=NOISE), (X, IMAGES), None),
+    "siglip": (clip.algorithm(TOWERS._replace(loss="sigmoid", bias=-2), SGD), (X, IMAGES, torch.arange(20) // 3), None),
     "byol": (two_views(byol), X, None),
     "vicreg": (two_views(vicreg), X, None),
     "barlow twins": (two_views(barlow_twins), X, None),

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import tensor
 from torch.func import grad, hessian, jacrev, vmap
 
-from fnunsup.objectives import barlow_twins, byol, contrastive, info_nce, nt_xent, vicreg, vicreg_terms
+from fnunsup.objectives import barlow_twins, byol, clip, contrastive, info_nce, nt_xent, siglip, vicreg, vicreg_terms
 from fnunsup.testing import check_objective
 from fnunsup.train.backends.tracing import trace
 from tests.helpers import ROOT, assert_close, assert_equal, normal
@@ -84,6 +85,34 @@ def test_info_nce(blocks):
     assert_close(info_nce(X, Y, NEGATIVES, 0.3), naive_info_nce(X, Y, NEGATIVES, 0.3, [-1] * 7))
 
 
+def test_clip_picks_from_the_other_modality_alone(blocks):
+    def naive(z1, z2, temperature, groups):
+        def one_way(a, b):
+            return torch.stack([pick(a[i], b[i], b[groups != group], temperature) for i, group in enumerate(groups)])
+
+        return (one_way(z1, z2) + one_way(z2, z1)) / 2
+
+    def grouped(z1, z2, temperature, groups):
+        return clip(z1, z2, temperature, groups=groups)
+
+    check_objective(grouped, X, Y, tensor(0.3), GROUPS, reference=naive, coupled=True)
+    logits, partners = torch.cosine_similarity(X[:, None], Y, dim=2) / 0.3, torch.arange(7)
+    assert_close(clip(X, Y, 0.3).mean(), (F.cross_entropy(logits, partners) + F.cross_entropy(logits.T, partners)) / 2)
+
+
+def test_siglip_is_a_logistic_loss_for_every_pairing(blocks):
+    def naive(z1, z2, temperature, bias, groups):
+        logits, partners = torch.cosine_similarity(z1[:, None], z2, dim=2) / temperature + bias, torch.eye(7).to(z1)
+        counted = partners + (groups[:, None] != groups)
+        return F.binary_cross_entropy_with_logits(logits, partners, counted, reduction="none").sum(1)
+
+    def grouped(z1, z2, temperature, bias, groups):
+        return siglip(z1, z2, temperature, bias, groups=groups)
+
+    check_objective(grouped, X, Y, tensor(0.3), tensor(-2.0), GROUPS, reference=naive, coupled=True)
+    assert_close(siglip(X, Y, 0.01, -10), naive(X, Y, 0.01, -10, torch.arange(7)))
+
+
 def test_a_row_with_no_negative_left_has_no_loss_and_no_gradient(blocks):
     def total(z):
         return nt_xent(z, Y, 0.01, groups=torch.zeros(7, dtype=torch.int64)).sum()
@@ -145,6 +174,8 @@ def test_nt_xent_at_batch_8192_takes_under_a_gigabyte_with_its_gradient():
 def test_no_tensor_is_larger_than_a_block():
     z = normal(0, 1500, 2).requires_grad_()
     assert largest_tensor(lambda: nt_xent(z, z, 0.5).sum().backward())[1] <= 1 << 22 < 3000**2
+    z = z.repeat(2, 1)
+    assert largest_tensor(lambda: (clip(z, z, 0.5) + siglip(z, z, 0.5, -5)).sum().backward())[1] <= 1 << 22
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8])
