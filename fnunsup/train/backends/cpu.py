@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import os
+import platform
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +18,8 @@ from fnunsup.train.backends import turns
 _GROUP_BYTES = 8 << 20  # that a step of one group allocates
 _SMALL_STEP_BYTES = 2 << 20
 _OMP_PAUSE_SOFT = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
+_LARGEST_USUAL, _LARGEST_REUSED = 32 << 20, 256 << 20  # bytes in a block of its heap
 
 _read_precision = torch._C._get_float32_matmul_precision
 
@@ -81,6 +85,37 @@ def keep_freed_memory() -> None:
     It raises its thresholds for that to the size of the largest block freed so far, up to 32 MiB.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
+@contextlib.contextmanager
+def reused_memory() -> Iterator[None]:
+    """`keep_freed_memory` for larger steps, until the end. Faulting memory in costs as much as ten passes over it."""
+    keep_freed_memory()
+    if not (libc := _untuned_glibc()):
+        yield
+        return
+    start = libc.sbrk(0)
+    try:
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_USUAL)  # the most that it takes before version 2.35
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_USUAL)  # as `keep_freed_memory` leaves them
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_USUAL)
+        if libc.sbrk(0) - start > 2 * _LARGEST_USUAL:
+            libc.malloc_trim(0)
+
+
+@functools.cache
+def _untuned_glibc() -> ctypes.CDLL | None:
+    """None under another C library, or if the user has given its allocator settings."""
+    is_tuned = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP")) for name in os.environ)
+    if is_tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or platform.libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_ssize_t
+    return libc
 
 
 @contextlib.contextmanager

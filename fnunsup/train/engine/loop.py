@@ -48,6 +48,7 @@ def train(
     results = sharing.Results(configs, ProcessGroup() if options.shares_batches else group)
     salvage.so_far = results.so_far
     with contextlib.ExitStack() as stack:
+        stack.enter_context(cpu.reused_memory())
         if folder:
             batches = stack.enter_context(folder.opened(batches, sources))
         progress = Progress(sum(map(len, batches)), options, shown=group.rank == 0)

@@ -14,6 +14,7 @@ from fnunsup.train.backends import cpu
 from fnunsup.train.backends.meter import Meter
 from fnunsup.train.engine import memory
 from tests.helpers import assert_close, mean_finder, normal, run_script
+from tests.memory import process_peak
 
 X = normal(0, 512, 16).sigmoid()
 
@@ -216,3 +217,27 @@ def test_the_estimate_survives_first_runs_that_all_fail():
 
     with pytest.raises(MemoryError, match="chunk"):
         fu.sweep(make, torch.ones(4), params=torch.eye(99), grid={"sign": [-1, 1]}, seeds=50, steps=1, memory=8e6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not cpu._untuned_glibc(), reason="is about glibc's allocator")
+def test_large_steps_reuse_their_memory_and_give_it_back_at_the_end():
+    process_peak("""
+import resource
+import torch
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+def step(key, state, batch):
+    ones = sum([torch.ones(6 << 20) for _ in range(8)])  # 200 MB at once
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+    return state, {"loss": ones.mean()}
+
+faults, algorithm = [], fu.Algorithm(lambda key, data, params: fu.State(torch.zeros(1), ()), step)
+fu.fit(fu.random.key(0), algorithm, torch.zeros(4, 1), steps=1, progress=False)
+before = resident()
+fu.fit(fu.random.key(0), algorithm, torch.zeros(4, 1), steps=12, progress=False)
+assert (faults[-1] - faults[-7]) * resource.getpagesize() < 200e6, faults
+assert resident() < before + 100e6
+""")
