@@ -1,4 +1,4 @@
-"""Convolution, pooling and SiLU for the layers and for `from_module`: torch's functions, by kernels where they pay."""
+"""Torch's convolution, pooling, SiLU and product for the layers and `from_module`, by kernels where they pay."""
 
 import dataclasses
 import math
@@ -56,7 +56,15 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
 
 
 def silu(x: Tensor) -> Tensor:
-    return _kernels.apply(_Silu(), x)[0] if _kernels.pay(x) else F.silu(x)
+    return _kernels.apply(_Silu(), x)[0] if _kernels.pay(x) and not _kernels.graph_is_read.get() else F.silu(x)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, for stacks of matrices such as attention has."""
+    alike = a.shape[:-2] == b.shape[:-2] and a.dtype == b.dtype and a.numel() and b.numel()
+    if not alike or torch.is_autocast_enabled("cpu") or _kernels.graph_is_read.get():
+        return a @ b
+    return _kernels.apply(_Product(), a, b)[0] if _kernels.pay(a, b.shape[-1] / a.shape[-1]) else a @ b
 
 
 @dataclasses.dataclass
@@ -163,6 +171,23 @@ class _Silu(_kernels.Operation):
         return (aten.silu_backward(slope, x),)
 
 
+class _Product(_kernels.Operation):
+    """oneDNN takes twice as long if the left factor is transposed, so the gradient transposes a copy of a small one."""
+
+    argument_axes, result_axes = (None, None), (None,)
+
+    def formula(self, a: Tensor, b: Tensor) -> Tensors:
+        return (a @ b,)
+
+    def kernel(self, a: Tensor, b: Tensor) -> Tensors:
+        return (a.contiguous() @ (b.mT.contiguous().mT if b.stride(-2) == 1 else b.contiguous()),)
+
+    def backward_kernel(self, slope: Tensor, a: Tensor, b: Tensor, *, needed: Sequence[bool]) -> Tensors:
+        slope, a = slope.contiguous(), a.contiguous()
+        of_b = self.kernel(a.mT, slope)[0] if a.numel() <= slope.numel() else self.kernel(slope.mT, a)[0].mT
+        return self.kernel(slope, b.mT)[0], of_b
+
+
 def _convolution_pays(x: Tensor, weight: Tensor, transposed: bool, options: dict[str, Any]) -> bool:
     """Not for signals, whose short kernels save less than the change of layout costs."""
     if not 3 < x.ndim == weight.ndim or x.dtype != weight.dtype or not x.numel() or torch.is_autocast_enabled("cpu"):
@@ -171,16 +196,12 @@ def _convolution_pays(x: Tensor, weight: Tensor, transposed: bool, options: dict
         return False  # with shared weights, torch makes one larger batch
     strides = math.prod(_sides(options.get("stride", 1), x.ndim - 2))
     outputs = weight.shape[1] * strides if transposed else len(weight) / max(1, strides)
-    shares = max(1, _runs(weight) // _runs(x))  # the runs that get each `x`
+    shares = max(1, _kernels.runs_of(weight) // _kernels.runs_of(x))  # the runs that get each `x`
     return _kernels.pay(x, shares * max(1, outputs / x.shape[1]))
 
 
 def _batched_axes(x: Tensor) -> int:
     return _checks.plain(x).ndim - x.ndim
-
-
-def _runs(x: Tensor) -> int:
-    return max(1, _checks.plain(x).numel() // max(1, x.numel()))
 
 
 def _sides(size: int | Sequence[int], axes: int) -> list[int]:
@@ -207,7 +228,7 @@ def _too_narrow(weight: Tensor) -> bool:
     outputs, inputs, *_, kernel = weight.shape
     if outputs >= _BLOCK or inputs % _BLOCK or kernel == 1 or not _checks.readable():
         return False
-    return weight.is_cpu and weight.dtype == torch.float32 and _runs(weight) > 1
+    return weight.is_cpu and weight.dtype == torch.float32 and _kernels.runs_of(weight) > 1
 
 
 def _widened(weight: Tensor) -> Tensor:

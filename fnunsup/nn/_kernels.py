@@ -6,7 +6,9 @@ whatever layout they come. Small inputs, GPUs and higher derivatives use the lay
 that keeps a checkpoint's identity, and Inductor has turned these kernels into code that gives wrong values.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
@@ -19,6 +21,8 @@ Tensors: TypeAlias = tuple[Tensor, ...]
 Axes: TypeAlias = Sequence[int | None]
 
 _LEAST_VALUES = 1 << 16  # of all runs; below this, the passes cost less than the Python of an autograd.Function
+
+graph_is_read = ContextVar("graph_is_read", default=False)
 
 
 class Operation:
@@ -64,6 +68,21 @@ def pay(x: Tensor, growth: float = 1) -> bool:
         derivatives += inner.ndim == x.ndim  # a level of `vmap` would add an axis
         x = inner
     return derivatives < 2 and x.numel() * max(1, growth) > _LEAST_VALUES
+
+
+@contextlib.contextmanager
+def reading_graph() -> Iterator[None]:
+    """For per-example gradients, which see through torch's SiLU and product in autograd's graph, but not a kernel."""
+    token = graph_is_read.set(True)
+    try:
+        yield
+    finally:
+        graph_is_read.reset(token)
+
+
+def runs_of(x: Tensor) -> int:
+    """How many values of `x` there are under `vmap`."""
+    return max(1, _checks.plain(x).numel() // max(1, x.numel()))
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The arithmetic of batch norm and group norm.
+"""The arithmetic of batch norm, group norm and layer norm.
 
 The kernels are a few plain passes, which suit either layout. Torch's own for channels last sum row by row in float32.
 """
@@ -98,6 +98,38 @@ class OverGroups(Norm):
     def means(self, sums: Tensor, x: Tensor) -> Tensor:
         groups = sums.unflatten(1, (-1, self.width))
         return groups.mean(2, keepdim=True).expand_as(groups).flatten(1, 2) / x.shape[2:].numel()
+
+
+@dataclass
+class _OverFeatures(_kernels.Operation):
+    """Of `x` alone. Torch's kernel is slow on short rows, and under vmap its backward pass standardises them again."""
+
+    eps: float
+    argument_axes = result_axes = (None,)
+    kept_axes = None, None
+
+    def formula(self, x: Tensor) -> Tensors:
+        return (F.layer_norm(x, x.shape[-1:], eps=self.eps),)
+
+    def kernel(self, x: Tensor) -> Tensors:
+        mean = x.mean(-1, keepdim=True)
+        centered = x - mean
+        inverse = (torch.linalg.vector_norm(centered, 2, -1, True).square() / x.shape[-1] + self.eps).rsqrt()
+        return (centered * inverse).contiguous(), mean, inverse
+
+    def backward_kernel(self, slope: Tensor, x: Tensor, *kept: Tensor, needed: Sequence[bool]) -> Tensors:
+        slope, x, mean, inverse = map(Tensor.contiguous, (slope, x, *kept))  # an outer vmap may have expanded them
+        backward = torch.ops.aten.native_layer_norm_backward
+        return backward(slope, x, x.shape[-1:], mean, inverse, None, None, [True, False, False])[:1]
+
+
+def layer_norm(x: Tensor, shape: Sequence[int], scale: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    """`F.layer_norm`, by the kernels where they pay. For one run, torch's own also does the scale and the bias."""
+    is_plain = tuple(shape) == scale.shape == x.shape[-1:] and x.dtype == scale.dtype
+    if not (is_plain and _kernels.pay(x) and _kernels.runs_of(scale) > 1):
+        return F.layer_norm(x, shape, scale, bias, eps)
+    y = _kernels.apply(_OverFeatures(eps), x)[0] * scale
+    return y if bias is None else y + bias
 
 
 def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -3,11 +3,11 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fnunsup import _checks, _collectives
 from fnunsup._numerics import Scalar, cast, widen
+from fnunsup.nn import _standardize
 from fnunsup.nn._arguments import check_channels, check_width, planes
 from fnunsup.nn._standardize import OverBatch, OverGroups, standardize
 from fnunsup.nn.net import Net, from_update
@@ -40,7 +40,7 @@ def fused_layer_norm(features: int, dtype: torch.dtype | None) -> Net:
 
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
         check_width("transformer", x, features)
-        return F.layer_norm(x.to(params["scale"].dtype), (features,), params["scale"], params["bias"])
+        return _standardize.layer_norm(x.to(params["scale"].dtype), (features,), params["scale"], params["bias"])
 
     return Net(lambda key: _scale_and_bias(key, features, dtype), apply)
 

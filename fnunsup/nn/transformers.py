@@ -12,6 +12,7 @@ from torch import Tensor
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar
 from fnunsup.nn._arguments import check_channels, in_bounds, sequence_mask, zero_padded
+from fnunsup.nn._functional import product
 from fnunsup.nn.layers import dropout, gelu, linear
 from fnunsup.nn.net import Layer, Net, init_parts, residual, sequential
 from fnunsup.nn.norms import fused_layer_norm
@@ -77,7 +78,7 @@ def attention(width: int, heads: int, *, causal: bool = False, dtype: torch.dtyp
     def apply(params: Tree, x: Tensor, key: Key | None = None) -> Tensor:
         _check_sequences("attention", x, width)
         q, k, v = rearrange(qkv.apply(params["qkv"], x), "n t (part h d) -> part (n h) t d", part=3, h=heads)
-        mixed = attention_scores(q, k, causal).softmax(-1) @ v
+        mixed = product(attention_scores(q, k, causal).softmax(-1), v)
         return out.apply(params["out"], rearrange(mixed, "(n h) t d -> n t (h d)", h=heads))
 
     return Net(lambda key: init_parts({"qkv": qkv, "out": out}, key), apply)
@@ -134,7 +135,7 @@ def zero_padded_attention(width: int, heads: int, token_size: int, dtype: torch.
         scores = attention_scores(q, k, causal=False)
         # Not −∞, with which a row of mere padding would be NaN. As it is, that row gets the mean of zeros.
         padding = (~mask).to(scores.dtype)[:, None, None] * torch.finfo(scores.dtype).min
-        mixed = (scores + padding).softmax(-1) @ v
+        mixed = product((scores + padding).softmax(-1), v)
         return parts["out"].apply(params["out"], rearrange(mixed, "n h t d -> n t (h d)"))
 
     return Net(lambda key: init_parts(parts, key), apply)
@@ -142,7 +143,7 @@ def zero_padded_attention(width: int, heads: int, token_size: int, dtype: torch.
 
 def attention_scores(queries: Tensor, keys: Tensor, causal: bool, scale: float | None = None) -> Tensor:
     """Written out, because torch's fused attention neither batches over runs nor has a second derivative."""
-    scores = (queries * (queries.shape[-1] ** -0.5 if scale is None else scale)) @ keys.mT
+    scores = product(queries * (queries.shape[-1] ** -0.5 if scale is None else scale), keys.mT)
     if not causal:
         return scores
     return scores + torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device).triu(1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fnunsup import _checks, tree
 from fnunsup._numerics import concatenated, row_sums, widen
+from fnunsup.nn import _kernels
 from fnunsup.per_example._graph import Factors, Unproven, factored_gradients, repair_cdist
 from fnunsup.random import Key
 from fnunsup.train.descent import Loss, checked_result
@@ -69,7 +70,8 @@ def jacobian(
     check_options(method, chunk)
 
     def forward(leaves: Leaves) -> tuple[Tensor, tuple[Any, ...]]:
-        result = loss(leaves, key, batch)
+        with _kernels.reading_graph():
+            result = loss(leaves, key, batch)
         losses, info, new_params = checked_result(result)
         _check_one_per_row(losses, tree.rows(batch))
         return losses, ((losses, info, new_params)[: len(result)], _dense_parts(losses, leaves, method))

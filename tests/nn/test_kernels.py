@@ -77,6 +77,20 @@ def test_so_are_those_of_a_convolution_with_silu_and_pooling(transform, kernels_
     assert_close(transform(ours), transform(theirs), rtol=1e-9, atol=1e-10)
 
 
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_so_are_those_of_a_transformer(transform, kernels_for_any_size, monkeypatch):
+    net = fu.nn.transformer(4, 1, 2, causal=True, dtype=torch.float64)
+    start = net.init(KEY)
+
+    def f(x, scale, bias):
+        params = [*start[:-1], {"scale": scale, "bias": bias}]
+        return net.apply(params, x.flatten(2).mT * scale).mT.reshape(x.shape)
+
+    found = transform(f)
+    monkeypatch.setattr(_kernels, "pay", lambda *args: False)
+    assert_close(found, transform(f), rtol=1e-9, atol=1e-10)
+
+
 def test_statistics_and_their_derivatives(kernels_for_any_size):
     net = fu.nn.batch_norm(4, momentum=1, dtype=torch.float64)
 
@@ -146,6 +160,23 @@ def checking_its_layout(y):
     return y
 
 
+class Attending(nn.Module):
+    """With two heads, and fewer keys than queries."""
+
+    def __init__(self, mask):
+        super().__init__()
+        self.norm, self.qkv, self.mask = nn.LayerNorm(9), nn.Linear(9, 12), mask
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, 2, 2)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k[:, :, :5], v[:, :, :5], self.mask(x[:, None, :, :5]))
+
+
+def earlier_keys(x):
+    """The first query sees none."""
+    return torch.ones(8, 5, dtype=torch.bool).tril(-1)
+
+
 IMAGES, SIGNALS = (12, 8, 5, 6), (12, 8, 9)
 MODULES = {
     "strided": (lambda: nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 16, 2, 2)), IMAGES),
@@ -171,6 +202,9 @@ MODULES = {
     "write after resizing": (lambda: Then(written_after_resizing), IMAGES),
     "own backward": (lambda: Then(Square.apply), IMAGES),
     "warp": (lambda: Then(lambda y: F.grid_sample(y, y[:, :2].movedim(1, -1).tanh(), align_corners=True)), IMAGES),
+    "attention": (lambda: Attending(lambda x: None), SIGNALS),
+    "masked attention": (lambda: Attending(earlier_keys), SIGNALS),
+    "biased attention": (lambda: Attending(lambda x: x.masked_fill(~earlier_keys(x), -torch.inf)), SIGNALS),
     "check of the layout": (lambda: Then(checking_its_layout), IMAGES),
 }
 
@@ -249,8 +283,9 @@ def test_compiled_gradients_are_the_eager_ones(kernels_for_any_size):
     assert_close(program.rebuild(program.flat(*fu.tree.leaves(inputs))), all_gradients(inputs), rtol=1e-4, atol=1e-4)
 
 
-def test_a_checkpoint_knows_a_step_by_the_same_trace_at_any_size(monkeypatch):
-    net, x = fu.nn.cnn([8, 8], activation=fu.nn.silu), normal(0, *IMAGES)
+@pytest.mark.parametrize("net", [fu.nn.cnn([8, 8], activation=fu.nn.silu), fu.nn.vit(IMAGES[1:], 1, 4, 1, 2)])
+def test_a_checkpoint_knows_a_step_by_the_same_trace_at_any_size(net, monkeypatch):
+    x = normal(0, *IMAGES)
     step = grad(lambda params: net.apply(params, x).sum())
     usual = tracing.trace(step, net.init(KEY)).graph.code
     monkeypatch.setattr(_kernels, "_LEAST_VALUES", 0)
@@ -269,3 +304,25 @@ def test_large_runs_are_pooled_as_channels_and_keep_their_digits_at_an_offset(no
     assert_close(found.double(), forward(*fu.tree.map(torch.Tensor.double, (params, x))), rtol=0, atol=1e-3)
     pooled = [event.input_shapes[0] for event in profile.function_events if event.name == "aten::max_pool2d"]
     assert pooled == [[8, 2 * 8, 64, 64]]
+
+
+def test_the_layer_norms_of_large_runs_keep_their_digits_at_an_offset():
+    net = fu.nn.from_module(nn.LayerNorm(48))
+    params, x = fu.tree.stack([net.init(KEY)] * 2), 1000 + normal(0, 2, 32, 32, 48)
+    assert_close(vmap(net.apply)(params, x).double(), F.layer_norm(x.double(), [48]), rtol=0, atol=1e-3)
+
+
+def test_per_example_gradients_see_through_attention_and_silu_at_any_size(kernels_for_any_size):
+    class Mixing(nn.Linear):
+        def forward(self, x):
+            y = F.silu(super().forward(x))
+            return F.scaled_dot_product_attention(y, y, y)
+
+    net, x = fu.nn.from_module(Mixing(9, 4)), normal(0, *SIGNALS)
+
+    def norms(method):
+        return fu.per_example.norms(
+            lambda p, key, x: (net.apply(p, x).sum((1, 2)), {}), net.init(KEY), KEY, x, method=method
+        )
+
+    assert_close(norms("dense"), norms("general"))

@@ -21,9 +21,9 @@ from fnunsup._draws import Draws, storage
 from fnunsup._masks import zero_where
 from fnunsup._numerics import widen
 from fnunsup._patches import Patches
-from fnunsup.nn import _functional, _layout
+from fnunsup.nn import _functional, _kernels, _layout
 from fnunsup.nn._arguments import in_bounds
-from fnunsup.nn._standardize import OverGroups, affine, standardize
+from fnunsup.nn._standardize import OverGroups, affine, layer_norm, standardize
 from fnunsup.nn.modules import _recurrent
 from fnunsup.nn.norms import with_own_statistics, with_statistics
 from fnunsup.nn.transformers import attention_scores
@@ -194,10 +194,15 @@ class PureOps(Draws):
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
         scores = attention_scores(query, key, is_causal, scale)
         if attn_mask is None:
-            return self.dropout(scores.softmax(-1), dropout_p) @ value
+            return _functional.product(self.dropout(scores.softmax(-1), dropout_p), value)
         if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
             raise TypeError(f"`attn_mask` must be bool or floating-point, not {attn_mask.dtype}")
         attn_mask.expand(scores.shape)  # raises for a mask that would enlarge the result
+        if _kernels.pay(scores) and not is_causal:  # the same, with the slow passes over the mask alone
+            bias = torch.where(attn_mask, 0, -math.inf).to(scores.dtype) if attn_mask.dtype == torch.bool else attn_mask
+            blind = bias.isneginf().all(-1, keepdim=True)
+            weights = (scores + bias.masked_fill(blind, 0)).softmax(-1)
+            return _functional.product(self.dropout(weights, dropout_p), value) * (~blind).to(value.dtype)
         scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
         blind = scores.isneginf().all(-1, keepdim=True)  # a query that may see nothing gives 0, not NaN
         return self.dropout(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), dropout_p) @ value
@@ -248,7 +253,7 @@ class PureOps(Draws):
         if weight is None or not input.is_cpu:  # a GPU's autocast widens the input itself
             return F.layer_norm(input, normalized_shape, weight, *args, **kwargs)
         wide = input.to(torch.promote_types(input.dtype, weight.dtype))
-        return F.layer_norm(wide, normalized_shape, weight, *args, **kwargs).to(input.dtype)
+        return layer_norm(wide, normalized_shape, weight, *args, **kwargs).to(input.dtype)
 
     def embedding(
         self,
