@@ -154,6 +154,10 @@ def blur(sigma: Scalar = 1.0) -> Augmentation:
         spread = _draw(key, x, 0, sigma).clamp(min=0.01)
 
         def weights(side: int) -> Tensor:
+            if _is_eager_on_cpu(x):  # the same, with an exponential for each distance, not for each pair
+                distances = torch.arange(1 - side, side, dtype=x.dtype, device=x.device)
+                rows = (-0.5 * (distances / spread[..., 0]).square()).softmax(-1).unfold(-1, side, 1).flip(-2)
+                return rows / rows.sum(-1, keepdim=True)
             places = torch.arange(side, dtype=x.dtype, device=x.device)
             return (-0.5 * ((places[:, None] - places) / spread).square()).softmax(-1)
 
@@ -275,7 +279,20 @@ def _stretched(key: Key, x: Tensor, axis: int, share: Tensor) -> Tensor:
     source = (start + share * (_positions(x, axis) + 0.5) - 0.5).clamp(0, side - 1)
     before = source.detach().long()
     after = (before + 1).clamp(max=side - 1)
-    return torch.lerp(x.gather(axis, before.expand_as(x)), x.gather(axis, after.expand_as(x)), source - before)
+    return torch.lerp(_taken(x, axis, before), _taken(x, axis, after), source - before)
+
+
+def _taken(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`gather`, which copies the lines of an image pixel by pixel, where `embedding` copies each at once."""
+    if axis == x.ndim - 1 or not _is_eager_on_cpu(x):
+        return x.gather(axis, index.expand_as(x))
+    first_lines = torch.arange(x.shape[:2].numel(), device=x.device).view(*x.shape[:2], 1) * x.shape[2]
+    return torch.embedding(x.flatten(0, 2), first_lines + index[..., 0])
+
+
+def _is_eager_on_cpu(x: Tensor) -> bool:
+    """A trace keeps the plain formulas, which a compiler fuses."""
+    return x.is_cpu and x.numel() > 0 and _checks.readable()
 
 
 def _away_from(key: Key, x: Tensor, anchor: Scalar, strength: Scalar) -> Tensor:
