@@ -113,7 +113,7 @@ class Replaying:
         # A slow step spends its time in kernels, so it takes longer to repay the two more calls of a recording.
         self._taken += 1
         to_come = min(self._last - first, 2 * self._taken if self._may_stop else math.inf)
-        worthwhile = to_come >= WORTH_RECORDING * (1 if self._seconds < 0.25 else 4)
+        worthwhile = to_come >= WORTH_RECORDING * (1 if self._seconds < 0.5 else 4)
         started, index = monotonic(), batches[0].clone()
         block = _single(*self.step.as_python(inputs.states, index, _counter(inputs, first), worthwhile=worthwhile))
         self._seconds = monotonic() - started
@@ -276,9 +276,15 @@ def captured(
 def all_finite(stacked: Tree) -> Tensor:
     """For each run, whether all its values are finite."""
     leaves = [x.unsqueeze(-1).flatten(1) for x in tree.leaves(stacked)]
-    # The largest magnitude is NaN if any value is, and takes one pass where `isfinite` takes four.
-    largest = [torch.linalg.vector_norm(x, torch.inf, 1) for x in leaves if x.is_floating_point() and x.numel()]
+    largest = [_largest(x) for x in leaves if x.is_floating_point() and x.numel()]
     return functools.reduce(torch.maximum, largest, leaves[0].new_zeros(len(leaves[0]), dtype=torch.float32)).isfinite()
+
+
+def _largest(rows: Tensor) -> Tensor:
+    """The largest magnitude is NaN if any value is. `isfinite` takes four passes, and on a CPU the norm a slow one."""
+    if rows.is_cpu and rows.numel() > 1 << 12:
+        return torch.maximum(rows.amax(1), -rows.amin(1))
+    return torch.linalg.vector_norm(rows, torch.inf, 1)
 
 
 def _in_place(step: Step) -> Callable[..., tuple[Info, Tensor]]:
