@@ -56,8 +56,8 @@ def workers(contenders: dict[str, Callable[[], Callable]]) -> Iterator[Callable[
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
-        for name, make in contenders.items():
-            pools[name].submit(_set_up, make).result()
+        for started in [pools[name].submit(_set_up, make) for name, make in contenders.items()]:
+            started.result()
         yield lambda name, *arguments: pools[name].submit(_timed, *arguments).result()
 
 

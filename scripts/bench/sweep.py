@@ -4,7 +4,8 @@ Every contender runs in a process of its own, on the same float32 data, model, o
 steps, and records its loss at every step. They take turns, with new seeds each time, so that a slow spell of the
 machine hits all alike. A step's time is the difference between a long and a short warm call, per step, as the median
 over the turns. Start-up is the time of the short call: the first in its process, which compiles
-unless `--cache` has the program, and later ones. The cases share one compiler cache.
+unless `--cache` has the program, and later ones. That call has 10 steps, or with default settings 32, so that it
+holds the first Python steps and the recording. The cases share one compiler cache.
 
 The contenders marked "modules" train the loop's own nn.Modules through `fu.nn.from_module`.
 """
@@ -20,25 +21,25 @@ from pathlib import Path
 
 import harness
 import numpy as np
-from trainers import RATE, Case
+from trainers import RATE, STEP_BY_STEP, Case
 
 CASES = {
     "fit": Case("vae", 64, 128, 8, 64, 1, 2000),
     "three": Case("vae", 64, 128, 8, 64, 3, 1500),
     "medium": Case("vae", 64, 128, 8, 64, 32, 600),
     "large": Case("vae", 784, 256, 16, 128, 8, 150),
-    "simclr": Case("simclr", 784, 32, 16, 64, 8, 120),
+    "simclr": Case("simclr", 784, 32, 16, 64, 8, 100),
     "unet": Case("unet", 784, 16, 8, 16, 8, 40),
-    "transformer": Case("transformer", 64, 64, 4, 16, 8, 50),
-    "pipeline": Case("pipeline", 784, 32, 16, 64, 8, 150),
+    "transformer": Case("transformer", 64, 64, 4, 16, 8, 40),
+    "pipeline": Case("pipeline", 784, 32, 16, 64, 8, 100),
     "small": Case("vae", 8, 32, 2, 64, 256, 1000),
     "gan": Case("gan", 64, 128, 8, 64, 32, 200),
     "diffusion": Case("diffusion", 64, 128, 8, 64, 32, 200),
     "bf16": Case("vae", 64, 128, 8, 64, 8, 200),
     "gpu": Case("vae", 64, 128, 8, 64, 1024, 2000),
 }
-MAIN_CASES = list(CASES)[:7]
-SHORT = 10  # steps
+MAIN_CASES = list(CASES)[:8]
+SHORT, RECORDED = 10, 32  # steps in a short call; a long one has `case.steps` more
 LOOP_SEEDS = 2  # in each turn; they run one after another, so the time for more of them is a multiple
 
 
@@ -149,25 +150,27 @@ def contender(name: str, case: Case, x: np.ndarray, device: str, cache: str):
 
 
 def measure(names: list[str], case: Case, x: np.ndarray, args: argparse.Namespace) -> dict[str, dict[str, float]]:
-    seeds = {name: min(case.seeds, LOOP_SEEDS) if name.endswith("loop") else case.seeds for name in names}
+    looping = {"loop", "tuned-loop"} | ({"jax"} if case.model in STEP_BY_STEP and args.device == "cpu" else set())
+    seeds = {name: min(case.seeds, LOOP_SEEDS) if name in looping else case.seeds for name in names}
     with harness.workers({name: partial(contender, name, case, x, args.device, args.cache) for name in names}) as call:
 
-        def timed(name: str, steps: int, turn: int = 0) -> harness.Timing:
+        def timed(name: str, more: int, turn: int = 0) -> harness.Timing:
+            steps = more + (RECORDED if name.startswith("default") else SHORT)
             return call(name, steps, range(turn * seeds[name], (turn + 1) * seeds[name]))
 
-        first = {name: timed(name, SHORT).seconds for name in names}
-        if "jax" in names:
+        first = {name: timed(name, 0).seconds for name in names}
+        if "jax" in set(names) - looping:
             timed("jax", case.steps)  # it compiles once for each length
         calls = [
-            {name: (timed(name, SHORT, turn), timed(name, case.steps, turn)) for name in names}
+            {name: (timed(name, 0, turn), timed(name, case.steps, turn)) for name in names}
             for turn in range(args.turns)
         ]
     results = {}
     for name in names:
         short, long = (np.array([turn[name][i].seconds for turn in calls]) for i in (0, 1))
-        finals = np.concatenate([turn[name][1].result[:, -case.steps // 4 :].mean(1) for turn in calls])
+        finals = np.concatenate([turn[name][1].result[:, 3 * case.steps // 4 : case.steps].mean(1) for turn in calls])
         results[name] = {
-            "ms_per_step": 1000 * np.median(long - short) / (case.steps - SHORT) * case.seeds / seeds[name],
+            "ms_per_step": 1000 * np.median(long - short) / case.steps * case.seeds / seeds[name],
             "first_start_s": first[name],
             "warm_start_s": np.median(short),
             "peak_mb": calls[-1][name][1].peak_mb,
@@ -200,10 +203,10 @@ def matrix_work(case: Case, x: np.ndarray) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, help="by default the first seven, or on a GPU the last")
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="by default the first eight, or on a GPU the last")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="by default the first six; always the loop")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--turns", type=int, default=4, help="timings of each contender")
+    parser.add_argument("--turns", type=int, default=3, help="timings of each contender")
     parser.add_argument("--cache", help="a folder to keep compiled steps in, in place of an empty one")
     parser.add_argument("--quick", action="store_true", help="a tiny case, to see that the script works")
     parser.add_argument("--out", type=Path, default=Path("out/bench-sweep"), help="folder for metrics.json")

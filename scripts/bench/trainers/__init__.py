@@ -10,6 +10,9 @@ RATE = 1e-3
 TEMPERATURE, HIDDEN_PIXELS = 0.2, 0.3  # SimCLR's
 TIMES, BETAS, EMBEDDING = 1000, (1e-4, 0.02), 64  # the denoisers' noise schedule, and the U-Net's embedding of the time
 LEVELS, DEPTH = 17, 2  # the transformer's tokens and blocks
+# On a CPU, XLA's convolutions are over ten times slower inside `scan`, and its transformer twice as slow under `vmap`.
+# So for these, Python calls JAX's compiled step of one seed.
+STEP_BY_STEP = {"unet", "transformer"}
 
 
 class Case(NamedTuple):

@@ -10,9 +10,9 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.nn import gelu, log_softmax, relu, silu
+from jax.nn import gelu, log_softmax, relu, silu, softmax
 
-from trainers import BETAS, DEPTH, EMBEDDING, HIDDEN_PIXELS, LEVELS, RATE, TEMPERATURE, TIMES
+from trainers import BETAS, DEPTH, EMBEDDING, HIDDEN_PIXELS, LEVELS, RATE, STEP_BY_STEP, TEMPERATURE, TIMES
 
 
 def layers(key, *shapes):
@@ -32,7 +32,15 @@ def affine(width):
 
 
 def dense(layer, x):
-    return x @ layer[0] + layer[1]
+    """On a CPU, XLA multiplies a matrix faster than a stack of them."""
+    return (x.reshape(-1, x.shape[-1]) @ layer[0] + layer[1]).reshape(*x.shape[:-1], -1)
+
+
+def causal_attention(q, k, v):
+    """On a CPU this beats `jax.nn.dot_product_attention`."""
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    scores = jnp.where(jnp.tri(q.shape[2], dtype=bool), q * q.shape[3] ** -0.5 @ k.mT, -jnp.inf)
+    return (softmax(scores) @ v).swapaxes(1, 2)
 
 
 def mlp(first, second, x, activation=relu):
@@ -141,7 +149,7 @@ def transformer_loss(params, key, tokens, heads):
     x = embedding[jnp.pad(tokens[:, :-1], [(0, 0), (1, 0)])] + positions
     for qkv, out, first, second, mixing_norm, dense_norm in blocks:
         q, k, v = jnp.split(dense(qkv, norm(mixing_norm, x)).reshape(*tokens.shape, 3 * heads, -1), 3, axis=2)
-        x = x + dense(out, jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        x = x + dense(out, causal_attention(q, k, v).reshape(x.shape))
         x = x + mlp(first, second, norm(dense_norm, x), partial(gelu, approximate=False))
     return -jnp.take_along_axis(log_softmax(dense(output, norm(last_norm, x))), tokens[..., None], 2).mean()
 
@@ -152,8 +160,6 @@ MODELS = {
     "unet": (unet_init, unet_loss),
     "transformer": (transformer_init, transformer_loss),
 }
-# On a CPU, XLA's convolutions are over ten times slower inside `scan`, so here Python calls a compiled step.
-STEP_BY_STEP = {"unet"}
 
 
 def adam(params, moments, grads, count, rate):
