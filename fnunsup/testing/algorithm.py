@@ -1,7 +1,7 @@
 """`check_algorithm`, and a check for each law of the protocol. `_CHECKS`, at the end, gives their order."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -45,7 +45,7 @@ def check_algorithm(
     algorithm: Algorithm | Callable[..., Algorithm],
     data: Tree,
     *,
-    grid: Mapping[str, Iterable[Any]] | None = None,
+    grid: configs.Settings | None = None,
     batch_size: int | None = None,
     steps: int = 10,
     rises: str | None = None,
@@ -71,11 +71,11 @@ def check_algorithm(
     make = (lambda: algorithm) if isinstance(algorithm, Algorithm) else algorithm
     if not callable(make):
         raise TypeError(f"`algorithm` must be an Algorithm or a function that makes one, not {type(make).__name__}")
-    data, axes = as_tensors(data), configs.axes("grid", grid)
-    configs.check_names(make, axes, ())
+    data, (settings, names) = as_tensors(data), configs.settings(grid, None)
+    configs.taking(make, names, ())
     check_batch_size(batch_size, tree.rows(data))
     steps = _checks.count("steps", steps, minimum=_SOUND_STEPS + 2)
-    trial = _Trial(make, copied(data), axes, batch_size, steps, rises, falls, offset_free, unit_free, compile)
+    trial = _Trial(make, copied(data), settings, batch_size, steps, rises, falls, offset_free, unit_free, compile)
     run_checks(_CHECKS, trial, skip)
 
 
@@ -83,7 +83,7 @@ def check_algorithm(
 class _Trial:
     make: Callable[..., Algorithm]
     data: Tree
-    grid: dict[str, list[Any]]
+    grid: list[dict[str, Any]]  # its settings
     batch_size: int | None
     steps: int
     rises: str | None
@@ -95,7 +95,7 @@ class _Trial:
     @cached_property
     def algorithm(self) -> Algorithm:
         """At the first setting of the grid."""
-        algorithm = self.make(**{name: values[0] for name, values in self.grid.items()})
+        algorithm = self.make(**self.grid[0])
         if not isinstance(algorithm, Algorithm):
             raise TypeError(f"`algorithm` must give an Algorithm, such as fu.descend(...), not {algorithm!r}")
         return algorithm
@@ -202,7 +202,7 @@ def _seeds(trial: _Trial) -> None:
     )
     # The last run, because code that confuses runs tends to give each the values of the first.
     config = runs[-1].config
-    algorithm = trial.make(**{name: config[name] for name in trial.grid})
+    algorithm = trial.make(**{name: config[name] for name in trial.grid[0]})
     require_close(
         _outcome(runs[-1]),
         _outcome(fit(trial.key(config["seed"]), algorithm, trial.data, **trial.options)),
@@ -385,7 +385,9 @@ def _trace(trial: _Trial) -> None:
 
     step = torch.func.vmap(one, in_dims=(0, 0, 0, None))
     keys = torch.stack([trial.key(i) for i in range(len(runs))])
-    grid = {name: configs.grid_tensor(name, [run.config[name] for run in runs]).to(keys.device) for name in trial.grid}
+    grid = {
+        name: configs.grid_tensor(name, [run.config[name] for run in runs]).to(keys.device) for name in trial.grid[0]
+    }
     states = tree.stack([run.state for run in runs])
     here = keys, states, grid, trial.batch()
     # The rows of a full batch keep their order, on which sequences and per-row params rely.
