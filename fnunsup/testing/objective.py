@@ -39,6 +39,7 @@ def check_objective(
     invariant: Mapping[str, Callable[..., Any]] | None = None,
     shared: Names = (),
     fixed: Names = (),
+    surrogate: Names = (),
     coupled: bool = False,
     scalar: bool = False,
     skip: Names = (),
@@ -55,7 +56,10 @@ def check_objective(
         reference: The same value computed another way. It gets the inputs in float64.
         invariant: Changes that leave the value alone, by name. Each maps the inputs to new ones.
         shared: Inputs that belong to no example, though they happen to have as many rows.
-        fixed: Inputs that are not differentiated or pushed to extremes, such as a stop-gradient's target.
+        fixed: Inputs that are not differentiated or pushed to extremes, such as a stop-gradient's target. A part of
+            a tree is named by its path, such as "params/target".
+        surrogate: Inputs, or parts of them, whose gradient is meant to differ from the value's, such as those before a
+            straight-through estimator. It must still be finite, and is not compared with finite differences.
         coupled: An example's value depends on the other examples, as in a contrastive loss.
         scalar: There is only one value, for the whole batch.
         skip: Checks to leave out, by the name that starts their message.
@@ -69,8 +73,8 @@ def check_objective(
     given = copied(_named(objective, inputs))
     if not any(isinstance(x, Tensor) for x in tree.leaves(given)):
         raise ValueError("`inputs` has no array; pass example inputs after the objective: check_objective(f, x, y)")
-    shared, fixed = names("shared", shared, given), names("fixed", fixed, given)
-    subject = _Subject(objective, given, _in_float64(given), reference, invariant or {}, shared, fixed, coupled, scalar)
+    exempt = names("shared", shared, given), _leaves("fixed", fixed, given), _leaves("surrogate", surrogate, given)
+    subject = _Subject(objective, given, _in_float64(given), reference, invariant or {}, *exempt, coupled, scalar)
     run_checks(_CHECKS, subject, skip)
 
 
@@ -82,7 +86,8 @@ class _Subject:
     reference: Callable[..., Any] | None
     invariant: Mapping[str, Callable[..., Any]]
     shared: list[str]
-    fixed: list[str]
+    fixed: list[str]  # the paths of leaves
+    surrogate: list[str]
     coupled: bool
     scalar: bool
 
@@ -119,7 +124,7 @@ class _Subject:
     @cached_property
     def floats(self) -> dict[str, Tensor]:
         """The tensors that the checks may move."""
-        return {path: x for path, x in self.tensors.items() if x.is_floating_point() and _name(path) not in self.fixed}
+        return {path: x for path, x in self.tensors.items() if x.is_floating_point() and path not in self.fixed}
 
     @cached_property
     def per_example(self) -> dict[str, Tensor]:
@@ -158,6 +163,14 @@ def _named(objective: Callable[..., Any], inputs: Sequence[Any]) -> dict[str, Tr
         name: tree.map(lambda x, n=name: to_tensor(x, n) if isinstance(x, np.ndarray) or hasattr(x, "iloc") else x, own)
         for name, own in zip(names, inputs, strict=False)
     }
+
+
+def _leaves(argument: str, parts: Names, inputs: dict[str, Tree]) -> list[str]:
+    """The paths in the named inputs or parts of inputs."""
+    paths = [path.split("/") for path in tree.paths(inputs)]
+    known = dict.fromkeys([*inputs, *("/".join(path[:end]) for path in paths for end in range(2, len(path) + 1))])
+    prefixes = tuple(f"{part}/" for part in names(argument, parts, known))
+    return [path for path in tree.paths(inputs) if f"{path}/".startswith(prefixes)]
 
 
 def _value_of(result: Any) -> Any:
@@ -337,6 +350,8 @@ def _gradients(subject: _Subject) -> None:
         grads = torch.func.grad(total)(point)
     rounding = 1e-13 * float(subject.exact_value.abs().sum())
     for path, x in point.items():
+        if path in subject.surrogate:
+            continue
         size = 1e-6 * (_spread(x) or 1)
         for key in random.split(random.key(1, device=x.device), _DIRECTIONS):
             step = size * random.normal(key, x.shape, dtype=torch.float64)
@@ -348,7 +363,8 @@ def _gradients(subject: _Subject) -> None:
                     f"The gradient with respect to `{path}` is wrong: along a random direction it gives a slope of "
                     f"{claimed / (2 * size):.6g}, and finite differences give {measured / (2 * size):.6g}. Look for "
                     "`.detach()`, a wrong `backward`, or an input at a kink or at the edge of its domain. "
-                    "If the gradient is stopped on purpose, name the input in `fixed`."
+                    "If the gradient is stopped on purpose, name the input or a part of it in `fixed`, and if it is "
+                    "replaced, as by a straight-through estimator, in `surrogate`."
                 )
 
 

@@ -232,6 +232,26 @@ def test_declarations_excuse_what_is_meant():
     fails(r"^\[shape\].*declared `scalar`", distance, scalar=True)
 
 
+def test_part_of_a_tree_is_exempt_and_the_rest_is_still_checked():
+    params = {"encoder": [{"weight": normal(2, 4, 3)}], "encoder_scale": normal(3, 3)}
+
+    def quantized(bend=lambda z: z, leak=lambda scale: scale):
+        def objective(params, x):
+            z = bend(x @ params["encoder"][0]["weight"])
+            return ((z + (z.round() - z).detach()) * leak(params["encoder_scale"])).square().sum(1)
+
+        return objective
+
+    before_rounding = ["x", "params/encoder"]
+    fails(r"`params/encoder/0/weight` is wrong(?s:.*)`surrogate`", quantized(), params, X)
+    for option in "surrogate", "fixed":
+        check_objective(quantized(), params, X, **{option: before_rounding})
+        fails("`params/encoder_scale` is wrong", quantized(leak=torch.detach), params, X, **{option: before_rounding})
+    fails(r"^\[extremes\] The gradient", quantized(lambda z: z.abs().sqrt()), params, X, surrogate=before_rounding)
+    with pytest.raises(ValueError, match=r"`surrogate` must be one of .*'params/encoder/0'"):
+        check_objective(quantized(), params, X, surrogate="params/enc")
+
+
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
