@@ -37,7 +37,10 @@ class Operation:
         raise NotImplementedError
 
     def kernel(self, *args: Any, **options: Any) -> Tensors:
-        """For plain tensors: the results, and then what it keeps for the backward kernel."""
+        """For plain tensors: the results, and then what it keeps for the backward kernel.
+
+        What it keeps beyond its `kept_axes` gets there as it is, whatever the runs.
+        """
         return self.formula(*args)
 
     def backward_kernel(self, *args: Any, **options: Any) -> tuple[Tensor | None, ...]:
@@ -134,7 +137,9 @@ class _Forward(torch.autograd.Function):
     def vmap(info: Any, at: Axes, operation: Operation, *args: Tensor) -> tuple[Any, Axes]:
         runs = info.batch_size
         results = _Forward.apply(operation.merged(runs), *_merged(args, at[1:], operation.argument_axes, runs))
-        return _split(results, (*operation.result_axes, *operation.kept_axes), runs)
+        axes = *operation.result_axes, *operation.kept_axes
+        (split, places), whole = _split(results[: len(axes)], axes, runs), results[len(axes) :]
+        return (*split, *whole), (*places, *[None] * len(whole))
 
 
 class _Backward(torch.autograd.Function):
@@ -157,12 +162,13 @@ class _Backward(torch.autograd.Function):
         results, pull_back = _vjp(gradients, *ctx.saved_tensors)
         pairs = zip(results, slopes, strict=True)
         found = pull_back(tuple(torch.zeros_like(y) if slope is None else slope for y, slope in pairs))
-        return None, None, *found, *[None] * len(ctx.operation.kept_axes)
+        return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))
 
     @staticmethod
     def vmap(info: Any, at: Axes, operation: Operation, needed: Sequence[bool], *args: Tensor) -> tuple[Any, Axes]:
         runs, own = info.batch_size, operation.argument_axes[: len(needed)]
-        merged = _merged(args, at[2:], (operation.result_axes[0], *own, *operation.kept_axes), runs)
+        axes = operation.result_axes[0], *own, *operation.kept_axes
+        merged = *_merged(args, at[2:], axes, runs), *args[len(axes) :]
         return _split(_Backward.apply(operation.merged(runs), needed, *merged), own, runs)
 
 

@@ -1,10 +1,10 @@
 """`nn.LSTM`, `nn.GRU` and `nn.RNN` for many runs at once. Torch's kernels for them have no batching rule.
 
 One product gives the inputs' share of the gates at all times, so only the state's share is left to the loop over time.
-For the LSTM and the GRU that loop is one operator, and its gradient another.
+For the LSTM and the GRU that loop is one operator, and its gradient another. On a CPU, an LSTM of any but the smallest
+size is faster still by oneDNN's kernel, one run after another.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,13 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnunsup import _operators
+from fnunsup import _checks, _operators
 from fnunsup._numerics import widen
 from fnunsup.nn import _kernels
 from fnunsup.nn._kernels import Tensors
 
-# From the inputs' share [time, rows, gates], the first state and the weights, it gives the outputs and the last state.
+# From the inputs [time, rows, features], the first state and the weights, it gives the outputs and the last state.
 Loop: TypeAlias = Callable[..., Tensors]
+
+_LSTM_MODE = 2  # among the kinds of recurrent layer in oneDNN
+_FEW_RUNS, _LEAST_STATE = 8, 512  # the latter in values of one run at one time
 
 
 def layers(loop: Loop, ops: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Tensors:
@@ -35,10 +38,16 @@ def layers(loop: Loop, ops: Any, input: Tensor, hx: Any, weights: Sequence[Tenso
             of_input, of_state, *rest = weights[i * each : (i + 1) * each]
             biases = rest[:2] if biased else [of_state.new_zeros(len(of_state))] * 2
             backwards, projection = i % directions, rest[2 * biased :]
-            shares = F.linear(x.flip(0) if backwards else x, of_input)
-            arguments = shares, *(state[i] for state in states), of_state, *biases, *projection
+            arguments = (
+                x.flip(0) if backwards else x,
+                *(own[i] for own in states),
+                of_input,
+                of_state,
+                *biases,
+                *projection,
+            )
             with torch.autocast(x.device.type, enabled=False):
-                y, *last = (own.to(shares.dtype) for own in loop(*map(widen, arguments)))
+                y, *last = (own.to(input.dtype) for own in loop(*map(widen, arguments)))
             outputs.append(y.flip(0) if backwards else y)
             lasts.append([y[-1], *last])
         x = torch.cat(outputs, -1) if bidirectional else outputs[0]
@@ -46,23 +55,33 @@ def layers(loop: Loop, ops: Any, input: Tensor, hx: Any, weights: Sequence[Tenso
 
 
 def elman(activation: Callable[[Tensor], Tensor]) -> Loop:
-    def loop(shares: Tensor, h: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> Tensors:
-        return (torch.stack([h := activation(share + h @ weight.T) for share in shares + (bias + own_bias)]),)
+    def loop(x: Tensor, h: Tensor, of_input: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> Tensors:
+        shares = F.linear(x, of_input, bias + own_bias)
+        return (torch.stack([h := activation(share + h @ weight.T) for share in shares]),)
 
     return loop
 
 
-def lstm(
-    shares: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor, own: Tensor, *projection: Tensor
-) -> Tensors:
+def lstm(x: Tensor, h: Tensor, c: Tensor, of_input: Tensor, weight: Tensor, *rest: Tensor) -> Tensors:
+    bias, projection = rest[0] + rest[1], rest[2:]
     if projection:
-        return _lstm_steps(shares + (bias + own), h, c, weight, *projection)
-    (states,) = _by_kernels(_Lstm(), shares, h, c, weight, bias + own)
+        return _lstm_steps(F.linear(x, of_input, bias), h, c, weight, *projection)
+    if _onednn_pays(x, weight):
+        (states,) = _by_kernels(_OneDnnLstm(), x, h, c, of_input, weight, bias)
+    else:
+        (states,) = _by_kernels(_Lstm(), F.linear(x, of_input), h, c, weight, bias)
     return states[:-1], states[-1]
 
 
-def gru(shares: Tensor, h: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> Tensors:
-    return _by_kernels(_Gru(), shares, h, weight, bias, own_bias)
+def gru(x: Tensor, h: Tensor, of_input: Tensor, weight: Tensor, bias: Tensor, own_bias: Tensor) -> Tensors:
+    return _by_kernels(_Gru(), F.linear(x, of_input), h, weight, bias, own_bias)
+
+
+def _onednn_pays(x: Tensor, weight: Tensor) -> bool:
+    """It takes one run at a time, at a cost for each call. A trace cannot know the size of what it keeps."""
+    works = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and _checks.readable()
+    runs = max(_checks.plain(own).numel() // max(1, own.numel()) for own in (x, weight))
+    return works and x.numel() > 0 and (runs <= _FEW_RUNS or x.shape[1] * weight.shape[1] >= _LEAST_STATE)
 
 
 def _by_kernels(operation: _kernels.Operation, *args: Tensor) -> Tensors:
@@ -80,17 +99,16 @@ def _lstm_steps(shares: Tensor, h: Tensor, c: Tensor, weight: Tensor, projection
     return torch.stack(outputs), c
 
 
-@dataclasses.dataclass
 class _Recurrence(_kernels.Operation):
     """The operators take one axis of runs in front of every tensor. Here there are as many as levels of `vmap`."""
 
-    argument_axes = (None,) * 5
+    argument_axes = (None,) * 6
     result_axes = (None,)
 
     def over_runs(self, operator: Any, shares: Tensor, *args: Tensor) -> Tensors:
         runs = shares.shape[:-3]
         results = operator(*(x.reshape(runs.numel(), *x.shape[len(runs) :]) for x in (shares, *args)))
-        return tuple(y.view(*runs, *y.shape[1:]) for y in results)
+        return tuple(y.view(runs + y.shape[1:]) for y in results)
 
 
 class _Lstm(_Recurrence):
@@ -107,6 +125,34 @@ class _Lstm(_Recurrence):
 
     def backward_kernel(self, slope: Tensor, *args: Tensor, needed: Sequence[bool]) -> Tensors:
         return self.over_runs(_lstm_backward_operator, slope, args[3], *args[5:])
+
+
+class _OneDnnLstm(_Recurrence):
+    """`_Lstm` with the inputs' product, by the kernel that torch itself has for one run."""
+
+    kept_axes = (None,) * 2
+
+    def formula(self, x: Tensor, h: Tensor, c: Tensor, of_input: Tensor, weight: Tensor, bias: Tensor) -> Tensors:
+        return _Lstm().formula(F.linear(x, of_input), h, c, weight, bias)
+
+    def kernel(self, *args: Tensor) -> Tensors:
+        """It keeps each run's workspace apart, since they are large, and the index of each run's among them."""
+        workspaces: list[Tensor] = []
+
+        def in_turn(*args: Tensor) -> Tensors:
+            runs = [_onednn_forward_operator(*own) for own in zip(*args, strict=True)]
+            workspaces.extend(run[1] for run in runs)
+            return torch.stack([run[0] for run in runs]), torch.arange(len(runs))
+
+        states, places = self.over_runs(in_turn, *args)
+        return states, states.detach(), places, *workspaces
+
+    def backward_kernel(self, *args: Tensor, needed: Sequence[bool]) -> Tensors:
+        def in_turn(*own: Tensor) -> Tensors:
+            runs = [_onednn_backward(*run, args[9 + int(place)]) for *run, place in zip(*own, strict=True)]
+            return tuple(map(torch.stack, zip(*runs, strict=True)))
+
+        return self.over_runs(in_turn, *args[:9])
 
 
 class _Gru(_Recurrence):
@@ -128,7 +174,25 @@ class _Gru(_Recurrence):
         return self.over_runs(_gru_backward_operator, slope, args[2], *args[5:])
 
 
-# In the kernels, every tensor is [runs, time, rows, features] or lacks the middle axes.
+def _onednn_forward(x: Tensor, h: Tensor, c: Tensor, of_input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    given = (own.detach().contiguous() for own in (x, of_input, weight, bias, torch.zeros_like(bias), h, c))
+    with torch.enable_grad():  # or it gives no workspace
+        y, _, last, workspace = torch.mkldnn_rnn_layer(
+            *given, False, [], _LSTM_MODE, h.shape[1], 1, True, False, False, True
+        )
+    return [torch.cat([y, last[None]]), workspace]
+
+
+def _onednn_backward(slope: Tensor, *args: Tensor) -> list[Tensor]:
+    x, h, c, of_input, weight, bias, states, workspace = args
+    given = x, of_input, weight, bias, torch.zeros_like(bias), h, c, states[:-1], states[-2], states[-1]
+    tensors = (own.contiguous() for own in (*given, slope[:-1], torch.zeros_like(h), slope[-1]))
+    options = False, _LSTM_MODE, h.shape[1], 1, True, True, False, [], False
+    of_x, *of_weights, _, of_h, of_c = torch.ops.aten.mkldnn_rnn_layer_backward(*tensors, *options, workspace)
+    return [of_x, of_h.view_as(h), of_c.view_as(c), *of_weights]
+
+
+# In the kernels below, every tensor is [runs, time, rows, features] or lacks the middle axes.
 
 _sigmoid_slope, _tanh_slope = torch.ops.aten.sigmoid_backward.grad_input, torch.ops.aten.tanh_backward.grad_input
 
@@ -230,5 +294,6 @@ def _gru_backward(slope: Tensor, weight: Tensor, gates: Tensor, recalled: Tensor
 
 _lstm_forward_operator = _operators.defined("lstm", _lstm_forward, _lstm_results)
 _lstm_backward_operator = _operators.defined("lstm_backward", _lstm_backward, _lstm_slopes)
+_onednn_forward_operator = _operators.defined("onednn_lstm", _onednn_forward, _onednn_forward)
 _gru_forward_operator = _operators.defined("gru", _gru_forward, _gru_results)
 _gru_backward_operator = _operators.defined("gru_backward", _gru_backward, _gru_slopes)

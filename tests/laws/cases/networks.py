@@ -33,7 +33,28 @@ def build():
 
 layers = nn.sequential(nn.cnn([1, 2], stride=1, norm="batch", pool=None), nn.vit((2, 4, 4), 2, 4, 1, 2))
 
+
+class Sampling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = torch.nn.LSTM(4, 3, batch_first=True), torch.nn.GRU(3, 2, batch_first=True)
+
+    def forward(self, x):
+        h = self.gru(self.lstm(x[:, 0])[0])[0]
+        return torch.distributions.Normal(h, h.exp()).rsample() if self.training else h
+
+
+sampling, dense = nn.from_module(Sampling), nn.sequential(nn.flatten, nn.linear(16, 4), nn.batch_norm(4), nn.tanh)
+base = dense.init(fu.random.key(0))
+
+
+def adapted(scale):
+    return shrinking(nn.lora(dense, rank=2, scale=scale, base=base))(0.05)
+
+
 CASES = [
+    Case("lora", adapted, images, {"scale": [2.0]}, batch_size=8),
+    Case("recurrent", shrinking(sampling), images, {"lr": [0.05]}, batch_size=8),
     Case("layers", shrinking(layers), images, {"lr": [0.05]}, batch_size=8),
     Case("from_module", lambda lr: shrinking(nn.from_module(build))(lr), images, {"lr": [0.05]}, batch_size=8),
 ]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.func import grad, jvp, vmap
+from torch.func import functional_call, grad, jacrev, jvp, vmap
 
 import fnunsup as fu
 from fnunsup import tree
@@ -48,9 +48,23 @@ def test_outputs_and_gradients_of_each_run_are_torchs(kind, own, options):
         assert_close(of_inputs, tree.map(lambda x: x.grad, given), 1e-10, 1e-12)
 
 
+@pytest.mark.parametrize("runs", [2, 9])
+def test_an_lstm_in_float32_has_torchs_jacobian_for_few_runs_and_for_many(runs):
+    module, x = nn.LSTM(4, 3, bidirectional=True), normal(0, 3, 2, 4)
+    net, start = from_module(module, output=joined), tuple(normal(1, 2, 2, 2, 3))
+    params = vmap(net.init)(fu.random.split(KEY, runs))
+    ours = tree.take(vmap(jacrev(net.apply, (0, 1)), (0, None))(params, (x, start)), 1)
+    own = tree.take(params, 1)
+    theirs = torch.autograd.functional.jacobian(
+        lambda x, h, c, *weights: joined(functional_call(module, dict(zip(own, weights, strict=True)), (x, (h, c)))),
+        (x, *start, *own.values()),
+    )
+    assert_close([*tree.leaves(ours[1]), *ours[0].values()], list(theirs))
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_second_and_forward_derivatives_are_torchs(kind):
-    module, x = kind(4, 3).double(), normal(0, 5, 2, 4, dtype=torch.float64).requires_grad_()
+    module, x = kind(4, 3), normal(0, 5, 2, 4).requires_grad_()
     net = from_module(module, pretrained=True, output=joined)
     params = net.init(KEY)
     (slope,) = torch.autograd.grad(joined(module(x)).sum(), x, create_graph=True)
