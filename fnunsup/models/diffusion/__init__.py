@@ -31,7 +31,7 @@ from fnunsup.data._features import feature_names, in_fitted_order
 from fnunsup.models import noise_schedules, samplers
 from fnunsup.models._shared import conditioning, convnets
 from fnunsup.models._shared.inputs import blockwise, rows_at_once, with_check
-from fnunsup.models.diffusion import conditions, standard_units
+from fnunsup.models.diffusion import conditions, standard_units, timesteps
 from fnunsup.models.diffusion.conditions import Condition
 from fnunsup.models.diffusion.standard_units import Units
 from fnunsup.objectives.denoising import TARGETS
@@ -51,6 +51,7 @@ __all__ = [
     "context_size",
     "denoiser",
     "evaluate",
+    "from_diffusers",
     "init",
     "loss",
     "mlp",
@@ -61,7 +62,6 @@ __all__ = [
 ]
 
 _COSINE = noise_schedules.cosine()
-_FREQUENCIES = 16  # of the time's sinusoidal embedding
 _TOKEN_VALUES = 16  # that take as much memory in a net as one value of an example does
 # The first of each kind is the default.
 _SAMPLERS: dict[str, Any] = {"dpm_solver": samplers.dpm_solver, "ddim": samplers.ddim, "ddpm": samplers.ddpm}
@@ -155,6 +155,27 @@ def unet(
     return _checked(Model(net, tuple(shape), schedule, target, classes, condition_size, token_size))
 
 
+def from_diffusers(
+    net: nn.Net, shape: Sequence[int], *, schedule: Tensor = _COSINE, target: str = "v", classes: int = 0
+) -> Model:
+    """A model whose denoiser takes `(x, timesteps)`, as the `UNet2DModel` of diffusers does.
+
+    A timestep is an index into the schedule, or for a flow 1,000 times the time.
+
+    Args:
+        net: Such as `nn.from_module(build_unet, output="sample")`.
+        shape, schedule, target: As in `Model`.
+        classes: With these, the net also gets each row's class, or `classes` for a row whose class is dropped. So
+            build the U-Net with `num_class_embeds=classes + 1`.
+    """
+    if not isinstance(net, nn.Net):
+        raise TypeError(
+            f"`net` must be a Net, such as fu.nn.from_module(unet, output='sample'), not {type(net).__name__}"
+        )
+    model = _checked(Model(net, shape, schedule, target, classes))  # type: ignore[arg-type]
+    return model._replace(net=timesteps.with_timesteps(net, None if target == "flow" else len(schedule), classes))
+
+
 def context_size(classes: int = 0, condition_size: int = 0) -> int:
     """The length of the vector that a denoiser's net gets beside x_t.
 
@@ -162,7 +183,7 @@ def context_size(classes: int = 0, condition_size: int = 0) -> int:
         classes, condition_size: As in `Model`.
     """
     width = conditioning.width(classes, condition_size)
-    return 2 * _FREQUENCIES + (width + 1 if width else 0)
+    return 2 * timesteps.FREQUENCIES + (width + 1 if width else 0)
 
 
 def init(model: Model, key: Key, data: Tree) -> Params:
@@ -253,8 +274,7 @@ def _forward(
 ) -> tuple[Tensor, Tree]:
     """The net's prediction and its new state. `t` is an index into the schedule, or for a flow a time in [0, 1]."""
     progress = t.to(x.dtype) if model.target == "flow" else (t + 1).to(x.dtype) / len(model.schedule)
-    angles = progress[:, None] * torch.logspace(0, 2, _FREQUENCIES, dtype=x.dtype, device=x.device)
-    time = [angles.sin(), angles.cos()]
+    time = timesteps.embedded(progress)
     if model.token_size:
         inputs: Any = x, torch.cat(time, 1), condition[0].to(x.dtype), condition[1]
         return nn.forward(model.net, net, inputs, key)
