@@ -26,7 +26,8 @@ def draw(page: Path) -> None:
     if "savefig" not in code:
         return
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, "-c", code], cwd=folder, env=os.environ | {"MPLBACKEND": "agg"}, check=True)
+        env = os.environ | {"MPLBACKEND": "agg", "WANDB_ERROR_REPORTING": "false"}
+        subprocess.run([sys.executable, "-c", code], cwd=folder, env=env, check=True)
         for picture in Path(folder).glob("*.png"):
             if f"(figures/{picture.name})" in text:
                 (DOCS / "figures" / picture.name).write_bytes(with_palette(picture.read_bytes()))

@@ -27,17 +27,16 @@ def score_cells(
     places = _decimals(finite) if decimals is None else decimals
     tiny = decimals is None and places > 6 and any(0 < abs(value) < 1e-3 for value, _ in finite)
 
-    powers = {
-        (value, half_width): exponent(size)
-        for value, half_width in finite
-        if (size := max(abs(value), half_width)) and (tiny or size >= 1e9)  # max passes over a NaN that comes second
-    }
-    needed = [power - exponent(half_width) for (_, half_width), power in powers.items() if half_width > 0]
+    def power_of(value: float, half_width: float) -> int | None:
+        size = max(abs(value), half_width if half_width > 0 else 0)  # one seed has a half-width of NaN
+        return exponent(size) if 0 < size < math.inf and (tiny or size >= 1e9) else None
+
+    needed = [power - exponent(w) for value, w in finite if w > 0 and (power := power_of(value, w)) is not None]
     digits = max([2, *(count for count in needed if count <= 6)])
 
     def number(value: float, half_width: float) -> str:
         parts = [x for x in (value, half_width) if math.isfinite(x)]
-        if (power := powers.get((value, half_width))) is None:
+        if (power := power_of(value, half_width)) is None:
             return " ± ".join(f"{x:z.{0 if tiny else places}f}" for x in parts)
         text = " ± ".join(f"{x / 10.0**power:z.{digits}f}" for x in parts)
         return (f"({text})" if len(parts) > 1 else text) + f"e{power}"
