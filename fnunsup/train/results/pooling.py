@@ -32,6 +32,8 @@ def check_alike(setting: Config, runs: Sequence[Run]) -> None:
 
 def _facts(record: dict[str, Any]) -> Iterator[tuple[tuple[str, str], Any]]:
     """Values that must agree between all runs that have a value of the same name and scope."""
+    if "keep" in (record.get("stop") or ()):  # halving, whose survivors are the runs that they would be without it
+        record = record | {"stop": None}
     for name in ("batch_size", "keep_best", "stop", "algorithm"):
         if name in record:
             yield (f"`{name}`", ""), record[name]

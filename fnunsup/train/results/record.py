@@ -71,10 +71,16 @@ def constants(batch: RunBatch, sources: Sources) -> dict[str, str]:
     one scope, whose name is "", since a `grid` or another release of the library or of Python gives other closures.
     """
     grid = batch.trial.inputs.grid
-    algorithm = batch.algorithm.algorithm(tree.take(grid, 0))
-    # A tensor in an algorithm may be a grid value, of whichever run came first.
-    own = python_state.snapshot(algorithm._replace(description=""), settings_only=True).items()
-    found = [(name, x) for (name, _), x in own if x.kind in ("value", "code") and name not in batch.changed]
+    own: python_state.Snapshot = {}
+
+    def look(values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        algorithm = batch.algorithm.algorithm(values)._replace(description="")
+        own.update(python_state.snapshot(algorithm, settings_only=True))
+        return values
+
+    # The grid values are one run's, so tensors are left out, and under vmap no optimizer's description shows them.
+    (torch.func.vmap(look, randomness="same") if grid else look)(grid)
+    found = [(name, x) for (name, _), x in own.items() if x.kind in ("value", "code") and name not in batch.changed]
     by_name: dict[str, set[str]] = {}
     for name, (_, value, users) in [*found, *sources.settings()]:
         if users and (name in by_name or len(by_name) < _LISTED):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fnunsup as fu
+from tests.helpers import mean_finder, normal
 from tests.stats import made_up
 
 NAN = math.nan
@@ -63,3 +64,19 @@ def test_many_settings_are_not_compared_with_each_other():
         return len(compared)
 
     assert comparisons(80) < 4.5 * comparisons(20)
+
+
+def test_a_survivor_pools_with_later_seeds_that_had_no_halving(tmp_path):
+    def sweep(grid, seeds, **options):
+        return fu.sweep(
+            mean_finder, normal(0, 12, 2), grid=grid, seeds=seeds, steps=8, every=4, progress=False, **options
+        )
+
+    search = sweep({"lr": [0.01, 0.03, 0.3]}, 2, stop=fu.halving("loss", "min", after=3), checkpoint=tmp_path)
+    winners = search.best_settings("loss", "min", 3)
+    assert winners == [{"lr": 0.3}]
+    later = sweep(winners, [2, 3], checkpoint=tmp_path)
+    wanted = ["pruned at 3", "pruned at 3", *sweep(winners, 4).table("loss", format="dataframe").loss]
+    for runs in fu.Runs([*search, *later]), fu.load(tmp_path):
+        assert runs.table("loss", format="dataframe").loss.tolist() == wanted
+    fu.plot.curves(fu.Runs([*search, *sweep([{"lr": 0.01}], [2])]), "loss")  # a rung is not among its evaluations
