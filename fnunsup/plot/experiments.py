@@ -1,5 +1,6 @@
 """Figures of the results of a sweep. Failed runs and pruned settings are left out of means, and counted in a label."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,13 +34,16 @@ def curves(
         steps, values = _curves_of(group, metric)
         name = (runs.labels.text(setting) or statistic) + _failures(len(group) - len(values), len(group), "diverged")
         (pruned if pruned_steps(group) else bands).append((name, steps, stats.estimate(values, statistic, level=level)))
+    # In a search, settings that diverged on every seed would crowd the survivors out of the legend.
+    drawn = [band for band in bands if len(band[1]) or not pruned]
+    bands, lost = drawn, len(bands) - len(drawn)
     ax, lines, names = _style.axes(ax), [], [name for name, *_ in bands]
     for i, (_, steps, (center, low, high)) in enumerate(bands):
         lines += ax.plot(steps, center, marker="o" if len(steps) == 1 else None, **_style.line(i))
         ax.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.25, linewidth=0)
-    faint: dict[str, Any] = {"color": _style.GREY, "linewidth": 0.6, "marker": ".", "markevery": [-1], "zorder": 0}
-    if grey := [ax.plot(steps, estimate.value, **faint)[0] for _, steps, estimate in pruned]:
-        lines, names = [*lines, grey[0]], [*names, f"{len(grey)} pruned"]
+    if pruned:
+        lines.append(_faint_lines(ax, [(steps, estimate.value) for _, steps, estimate in pruned]))
+        names.append(f"{len(pruned)} pruned" + (f", {lost} diverged" if lost else ""))
     ax.set(xlabel="step", ylabel=_style.text(metric))
     _legend(ax, lines, names, statistic, level)
     return ax
@@ -126,14 +130,28 @@ def _curves_of(group: Runs, metric: str) -> tuple[np.ndarray, np.ndarray]:
     curves = [(run, *run.curve(metric)) for run in group]
     curves = [curve for curve in curves if curve[0].status != "diverged"]
     steps = max((own.numpy() for _, own, _ in curves), key=len, default=np.empty(0))
-    if pruned := pruned_steps(group):  # after that step, the mean would be that of the lucky seeds
-        steps = steps[steps <= min(pruned)]
-        curves = [(run, own[own <= min(pruned)], values[own <= min(pruned)]) for run, own, values in curves]
+    if pruned_steps(group):  # after the first pruning, the mean would be that of the lucky seeds
+        steps = functools.reduce(np.intersect1d, [own.numpy() for _, own, _ in curves])
+        curves = [(run, own[kept], values[kept]) for run, own, values in curves for kept in [np.isin(own, steps)]]
     for run, own, _ in curves:
         if not np.array_equal(own, steps[: len(own)] if run.status == "converged" else steps):
             raise ValueError("runs of one setting were evaluated at different steps; use one `steps` and `every`")
     values = [np.pad(own.double().cpu().numpy(), (0, len(steps) - len(own)), "edge") for *_, own in curves]
     return steps, np.reshape(values, (len(curves), len(steps)))
+
+
+def _faint_lines(ax: "Axes", curves: list[tuple[np.ndarray, np.ndarray]]) -> Any:
+    """Draw them behind the other lines, which the far-out ones must not squash. It gives one, for the legend."""
+    ends = np.array(ax.dataLim.intervaly)
+    look: dict[str, Any] = {"color": _style.GREY, "linewidth": 0.6, "marker": ".", "markevery": [-1], "zorder": 0}
+    lines = [ax.plot(steps, values, **look)[0] for steps, values in curves]
+    values = np.concatenate([values for _, values in curves])
+    if np.isfinite(ends).all() and len(values):
+        distances = np.abs(values - ends.mean())
+        shown = np.concatenate([ends, values[distances <= 3 * np.quantile(distances, 0.75, method="lower")]])
+        ax.dataLim.intervaly = shown.min(), shown.max()
+        ax.autoscale_view()
+    return lines[0]
 
 
 def _legend(ax: "Axes", handles: list[Any], names: list[str], statistic: str, level: float) -> None:

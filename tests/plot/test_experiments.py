@@ -77,3 +77,10 @@ def test_pruned_settings_stay_out_of_means():
     np.testing.assert_allclose(ax.containers[0][0].get_ydata().astype(float), [math.nan] * 3 + [4.1, 2.05])
     assert legend(ax) == ["mean (7 of 15 pruned)"]
     assert len(differences(made_up.search(), "score", "min").containers) == 1
+
+
+def test_the_worst_settings_of_a_search_do_not_hide_the_survivors():
+    wild = made_up.run({"k": 6, "seed": 0}, [1e9], status="pruned")
+    ax = curves(fu.Runs([*made_up.search(), wild, made_up.run({"k": 7, "seed": 0}, math.nan)]), "score")
+    assert legend(ax) == ["k=4", "k=5", "4 pruned, 1 diverged"]
+    assert ax.get_ylim() == pytest.approx((0.1, 9), abs=0.5)
