@@ -3,7 +3,7 @@
 Under `vmap` and `grad`, torch splits a norm or SiLU into many passes over the data, and moves the axis of runs back and
 forth between convolutions and pooling. The autograd functions here treat the runs as more channels of one call, in
 whatever layout they come. Small inputs, GPUs and higher derivatives use the layer's formula. So does every trace:
-that keeps a checkpoint's identity, and Inductor has turned these kernels into code that gives wrong values.
+that keeps a checkpoint's identity, and the compiler has kernels of its own.
 """
 
 import contextlib

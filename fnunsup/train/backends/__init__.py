@@ -1,5 +1,7 @@
 """Ways to run a batched step: `programs` has them, and the other files have what they need.
 
 - By default on a CPU: `replay`, of a `recording` that `codegen` has made a function.
-- With `compile`: `tracing`, `compilation` and `cpu`. On a GPU: `tracing` and `cuda`.
+- With `compile`: `tracing`, `rewrites`, `compilation` by `inductor`, and `cpu`. Products and a `convolution` become a
+  `contraction`.
+- On a GPU: `tracing` and `cuda`.
 """

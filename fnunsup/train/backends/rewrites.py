@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_channels_last_strides_for
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from fnunsup.nn._standardize import OverGroups, affine
+from fnunsup.train.backends import contraction, convolution
+from fnunsup.train.backends.contraction import contract
 from fnunsup.train.backends.inductor import STORED
 
 aten = torch.ops.aten
 
+_HUGE_PRODUCT = 1 << 28  # multiplications, from which a library gains by knowing the size of each cache
 # Their schemas hide that they give views. Recurrent cells write into those of `unsafe_split`.
 _HIDDEN_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default
 
@@ -21,41 +25,38 @@ _HIDDEN_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe
 # operator gives, on which later views rely; the compiler makes no such copy.
 
 
-def _narrow_product(a: Tensor, b: Tensor) -> Any:
-    """Where the result has few columns, MKL takes half as long for its transpose."""
-    if a.is_cpu and b.shape[2] < min(a.shape[1], 16):
+def _product(a: Tensor, b: Tensor) -> Any:
+    """Of matrices, or of batches of them. A result with few columns takes less time as its transpose."""
+    (rows, terms), columns = a.shape[-2:], b.shape[-1]
+    is_usual = min(rows, terms, columns) > 1 and rows * terms * columns < _HUGE_PRODUCT
+    if is_usual and contraction.suits(a, b, a.numel() * columns):
+        equation = "bmk,bkn->bmn" if a.ndim == 3 else "mk,kn->mn"
+        return contract(equation, b.mT, a.mT).mT.contiguous() if columns < min(rows, 8) else contract(equation, a, b)
+    if a.is_cpu and a.ndim == 3 and columns < min(rows, 16):
         return torch.bmm(b.mT, a.mT).mT.contiguous()
     return NotImplemented
 
 
-def _group_norm(x: Tensor, scale: Any, bias: Any, _: int, __: int, ___: int, groups: int, eps: float) -> Any:
-    """From sums for each channel. Torch's own formula reshapes the images, which takes them out of channels last."""
-    if not _is_plain_images(x):
+def _expm1(x: Tensor) -> Any:
+    """In vectors, Inductor works out exp(x) − 1, which has no correct digit near 0."""
+    return (x / 2).tanh() * (x.exp() + 1) if x.is_cpu and x.is_floating_point() else NotImplemented
+
+
+def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """From sums for each channel. Torch's own formulas reshape the images, which takes them out of channels last."""
+    x = input
+    if not (x.is_cpu and x.ndim > 2 and x.dtype.itemsize >= 4 and x.shape[1] % num_groups == 0):
         return NotImplemented
-    width = x.shape[1] // groups
-    y, *by_channel = OverGroups(eps, width).kernel(x, *affine(x, scale, bias))
-    return y, *(own[:, ::width, 0, 0].contiguous() for own in by_channel)
-
-
-def _group_norm_backward(slope: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, scale: Any, *sizes: Any) -> Any:
-    if not _is_plain_images(x):
-        return NotImplemented
-    *_, groups, wanted = sizes
-    width = x.shape[1] // groups
-    kept = (own.reshape(len(x), groups, 1, 1, 1).expand(-1, -1, width, 1, 1).flatten(1, 2) for own in (mean, inverse))
-    norm = OverGroups(0, width)  # the inverse deviations have `eps` in them
-    gradients = norm.backward_kernel(slope, x, *affine(x, scale, None), *kept, needed=wanted)
-    return tuple(y.contiguous() if flag else None for y, flag in zip(gradients, wanted, strict=True))
-
-
-def _is_plain_images(x: Tensor) -> bool:
-    return x.is_cpu and x.ndim == 4 and x.dtype.itemsize >= 4 and x.is_contiguous()
+    return OverGroups(eps, x.shape[1] // num_groups).kernel(x, *affine(x, weight, bias))[0].contiguous()
 
 
 OPERATORS: dict[Any, Callable[..., Any]] = {
-    aten.bmm.default: _narrow_product,
-    aten.native_group_norm.default: _group_norm,
-    aten.native_group_norm_backward.default: _group_norm_backward,
+    aten.mm.default: _product,
+    aten.bmm.default: _product,
+    aten.convolution.default: convolution.convolution,
+    aten.convolution_backward.default: convolution.convolution_backward,
+    aten.expm1.default: _expm1,
+    torch.nn.functional.group_norm: _group_norm,
 }
 
 
@@ -67,6 +68,7 @@ def tidied(graph: GraphModule) -> GraphModule:
     _store_small_values(graph)
     _update_in_one_pass(graph)
     _put_channels_last(graph)
+    _pin_flat_kernels(graph)
     graph.recompile()
     return graph
 
@@ -104,11 +106,11 @@ def _update_in_one_pass(graph: GraphModule) -> None:
         old, new = copy.all_input_nodes[0], copy.all_input_nodes[-1]
         while new.target is aten.clone.default:
             new = new.all_input_nodes[0]
-        value = old.meta.get("val")
+        value = old.meta["val"]
         if old.op != "placeholder" or not _has_tag(new, torch.Tag.pointwise) or _is_written(new):
             continue
-        if value is None or (new.meta["val"].shape, new.meta["val"].dtype) != (value.shape, value.dtype):
-            continue  # a constant, or a copy that broadcasts or casts
+        if (new.meta["val"].shape, new.meta["val"].dtype) != (value.shape, value.dtype):
+            continue  # a copy that broadcasts or casts
         if not (value.is_cpu and value.is_floating_point() and value.ndim > 1 and len(value) > 1):
             continue
         shape = len(value), *[1] * (value.ndim - 1)
@@ -126,13 +128,14 @@ def _update_in_one_pass(graph: GraphModule) -> None:
 def _put_channels_last(graph: GraphModule) -> None:
     """The layout of oneDNN's convolutions. Inductor picks it for the forward ones alone, and transposes in between."""
     from torch._inductor.inductor_prims import force_stride_order
-    from torch._prims_common import make_channels_last_strides_for
 
     def is_image(node: Node) -> bool:
         return bool(_size(node)) and node.meta["val"].ndim == 4 and node.meta["val"].is_cpu
 
     def turn(x: Node) -> Node:
-        return call(force_stride_order, (x, make_channels_last_strides_for(x.meta["val"].shape)))
+        last = call(force_stride_order, (x, make_channels_last_strides_for(x.meta["val"].shape)))
+        last.meta = dict(x.meta)
+        return last
 
     call, turned = graph.graph.call_function, {}
     for node in list(graph.graph.nodes):
@@ -152,6 +155,23 @@ def _put_channels_last(graph: GraphModule) -> None:
                     last = turn(result)  # from a single channel it may have either layout
                     usual = call(aten.clone.default, (last,), {"memory_format": torch.contiguous_format})
                     _put_behind(result, last, usual)
+
+
+def _pin_flat_kernels(graph: GraphModule) -> None:
+    """Give oneDNN a kernel with a side of 1, such as 3 × 1, in exactly the usual strides of channels last.
+
+    Inductor takes any stride for such an axis. But torch then silently reads grouped weights in the wrong order.
+    """
+    call = graph.graph.call_function
+    for target, place in (aten.convolution.default, 1), (aten.convolution_backward.default, 2):
+        for node in graph.graph.find_nodes(op="call_function", target=target):
+            value = node.args[place].meta["val"]
+            if value.is_cpu and min((shape := value.shape)[2:]) == 1 < max(shape[2:]):
+                with graph.graph.inserting_before(node):
+                    flat = call(aten.reshape.default, (call(aten.movedim.int, (node.args[place], 1, -1)), [-1]))
+                    own = call(STORED, (call(aten.clone.default, (flat,)),))
+                    strides = make_channels_last_strides_for(shape)
+                    node.update_arg(place, call(aten.as_strided.default, (own, shape, strides)))
 
 
 def _store(node: Node) -> None:
