@@ -96,7 +96,7 @@ def to_tensor(x: Any, name: str) -> Tensor:
         x = _from_pandas(x, name)
     if not isinstance(x, np.ndarray):
         loads = isinstance(x, torch.utils.data.DataLoader | torch.utils.data.Dataset)
-        remedy = "pass its tensors, and `batch_size`" if loads else "turn a list of numbers into one with torch.tensor"
+        remedy = "only `fit` and `sweep` take those" if loads else "turn a list of numbers into one with torch.tensor"
         raise TypeError(f"`{name}` must be a tensor, a NumPy array or a DataFrame, not {type(x).__name__}; {remedy}")
     if x.dtype.kind not in "biuf":
         raise TypeError(f"`{name}` has dtype {x.dtype}; convert it to real numbers")

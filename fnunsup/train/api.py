@@ -1,5 +1,6 @@
 """`fit` and `sweep`."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,6 +13,7 @@ import torch
 
 from fnunsup import _checks, random, tree
 from fnunsup._numerics import row_slices
+from fnunsup.data import as_tensors
 from fnunsup.random import Key
 from fnunsup.train.distributed.group import joined
 from fnunsup.train.engine import configs
@@ -21,7 +23,7 @@ from fnunsup.train.engine.loop import train
 from fnunsup.train.engine.memory import check_fits
 from fnunsup.train.engine.options import Callback, Options
 from fnunsup.train.engine.run_batch import RunBatch, as_index, inputs_of
-from fnunsup.train.engine.sources import Sources, grouped
+from fnunsup.train.engine.sources import Sources, grouped, is_function
 from fnunsup.train.engine.step import BatchedAlgorithm, StepInputs, run_keys
 from fnunsup.train.protocol import Algorithm
 from fnunsup.train.results.run import Run
@@ -50,6 +52,7 @@ def fit(
     device: torch.device | str | None = None,
     distribute: str | None = None,
     timeout: float = 600,
+    workers: int | None = None,
 ) -> Run:
     """Train one model. An exception that leaves it, Ctrl-C too, has the run so far in its `.runs`.
 
@@ -57,10 +60,11 @@ def fit(
         key: It decides the start, the batches and the noise.
         algorithm: What to train, from a combinator such as `descend` or from a method in `models`.
         steps: The number of steps.
-        data: A tensor, NumPy array or numeric DataFrame, or a pytree of them with one row count.
+        data: A tensor, NumPy array or numeric DataFrame, or a pytree of them with one row count. Or a `Dataset` of
+            such rows. Or, without `batch_size`, a `DataLoader` or any other iterable of batches but a list or tuple.
         batch_size: Rows in each step, shuffled anew each epoch. Without it a step sees all rows in order.
         params: Where to start, in place of the algorithm's own initialisation.
-        held_out: Data to evaluate every `every` steps and at the end, which gives the "val/" metrics.
+        held_out: Data of any of those kinds, to evaluate every `every` steps and at the end, which gives the "val/" metrics.
         every: Steps between evaluations: by default 100 with minibatches, and 1 without.
         keep_best: `(metric, "min" or "max")`; the params at the best evaluation become `best_params`.
         stop: A rule from `plateau`, or a function that gets what `callback` does and says whether to prune the run.
@@ -73,6 +77,7 @@ def fit(
             ranks share the batches.
         distribute: In a job of several processes, "batches" gives each rank a slice of every batch.
         timeout: The seconds after which a silent rank ends the job.
+        workers: The processes that read the rows of a `Dataset` ahead: by default one for each core, up to four.
 
     >>> import fnunsup as fu
     >>> def loss(params, key, batch):
@@ -96,6 +101,7 @@ def fit(
             device=device,
             distribute=distribute,
             timeout=timeout,
+            workers=workers,
         )
         if options.halving:
             raise ValueError("`stop` comes from fu.halving, which ranks the settings of a sweep; `fit` has one run")
@@ -163,7 +169,7 @@ def sweep(
             )
         settings, batched = configs.settings(grid, static)
         runs = [setting | {"seed": seed} for setting, seed in itertools.product(settings, configs.seed_list(seeds))]
-        inputs = [*filter(callable, (data, held_out, params))]
+        inputs = [*filter(is_function, (data, held_out, params))]
         chunks = _chunks(make, runs, batched, fit_options | {"distribute": distribute}, chunk, inputs)
         hashed = fingerprint or fit_options.get("checkpoint") is not None
         return Runs(_trained(chunks, data, held_out, params, salvage, hashed=hashed, memory=memory, chunk=chunk))
@@ -216,7 +222,11 @@ def _trained(
     chunk: int | None = None,
 ) -> list[Run]:
     options = chunks[0].options
-    with joined(options.distribute is not None, options.timeout) as group:
-        sources = Sources(data, held_out, params, hashed=hashed, device=options.data_device)
+    with joined(options.distribute is not None, options.timeout) as group, contextlib.ExitStack() as stack:
+        sources = Sources(data, held_out, params, [own.options for own in chunks], hashed=hashed)
+        if sources.stream:
+            size = tree.rows(as_tensors(stack.enter_context(contextlib.closing(sources.stream)).first))
+            sized = {id(own.options): dataclasses.replace(own.options, batch_size=size) for own in chunks}
+            chunks = [dataclasses.replace(own, options=sized[id(own.options)]) for own in chunks]
         check_fits(chunks, sources, memory, group.size)
         return train(chunks, sources, group, salvage, chunk)

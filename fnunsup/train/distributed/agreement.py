@@ -56,6 +56,8 @@ def check_same_step(group: ProcessGroup, batch: RunBatch, given: Mapping[int, Ru
 
 def check_same_state(group: ProcessGroup, states: State) -> None:
     """Ranks that share batches compute the same bits, unless the step uses its rows without telling the others."""
+    if group.size == 1:
+        return
     sums = {path: repr(x.double().sum().item()) for path, x in tree.paths(states).items()}
     gathered = group.exchange(sums)
     if paths := [path for path in sums if len({own[path] for own in gathered}) > 1]:

@@ -1,19 +1,42 @@
 """The order of minibatches, as a function of key and step alone."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.func import vmap
 
-from fnunsup import random
+from fnunsup import random, tree
 from fnunsup.random import Key
+from fnunsup.train.backends.recording import LARGEST_KEPT
+from fnunsup.tree import Tree
 
 LONGEST_BLOCK = 1000  # steps
+BLOCK_SECONDS = 1.0
+HELD_BYTES = 64 << 20  # of a stream or a data set
 _INDICES, _CUDA_INDICES = 1 << 19, 1 << 23  # of batch rows, worked out at once
 _PIECES = 4  # of that size in a block of steps
 _ROUNDS = 4
 _ODD = 0x2545F4914F6CDD1D  # the multiplier of Vigna's xorshift64*
+
+
+class Batches(NamedTuple):
+    """Those of a block of steps. Each has `size` rows, of which this rank may take only a part."""
+
+    indices: Tensor  # [steps, runs, rows]
+    data: Tree
+    size: int
+
+
+def steps_that_fit(like: Tree, rows: int) -> int:
+    """For how many steps to hold data that is read as it is needed, if each takes `rows` rows."""
+    return max(1, min(LONGEST_BLOCK, HELD_BYTES // 4 // (rows * sum(x[0].nbytes for x in tree.leaves(like)))))
+
+
+def buffer_like(like: Tree, rows: int) -> Tree:
+    """Room for rows that change between steps. It is large enough for a replay to read it afresh."""
+    return tree.map(lambda x: x.new_empty(max(rows, LARGEST_KEPT // x[0].nbytes + 1), *x.shape[1:])[:rows], like)
 
 
 class Lookahead:

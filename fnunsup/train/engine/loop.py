@@ -2,7 +2,7 @@
 
 `train` starts all runs, and takes them through one stage, or with halving through a stage for each rung. In a stage
 each batch is cut into parts, by the rank that trains them and by where they were saved. `_to_the_end` is the loop over
-a part's steps, with its saves and callbacks, and `Trainer.advance` is one pass of it.
+a part's steps, and `_Training.advance` is one pass of it, with its save and callbacks.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from fnunsup.train.distributed import agreement, sharing
 from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine import purity, setup
 from fnunsup.train.engine.configs import Config
+from fnunsup.train.engine.history import Snapshot
 from fnunsup.train.engine.interruption import DeferredSignals, Salvage
 from fnunsup.train.engine.progress import Progress
 from fnunsup.train.engine.run_batch import RunBatch
@@ -26,7 +27,6 @@ from fnunsup.train.engine.trainer import Trainer
 from fnunsup.train.results import record
 from fnunsup.train.results.run import Run
 from fnunsup.train.stopping import Halving
-from fnunsup.train.storage.checkpoints import Checkpoint
 from fnunsup.train.storage.folder import Folder
 
 
@@ -91,8 +91,11 @@ def _stage(call: _Call, batches: list[RunBatch], first: int, last: int, *, final
     parts = list(_own_parts(call, batches, first, last))
     batches.clear()
     call.progress.begin(first, last, sum(len(part.rows) * (part.until - first) for part in parts))
-    while parts:
-        _train(call, parts.pop(0), first, last=final and not parts)
+    if stream := call.sources.stream:  # which is read once, so all parts go along with it together
+        _to_the_end([_Training(call, part, first, last=final and len(parts) == 1) for part in parts], call.group)
+        stream.check_expected()
+    while parts and not stream:
+        _to_the_end([_Training(call, parts.pop(0), first, last=final and not parts)], call.group)
     call.results.collect()
 
 
@@ -112,79 +115,102 @@ def _own_parts(call: _Call, batches: Sequence[RunBatch], first: int, last: int) 
                     call.results.expect(batch.take(rows))
 
 
-def _train(call: _Call, part: _Part, first: int, *, last: bool) -> None:
-    batch, group, options = part.batch.take(part.rows), call.group, part.batch.options
-    tried = {batch.trial.run: call.configs[batch.trial.run]}
-    given = call.given or call.sources.load(batch.configs | tried, again=True)
-    if options.shares_batches:
-        agreement.check_same_step(group, batch, given)
-        batch, given = sharing.on_own_device(batch, given, options.device)
-    with turns.exclusive():
-        records = record.records(batch, given, group.size, call.sources.per_run)
-    tracer = call.tracers[batch.trial.run]
-    trainer = Trainer(batch, given, group, part.until, tracer)
-    checkpoint = call.folder.checkpoint(batch, part.until, records) if call.folder else None
-    saved = checkpoint.read(part.file) if checkpoint and part.file else None
-    if saved and saved.is_closed_at(part.until):
-        trainer.history.restore(saved, range(len(batch)))
-        trainer.history.close(part.until)
-        if checkpoint and checkpoint.is_outdated and not (options.shares_batches and group.rank):
-            checkpoint.save(trainer.history.snapshot())
-        call.progress.skip(len(batch) * (part.until - first))
-        return call.results.offer(batch, trainer.history.snapshot(), records)
-    for rows, snapshot in [(range(len(batch)), saved)] if saved else call.results.at_last_rung(batch):
-        trainer.history.restore(snapshot.reopened(), rows)
-    if saved or first:
-        trainer.resume()
+def _to_the_end(trainings: Sequence["_Training"], group: ProcessGroup) -> None:
+    """The one that is furthest behind takes the next steps."""
     try:
-        call.progress.skip(max(0, trainer.steps - first) * len(batch))
-        _to_the_end(trainer, checkpoint, _drift_guard(trainer, given, resumed=bool(saved), last=last), call)
-        call.results.offer(batch, trainer.history.snapshot(), records)
+        with DeferredSignals() if any(own.checkpoint for own in trainings) else contextlib.nullcontext() as signals:
+            while going := [own for own in trainings if not own.has_ended]:
+                training = min(going, key=lambda own: own.trainer.steps)
+                if training.trainer.done:
+                    training.finish()
+                else:
+                    training.advance(signals)
+                if signals and signals.waiting:
+                    for own in going:
+                        own.save()
+                    signals.deliver()
+                group.beat()
     except BaseException:  # which may also come while the results are put together
-        call.results.offer(batch, trainer.snapshot(), records)
+        for own in trainings:
+            if not own.has_ended:
+                own.end(own.trainer.snapshot())
         raise
-    finally:
-        if call.sources.per_run or batch.device.type != "cpu":
-            tracer.release()
 
 
-def _to_the_end(trainer: Trainer, checkpoint: Checkpoint | None, guard: purity.DriftGuard, call: _Call) -> None:
-    options, group, progress, runs = trainer.options, call.group, call.progress, len(trainer.batch)
-    together = options.shares_batches and group.size > 1
-    speaks = not (together and group.rank)  # rank 0 has the same results, and speaks for all
-    checkpoint, callback = (checkpoint, options.callback) if speaks else (None, None)
+class _Training:
+    """A part on its way through a stage that starts at step `first`. It may be the `last` of the call to train."""
 
-    def save() -> None:
-        if checkpoint:
-            guard.before_save()
-            checkpoint.save(trainer.snapshot())
+    def __init__(self, call: _Call, part: _Part, first: int, *, last: bool) -> None:
+        batch, group, options = part.batch.take(part.rows), call.group, part.batch.options
+        tried = {batch.trial.run: call.configs[batch.trial.run]}
+        given = call.given or call.sources.load(batch.configs | tried, again=True)
+        if options.shares_batches:
+            agreement.check_same_step(group, batch, given)
+            batch, given = sharing.on_own_device(batch, given, options.device)
+        with turns.exclusive():
+            self._records = record.records(batch, given, group.size, call.sources.per_run)
+        self._call, self._tracer, self._saved_at, self.has_ended = call, call.tracers[batch.trial.run], -1, False
+        self.trainer = trainer = Trainer(batch, given, group, part.until, self._tracer)
+        checkpoint = call.folder and call.folder.checkpoint(batch, part.until, self._records, call.sources.stream)
+        speaks = not (options.shares_batches and group.rank)  # rank 0 has the same results, and speaks for all
+        self.checkpoint, self._callback = (checkpoint, options.callback) if speaks else (None, None)
 
-    with DeferredSignals() if checkpoint else contextlib.nullcontext() as signals:
-        while not trainer.done:
-            with turns.exclusive(), progress.compiling() if trainer.will_compile else contextlib.nullcontext():
-                before, evaluated = trainer.steps, trainer.advance()
-            progress.add((trainer.steps - before) * runs)
-            if callable(options.stop) and any(answers := _ask(options.stop, trainer, evaluated)):
-                with turns.exclusive():
-                    trainer.end(trainer.live.new_tensor(list(map(bool, answers)), dtype=torch.bool), "pruned")
-            due = trainer.steps % options.save_interval == 0
-            if together and (trainer.steps == 1 or due or trainer.done):
-                agreement.check_same_state(group, trainer.inputs.states)
-            interrupted = signals and signals.waiting
-            if interrupted or (due and trainer.steps > before):
-                save()
-            _ask(callback, trainer, evaluated)
-            if options.calls_user and evaluated is not None:
-                trainer.after_callback(guard)
-            if signals and interrupted:
-                signals.deliver()
-            group.beat()
+        saved, rows = checkpoint.read(part.file, part.until) if checkpoint and part.file else None, range(len(batch))
+        if saved and saved.is_closed_at(part.until):
+            trainer.history.restore(saved, rows)
+            trainer.history.close(part.until)
+            if self.checkpoint and self.checkpoint.is_outdated:
+                self.checkpoint.save(trainer.history.snapshot())
+            call.progress.skip(len(batch) * (part.until - first))
+            self.end(trainer.history.snapshot())
+            return
+        for own_rows, snapshot in [(rows, saved)] if saved else call.results.at_last_rung(batch):
+            trainer.history.restore(snapshot.reopened(), own_rows)
+        if saved or first:
+            trainer.resume()
+        call.progress.skip(max(0, trainer.steps - first) * len(batch))
+        self._guard = _drift_guard(trainer, given, resumed=bool(saved), last=last)
+
+    def advance(self, signals: DeferredSignals | None) -> None:
+        trainer, options, progress = self.trainer, self.trainer.options, self._call.progress
+        with turns.exclusive(), progress.compiling() if trainer.will_compile else contextlib.nullcontext():
+            before, evaluated = trainer.steps, trainer.advance()
+        progress.add((trainer.steps - before) * len(trainer.batch))
+        if callable(options.stop) and any(answers := list(map(bool, _ask(options.stop, trainer, evaluated)))):
+            with turns.exclusive():
+                trainer.end(trainer.live.new_tensor(answers, dtype=torch.bool), "pruned")
+        due = trainer.steps % options.save_interval == 0 and trainer.steps > before
+        if options.shares_batches and trainer.steps > before and (trainer.steps == 1 or due or trainer.done):
+            agreement.check_same_state(self._call.group, trainer.inputs.states)
+        if due or (signals and signals.waiting):
+            self.save()
+        _ask(self._callback, trainer, evaluated)
+        if options.calls_user and evaluated is not None:
+            trainer.after_callback(self._guard)
+
+    def finish(self) -> None:
+        trainer = self.trainer
         with turns.exclusive():
             evaluated = trainer.finish()
-        save()
-        _ask(callback, trainer, evaluated)
-    guard.at_end()
-    progress.skip((trainer.until - trainer.steps) * runs)
+        self._saved_at = -1
+        self.save()
+        _ask(self._callback, trainer, evaluated)
+        self._guard.at_end()
+        self._call.progress.skip((trainer.until - trainer.steps) * len(trainer.batch))
+        self.end(trainer.history.snapshot())
+
+    def save(self) -> None:
+        if self.checkpoint and self._saved_at != self.trainer.steps:
+            self._guard.before_save()
+            self.checkpoint.save(self.trainer.snapshot())
+            self._saved_at = self.trainer.steps
+
+    def end(self, snapshot: Snapshot) -> None:
+        self._call.results.offer(self.trainer.batch, snapshot, self._records)
+        self.has_ended = True
+        self.trainer.close()
+        if self._call.sources.per_run or self.trainer.batch.device.type != "cpu":  # it would hold on to their memory
+            self._tracer.release()
 
 
 def _ask(fn: Any, trainer: Trainer, evaluated: Tensor | None) -> list[Any]:

@@ -104,7 +104,9 @@ def _first_runs(chunk: RunBatch, runs: int, sources: Sources) -> tuple[RunBatch,
     """With the options for one bare step."""
     bare = Options(steps=1, batch_size=chunk.options.batch_size, distribute=chunk.options.distribute)
     few = replace(chunk.take(range(min(runs, len(chunk)))), options=bare)
-    return few, {index: own._replace(held_out=None) for index, own in sources.load(few.configs).items()}
+    return few, {
+        index: own._replace(held_out=None, source=None, pieces=None) for index, own in sources.load(few.configs).items()
+    }
 
 
 def _history_bytes(batch: RunBatch, options: Options) -> int:

@@ -133,9 +133,9 @@ def _started(chunk: RunBatch, given: Mapping[int, RunData]) -> list[RunBatch]:
         return replace(own, inputs=own.inputs._replace(states=own.algorithm.init(own.inputs, first.data, params)))
 
     def shapes(part: RunBatch) -> Hashable:
-        data = given[next(iter(part.configs))].data
+        own = given[next(iter(part.configs))]
         rows = slice(None if chunk.options.batch_size is None else 1)  # minibatches may come from sets of any length
-        return tree.signature(tree.take(data, rows)), tree.signature(tree.take(part.inputs.states, 0))
+        return tree.signature((tree.take(own.data, rows), tree.take(part.inputs.states, 0))), own.source is None
 
     batches = []
     # One call of `init` for each distinct data set, which it sees whole and uncopied.

@@ -1,12 +1,14 @@
 """The data, held-out data and starting params of each run. Equal arrays are held once."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from hashlib import sha256
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from fnunsup import _columns, tree
 from fnunsup.data import as_tensors
@@ -14,7 +16,9 @@ from fnunsup.data._features import Columns, columns_of, fitted_columns, in_order
 from fnunsup.data.arrays import fingerprint, to_tensor
 from fnunsup.train.engine import python_state
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.engine.options import check_device
+from fnunsup.train.engine.datasets import InOrder, Rows, is_dataset
+from fnunsup.train.engine.options import Options, check_device
+from fnunsup.train.engine.streams import Pieces, Stream, is_stream
 from fnunsup.tree import Tree
 
 T = TypeVar("T")
@@ -29,6 +33,8 @@ class RunData(NamedTuple):
     params: Tree
     fingerprints: dict[str, str]  # of the data and the held-out data, by path
     columns: Columns
+    source: Stream | Rows | None = None  # of the batches, if `data` is only its first batch or a sample
+    pieces: Pieces | None = None  # of all held-out rows, if `held_out` is only the first batch
 
 
 class Window(NamedTuple):
@@ -41,8 +47,21 @@ class Window(NamedTuple):
 class Sources:
     """A sweep's `data`, `held_out` and `params`, each a value or a function of a run's config."""
 
-    def __init__(self, data: Any, held_out: Any, params: Any, *, hashed: bool = True, device: Device = None) -> None:
-        self._given, self._device = {"data": data, "held_out": held_out, "params": params}, own_device(device)
+    def __init__(self, data: Any, held_out: Any, params: Any, options: Sequence[Options], *, hashed: bool) -> None:
+        """`options` are those of each chunk."""
+        self._given = {"data": data, "held_out": held_out, "params": params}
+        self._device, self._workers = own_device(options[0].data_device), options[0].workers
+        sizes = [own.batch_size or 0 for own in options]
+        self._batch_size = max(sizes) if all(sizes) else None
+        self.stream: Stream | None = None
+        if is_stream(data) and not is_dataset(data):
+            if any(sizes):
+                raise ValueError(
+                    f"`data` is a {type(data).__name__}, which gives whole batches; leave out `batch_size`"
+                )
+            if held_out is data and isinstance(data, Iterator):
+                raise ValueError("`data` and `held_out` are one iterator; give each its own")
+            self.stream = Stream(data, hashed=options[0].checkpoint is not None)
         self._shared = _Store(self._device, hashed)
         self._first_settings = self._settings()
         self.fingerprints: dict[int, dict[str, str]] = {}  # of the runs that have been loaded
@@ -51,7 +70,7 @@ class Sources:
     @property
     def per_run(self) -> list[str]:
         """The arguments that are functions."""
-        return [name for name, given in self._given.items() if callable(given)]
+        return [name for name, given in self._given.items() if is_function(given)]
 
     def settings(self) -> list[tuple[str, python_state.Noted]]:
         """The code of the functions and what it refers to, apart from what calling them changes, such as a buffer."""
@@ -71,7 +90,7 @@ class Sources:
             params = self._one("params", config, store, {})
             data = self._one("data", config, store, params.columns)
             held_out = self._one("held_out", config, store, params.columns | data.columns)
-            if held_out.value is not None:
+            if held_out.value is not None and not (held_out.pieces or self.stream):  # whose padding may differ
                 store.check_alike(data, held_out)
             prints, columns = data.fingerprints | held_out.fingerprints, params.columns | data.columns
             if again and self.fingerprints[index] != prints:
@@ -80,21 +99,52 @@ class Sources:
                     "draw any randomness in it from config['seed']"
                 )
             self.fingerprints[index] = prints
-            loaded[index] = RunData(data.value, held_out.value, params.value, prints, columns)
+            loaded[index] = RunData(
+                data.value, held_out.value, params.value, prints, columns, data.source, held_out.pieces
+            )
         store.check_maps()
         return loaded
 
     def _one(self, name: str, config: Config, store: "_Store", columns: Columns) -> "_Stored":
         """The argument `name` of one run, with its tables in the order of `columns`."""
-        if not callable(given := self._given[name]):
+        if not is_function(given := self._given[name]):
             if (order := (name, *columns.items())) not in self._fixed:
-                self._fixed[order] = self._shared.add(name, given, columns)
+                self._fixed[order] = self._add(self._shared, name, given, columns)
             return self._fixed[order]
         try:
-            return store.add(name, given(dict(config)), columns)
+            return self._add(store, name, given(dict(config)), columns)
         except Exception as error:
             error.add_note(f"This is about the run with config {config}.")
             raise
+
+    def _add(self, store: "_Store", name: str, value: Any, columns: Columns) -> "_Stored":
+        value = value.tensors if type(value) is TensorDataset else value
+        if name == "params" or not (is_dataset(value) or is_stream(value)):
+            return store.add(name, value, columns)
+        if (name, id(value)) not in store.opened:
+            if not is_dataset(value) and name in self.per_run:
+                raise TypeError(f"all runs share one stream, so `{name}` must be it, and not a function that gives one")
+            store.opened[name, id(value)] = value, self._opened(store, name, value, columns)
+        return store.opened[name, id(value)][1]
+
+    def _opened(self, store: "_Store", name: str, value: Any, columns: Columns) -> "_Stored":
+        if name == "held_out":
+            pieces = Pieces(InOrder(value, name, self._workers) if is_dataset(value) else value)
+            first = store.add(name, pieces.first, columns)
+            pieces.columns = first.columns
+            if (whole := pieces.whole()) is None:
+                return first._replace(pieces=pieces)
+            return store.add(name, whole, {})._replace(columns=first.columns)
+        if self.stream:
+            first = _Store(self._device, copies=True).add(name, self.stream.first, columns)
+            self.stream.start(first.value, first.columns)
+            return first._replace(source=self.stream)
+        rows = Rows(value, name, self._batch_size)
+        sample = store.add(name, rows.sample, columns)
+        if tree.rows(rows.sample) < rows.count:
+            counted = {path: sha256(f"{x}{rows.count}".encode()).hexdigest() for path, x in sample.fingerprints.items()}
+            sample = sample._replace(fingerprints=counted)
+        return sample._replace(source=rows if self._batch_size else None)
 
     def own_bytes(self, given: Iterable[RunData]) -> int:
         """The size of the distinct arrays that were made for these runs."""
@@ -106,6 +156,8 @@ class _Stored(NamedTuple):
     value: Tree
     fingerprints: dict[str, str]
     columns: Columns  # of the leaves that were DataFrames
+    source: Stream | Rows | None = None
+    pieces: Pieces | None = None
 
 
 class _Store:
@@ -117,6 +169,7 @@ class _Store:
         self._by_print: dict[str, Tensor] = {}
         self._print_at: dict[Hashable, str] = {}  # spares a pass over an array that is handed in again
         self._checked: set[Hashable] = set()
+        self.opened: dict[Hashable, tuple[Any, _Stored]] = {}  # streams and data sets, by argument and id
 
     def add(self, name: str, value: Tree, order: Columns) -> _Stored:
         if value is None and name != "data":
@@ -156,6 +209,10 @@ class _Store:
         if digest not in self._by_print:
             self._by_print[digest] = x.to(self._device, copy=copy)
         return digest
+
+
+def is_function(given: Any) -> bool:
+    return callable(given) and not (is_dataset(given) or is_stream(given))
 
 
 def _place(x: Tensor, copied: bool) -> Hashable:

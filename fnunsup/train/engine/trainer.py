@@ -4,26 +4,28 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.func import vmap
 
-from fnunsup import _collectives, tree
+from fnunsup import _collectives, random, tree
 from fnunsup.train.backends import cpu, cuda, programs
 from fnunsup.train.backends.programs import Block, Program, all_finite
 from fnunsup.train.backends.replay import Replayed
 from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine import failures, purity
-from fnunsup.train.engine.batches import LONGEST_BLOCK, Lookahead
+from fnunsup.train.engine.batches import BLOCK_SECONDS, LONGEST_BLOCK, Batches, Lookahead
+from fnunsup.train.engine.datasets import Reader, Rows
 from fnunsup.train.engine.history import History, Snapshot
 from fnunsup.train.engine.run_batch import RunBatch
 from fnunsup.train.engine.sources import RunData, grouped, identity, pool
 from fnunsup.train.engine.step import BatchedAlgorithm, StepInputs
+from fnunsup.train.engine.streams import Pieces, Stream
 from fnunsup.train.protocol import Info, State
 from fnunsup.tree import Tree
 
-_BLOCK_SECONDS = 1.0
 _SMALL_STEP = 1 << 20  # values in the batches and states of all runs
 _SMALL_PRODUCT = 1 << 22  # multiplications, below which the faster kernels cost more to call than they save
 _STOPPED = "converged", "pruned"
@@ -53,15 +55,24 @@ class Trainer:
         self.until = until or options.steps
         self._tracer = tracer or programs.Traced(len(batch), compile=options.compile)
         self.data, windows = pool([own.data for own in runs])
-        self.held_out = [own.held_out for own in runs]
+        self._given = runs
         self.size = options.batch_size or tree.rows(runs[0].data)
-        self._axis = group.axis(self.size) if group and options.shares_batches else None
+        self._group = group if group and options.shares_batches else ProcessGroup()
+        self._shares_rows = self._group.size > 1
+        self._feed: Stream | Reader | None = None  # which fills `data` as the steps need it
+        if isinstance(source := runs[0].source, Stream):
+            self._feed = source
+        elif source:
+            sets, keys = [cast(Rows, own.source) for own in runs], batch.inputs.keys.batches
+            self._feed = Reader(sets, keys, runs[0].data, self.size, self._part(self.size), self.until, options.workers)
+        if self._feed:
+            self.data, windows = self._feed.data, windows._replace(starts={})
         windows = tree.map(lambda x: x.to(batch.device), windows)  # data whose batches are shared stays on the host
         self.inputs = self._start = batch.inputs._replace(windows=windows)
         self.steps = 0
         self.live = self.at = self._occupants = torch.arange(len(batch), device=batch.device)
         # A compiled or captured program takes many steps at once.
-        self.traced = batch.traceable and (bool(options.compile) or (self.live.is_cuda and not self._axis))
+        self.traced = batch.traceable and (bool(options.compile) or (self.live.is_cuda and not self._shares_rows))
         # In a small step a run costs less than a new recording would. A resumed call could not lay the runs out alike.
         values = len(batch) * self.size * sum(x[0].numel() for x in tree.leaves(self.data))
         values += sum(x.numel() for x in tree.leaves(batch.inputs.states))
@@ -86,14 +97,13 @@ class Trainer:
 
     def advance(self) -> Tensor | None:
         """A block of steps, up to the next evaluation or save. It gives the runs that were evaluated, if any."""
-        indices = self._batches(self._block_length())
-        if not (block := self._take_steps(indices)):
+        if not (batches := self._batches(self._block_length())) or not (block := self._take_steps(batches)):
             return None
         self._record(block)
         if block.finite.all():
             self.inputs = self.inputs._replace(states=block.states)
         else:
-            self._fail(self._diagnose(block, indices), then=block.states)
+            self._fail(self._diagnose(block, batches), then=block.states)
         self.steps += len(block.finite)
         self._settle()
         return self._evaluate() if self._evaluates and self.steps % self.options.interval == 0 else None
@@ -129,6 +139,10 @@ class Trainer:
         self._regroup(self.history.status.states, self.live)
         self._settle()
 
+    def close(self) -> None:
+        if isinstance(self._feed, Reader):
+            self._feed.close()
+
     def after_callback(self, guard: purity.DriftGuard) -> None:
         """It may have set something that the step reads."""
         if self.traced and guard.trace_is_stale():
@@ -146,27 +160,41 @@ class Trainer:
         marks += [options.save_interval] if options.checkpoint else []
         return min(self._pace, self.until - self.steps, *(mark - self.steps % mark for mark in marks))
 
-    def _batches(self, steps: int) -> Tensor:
-        """The indices of each run's batch in the next `steps` steps, or in fewer of them."""
+    def _batches(self, steps: int) -> Batches | None:
+        """Each run's batch in the next `steps` steps, or in fewer of them."""
+        if self._feed:
+            return self._feed.take(self.steps, steps, self._occupants, self._part)
         if self.options.batch_size is None:
-            return self.live.new_empty(steps, len(self._occupants), 0)
+            return Batches(self.live.new_empty(steps, len(self._occupants), 0), self.data, self.size)
         if self._lookahead is None:
-            part, inputs = self._axis.rows if self._axis else range(self.size), self.inputs
-            self._lookahead = Lookahead(inputs.keys.batches, inputs.windows.rows, self.size, part, self.until)
-        return self._lookahead.take(self.steps, steps)
+            keys, rows = self.inputs.keys.batches, self.inputs.windows.rows
+            self._lookahead = Lookahead(keys, rows, self.size, self._part(self.size), self.until)
+        return Batches(self._lookahead.take(self.steps, steps), self.data, self.size)
 
-    def _take_steps(self, indices: Tensor) -> Block | None:
+    def _part(self, size: int) -> range:
+        """This rank's rows in a batch of that size."""
+        return axis.rows if (axis := self._group.axis(size)) else range(size)
+
+    def _take_steps(self, batches: Batches) -> Block | None:
         """None if the steps must be taken again: one at a time, to close in on a failure, or without a failed run."""
-        pace, self._pace = self._pace, 1
+        pace, self._pace, indices = self._pace, 1, batches.indices
+        is_usual = batches.data is self.data  # a stream's batch may have other shapes than the program
         try:
-            with self._stepping():
+            with self._stepping(batches.size):
                 self._program = self._program or self._new_program()
+                step = self._step(self.batch.algorithm, batches.size)
                 started = monotonic()
-                block = self._program(self.inputs, self.steps, indices)
+                block = (self._program if is_usual else programs.eager(step, batches.data))(
+                    self.inputs, self.steps, indices
+                )
         except failures.ERRORS as error:
+            if not is_usual:
+                error.add_note(
+                    f"Batch {self.steps:,} of `data` has other shapes than the first: {tree.summary(batches.data)}"
+                )
             # One run's values, such as a singular matrix, make an operation raise for the whole batch.
             if len(indices) == 1 and not self._drop_idle_runs():
-                self._fail_alone(error, "the step", functools.partial(self._step_again, self.batch.algorithm, indices))
+                self._fail_alone(error, "the step", functools.partial(self._step_again, self.batch.algorithm, batches))
             return None
         if not block.finite.all():
             return block if len(indices) == 1 and not self._drop_idle_runs() else None
@@ -174,16 +202,16 @@ class Trainer:
             self._evaluation = None
         else:
             # On a CPU, few enough steps that the bar moves and Ctrl-C is heard. Their number changes no result.
-            in_time = 1 + int(_BLOCK_SECONDS * len(block.finite) / (monotonic() - started + 1e-9))
+            in_time = 1 + int(BLOCK_SECONDS * len(block.finite) / (monotonic() - started + 1e-9))
             self._pace = min(4 * pace, LONGEST_BLOCK, LONGEST_BLOCK if self.live.is_cuda else in_time)
         return block
 
     def _new_program(self) -> Program:
-        step, options = self._step(self.batch.algorithm), self.options
+        step, options = self._step(self.batch.algorithm, self.size), self.options
         if self.traced:
             return functools.partial(self._tracer, step, self.data)
         # After each callback one step is taken as Python, to see that the replay still holds.
-        if self._axis or not self.live.is_cpu or (options.calls_user and options.interval < 4):
+        if self._shares_rows or not self.live.is_cpu or (options.calls_user and options.interval < 4):
             return programs.eager(step, self.data)
         may_stop = options.stops_runs and options.interval < programs.WORTH_RECORDING
         return programs.Replaying(step, self.inputs, self.data, self._code, self.until, may_stop)
@@ -196,12 +224,12 @@ class Trainer:
     def _takes_blocks(self) -> bool:
         return self.traced or (isinstance(self._program, programs.Replaying) and bool(self._program.step.replay))
 
-    def _step(self, algorithm: BatchedAlgorithm) -> programs.Step:
-        return functools.partial(algorithm.step, size=self.size, shuffle=self.options.batch_size is not None)
+    def _step(self, algorithm: BatchedAlgorithm, size: int) -> programs.Step:
+        return functools.partial(algorithm.step, size=size, shuffle=self.options.batch_size is not None)
 
     @contextlib.contextmanager
-    def _stepping(self) -> Iterator[None]:
-        with self._kernels(), _collectives.bound(self._axis):
+    def _stepping(self, size: int) -> Iterator[None]:
+        with self._kernels(), _collectives.bound(self._group.axis(size)):
             yield
 
     def _record(self, block: Block) -> None:
@@ -272,7 +300,11 @@ class Trainer:
                 return self._held_out_metrics(inputs._replace(states=State(params, ())), rows)
 
             self._evaluation = Replayed(of_params, self._code, warm_up=2)
-        quiet = self._takes_blocks and self.live.is_cpu and not self.options.calls_user
+        quiet = (
+            self._takes_blocks
+            and self.live.is_cpu
+            and not (self.options.calls_user or any(own.pieces for own in self._given))
+        )
         worthwhile = quiet and self.until - self.steps >= programs.WORTH_RECORDING * self.options.interval
         metrics = self._evaluation(self.inputs.states.params, worthwhile=worthwhile)
         if not self._evaluation.was_replayed and isinstance(self._program, programs.Replaying):
@@ -282,12 +314,26 @@ class Trainer:
     def _held_out_metrics(self, inputs: StepInputs, rows: Sequence[int]) -> Info:
         """Filled in for some `rows` of `inputs`, in one call for each distinct held-out set."""
         evals = {name: x.new_empty(len(self._occupants)) for name, x in self.history.series.evals.items()}
-        held_out = [self.held_out[run] for run in self._occupants.tolist()] if evals else []
-        for alike in grouped(rows if evals else (), lambda row: identity(held_out[row])):
-            own = tree.take(inputs.for_evaluation(), torch.tensor(alike))
-            for name, values in self.batch.algorithm.evaluate(own, held_out[alike[0]], size=self.size).items():
+        given = [self._given[run] for run in self._occupants.tolist()] if evals else []
+        for alike in grouped(rows if evals else (), lambda row: (identity(given[row].held_out), given[row].pieces)):
+            own, first = tree.take(inputs.for_evaluation(), torch.tensor(alike)), given[alike[0]]
+            for name, values in self._evaluated(own, first.held_out, first.pieces).items():
                 evals[name][alike] = values
         return evals
+
+    def _evaluated(self, inputs: StepInputs, held_out: Tree, pieces: Pieces | None) -> Info:
+        if pieces is None:
+            return self.batch.algorithm.evaluate(inputs, held_out, size=self.size)
+        totals: Info = {}
+        rows = 0
+        for number, piece in enumerate(pieces):
+            keys = inputs.keys._replace(evaluation=vmap(random.fold_in, (0, None))(inputs.keys.evaluation, number))
+            means = self.batch.algorithm.evaluate(
+                inputs._replace(keys=keys), tree.map(lambda x: x.to(self.batch.device), piece), size=self.size
+            )
+            totals = {name: totals.get(name, 0) + tree.rows(piece) * mean for name, mean in means.items()}
+            rows += tree.rows(piece)
+        return {name: total / rows for name, total in totals.items()}
 
     # Runs that fail
 
@@ -297,23 +343,23 @@ class Trainer:
         self.history.failures |= {runs[row]: failures.Failure(self.steps, cause) for row, cause in causes.items()}
         self.end(self.live.new_tensor([row in causes for row in runs], dtype=torch.bool), "diverged", then)
 
-    def _diagnose(self, block: Block, indices: Tensor) -> dict[int, str]:
+    def _diagnose(self, block: Block, batches: Batches) -> dict[int, str]:
         """Why a single step failed for some runs. Training does not keep the gradients, so it is taken again."""
         rows, stages = self.at[~block.finite[0, self.at]], {}
         with contextlib.suppress(*failures.ERRORS):  # a check that the compiled step leaves out
             algorithm = self.batch.algorithm.wrapped(failures.diagnosing)
-            stages = self._step_again(algorithm, indices, self.inputs, rows.tolist())
+            stages = self._step_again(algorithm, batches, self.inputs, rows.tolist())
         metrics, states = tree.take((tree.take(block.metrics, 0), block.states), rows)
         return dict(zip(rows.tolist(), failures.causes(stages, metrics, states), strict=True))
 
     def _step_again(
-        self, algorithm: BatchedAlgorithm, indices: Tensor, inputs: StepInputs, rows: Sequence[int]
+        self, algorithm: BatchedAlgorithm, batches: Batches, inputs: StepInputs, rows: Sequence[int]
     ) -> Info:
         """The metrics of the next step of some rows, taken eagerly and then forgotten."""
         chosen = self.live.new_tensor(rows)
-        with self._stepping():
-            program = programs.eager(self._step(algorithm), self.data)
-            return tree.take(program(tree.take(inputs, chosen), self.steps, indices[:, chosen]).metrics, 0)
+        with self._stepping(batches.size):
+            program = programs.eager(self._step(algorithm, batches.size), batches.data)
+            return tree.take(program(tree.take(inputs, chosen), self.steps, batches.indices[:, chosen]).metrics, 0)
 
     def _fail_alone(self, error: Exception, where: str, attempt: Callable[[StepInputs, Sequence[int]], object]) -> None:
         """End the runs for which `attempt` raises because of their own values, or else raise `error`."""

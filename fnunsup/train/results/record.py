@@ -18,8 +18,10 @@ from fnunsup.data._features import CONDITION, FEATURES
 from fnunsup.data.arrays import fingerprint
 from fnunsup.train.engine import python_state
 from fnunsup.train.engine.configs import Config
+from fnunsup.train.engine.datasets import Rows
 from fnunsup.train.engine.run_batch import RunBatch
 from fnunsup.train.engine.sources import RunData, Sources
+from fnunsup.train.engine.streams import Stream
 from fnunsup.train.results.labels import label
 from fnunsup.version import __version__
 
@@ -54,7 +56,8 @@ def records(batch: RunBatch, given: Mapping[int, RunData], ranks: int, per_run: 
             "seed": config["seed"],
             "config": {name: label(value) for name, value in config.items()},
             "algorithm": description(row, config),
-            "data_shapes": _shapes({"data": given[index].data, "held_out": given[index].held_out}),
+            "data_shapes": _shapes(given[index]),
+            "shared_batches": isinstance(given[index].source, Stream),
             "fingerprints": given[index].fingerprints,
             "columns": list(given[index].columns.get(FEATURES, ())) or None,
             "condition_columns": list(given[index].columns.get(CONDITION, ())) or None,
@@ -102,8 +105,12 @@ def digest(parts: Iterable[str]) -> str:
     return "#" + hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
 
-def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:
-    return {path: list(x.shape) for path, x in tree.paths(arrays).items() if x is not None}
+def _shapes(own: RunData) -> dict[str, list[int]]:
+    """Of a stream they are those of its first batch."""
+    shapes = {path: list(x.shape) for path, x in tree.paths({"data": own.data}).items()}
+    if isinstance(own.source, Rows):
+        shapes = {path: [own.source.count, *shape[1:]] for path, shape in shapes.items()}
+    return shapes | {path: list(x.shape) for path, x in tree.paths({"held_out": own.held_out}).items() if x is not None}
 
 
 def versions() -> dict[str, str]:

@@ -12,6 +12,7 @@ from fnunsup import tree
 from fnunsup.train.engine.configs import Config
 from fnunsup.train.engine.history import Series, Snapshot, Status, as_runs, failures_in, with_failures
 from fnunsup.train.engine.sources import grouped
+from fnunsup.train.engine.streams import Stream
 from fnunsup.train.results.run import Run
 from fnunsup.train.results.runs import Runs
 from fnunsup.train.storage import files
@@ -28,8 +29,10 @@ class Checkpoint:
     The call trains all the runs at the first `covers` places equally far.
     """
 
-    def __init__(self, path: Path, configs: dict[int, Config], records: list[dict[str, Any]], covers: int) -> None:
-        self._path, self._configs, self._records, self._covers = path, configs, records, covers
+    def __init__(
+        self, path: Path, configs: dict[int, Config], records: list[dict[str, Any]], covers: int, stream: Stream | None
+    ) -> None:
+        self._path, self._configs, self._records, self._covers, self._stream = path, configs, records, covers, stream
         self._sealed = {"history": 0, "evals": 0}
         self.is_outdated = False  # whether its own file was written by a shorter call
 
@@ -49,14 +52,17 @@ class Checkpoint:
             "tails": tails,
             "places": list(self._configs),
             "covers": self._covers,
+            "stream": self._stream and self._stream.hash_at(int(snapshot.status.steps.max())),
             "configs": list(self._configs.values()),
             "records": with_failures(self._records, snapshot),
         }
         files.write(self._path, "cohort", content)
 
-    def read(self, name: str) -> Snapshot:
-        """These runs as the file of that name holds them. It may hold others too."""
+    def read(self, name: str, until: int) -> Snapshot:
+        """These runs as the file of that name holds them, to go on to step `until`. It may hold others too."""
         saved, series = _read(source := self._path.with_name(name))
+        if self._stream and saved.get("stream") and (reached := int(saved["standing"]["steps"].max())) <= until:
+            self._stream.expect(reached, saved["stream"])
         if source == self._path:
             self._sealed = saved["sealed"]
             self.is_outdated = saved["records"][0]["steps"] < self._records[0]["steps"]

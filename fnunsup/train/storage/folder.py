@@ -23,6 +23,7 @@ from fnunsup.train.engine.options import Options
 from fnunsup.train.engine.run_batch import RunBatch, as_index, inputs_of
 from fnunsup.train.engine.sources import Sources, grouped
 from fnunsup.train.engine.step import BatchedAlgorithm
+from fnunsup.train.engine.streams import Stream
 from fnunsup.train.results.record import digest, versions
 from fnunsup.train.storage import checkpoints, files, identity, lock
 from fnunsup.train.storage.saving import storable
@@ -105,14 +106,16 @@ class Folder:
         fitting = [own for own in self._files.get(index, ()) if (first or -1) < own[0][0] <= until]
         return max(fitting)[1] if fitting else None
 
-    def checkpoint(self, batch: RunBatch, until: int, records: list[dict[str, Any]]) -> checkpoints.Checkpoint:
+    def checkpoint(
+        self, batch: RunBatch, until: int, records: list[dict[str, Any]], stream: Stream | None
+    ) -> checkpoints.Checkpoint:
         """For training these runs up to step `until`. A rung keeps its own file, as a later call may need it."""
         (number, *_), rows = zip(*sorted(self._where[index] for index in batch.configs), strict=True)
         name, rung = f"cohort-{number}-{rows[0]}-{rows[-1] + 1}", until < batch.options.steps and until
         if rung or len(rows) <= rows[-1] - rows[0]:
             name += "-" + _short_hash(rows, rung)
         configs = {self._place(index): self._stored[index] for index in batch.configs}
-        return checkpoints.Checkpoint(self._path / f"{name}.safetensors", configs, records, self._covers)
+        return checkpoints.Checkpoint(self._path / f"{name}.safetensors", configs, records, self._covers, stream)
 
     def note_pruned(self, indices: Collection[int], rung: int) -> None:
         """For `load`. A later call ranks the runs again, and may let them go on."""

@@ -13,6 +13,7 @@ from fnunsup.train.backends import tracing
 from fnunsup.train.engine.configs import Config, is_plain
 from fnunsup.train.engine.run_batch import RunBatch
 from fnunsup.train.engine.sources import RunData
+from fnunsup.train.engine.streams import Stream
 from fnunsup.train.results.labels import label
 from fnunsup.train.results.record import digest
 from fnunsup.tree import Tree
@@ -28,6 +29,8 @@ def of_batch(batch: RunBatch, given: Mapping[int, RunData]) -> dict[str, Any]:
         "starting carry": digest(map(fingerprint, tree.leaves(states.carry))),
         "metrics": [*trial.metrics, *trial.held_out_metrics],
     }
+    if isinstance(own.source, Stream):
+        facts["data as a stream"] = True
     if not batch.errors:
         step = functools.partial(algorithm.step, size=size, shuffle=trial.shuffle)
         facts |= _program("training step", step, trial.inputs, trial.first_step, own.data)

@@ -38,7 +38,7 @@ def test_groups_on_threads(layout, expected, monkeypatch):
     statuses, values = eventful(compile=True)
     assert statuses == expected[0]
     assert_close(values, expected[1])
-    monkeypatch.setattr(trainer, "_BLOCK_SECONDS", 0)  # as on a slow machine
+    monkeypatch.setattr(trainer, "BLOCK_SECONDS", 0)  # as on a slow machine
     assert_equal(eventful(compile=True)[1], values)
 
 

@@ -205,7 +205,7 @@ def test_a_signal_saves_first(number, error, tmp_path):
         assert signal.getsignal(number) is usual
     finally:
         signal.signal(number, before)
-    assert len(fu.load(tmp_path)[0].history["loss"]) == 4
+    assert len(fu.load(tmp_path)[0].history["loss"]) == 3
     assert_same_runs(sweep(seeds=1, checkpoint=tmp_path), sweep(seeds=1))
 
 
