@@ -64,7 +64,7 @@ def fit(
             such rows. Or, without `batch_size`, a `DataLoader` or any other iterable of batches but a list or tuple.
         batch_size: Rows in each step, shuffled anew each epoch. Without it a step sees all rows in order.
         params: Where to start, in place of the algorithm's own initialisation.
-        held_out: Data of any of those kinds, to evaluate every `every` steps and at the end, which gives the "val/" metrics.
+        held_out: Such data, to evaluate every `every` steps and at the end. That gives the "val/" metrics.
         every: Steps between evaluations: by default 100 with minibatches, and 1 without.
         keep_best: `(metric, "min" or "max")`; the params at the best evaluation become `best_params`.
         stop: A rule from `plateau`, or a function that gets what `callback` does and says whether to prune the run.

@@ -158,7 +158,8 @@ class Reader:
         self._results = None
 
     def _receive(self, first: int) -> None:
-        self._results = self._results or _results(self._sets, self._tasks(first), self._workers)
+        if self._results is None:
+            self._results = _results(self._sets, self._tasks(first), self._workers)
         if (rows := next(self._results, None)) is None:
             self._ready = self._last
             return

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import fnunsup as fu
 from fnunsup.data import augment
@@ -81,6 +82,18 @@ SHARED_BATCHES = {
 def on_batches(name, **more):
     make, options = SHARED_BATCHES[name]
     return fu.sweep(make, X, seeds=2, steps=6, held_out=X[:20], progress=False, **options, **more)
+
+
+def on_source(name, **options):
+    """A halving search on a data set or on a stream, whose last batch is short."""
+    rows = torch.utils.data.Subset(X, range(len(X)))
+    data = {"data": rows, "batch_size": 15} if name == "dataset" else {"data": DataLoader(rows, 15, shuffle=True)}
+    search = {"grid": {"lr": [0.01, 0.3, 0.1, 0.03]}, "stop": fu.halving("val/loss", "min", after=2, keep=0.5)}
+    options |= {"seeds": 3, "steps": 9, "held_out": DataLoader(X, 20), "workers": 0, "progress": False}
+    return fu.sweep(mean_finder, **data, **search, **options)
+
+
+SOURCES = [(name, distribute) for name in ("dataset", "stream") for distribute in ("runs", "batches")]
 
 
 def rows_seen():
@@ -159,6 +172,9 @@ def two_ranks(folder):
     for name in SHARED_BATCHES:
         fu.save(own / name, on_batches(name, distribute="batches"))
     on_batches("vae", distribute="batches", checkpoint=Path(folder) / "batches")
+    for name, distribute in SOURCES:
+        fu.save(own / f"{name} {distribute}", on_source(name, distribute=distribute))
+    on_source("stream", checkpoint=Path(folder) / "search")
     (own / "facts.json").write_text(json.dumps({"seeds": seeds, "rows": rows_seen(), **messages}))
 
 
@@ -208,6 +224,13 @@ def test_a_job_of_two_ranks(done, subtests):
             first, second, expected = (own.map(outcome) for own in (*both, on_batches(name)))
             assert_equal(first, second)
             assert_close(first, expected, rtol=1e-7, atol=1e-9)
+
+    with subtests.test("halving ranks the settings of all ranks, on a data set and on a stream"):
+        searches = {name: on_source(name) for name in ("dataset", "stream")}
+        assert [run.status for run in searches["stream"]].count("pruned") == 9
+        for name, distribute in SOURCES:
+            assert_same_runs(fu.load(done / "1" / f"{name} {distribute}"), searches[name])
+        assert_same_runs(fu.load(done / "search"), searches["stream"])
 
     with subtests.test("what cannot be shared is refused"):
         assert all("disagree on ['params/mean']" in message for message in facts(done, "own rows"))

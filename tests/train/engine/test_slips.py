@@ -379,6 +379,7 @@ NUMBERS = st.one_of(st.integers(-(2**70), 2**70), st.floats(allow_nan=False), st
 @given(st.lists(NUMBERS, min_size=1, max_size=4, unique=True))
 def test_grid_values_stay_distinct_and_independent_or_are_refused(values):
     try:
+        configs.settings({"x": values}, None)
         together = configs.grid_tensor("x", values)
     except ValueError as error:
         assert "`static`" in str(error)

@@ -80,3 +80,15 @@ def test_a_checkpoint_resumes(name, root, tmp_path):
     assert min(steps) == 1003
     assert_close(runs.map(contents), expected.map(contents))
     assert_equal(fu.load(tmp_path).map(contents), runs.map(contents))  # from files of both formats
+
+
+def test_a_checkpoint_grows(root, tmp_path):
+    expected, seeds = fu.load(root / "kmeans" / "long runs"), set()
+    if not torch.__version__.startswith(version := expected[0].record["versions"]["torch"].split("+")[0]):
+        pytest.skip(f"a step is recognised by its trace, which is that of torch {version}")
+    shutil.copytree(root / "kmeans" / "long finished", tmp_path, dirs_exist_ok=True)
+    options = {"seeds": [1, 2], "checkpoint": tmp_path, "callback": lambda config, *_: seeds.add(config["seed"])}
+    runs = methods.long_sweep("kmeans", fu.load(root / "kmeans" / "params"), **options)
+    assert seeds == {2}
+    assert_equal(fu.load(tmp_path).map(contents), [*expected.map(contents), contents(runs[1])])
+    assert_equal(contents(runs[0]), contents(expected[1]))
