@@ -16,9 +16,9 @@ from urllib.parse import quote
 
 from fnunsup import _checks
 from fnunsup.stats.rounding import shortened
-from fnunsup.train.engine.configs import Config, same
+from fnunsup.train.engine.configs import Config, rough_hash, same
 from fnunsup.train.engine.options import Callback
-from fnunsup.train.results.labels import label, rough_hash
+from fnunsup.train.results.labels import label
 from fnunsup.train.results.record import digest
 
 __all__ = ["Wandb", "tensorboard", "wandb"]

@@ -87,7 +87,7 @@ def read(
     empty = np.zeros(values.shape, bool)
     may_underflow = any(content.find(e, start) >= 0 for e in (b"e", b"E")) and not values.all()
     # NaN, which a short line leaves too, fails the comparisons.
-    if not simple_lines or may_underflow or not (-(2**52) <= values.min() and values.max() <= 2**52):
+    if not simple_lines or may_underflow or not (values.min() >= -(2**52) and values.max() <= 2**52):
         _check_digits(spans(), plain, values, mark)
         own, lines_at = missing.nonzero() if (missing := np.isnan(values)).any() else ([], [])
         data, starts, lengths = spans().at((lines_at, np.array(plain)[own]))

@@ -6,7 +6,7 @@ import itertools
 import re
 import reprlib
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -75,16 +75,16 @@ def _points(argument: str, given: Any) -> list[Config]:
 
 def numbered(values: Iterable[Any]) -> list[int]:
     """A number for each value, which is equal for those that are the `same`."""
-    simple: dict[Any, int] = {}
-    others: dict[int, tuple[Any, int]] = {}  # by id
+    known: dict[int, list[tuple[Any, int]]] = {}  # by `rough_hash`
+    by_id: dict[int, tuple[Any, int]] = {}
 
     def number(value: Any) -> int:
-        new = len(simple) + len(others)
-        if isinstance(value, int | float | str):
-            return simple.setdefault(value if value == value else None, new)
-        if id(value) not in others:
-            others[id(value)] = value, next((own for other, own in others.values() if same(value, other)), new)
-        return others[id(value)][1]
+        if id(value) not in by_id:
+            alike = known.setdefault(rough_hash(value), [])
+            if (found := next((own for other, own in alike if same(value, other)), None)) is None:
+                alike.append((value, found := len(by_id)))
+            by_id[id(value)] = value, found
+        return by_id[id(value)][1]
 
     return [number(value) for value in values]
 
@@ -230,6 +230,26 @@ def same(a: Any, b: Any) -> bool:
         return bool(a == b) or (isinstance(a, Real) and a != a and b != b)
     except (ValueError, RuntimeError):  # objects that hold arrays, and so have no one truth value
         return False
+
+
+def rough_hash(value: Any) -> int:
+    """Equal for config values that are the `same`, and seldom for others, so that finding one takes no search."""
+    return hash(tuple(itertools.islice(_hashes(value), 64)))
+
+
+def _hashes(value: Any) -> Iterator[int]:
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.ravel()[:64].tolist()
+    if isinstance(value, Mapping):
+        yield sum(hash((name, rough_hash(item))) for name, item in value.items())
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _hashes(item)
+    else:
+        try:
+            yield hash(value) if value == value else 0
+        except (TypeError, ValueError, RuntimeError):  # objects with no hash, or with no one truth value
+            yield 0
 
 
 def is_plain(value: Any) -> bool:

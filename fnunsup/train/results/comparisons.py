@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from fnunsup.train.engine.configs import Config, same
-from fnunsup.train.results.labels import Labels, rough_hash
+from fnunsup.train.engine.configs import Config, rough_hash, same
+from fnunsup.train.results.labels import Labels
 from fnunsup.train.results.outcomes import Outcome
 
 

@@ -1,19 +1,15 @@
 """Config values of any kind as labels for tables and legends."""
 
 import functools
-import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from torch import Tensor
 
 from fnunsup._describe import describe
 from fnunsup.stats.rounding import as_written, shortened
 from fnunsup.stats.tables import SETTINGS
-from fnunsup.train.engine.configs import Config, same
+from fnunsup.train.engine.configs import Config, rough_hash, same
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -99,26 +95,6 @@ def label(value: Any) -> Any:
     if type(value) in (list, tuple):
         return "[" + ", ".join(str(_short(label(item))) for item in value) + "]"
     return label(value.tolist()) if hasattr(value, "tolist") else describe(value)
-
-
-def rough_hash(value: Any) -> int:
-    """Equal for config values that are the `same`, and seldom for others, so that finding one takes no search."""
-    return hash(tuple(itertools.islice(_hashes(value), 64)))
-
-
-def _hashes(value: Any) -> Iterator[int]:
-    if isinstance(value, Tensor | np.ndarray):
-        value = value.ravel()[:64].tolist()
-    if isinstance(value, Mapping):
-        yield sum(hash((name, rough_hash(item))) for name, item in value.items())
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _hashes(item)
-    else:
-        try:
-            yield hash(value) if value == value else 0
-        except (TypeError, ValueError, RuntimeError):  # objects with no hash, or with no one truth value
-            yield 0
 
 
 def _short(cell: Any) -> Any:
