@@ -142,7 +142,7 @@ class Reader:
             try:
                 self._receive(first)
             except Exception as error:  # it waits until the good batches before it have been used
-                error.add_note("This came up while rows of `data` were read; pass workers=0 to debug that.")
+                error.add_note("This came from a worker that reads rows of `data`; pass workers=0 to debug it.")
                 self._error = error
         if self._error and self._ready <= first:
             raise self._error

@@ -117,6 +117,12 @@ def _own_parts(call: _Call, batches: Sequence[RunBatch], first: int, last: int) 
 
 def _to_the_end(trainings: Sequence["_Training"], group: ProcessGroup) -> None:
     """The one that is furthest behind takes the next steps."""
+
+    def keep_runs() -> None:
+        for own in trainings:
+            if not own.has_ended:
+                own.end(own.trainer.snapshot())
+
     try:
         with DeferredSignals() if any(own.checkpoint for own in trainings) else contextlib.nullcontext() as signals:
             while going := [own for own in trainings if not own.has_ended]:
@@ -131,9 +137,10 @@ def _to_the_end(trainings: Sequence["_Training"], group: ProcessGroup) -> None:
                     signals.deliver()
                 group.beat()
     except BaseException:  # which may also come while the results are put together
-        for own in trainings:
-            if not own.has_ended:
-                own.end(own.trainer.snapshot())
+        try:
+            keep_runs()
+        finally:  # torch reports a dead worker from a signal handler, which may cut into the first attempt
+            keep_runs()
         raise
 
 

@@ -91,7 +91,7 @@ def test_workers_read_only_what_is_needed_and_one_that_dies_loses_no_runs():
     assert [float(run.params) for run in sweep(huge, make, steps=3, **options)] == [3 * 128] * 2
     reads = itertools.count()
     dying = Rows(lambda i: os._exit(1) if get_worker_info() and next(reads) == 3000 else 1.0, 10**12)
-    with pytest.raises(RuntimeError, match="worker") as caught:
+    with pytest.raises((RuntimeError, OSError, EOFError), match="worker") as caught:
         sweep(dying, make, steps=100, **options)
     assert [(run.status, float(run.params)) for run in caught.value.runs] == [
         ("unfinished", 128.0 * run.record["steps_taken"]) for run in caught.value.runs
