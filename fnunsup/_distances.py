@@ -175,9 +175,10 @@ def differences(block: Block, centers: Tensor) -> Iterator[tuple[tuple[Tensor, .
         yield (group, run, row), block.x[group, row].double().sub_(centers[group, run, block.labels[group, run, row]])
 
 
-def block_size(x: Tensor, runs: int) -> int:
-    sets, _, features = x.shape
-    return max(256, min(_BLOCK // (sets * features), _PAIRS // (sets * runs)) * _scale(x) // 128 * 128)
+def block_size(x: Tensor, runs: int, *, copied: bool = True) -> int:
+    """In rows. A block that is only a view of `x` may be larger, which spares small operations."""
+    (sets, _, features), elements, pairs = x.shape, _BLOCK * (1 if copied else 4), _PAIRS * (1 if copied else 2)
+    return max(256, min(elements // (sets * features), pairs // (sets * runs)) * _scale(x) // 128 * 128)
 
 
 def origin_of(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -71,13 +71,17 @@ def _statistics_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:
 _statistics_op = over_runs("kmeans_tally", statistics_all, _statistics_shapes)
 
 
+def stable_order(labels: Tensor, count: int) -> Tensor:
+    """The stable `argsort` of labels below `count`."""
+    if labels.is_cpu:  # NumPy sorts short integers by radix, ten times as fast as torch does at this length
+        return torch.from_numpy(labels.numpy().astype(np.min_scalar_type(count)).argsort(kind="stable"))
+    return labels.argsort(stable=True)
+
+
 def _sums_by_label(shifted: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each run's number and sum of rows with each label. It reads a row once for each run, whatever the `count`."""
     sets, runs, rows = labels.shape
-    if labels.is_cpu:  # NumPy sorts short integers by radix, ten times as fast as torch does at this length
-        order = torch.from_numpy(labels.numpy().astype(np.min_scalar_type(count)).argsort(kind="stable"))
-    else:
-        order = labels.argsort(stable=True)
+    order = stable_order(labels, count)
     if sets > 1:
         order += rows * torch.arange(sets, device=labels.device)[:, None, None]
     firsts = torch.arange(0, sets * runs * count, count, device=labels.device).view(sets, runs, 1)

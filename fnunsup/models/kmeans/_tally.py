@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnunsup import _distances
 from fnunsup._numerics import float_dtype, row_slices
-from fnunsup.models.kmeans._passes import Statistics, statistics_all
+from fnunsup.models.kmeans._passes import Statistics, stable_order, statistics_all
 from fnunsup.train.backends import cpu
 
 _KEPT_ELEMENTS = 1 << 23  # of data that is small enough to keep in the form that the product takes
@@ -29,7 +29,9 @@ class Tally:
         self._zero, self._is_shifted = self._origin[0].double(), bool(self._origin.any())
         # Only the labels come from the product, and close calls are checked, so float32 does for any data.
         self._dtype = torch.float32 if _distances.exact_products(x.device) else torch.float64
-        self._block_size = _distances.block_size(x[None], runs)
+        small = x.numel() <= _KEPT_ELEMENTS
+        copied = not small and (self._is_shifted or x.dtype != self._dtype or not x.is_contiguous())
+        self._block_size = _distances.block_size(x[None], runs, copied=copied)
         self._labels: list[Tensor] = []  # [runs, rows] for each block, as floats
         self._sums = self._zero.new_zeros(runs, k, x.shape[1] + 1)  # the last column counts the rows
         self._norms = x.new_empty(1, 1, len(x) if len(x) <= _KEPT_LABELS else 0, dtype=self._dtype)
@@ -38,7 +40,6 @@ class Tally:
             norms = _distances.squared_norms(self._widened(x[own])[None, :, :-1])
             self._norms[..., own] = norms
             self._squares += float(norms.sum())
-        small = x.numel() <= _KEPT_ELEMENTS
         self._rows = _distances.with_ones(self._shifted(x), runs * k) if small else None
         self._wide_rows = self._widened(x) if 4 * x.numel() <= _KEPT_ELEMENTS else None
         self.coarse = self._wide_rows is None and x.shape[1] >= _WIDE and float_dtype(x) == self._dtype == torch.float32
@@ -103,12 +104,17 @@ class Tally:
                 _add(sums, out_of[own], values.neg_())
 
     def _move_together(self, shifted: Tensor, rows: Tensor, into: Tensor, out_of: Tensor | None) -> None:
-        sums = self._sums.flatten(0, 1)
-        for sign, clusters in [(1, into)] if out_of is None else [(1, into), (-1, out_of)]:
-            sizes, order = clusters.bincount(minlength=len(sums)), clusters.argsort(stable=True)
-            bags = torch.nn.functional.embedding_bag(rows[order], shifted, sizes.cumsum(0) - sizes, mode="sum")
-            sums[:, :-1].add_(bags[:, : self.x.shape[1]], alpha=sign)
-            sums[:, -1].add_(sizes, alpha=sign)
+        """One bag for each cluster, with the rows that join it and, negated, those that leave it."""
+        sums, joining = self._sums.flatten(0, 1), len(rows)
+        clusters = into if out_of is None else torch.cat([into, out_of])
+        sizes, order = clusters.bincount(minlength=len(sums)), stable_order(clusters, len(sums))
+        signs = None if out_of is None else torch.where(order < joining, 1.0, -1.0).to(shifted.dtype)
+        rows = (rows if out_of is None else rows.repeat(2)).index_select(0, order)
+        bags = torch.nn.functional.embedding_bag(
+            rows, shifted, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=signs
+        )
+        sums[:, :-1].add_(bags[:, : self.x.shape[1]])
+        sums[:, -1].add_(sizes if out_of is None else 2 * into.bincount(minlength=len(sums)) - sizes)
 
     def _piece_size(self) -> int:
         return max(1, (1 << (17 if self.x.is_cpu else 24)) // self.x.shape[1])
