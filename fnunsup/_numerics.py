@@ -84,6 +84,11 @@ def row_blocks(x: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
     return (x[rows] for rows in row_slices(len(x), max(1, elements // max(1, x[0].numel()))))
 
 
+def cached_rows(x: Tensor) -> int:
+    """The rows of a block that stays in a CPU's cache from one pass to the next. Traces and GPUs get larger blocks."""
+    return max(1, (1 << 17 if x.is_cpu and _checks.readable() else 1 << 20) // x[0].numel())
+
+
 def running_sum(terms: Iterable[Tensor]) -> Tensor:
     """Small results that are all kept between the temporaries of blocks would fragment the heap."""
     return functools.reduce(torch.add, terms)

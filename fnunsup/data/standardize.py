@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _columns
-from fnunsup._numerics import centered_blocks, concatenated, float_dtype, row_blocks
+from fnunsup._numerics import cached_rows, float_dtype, map_rows
 from fnunsup.data.arrays import as_matrix
 from fnunsup.data.rows import column_moments
 from fnunsup.tree import summarized
@@ -38,7 +38,7 @@ def transform(params: Params, x: Any) -> Tensor:
     """`x` in standard units. Float64 stays float64."""
     x = as_matrix(x, features=len(params.mean))
     dtype = float_dtype(x)
-    return concatenated(((block / params.scale).to(dtype) for block in centered_blocks(x, params.mean)), len(x))
+    return map_rows(lambda block: ((block.double() - params.mean) / params.scale).to(dtype), x, cached_rows(x))
 
 
 @_columns.matched("params", "z")
@@ -46,4 +46,4 @@ def inverse(params: Params, z: Any) -> Tensor:
     """Standardised rows, such as centres or samples, back in the units of the data."""
     z = as_matrix(z, "z", features=len(params.mean))
     dtype = float_dtype(z)
-    return concatenated(((block.double() * params.scale + params.mean).to(dtype) for block in row_blocks(z)), len(z))
+    return map_rows(lambda block: (block.double() * params.scale + params.mean).to(dtype), z, cached_rows(z))

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup._distances import squared_tile
-from fnunsup._numerics import concatenated, float_dtype, map_rows, row_slices, sum_by
+from fnunsup._numerics import cached_rows, concatenated, float_dtype, map_rows, row_slices, sum_by
 from fnunsup.data import as_matrix
 from fnunsup.data.columns import encode
 
@@ -97,13 +97,17 @@ def _clusters(x: Any, labels: Any, *, at_least: int) -> tuple[Tensor, Tensor, Te
 
 def _scatter(x: Tensor, codes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     """The centroids, relative to the first row, and each row's squared distance from its own."""
-    blocks = [(x[rows], codes[rows]) for rows in row_slices(len(x), max(1, (1 << 20) // x.shape[1]))]
+    blocks = [(x[rows], codes[rows]) for rows in row_slices(len(x), cached_rows(x))]
     # Sums are taken about a member of each cluster, so a cluster of equal rows has no scatter at all.
     rows = torch.arange(len(x), device=x.device)
     members = x[rows.new_zeros(len(sizes)).scatter_reduce_(0, codes, rows, "amax")].double()
     shifts = torch.zeros_like(members)
+
+    def gaps(block: Tensor, own: Tensor) -> Tensor:
+        return block.to(torch.float64, copy=True).sub_(members.index_select(0, own))
+
     for block, own in blocks:
-        _add_by(shifts, own, block.double() - members[own])
+        _add_by(shifts, own, gaps(block, own))
     shifts /= sizes[:, None]
-    squares = ((block.double() - members[own] - shifts[own]).square().sum(1) for block, own in blocks)
+    squares = (gaps(block, own).sub_(shifts.index_select(0, own)).square_().sum(1) for block, own in blocks)
     return members - x[0].double() + shifts, concatenated(squares, len(x))
