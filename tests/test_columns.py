@@ -65,6 +65,7 @@ VIEWS = {"barlow_twins", "byol", "moco", "simclr", "vicreg"}
 NETS = {
     "autoencoder": PLAIN,
     "dec": PLAIN,
+    "sparse_autoencoder": models.sparse_autoencoder.Model(4, 6, 2),
     "vae": vae.mlp(4, [], 2, likelihood="gaussian"),
     "gan": gan.mlp(4, [], 2),
     "diffusion": diffusion.mlp(4, [4]),
@@ -185,6 +186,7 @@ ON_TABLES = {
     "random_projection": "transform",
     "rbm": "evaluate free_energy gibbs log_prob transform",
     "som": "assign distortion quantization_error topographic_error transform",
+    "sparse_autoencoder": "encode error evaluate reconstruct",
     "vae": "encode evaluate interpolate log_prob traverse usage",
     **dict.fromkeys(sorted(VIEWS), "encode"),
 }
@@ -249,7 +251,7 @@ NO_NEED = {
         "metrics.trustworthiness",
         "metrics.continuity",
     ],
-    "it gives the same for any order of one table's columns": ["models.tsne.kl"],
+    "it gives the same for any order of one table's columns": ["models.tsne.kl", "metrics.linear_cka"],
     "it runs within a step, on tensors that the loop has put in order": ["models.*.loss"],
     "it takes images, which no DataFrame holds": ["models.mae.*", "models.rotation.*", "plot.nearest_images"],
     "its other array is a condition, which the tests of the network methods shuffle": [

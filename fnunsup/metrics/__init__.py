@@ -14,12 +14,14 @@ from fnunsup.metrics.matching import Matching, align_components, align_labels
 from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
 from fnunsup.metrics.retrieval import Recall, recall_at_k
 from fnunsup.metrics.separation import calinski_harabasz, davies_bouldin, silhouette, within_squares
+from fnunsup.metrics.similarity import Recurrence, feature_recurrence, linear_cka
 from fnunsup.metrics.support import ModeCoverage, Support, mode_coverage, precision_recall
 
 __all__ = [
     "Matching",
     "ModeCoverage",
     "Recall",
+    "Recurrence",
     "Support",
     "adjusted_rand",
     "align_components",
@@ -32,8 +34,10 @@ __all__ = [
     "cumulants",
     "davies_bouldin",
     "effective_rank",
+    "feature_recurrence",
     "frechet_distance",
     "kernel_distance",
+    "linear_cka",
     "matched_accuracy",
     "membership_auc",
     "mmd",

@@ -15,6 +15,7 @@ from fnunsup.objectives.clustering import (
 )
 from fnunsup.objectives.contrastive import clip, info_nce, nt_xent, siglip
 from fnunsup.objectives.denoising import convert_prediction, flow_matching, min_snr_weight, noise_prediction
+from fnunsup.objectives.dictionary import top_k_errors
 from fnunsup.objectives.discrepancy import mmd
 from fnunsup.objectives.invariance import barlow_twins, byol, vicreg, vicreg_terms
 from fnunsup.objectives.pretext import masked_cross_entropy, masked_mse, rotation_prediction
@@ -65,6 +66,7 @@ __all__ = [
     "sharpened_targets",
     "siglip",
     "student_assignments",
+    "top_k_errors",
     "vicreg",
     "vicreg_terms",
 ]

@@ -38,6 +38,7 @@ NETWORKS = {
     m.mae: m.mae.vit((1, 4, 4), 2, 4, 1, 1),
     m.masked_tokens: m.masked_tokens.cnn(2, 3, [1]),
     m.rotation: m.rotation.with_head(ENCODER, 3),
+    m.sparse_autoencoder: m.sparse_autoencoder.Model(16, 20, 2),
     m.vae: m.vae.cnn((1, 4, 4), [2], 2),
     **{method: method.with_head(ENCODER, 3, hidden=4, width=2) for method in TWO_VIEWS},
 }
@@ -205,6 +206,7 @@ def data_of(method, images=PIXELS / 255):
         m.diffusion: normal(0, 6, 3),
         m.latent_diffusion: normal(0, 6, 3),
         m.masked_tokens: (normal(0, 6, 9) > 0).long(),
+        m.sparse_autoencoder: images.flatten(1),
     }
     return special.get(method, images)
 
@@ -249,6 +251,11 @@ def test_the_algorithm_descends_the_public_loss(method):
         # The step of their moving average or clamp is left out, but takes its key.
         unchanged = fu.map_params(lambda params, key, batch: params)
         own = fu.alternate(None, descent=descent("net" if method is m.diffusion else None), b=unchanged, prefix=False)
+    elif method is m.sparse_autoencoder:
+        unit = fu.map_params(
+            lambda params, key, x: params._replace(decoder=params.decoder / params.decoder.norm(dim=1)[:, None])
+        )
+        own = fu.alternate(None, descent=descent(), unit_length=unit, prefix=False)
     else:
         own = descent(("encoder", "centers") if method is m.dec else None)
     (algorithm, state), data = started(method), data_of(method)

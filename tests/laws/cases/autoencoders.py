@@ -1,7 +1,7 @@
 import torch
 
 import fnunsup as fu
-from fnunsup.models import autoencoder, dec, kmeans
+from fnunsup.models import autoencoder, dec, kmeans, sparse_autoencoder
 from tests.helpers import blobs
 from tests.laws.case import Case
 
@@ -22,6 +22,11 @@ def sparse(activity):
     return autoencoder.algorithm(model, fu.optim.adam(1e-2), sparsity=0.1, activity=activity)
 
 
+def top_k(k, aux_weight):
+    model = sparse_autoencoder.Model(6, 12, k)
+    return sparse_autoencoder.algorithm(model, fu.optim.adam(1e-2), aux_weight=aux_weight, dead_after=16)
+
+
 def clustering(interval, weight):
     model = autoencoder.mlp(6, [8], 2)
     algorithm = dec.algorithm(model, fu.optim.adam(1e-2), interval=interval, augment=noisy(0.1), reconstruction=weight)
@@ -39,5 +44,6 @@ def clustering(interval, weight):
 CASES = [
     Case("autoencoder", denoising, x, {"std": [0.1, 0.5], "weight": [0.01]}, batch_size=16),
     Case("autoencoder-sparse", sparse, x.sigmoid(), {"activity": [0.05, 0.2]}, batch_size=16),
+    Case("sparse-autoencoder", top_k, x, {"k": [1, 3], "aux_weight": [0.1]}, batch_size=16),
     Case("dec", clustering, x, {"interval": [1, 4], "weight": [0.1]}, batch_size=16),
 ]
