@@ -112,13 +112,16 @@ class _Convolution(_kernels.Operation):
         return of_x, of_weight.contiguous() if needed[1] else None, *of_bias
 
     def _suits_rows_inside(self, x: Tensor, weight: Tensor) -> bool:
-        """oneDNN's inner loop goes along the last axis. With few channels it should be long, and have no stride."""
+        """oneDNN's inner loop goes along the last axis, which should be long and have no stride.
+
+        Once the rows lie inside they stay there, which saves a copy at each later layer.
+        """
         if x.ndim != 4 or self.transposed or weight.numel() > x.numel():
             return False
         if self.groups == 1:  # torch would not give oneDNN one group of one volume
             return False
-        is_narrow = weight.shape[1] <= 2 * _BLOCK and len(weight) // self.groups >= _BLOCK
-        return is_narrow and self.stride[-1] > 1 and len(x) >= 2 * x.shape[-1]
+        gains = self.stride[-1] > 1 or x.stride(0) < x.stride(-1)
+        return gains and len(weight) // self.groups >= _BLOCK and len(x) >= 2 * x.shape[-1]
 
     def _with_rows(self) -> Self:
         sides: dict[str, Any] = {name: [*getattr(self, name), size] for name, size in _NEUTRAL.items()}

@@ -180,6 +180,7 @@ def earlier_keys(x):
 IMAGES, SIGNALS = (12, 8, 5, 6), (12, 8, 9)
 MODULES = {
     "strided": (lambda: nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 16, 2, 2)), IMAGES),
+    "after a stride": (lambda: nn.Sequential(nn.Conv2d(8, 8, 2, 2, 1), Then(torch.sin), nn.Conv2d(8, 8, 1)), IMAGES),
     "uneven": (lambda: nn.Conv2d(8, 12, (3, 2), (1, 2), (2, 0), (2, 1), bias=False), IMAGES),
     "grey": (lambda: nn.Sequential(nn.Conv2d(1, 8, 3, 2, 1), nn.ReLU(True), nn.Conv2d(8, 3, 1)), (12, 1, 5, 6)),
     "colour": (lambda: nn.Sequential(nn.Conv2d(3, 6, 3), nn.SiLU(), nn.Conv2d(6, 10, 3, 2)), (12, 3, 5, 6)),
