@@ -154,7 +154,8 @@ def blur(sigma: Scalar = 1.0) -> Augmentation:
         spread = _draw(key, x, 0, sigma).clamp(min=0.01)
 
         def weights(side: int) -> Tensor:
-            if _is_eager_on_cpu(x):  # the same, with an exponential for each distance, not for each pair
+            # An exponential for each distance, not for each pair. Under vmap, the gradient of `unfold` is slow.
+            if _is_eager_on_cpu(x) and not spread.requires_grad:
                 distances = torch.arange(1 - side, side, dtype=x.dtype, device=x.device)
                 rows = (-0.5 * (distances / spread[..., 0]).square()).softmax(-1).unfold(-1, side, 1).flip(-2)
                 return rows / rows.sum(-1, keepdim=True)
