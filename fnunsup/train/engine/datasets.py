@@ -20,6 +20,7 @@ from fnunsup._sizes import check_room
 from fnunsup.data import as_tensors
 from fnunsup.random import Key
 from fnunsup.train.backends import turns
+from fnunsup.train.engine import failures
 from fnunsup.train.engine.batches import (
     BLOCK_SECONDS,
     HELD_BYTES,
@@ -142,8 +143,9 @@ class Reader:
             try:
                 self._receive(first)
             except Exception as error:  # it waits until the good batches before it have been used
-                error.add_note("This came from a worker that reads rows of `data`; pass workers=0 to debug it.")
-                self._error = error
+                note = "This came from a worker that reads rows of `data`; pass workers=0 to debug it."
+                self._error = failures.deferred(error, note)
+                self.close()
         if self._error and self._ready <= first:
             raise self._error
         last = min(last, self._ready)

@@ -58,6 +58,19 @@ def raised(where: str, error: BaseException) -> str:
     return f"{where} raised {type(error).__name__}{line}: {str(error).partition(chr(10))[0][:200]}"
 
 
+def deferred(error: Exception, note: str) -> Exception:
+    """An error of a data source, to be raised later. It lets go of any DataLoader in its frames, whose workers end.
+
+    Torch would otherwise report a dead one again from a signal handler, in whatever code is running by then.
+    """
+    error.add_note(note)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "fnunsup"):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
+    return error
+
+
 def _in_torch(variables: dict[str, object]) -> bool:
     return str(variables.get("__name__")).partition(".")[0] == "torch"
 

@@ -15,6 +15,7 @@ from fnunsup.data import as_tensors
 from fnunsup.data._features import Columns, in_order
 from fnunsup.data.arrays import fingerprint, to_tensor
 from fnunsup.train.backends import hints, turns
+from fnunsup.train.engine import failures
 from fnunsup.train.engine.batches import BLOCK_SECONDS, HELD_BYTES, Batches, buffer_like, steps_that_fit
 from fnunsup.tree import Tree
 
@@ -103,8 +104,9 @@ class Stream:
                     self._hold(self._read)
                     self._read += 1
             except Exception as error:
-                error.add_note(f"This is about batch {self._read:,} of `data`, counting from 0.")
-                self._error = error
+                self._error = failures.deferred(
+                    error, f"This is about batch {self._read:,} of `data`, counting from 0."
+                )
             self._check_finite(start)
             for step in self._expected.keys() & range(start + 1, self._read + 1):
                 self._compare(step)

@@ -1,6 +1,7 @@
 """Data that is not one array: a `Dataset` against the same rows in a tensor, and streams against a loop by hand."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import tracemalloc
@@ -89,7 +90,7 @@ def test_workers_read_only_what_is_needed_and_one_that_dies_loses_no_runs():
     options = {"params": torch.zeros(()), "batch_size": 128, "workers": 1}
     huge = Rows(lambda i: float(get_worker_info() is not None), 10**12)
     assert [float(run.params) for run in sweep(huge, make, steps=3, **options)] == [3 * 128] * 2
-    reads = itertools.count()
+    reads, children = itertools.count(), set(multiprocessing.active_children())
     dying = Rows(lambda i: os._exit(1) if get_worker_info() and next(reads) == 3000 else 1.0, 10**12)
     with pytest.raises((RuntimeError, OSError, EOFError), match="worker") as caught:
         sweep(dying, make, steps=100, **options)
@@ -97,6 +98,7 @@ def test_workers_read_only_what_is_needed_and_one_that_dies_loses_no_runs():
         ("unfinished", 128.0 * run.record["steps_taken"]) for run in caught.value.runs
     ]
     assert len(caught.value.runs) == 2
+    assert not set(multiprocessing.active_children()) - children
 
 
 def test_random_transforms_are_new_at_each_step_and_resume_exactly(tmp_path):
