@@ -199,3 +199,23 @@ def test_transform_of_wide_rows_has_the_least_error(rank):
     codes = nmf.transform(nmf.Params(x[:, :3], h), x)
     assert codes.min() >= 0
     assert_close((x - codes @ h).norm(dim=1), torch.tensor([nnls(h.T.numpy(), row)[1] for row in x.numpy()]).double())
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.float64, 1e-8)])
+def test_transform_of_many_rows_is_exact_for_each_in_its_own_units(dtype, error):
+    h = normal(0, 6, 14).abs().double() * torch.logspace(-3, 3, 6)[:, None]
+    x = (normal(1, 12_000, 14).relu() ** 3 * torch.logspace(-15, 15, 12_000)[:, None]).to(dtype)
+    x[0] = 0
+    codes = nmf.transform(nmf.Params(x[:, :6], h), x)
+    assert codes.dtype == dtype and not codes[0].any()
+    for row, own in zip(x[1::397].double(), codes[1::397], strict=True):
+        wanted = torch.tensor(nnls(h.T.numpy(), (row / row.norm()).numpy())[0])
+        assert ((own / row.norm() - wanted) * h.norm(dim=1)).abs().max() < error
+
+
+@every_loss
+@pytest.mark.parametrize("shape", [(30, 1200), (1200, 30)], ids=["wide", "tall"])
+def test_fit_is_as_good_as_a_sweep_of_the_algorithm_that_drops_no_run(loss, shape):
+    x = (normal(0, shape[0], 4).relu() @ normal(1, 4, shape[1]).relu() + 0.5 * normal(2, *shape)).relu()
+    runs = fu.sweep(lambda: nmf.algorithm(3, loss=loss), x, seeds=3, steps=60, progress=False)
+    assert nmf.cost(nmf.fit(KEY, x, 3, loss=loss), x) < (1 + 1e-5) * min(nmf.cost(run.params, x) for run in runs)

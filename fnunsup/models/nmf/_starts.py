@@ -1,0 +1,110 @@
+"""Starts for NMF. As in `_updates`, `w` is [k, rows] and `h` is [k, features]."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnunsup import random
+from fnunsup.models._shared.spectra import rough_svd
+from fnunsup.models.nmf._updates import TINY
+from fnunsup.random import Key
+
+_EXACT = 1e-7  # the share by which a start may exceed the error of the SVD, and still count as a global minimum
+_CLOSE = 0.05  # the same for a start that needs no rivals, if its components stand out from the rest
+_SAMPLE = 2048  # rows and features, on which a rotation is sought first
+
+Factors: TypeAlias = tuple[Tensor, Tensor]
+
+
+class Start(NamedTuple):
+    """What the SVD tells. It gives no factors if the rank of the data is below k."""
+
+    factors: Factors | None
+    unexplained: float  # the share of the sum of squares that k singular vectors leave
+    exact: bool  # whether the factors fit as well as those
+    clear: bool  # whether other starts have nothing to find
+
+
+def random_start(key: Key, x: Tensor, k: int) -> Factors:
+    draws = random.uniform(key, (k, sum(x.shape)), dtype=torch.float64) * 2 * (x.mean() / k).sqrt()
+    return draws[:, : len(x)], draws[:, len(x) :]
+
+
+def svd_start(key: Key, x: Tensor, k: int, loss: str) -> Start:
+    """A start from the truncated SVD, rotated to be as little negative as possible.
+
+    Where components are much alike, the updates would take thousands of steps to reach the span that it gives at once.
+    """
+    svd_key, *turn_keys = random.split(key, 4)
+    row_scales = column_scales = x.new_ones(1)
+    if loss == "kl":  # near a good fit it is a squared error, weighted by one over the expected values
+        row_scales, column_scales = (x.mean(axis).clamp(min=TINY).sqrt() for axis in (1, 0))
+        x = (x / row_scales[:, None]).div_(column_scales)
+    values, left, right = rough_svd(svd_key, x, k + 1)
+    if k > len(values) or not values[k - 1] > 1e-7 * values[0]:
+        return Start(None, 0, False, False)
+    shares, unit = values[:k] / values[0], values[0].sqrt()
+    unexplained = max(float((x.norm() / values[0]).square() - shares.square().sum()), 1e-10)
+    scales = shares.sqrt()[:, None] * torch.where(left[:k].sum(1, keepdim=True) < 0, -1, 1)
+    stand_out = bool((2 * values[k:] < values[k - 1]).all())
+    w, h, enough = scales * left[:k], scales * right[:k], _CLOSE if stand_out else _EXACT
+    whole, squares = (w.cpu().numpy(), h.cpu().numpy()), shares.cpu().numpy()
+    sample, tries = [_sample(own) for own in whole], []
+    for turn_key in turn_keys if stand_out else turn_keys[:1]:
+        tries.append(_least_negative(_even_rotation(turn_key, k), *sample, squares))
+        if tries[-1][1] <= _EXACT * unexplained:
+            break
+    turn, clipped = min(tries, key=lambda found: found[1])
+    if max(x.shape) > _SAMPLE and clipped <= enough * unexplained:
+        turn, clipped = _least_negative(turn, *whole, squares)
+    w, h = (w.new_tensor(turn) @ w).relu(), torch.linalg.solve(w.new_tensor(turn).T, h).relu()
+    if loss == "kl":  # a multiplicative update is slow to leave zero
+        w, h = (torch.maximum(own, 1e-3 * own.mean(1, keepdim=True)) for own in (w, h))
+    factors, excess = (w * row_scales * unit, h * column_scales * unit), clipped / unexplained
+    return Start(
+        factors, unexplained / (unexplained + float(shares.square().sum())), excess <= _EXACT, excess <= enough
+    )
+
+
+def _sample(factor: np.ndarray) -> np.ndarray:
+    """At most `_SAMPLE` columns, with about the same sums of squares. Steps of the golden ratio follow no period."""
+    if (size := factor.shape[1]) <= _SAMPLE:
+        return factor
+    places = np.arange(_SAMPLE) * (5**0.5 - 1) / 2 % 1 * size
+    return factor.take(places.astype(int), 1) * math.sqrt(size / _SAMPLE)
+
+
+def _even_rotation(key: Key, k: int) -> np.ndarray:
+    """A random rotation in which every row has an equal share of the first singular vector, which is positive."""
+    draws = random.normal(key, (k, k), dtype=torch.float64).cpu().numpy()
+    rotation, triangle = np.linalg.qr(np.c_[np.ones(k), draws[:, 1:]])
+    return rotation * np.sign(triangle[0, 0])
+
+
+def _least_negative(first: np.ndarray, a: np.ndarray, b: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, float]:
+    """The matrix T with the least squared error from clipping T·a and T⁻ᵀ·b at 0, by L-BFGS, and that error.
+
+    The rows of `a` must be orthogonal, and so must those of `b`. Both have the squared lengths `squares`.
+    """
+    from scipy.optimize import minimize
+
+    k, unit = len(first), 1e-20  # the solver's tolerance is relative only for values above 1
+
+    def error_and_slope(flat: Any) -> tuple[float, Any]:
+        turn = flat.reshape(k, k)
+        back = np.linalg.inv(turn).T
+        below_a, below_b = np.minimum(turn @ a, 0), np.minimum(back @ b, 0)
+        # What is clipped from a row counts by the length of its partner in the other factor.
+        lost_a, lost_b = (np.einsum("ij,ij->i", own, own)[:, None] for own in (below_a, below_b))
+        size_a, size_b = ((own * own @ squares)[:, None] for own in (turn, back))
+        by_turn = size_b * (below_a @ a.T) + lost_b * turn * squares
+        by_back = size_a * (below_b @ b.T) + lost_a * back * squares
+        error = (lost_a * size_b + lost_b * size_a).sum()
+        return error / unit, 2 / unit * (by_turn - back @ by_back.T @ back).ravel()
+
+    options = {"maxfun": 300, "ftol": 1e-4, "gtol": 0}
+    found = minimize(error_and_slope, first.ravel(), jac=True, method="L-BFGS-B", options=options)
+    return found.x.reshape(k, k), found.fun * unit
