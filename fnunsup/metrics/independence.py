@@ -14,7 +14,7 @@ from fnunsup.data.arrays import as_matrix, to_numpy, to_tensor
 from fnunsup.metrics._arguments import nan_for_failed_runs
 
 # For a standard normal ν: the mean of log cosh ν, and its variance once a multiple of ν² is taken out.
-_LOGCOSH_MEAN, _LOGCOSH_VARIANCE = 0.3745672074914380, 0.006327866991160
+LOGCOSH_MEAN, LOGCOSH_VARIANCE = 0.3745672074914380, 0.006327866991160
 _MAX_SEARCH = 1 << 32  # of rows² × columns, for neighbour searches in too many dimensions for a tree
 
 
@@ -47,7 +47,7 @@ def negentropy(x: Any, *, method: str = "spacing") -> Float[Tensor, "*columns"]:
     variances = centered.square().mean(0)
     y = centered / torch.where(variances > 0, variances, 1).sqrt()
     if method == "logcosh":
-        value = ((torch.logaddexp(y, -y).mean(0) - math.log(2)) - _LOGCOSH_MEAN).square() / (2 * _LOGCOSH_VARIANCE)
+        value = ((torch.logaddexp(y, -y).mean(0) - math.log(2)) - LOGCOSH_MEAN).square() / (2 * LOGCOSH_VARIANCE)
     elif method == "cumulants":
         value = y.pow(3).mean(0).square() / 12 + (y.square().square().mean(0) - 3).square() / 48
     else:

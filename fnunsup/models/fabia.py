@@ -16,6 +16,7 @@ bound on the log-likelihood per row, with the loadings integrated out. Params ar
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +27,8 @@ from fnunsup import _checks, _columns, _describe, random, tree
 from fnunsup._numerics import float_dtype, lower_median, map_rows, numeric
 from fnunsup.data import as_matrix
 from fnunsup.data.rows import column_moments
-from fnunsup.models._shared import binary_states
-from fnunsup.models._shared.restarts import best_restart
+from fnunsup.models._shared import binary_states, racing
+from fnunsup.models._shared.restarts import refuse_transforms
 from fnunsup.models.spectral_biclustering import Biclusters
 from fnunsup.random import Key
 from fnunsup.train.engine.step import on_device_of
@@ -186,6 +187,8 @@ def algorithm(k: int) -> Algorithm:
 def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: float = 1e-6) -> Params:
     """The restart with the highest bound, with its biclusters in order of evidence.
 
+    A restart is dropped if it is too slow to catch up, or follows a better one.
+
     Args:
         x: Rows, [rows, features].
         k: The most biclusters. Those that the data does not support get no positive `evidence`.
@@ -201,12 +204,47 @@ def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: 
     x = as_matrix(x).detach()
     _checks.within("tol", tol, 0)
     stop = plateau("bound", "max", tol=tol * x.shape[1])
-    # The bound needs the carry, so restarts are compared by their history, not by their params.
-    params = best_restart(key, algorithm(k), x, restarts=restarts, steps=steps, stop=stop, score="bound")
+    refuse_transforms(x)
+    x, origin, unit = _standardized(numeric(x))
+    options = {"restarts": _checks.count("restarts", restarts), "steps": steps, "stop": stop}
+    params = _in_units(racing.winner(on_device_of(key, x), _rules(x, k), **options), origin, unit)
     order, signs = params.evidence.argsort(descending=True, stable=True), torch.where(params.prior.center < 0, -1, 1)
     by_factor = params.loadings * signs, params.uncertainty, params.prior.times(signs), params.evidence
     loadings, uncertainty, prior, evidence = tree.map(lambda leaf: leaf[..., order], by_factor)
     return Params(params.mean, loadings, uncertainty, params.noise_variances, prior, evidence)
+
+
+def _rules(x: Tensor, k: int) -> racing.Rules:
+    """For a race on rows that are standardised already, which spares each step that work."""
+
+    def step(states: State) -> tuple[State, Tensor]:
+        return racing.each(lambda state: _em_step(state.params, x, *state.carry), states)
+
+    def shares(states: State) -> Tensor:
+        sizes = states.params.loadings.square().sum(1) * states.params.prior.share
+        return sizes / sizes.sum(1, keepdim=True)
+
+    rules = racing.rules_of(algorithm(k), x, "bound", 30 * k * sum(x.shape) + 2 * x.numel())
+    return rules._replace(step=step, onward=_onward, shares=shares, horizon=100)
+
+
+def _onward(now: State, before: State, momenta: Tensor) -> State:
+    """Both states are stacked. Shares move in logits, and variances by a factor."""
+    straight, scaled = (partial(rule, momenta=momenta) for rule in (racing.onward, racing.onward_by_factor))
+
+    def prior(new: Prior, old: Prior) -> Prior:
+        share = straight(new.share.logit(), old.share.logit()).sigmoid().clamp(_LEAST_SHARE, 1 - _LEAST_SHARE)
+        return Prior(share, straight(new.center, old.center), scaled(new.spread, old.spread))
+
+    (new, (scores, loading_prior)), (old, (old_scores, old_loading_prior)) = now, before
+    params = new._replace(
+        mean=straight(new.mean, old.mean),
+        loadings=straight(new.loadings, old.loadings),
+        uncertainty=scaled(new.uncertainty, old.uncertainty),
+        noise_variances=scaled(new.noise_variances, old.noise_variances).clamp(min=_NOISE_FLOOR),
+        prior=prior(new.prior, old.prior),
+    )
+    return State(params, (straight(scores, old_scores), prior(loading_prior, old_loading_prior)))
 
 
 class _Posterior(NamedTuple):

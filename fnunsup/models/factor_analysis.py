@@ -22,15 +22,9 @@ from fnunsup._numerics import Scalar, cholesky, concatenated, float_dtype, map_r
 from fnunsup._sizes import check_draw, check_room
 from fnunsup.data.arrays import as_matrix, to_tensor, with_columns
 from fnunsup.models import pca
+from fnunsup.models._shared import racing
 from fnunsup.models._shared.axes import restore, signs
-from fnunsup.models._shared.restarts import (
-    Heat,
-    all_restarts,
-    best_restart,
-    refuse_transforms,
-    warn_caller,
-    warn_unless_converged,
-)
+from fnunsup.models._shared.restarts import all_restarts, refuse_transforms, warn_caller, warn_unless_converged
 from fnunsup.models._shared.spectra import rough_svd
 from fnunsup.random import Key
 from fnunsup.train.engine.step import on_device_of
@@ -41,6 +35,7 @@ from fnunsup.tree import Tree, summarized
 FLOOR = 1e-6
 _LEAPS = (0.0, 0.4, 1.2, 4.0)  # the extrapolations to try, in multiples of the last two steps' movement
 _VARIMAX_SWEEPS = 200
+_COPIES = 18  # of the data that a step holds, if it forms residuals
 _LARGE = 1 << 11  # min(rows, features) × features, from which `fit` saves on restarts and on residuals
 
 
@@ -292,7 +287,8 @@ def fit(
         x: Rows, [rows, features], with NaN for a missing value.
         k, noise, floor: As in `algorithm`.
         restarts: The number of starts. For larger data with no gaps, the first is from PCA, and is enough if k
-            principal components stand out from the rest. On still larger data, those that lag behind are dropped.
+            principal components stand out from the rest. A run that follows a better one is dropped, and on still
+            larger data so is one that lags behind.
         steps: The most steps of a run.
         tol: A run has converged when two steps in a row gain no more than this many nats per row.
 
@@ -303,27 +299,31 @@ def fit(
     data = tree.map(Tensor.detach, _as_data(x))
     refuse_transforms((key, data))
     method, rows = algorithm(k, noise=noise, floor=floor), tree.rows(data)
-    options: dict[str, Any] = {"restarts": _checks.count("restarts", restarts), "steps": steps}
-    options["stop"] = plateau("log_likelihood", "max", tol=tol, patience=2)
+    key, restarts = on_device_of(key, data), _checks.count("restarts", restarts)
+    stop, given, horizon, copies = plateau("log_likelihood", "max", tol=tol, patience=2), [], math.inf, _COPIES
     weights = torch.full((rows,), 1 / rows, dtype=torch.float64, device=_values_of(data).device)
     mean, variances, _ = moments = _known_moments(data, weights)
-    if isinstance(data, dict) or min(data.shape) * data.shape[1] < _LARGE:
-        params = best_restart(
-            key, method, data, score=lambda params: _infer(params, data, lambda q: q.log_prob).sum(), **options
-        )
-    else:
+    scales = _scales(variances)
+    if not isinstance(data, dict) and min(data.shape) * data.shape[1] >= _LARGE:
         _check_size(data, k, copies=3)
         if rows > 2 * len(mean):
-            root = _covariance_root(data, mean, weights, _scales(variances))
+            root = _covariance_root(data, mean, weights, scales)
         else:
             root = data.to(torch.float64, copy=True).sub_(mean).div_(math.sqrt(rows))
         first, enough = _principal_start(key, data, root, mean, variances, k, noise)
-        least = floor if noise == "diagonal" else first.noise_variances[0] / _scales(variances).max()
+        least = floor if noise == "diagonal" else first.noise_variances[0] / scales.max()
         if least >= 1e-7:  # `_Large` then loses too few digits to matter
-            method, data = _algorithm(k, noise, floor, moments=moments), root
-        heats = [Heat(12, keep=2)] * (root.numel() >= 16 * _LARGE)  # for less, another sweep costs more than it saves
-        starts = [first] if enough else [first, *[None] * (restarts - 1)]
-        params = best_restart(key, method, data, starts=starts, heats=heats, score="log_likelihood", **options)
+            method, data, copies = _algorithm(k, noise, floor, moments=moments), root, 0
+        given, restarts = [method.init(key, data, first)], 0 if enough else restarts - 1
+        horizon = 10 if root.numel() >= 16 * _LARGE else horizon
+
+    def shares(states: State) -> Tensor:
+        own = (states.params.noise_variances / scales)[:, :: 1 + len(mean) // 32]
+        return own / own.sum(1, keepdim=True)
+
+    rules = racing.rules_of(method, data, "log_likelihood", _check_size(data, k, copies))
+    rules = rules._replace(shares=shares, horizon=horizon, close=1e-5 * max(100, len(mean)))
+    params = racing.winner(key, rules, restarts=restarts, steps=steps, stop=stop, given=given)
     if noise != "isotropic":
         _warn_if_improper(params, variances, floor)
     axes = torch.linalg.svd(params.loadings / params.noise_variances.sqrt()[:, None], full_matrices=False).Vh
@@ -659,21 +659,24 @@ def _like(data: Tree, result: Tensor) -> Tensor:
     return result.to(float_dtype(_values_of(data)))
 
 
-def _check_size(data: Tree, k: int, copies: int = 18) -> None:
+def _check_size(data: Tree, k: int, copies: int = _COPIES) -> int:
+    """Gives about how many numbers a step works on."""
     rows, features = _values_of(data).shape
     if k >= min(rows, features):
         raise ValueError(f"`k` is {k}, but must be below both the {rows} rows and the {features} features; lower it")
     what, device = f"a fit of {k:,} factors to {features:,} features", _values_of(data).device
     if isinstance(data, dict):
         remedy = "lower `k`, or drop or fill in the missing values"
-        check_room(6 * (features + 320) * k * k, device, f"with missing values, {what}", remedy)
+        size = 6 * (features + 320) * k * k
+        check_room(size, device, f"with missing values, {what}", remedy)
+        size += copies * min(rows * features, max(64 * features, 1 << 17))
     else:
-        check_room(
-            copies * min(rows, features) * features + 40 * features * k, device, what, "fit fewer rows or features"
-        )
+        size = copies * min(rows, features) * features + 40 * features * k
+        check_room(size, device, what, "fit fewer rows or features")
     if isinstance(data, dict) and _checks.anywhere(unseen := ~data["observed"].any(0)):
         empty = _checks.plain(unseen).nonzero()[:, -1].unique().tolist()
         raise ValueError(f"columns {empty} of the data have no values at all; drop them")
+    return size
 
 
 def _warn_if_improper(params: Params, variances: Tensor, floor: float) -> None:

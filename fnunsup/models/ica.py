@@ -20,11 +20,12 @@ from fnunsup._numerics import float_dtype, widen
 from fnunsup.data import as_matrix
 from fnunsup.metrics.independence import negentropy
 from fnunsup.metrics.matching import align_components
-from fnunsup.models._shared import whitening
+from fnunsup.models._shared import racing, whitening
 from fnunsup.models._shared.axes import signs
 from fnunsup.models._shared.restarts import all_restarts, best_of, in_one_order, warn_unless_converged
 from fnunsup.models._shared.whitening import Params, inverse_transform, orthonormal, transform
 from fnunsup.random import Key
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.results.runs import Runs
 from fnunsup.train.stopping import Plateau, plateau
@@ -147,16 +148,20 @@ def fit(
     x, given, names = in_one_order(x, init)
     frame, z = _whitened(x, k)
     unmixing, given = algorithm(z.shape[1], method=method, white=True), given if isinstance(given, list) else [given]
+    rules = racing.rules_of(unmixing, z, "travel", size=4 * _BLOCK + 40 * z.shape[1] ** 2)
+    key, restarts, steps = on_device_of(key, z), _checks.count("restarts", restarts), _checks.count("steps", steps)
 
-    def train(steps: int, **options: Any) -> Runs:
-        return all_restarts(key, unmixing, z, steps=steps, stop=settled(tol), **{"restarts": restarts, **options})
+    def train(steps: int, restarts: int, **options: Any) -> Runs:
+        options |= {"stop": settled(tol), "counts": lambda run: False}  # the metric does not tell which is best
+        runs = racing.race(key, rules, restarts=restarts, steps=steps, **options)
+        return Runs(sorted(runs, key=lambda run: run.config["restart"]))
 
     if init is not None:
-        runs = train(steps, starts=[_given_start(own, frame) for own in given or [init]])
-    elif z.numel() < _LARGE or _checks.count("restarts", restarts) == 1 or _checks.count("steps", steps) <= _QUICK:
-        runs = train(steps)
-    elif (runs := train(_QUICK, restarts=1))[0].status != "converged":
-        runs = train(steps, starts=[runs[0].params, *[None] * (restarts - 1)])
+        runs = train(steps, 0, given=[unmixing.init(key, z, _given_start(own, frame)) for own in given or [init]])
+    else:
+        runs = train(_QUICK, 1) if z.numel() >= _LARGE and restarts > 1 and steps > _QUICK else Runs([])
+        if not any(run.status == "converged" for run in runs):
+            runs = train(steps, restarts)
     best = best_of(runs, lambda run: _independence(run.params, z, method) if len(runs) > 1 else 0.0, "max")
     warn_unless_converged(best)
     return _columns.named(_canonical(whitening.composed(best.params, frame)), names)

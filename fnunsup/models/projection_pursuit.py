@@ -9,20 +9,22 @@ variance 1, so that the index sees only shape. `Params` are those of ICA, and ar
 1
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, random
+from fnunsup._numerics import row_slices
 from fnunsup.data import as_matrix
-from fnunsup.metrics.independence import negentropy
-from fnunsup.models._shared import whitening
+from fnunsup.metrics.independence import LOGCOSH_MEAN, LOGCOSH_VARIANCE, negentropy
+from fnunsup.models._shared import racing, whitening
 from fnunsup.models._shared.axes import signs
-from fnunsup.models._shared.restarts import best_restart
 from fnunsup.models._shared.whitening import Params, inverse_transform, orthonormal, transform
 from fnunsup.random import Key
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
 
@@ -63,16 +65,14 @@ def algorithm(k: int = 1, *, index: Index = non_gaussianity, dimensions: int | N
     >>> fu.fit(fu.random.key(1), algorithm(2, index=holes), x, steps=3, progress=False).params.components.shape
     torch.Size([2, 3])
     """
-    k = _checks.count("k", k)
-    if not callable(index):
-        raise TypeError(f"`index` must be a function of the projected rows, not {index!r}")
+    k = _checked(k, index)
 
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
         data = as_matrix(data, "data")
         basis = whitening.whiten(data, dimensions, "dimensions")
         real = basis.components.any(1)
-        if _checks.readable() and (rank := int(_checks.plain(real.sum()).min())) < k:
-            raise ValueError(f"`k` is {k}, but there are only {rank} directions to search; lower it")
+        if _checks.readable():
+            _check_rank(k, int(_checks.plain(real.sum()).min()))
         if params is None:
             frame = random.normal(key, (k, len(real)), dtype=torch.float64) * real
         elif params.components.shape == (k, len(basis.mean)):
@@ -145,22 +145,90 @@ def fit(
     >>> transform(fit(random.key(1), x, index=holes, restarts=2, tol=1e-4), x).shape
     torch.Size([100, 1])
     """
-    x = as_matrix(x).detach()
+    x, k = as_matrix(x).detach(), _checked(k, index)
     basis = whitening.without_null(whitening.whiten(x, dimensions, "dimensions"))
     z = transform(basis, x.double())
-    search = algorithm(k, index=index, dimensions=z.shape[1])
-    if k <= z.shape[1] and not torch.func.grad(lambda y: _total(index, y))(z[:, :k]).any():
+    _check_rank(k, z.shape[1])
+    if index is not non_gaussianity and not torch.func.grad(lambda y: _total(index, y))(z[:, :k]).any():
         raise ValueError("`index` has no gradient; compute it with differentiable torch operations, and do not detach")
-    best = best_restart(
-        key,
-        search,
-        z,
-        restarts=restarts,
+    frame = racing.winner(
+        on_device_of(key, z),
+        _rules(z, k, index),
+        restarts=_checks.count("restarts", restarts),
         steps=steps,
         stop=plateau("index", "max", tol=tol, patience=5, relative=True),
-        score=lambda params: _total(index, transform(params, z)),
-    )
-    return _canonical(whitening.composed(best, basis), transform(best, z), index)
+    ).frame
+    return _canonical(_in_basis(frame, basis), z @ frame.T, index)
+
+
+class _Climb(NamedTuple):
+    """The stacked restarts of `fit`."""
+
+    frame: Tensor  # [runs, k, dimensions]
+    value: Tensor  # of the index, [runs, 1, 1]
+    gradient: Tensor  # along the constraint
+    rate: Tensor  # the next step, as a multiple of the gradient
+
+
+def _rules(z: Tensor, k: int, index: Index) -> racing.Rules:
+    """The ascent of `algorithm` on white rows, with one trial a step. A run that it does not help stays where it is."""
+
+    def measured(frames: Tensor) -> tuple[Tensor, Tensor]:
+        if index is non_gaussianity:
+            gradient, value = _non_gaussianity_slopes(frames, z)
+        else:  # an index may refuse NaN, which would stop the other runs too
+            slopes = torch.func.grad_and_value(lambda frame: _total(index, z @ frame.T))
+            gradient, value = racing.each(slopes, frames.nan_to_num(0, 0, 0))
+        overlaps = gradient.bmm(frames.mT)
+        gradient = torch.baddbmm(gradient, overlaps + overlaps.mT, frames, alpha=-0.5)
+        return torch.where(_dot(gradient, gradient).isfinite(), value.view(-1, 1, 1), torch.nan), gradient
+
+    def start(keys: Key) -> _Climb:
+        frames = orthonormal(racing.each(lambda key: random.normal(key, (k, z.shape[1]), dtype=torch.float64), keys))
+        value, gradient = measured(frames)
+        return _Climb(frames, value, gradient, 0.5 / _dot(gradient, gradient).sqrt().clamp_min(1e-300))
+
+    def step(now: _Climb) -> tuple[_Climb, Tensor]:
+        rate = torch.minimum(now.rate, _dot(now.gradient, now.gradient).clamp_min(1e-300).rsqrt())  # 45° at most
+        frames = torch.addcmul(now.frame, rate, now.gradient)
+        frames = orthonormal(frames) if k > 1 else frames * _dot(frames, frames).rsqrt()
+        (value, gradient), moved = measured(frames), frames - now.frame
+        curvature = _dot(moved, now.gradient - gradient)
+        trial = frames, value, gradient, torch.where(curvature > 0, _dot(moved, moved) / curvature, 4 * rate)
+        better = value > now.value
+        new = _Climb(*(torch.where(better, a, b) for a, b in zip(trial, (*now[:3], rate / 6), strict=True)))
+        return new, new.value.view(-1)
+
+    size = k * (8 * z.shape[1] + 256 if index is non_gaussianity else 16 * len(z))
+    return racing.Rules(start, step, None, None, size, horizon=math.inf)
+
+
+def _non_gaussianity_slopes(frames: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient and the value of the default index in closed form, for a stack of frames and white rows."""
+    doubled, sums, products = 2 * frames.flatten(0, 1), 0, 0
+    for rows in row_slices(len(z), max(64, (1 << 16) // len(doubled))):
+        y = doubled.mm(z[rows].T)
+        sums = sums + torch.nn.functional.logsigmoid(y).sum(1, keepdim=True)
+        products = products + y.sigmoid_().mm(z[rows])
+    # With s = sigmoid(2y), log cosh y = y − log 2s and tanh y = 2s − 1. The rows have mean 0.
+    gaps = sums / -len(z) - (math.log(2) + LOGCOSH_MEAN)
+    gradient = gaps * products * (2 / len(z) / LOGCOSH_VARIANCE)
+    return gradient.view_as(frames), gaps.square().view(len(frames), -1).sum(1) / (2 * LOGCOSH_VARIANCE)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum((1, 2), keepdim=True)
+
+
+def _checked(k: int, index: Index) -> int:
+    if not callable(index):
+        raise TypeError(f"`index` must be a function of the projected rows, not {index!r}")
+    return _checks.count("k", k)
+
+
+def _check_rank(k: int, rank: int) -> None:
+    if rank < k:
+        raise ValueError(f"`k` is {k}, but there are only {rank} directions to search; lower it")
 
 
 def _canonical(params: Params, y: Tensor, index: Index) -> Params:

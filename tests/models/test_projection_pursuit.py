@@ -83,3 +83,18 @@ def test_an_index_of_nan_fails_its_run_though_its_gradient_is_finite():
 
     runs = fu.sweep(make, normal(0, 50, 3), seeds=1, grid={"shift": [0.0, -100.0]}, steps=3, progress=False)
     assert [run.status for run in runs] == ["finished", "diverged"]
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_the_closed_form_of_the_default_index_takes_the_steps_of_its_gradient(k):
+    with pytest.warns(fu.models.ConvergenceWarning):
+        got, wanted = (
+            pursuit.fit(KEY, X, k, index=index, restarts=3, steps=4)
+            for index in (pursuit.non_gaussianity, lambda y: pursuit.non_gaussianity(y))
+        )
+    assert_close(got, wanted, atol=1e-8)
+
+
+def test_fit_fails_if_the_index_is_never_finite():
+    with pytest.raises(ValueError, match="no finite score"):
+        pursuit.fit(KEY, X, index=lambda y: (y.pow(4).mean() - 1e9).log(), restarts=2)
