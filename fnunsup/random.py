@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fnunsup import _checks, _collectives, _operators
-from fnunsup._numerics import Scalar
+from fnunsup._numerics import Scalar, concatenated
 
 Key: TypeAlias = Tensor
 Shape: TypeAlias = int | Sequence[int]
@@ -100,7 +100,14 @@ def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype | None = None) -> 
         shape: A length, or a sequence of them.
         dtype: By default torch's default dtype.
     """
-    words = bits(key, shape)
+    if math.prod(_sizes(shape)) > 32 * _PIECE and checked(key).is_cpu and _checks.untransformed(key):
+        positions = _positions(key, shape)  # in pieces, whose temporaries stay in the cache
+        pieces = (_box_muller(_splitmix(key ^ piece), dtype) for piece in positions.view(-1).split(2 * _PIECE))
+        return concatenated(pieces, positions.numel()).view(positions.shape)
+    return _box_muller(bits(key, shape), dtype)
+
+
+def _box_muller(words: Tensor, dtype: torch.dtype | None) -> Tensor:
     # Kernels differ in the last digit of log and cos; in float64 that is lost when rounding to float32.
     radius = (-2 * ((_shift(words, 32).double() + 0.5) * 2.0**-32).log()).sqrt()
     angle = ((words & 0xFFFFFFFF).double() + 0.5) * (math.pi * 2.0**-32)

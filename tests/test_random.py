@@ -238,3 +238,9 @@ def test_a_large_bernoulli_is_a_uniform_below_p(p):
     assert random.bernoulli(keys[0], p, shape).equal(exact[0])
     rates = torch.full((2,), p, dtype=torch.float64)
     assert vmap(lambda key, p: random.bernoulli(key, p, shape))(keys, rates).equal(exact)
+
+
+def test_a_large_normal_draw_has_the_values_of_a_batched_one():
+    keys = random.split(random.key(0), 1)
+    whole = torch.vmap(lambda key: random.normal(key, (1100, 1000), dtype=torch.float64))(keys)[0]
+    assert torch.equal(random.normal(keys[0], (1100, 1000), dtype=torch.float64), whole)

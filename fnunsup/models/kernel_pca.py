@@ -28,6 +28,7 @@ from fnunsup.random import Key
 from fnunsup.tree import summarized
 
 MAX_ROWS = 10_000  # their kernel matrix takes 800 MB
+_KEPT = 1 << 24  # features of all rows, up to which `fit_nystrom` keeps them and needs no second pass
 
 
 class Kernel(Protocol):
@@ -46,7 +47,11 @@ class RBF(NamedTuple):
     origin: Tensor
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        return (-self.gamma * squared_by_product(a, b, self.origin)).expm1()
+        if not _checks.untransformed(a, b, *self):
+            return (-self.gamma * squared_by_product(a, b, self.origin)).expm1()
+        a, b = a - self.origin, b - self.origin
+        exponents = (a @ (2 * self.gamma * b).T).sub_(self.gamma * b.square().sum(1))
+        return exponents.sub_(self.gamma * a.square().sum(1, keepdim=True)).clamp_max_(0).expm1_()
 
 
 class Polynomial(NamedTuple):
@@ -147,13 +152,14 @@ def fit_nystrom(
     function = _make_kernel(kernel, x, gamma, degree, constant)
     points = x[random.permutation(key, len(x))[:landmarks].to(x.device)].double()
     basis = _weights(*_axes(function, points, landmarks)[1:])
-    inside = pca.summarize(block.double() @ basis for block in _kernel_blocks(function, x, points))
-    _, values, directions = torch.linalg.svd(inside.root, full_matrices=False)
-    variances = values[:k].square() / (len(x) - 1)
+    blocks = (block.double() @ basis for block in _kernel_blocks(function, x, points))
+    features = concatenated(blocks, len(x)) if len(x) * landmarks <= _KEPT else None
+    mean, directions, variances = pca.fit(pca.summarize(blocks) if features is None else features, k)
     real = variances > 1e-20 * variances[0]
-    directions = directions[:k].T * real
-    params = Params(function, points, basis @ directions, inside.mean @ directions, variances * real)
-    flips = signs(transform(params, x).T)[:, 0]
+    directions = directions.T * real
+    params = Params(function, points, basis @ directions, mean @ directions, variances * real)
+    z = transform(params, x) if features is None else features @ directions - params.offsets
+    flips = signs(z.T)[:, 0]
     return params._replace(weights=params.weights * flips, offsets=params.offsets * flips)
 
 

@@ -32,6 +32,7 @@ from fnunsup.tree import summarized
 
 _MEDIUM = 10**6  # rows × features × the lesser of them, from which `fit` tries products before the SVD
 _LARGE = 2 * 10**7  # the same, from which it tries them in float32 first
+_NARROW = 32  # columns, up to which NumPy has a faster product of a matrix with itself
 _STRIP = 128  # columns of the covariance in one product
 
 
@@ -389,6 +390,10 @@ def _origin(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _add_products(upper: Tensor, x: Tensor) -> None:
     """Add xᵀ·x to the upper triangle of `upper`, which is half the work."""
+    if len(upper) <= _NARROW:
+        rows = x.numpy()
+        upper += torch.from_numpy(rows.T @ rows)
+        return
     for i in range(0, len(upper), _STRIP):
         upper[i : i + _STRIP, i:] += x[:, i : i + _STRIP].T @ x[:, i:]
 
@@ -400,15 +405,15 @@ def _mirrored(upper: Tensor) -> Tensor:
 def _covariance(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns]:
     """The covariance, from products in `dtype` of centred blocks, summed in float64."""
     (rows, features), origin = x.shape, _origin(x, dtype)
-    # A last column of ones makes the products give the sums too.
-    buffer = x.new_ones(min(rows, 2048), features + 1, dtype=dtype)
-    upper = x.new_zeros(features + 1, features + 1, dtype=torch.float64)
-    for block in x.split(len(buffer)):
-        moved = buffer[: len(block)]
-        torch.sub(block.to(dtype), origin, out=moved[:, :features])
+    size = 2048 if dtype == torch.float32 else max(2048, (1 << 17) // features)  # float32 must not sum many rows
+    buffer, ones = x.new_empty(min(rows, size), features, dtype=dtype), x.new_ones(size, dtype=dtype)
+    upper, sums = (x.new_zeros(shape, dtype=torch.float64) for shape in ((features, features), features))
+    for block in x.split(size):
+        moved = buffer[: len(block)].copy_(block).sub_(origin)
+        sums += ones[: len(block)] @ moved
         _add_products(upper, moved)
-    shift = upper[:-1, -1] / rows
-    matrix = _mirrored(upper[:-1, :-1]).addr_(shift, shift, alpha=-rows).div_(rows - 1)
+    shift = sums / rows
+    matrix = _mirrored(upper).addr_(shift, shift, alpha=-rows).div_(rows - 1)
     return matrix, _with_rounding(origin + shift, matrix.diagonal(), epsilon(x))
 
 

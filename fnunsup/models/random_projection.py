@@ -87,7 +87,7 @@ def fit(key: Key, x: Any, k: int, *, kind: str = "gaussian") -> Params:
         die = random.randint(key, shape, 0, 6)
         components = ((die == 0).double() - (die == 1).double()) * math.sqrt(3 / k)
     else:
-        components = random.normal(key, shape, dtype=torch.float64) / math.sqrt(k)
+        components = random.normal(key, shape, dtype=torch.float64).div_(math.sqrt(k))
     if kind == "orthogonal":
         _checks.count_up_to("k", k, x.shape[1], "features")
         q, r = torch.linalg.qr(components.T)

@@ -106,3 +106,11 @@ def test_widths_batch(fit):
 def test_bad_input(x, options, message):
     with pytest.raises(ValueError, match=message):
         kernel_pca.fit(x, 3, **options)
+
+
+def test_nystrom_gives_the_same_whether_or_not_it_keeps_the_features(monkeypatch):
+    x = normal(2, 900, 3).double() * torch.tensor([2, 1, 0.5])
+    kept = kernel_pca.fit_nystrom(KEY, x, 3, landmarks=40)
+    monkeypatch.setattr(kernel_pca, "_KEPT", 0)
+    streamed = kernel_pca.fit_nystrom(KEY, x, 3, landmarks=40)
+    assert_close(kernel_pca.transform(kept, x), kernel_pca.transform(streamed, x), atol=1e-6)

@@ -271,3 +271,10 @@ def test_autocast_does_not_round_the_products():
     with torch.autocast("cpu"):
         params = pca.fit(x, 2)
     assert_as_the_svd(params, x, 1e-5)
+
+
+def test_transform_of_many_rows_at_an_offset_leaves_them_as_they_are():
+    x = normal(0, 20_000, 16).double() + 1e6
+    params, before = pca.fit(x, 3), x.clone()
+    assert_close(pca.transform(params, x), (x - params.mean) @ params.components.T, atol=1e-12)
+    assert torch.equal(x, before)

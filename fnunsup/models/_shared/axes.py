@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnunsup._numerics import centered_blocks, concatenated, float_dtype
+from fnunsup import _checks
+from fnunsup._numerics import centered_blocks, concatenated, float_dtype, row_blocks
 from fnunsup.data import as_matrix
 
 _TIE = 1e-4  # the accuracy of float32 results, so that rounding does not decide a sign
@@ -14,7 +15,12 @@ _TIE = 1e-4  # the accuracy of float32 results, so that rounding does not decide
 def project(x: Any, mean: Tensor, components: Tensor) -> Tensor:
     """(x − mean)·componentsᵀ, computed in float64 and given in the dtype of `x`."""
     x, weights = as_matrix(x, features=len(mean)), components.double().T
-    return concatenated(((block @ weights).to(float_dtype(x)) for block in centered_blocks(x, mean)), len(x))
+    if x.numel() * min(x.shape) < 1 << 20 or not _checks.untransformed(x, mean, weights):
+        return concatenated(((block @ weights).to(float_dtype(x)) for block in centered_blocks(x, mean)), len(x))
+    # A block stays in the cache, unless it needs more rows to repay reading the weights. BLAS prefers a wide product.
+    blocks = row_blocks(x, min(1 << 21, max(1 << 18, 16 * weights.numel())))
+    parts = (weights.T @ block.to(torch.float64, copy=True).sub_(mean).T for block in blocks)
+    return concatenated((part.to(float_dtype(x)).T for part in parts), len(x))
 
 
 def restore(z: Any, mean: Tensor | float, basis: Tensor) -> Tensor:
