@@ -1,6 +1,7 @@
 """Inductor, the back end of `torch.compile`, set up for steps. The front end would trace again and guard each call."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import re
@@ -8,6 +9,7 @@ import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +57,6 @@ def build(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any])
     """The graph as machine code, under those `options` of Inductor."""
     # As an option, the number of threads is in the key of the cache on disk.
     options = _OPTIONS | options | {"cpp.threads": torch.get_num_threads()}
-    if _has_widest_vectors():
-        options["cpp.vec_isa_ok"] = True  # Inductor would take seconds to find that out by trial
     options = {name: options[name] for name in options.keys() & torch._inductor.list_options()}  # older torch has fewer
     # That key lacks our operators' code, the width of the CPU's vectors and, in torch 2.11, the default dtype.
     others = __version__, random.ROUNDS, torch.backends.cpu.get_cpu_capability(), torch.get_default_dtype()
@@ -68,13 +68,40 @@ def build(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any])
     layouts = _layouts_of_sources() if any(len(node.args) > 3 for node in contractions) else contextlib.nullcontext()
     # The compiler makes millions of objects, and searching them for garbage would take a tenth of its time.
     with turns.uncollected(), _own_cache(), _shortcuts(), layouts, tagged:
-        _lower_our_operators()
-        if contractions:
-            with torch._inductor.config.patch(options):
+        if any(x.is_cpu for x in inputs):
+            _find_vectors()
+        with _header_meanwhile(options):
+            _lower_our_operators()
+            if contractions:
                 contraction.kernel()
-        return torch._inductor.standalone_compile(
-            graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
-        )
+            return torch._inductor.standalone_compile(
+                graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
+            )
+
+
+@contextlib.contextmanager
+def _header_meanwhile(options: dict[str, Any]) -> Iterator[None]:
+    """Precompiling the header takes as long as writing a first program, so another core does it."""
+    from torch._inductor import codecache, config
+
+    if not options.get("cpp_wrapper"):
+        yield
+        return
+    with config.patch(options), ThreadPoolExecutor(1) as pool:
+        # This builds no program. If it fails, so will the real one, with the same error.
+        pool.submit(contextvars.copy_context().run, codecache.CppWrapperCodeCache.load_async, "", "cpu")
+        yield
+
+
+def _find_vectors() -> None:
+    """Inductor takes seconds to try whether the compiler knows each kind. One that is new enough may only lack AMX."""
+    from torch._inductor.cpu_vec_isa import VecISA, pick_vec_isa
+
+    def builds(isa: Any, code: str, usual: Any = VecISA.check_build) -> bool:
+        return (_has_widest_vectors() and "_tile_" not in code) or usual(isa, code)
+
+    with turns.setting(VecISA, "check_build", builds):
+        pick_vec_isa()  # it remembers, and must not be asked first by two threads
 
 
 def _has_widest_vectors() -> bool:
