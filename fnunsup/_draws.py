@@ -125,7 +125,7 @@ class Draws(TorchFunctionMode):
         p = input if p is None else p
         if _checks.anywhere(torch.as_tensor((p < 0) | (p > 1))):
             raise ValueError("the probabilities of `bernoulli` must be in [0, 1]")
-        return random.bernoulli(self.key(generator), p, input.shape).to(input.dtype)
+        return random.bernoulli(self.key(generator).to(input.device), p, input.shape).to(input.dtype)
 
     def normal(self, mean: Scalar = 0.0, std: Scalar = 1.0, size: Any = None, **options: Any) -> Tensor:
         if given := [x for x in (mean, std) if isinstance(x, Tensor)]:
@@ -216,16 +216,16 @@ def storage(x: Tensor) -> torch.UntypedStorage | None:
 
 def _log_gamma(key: Key, concentration: Tensor) -> Tensor:
     """The logarithms of gamma draws, which do not underflow, by the method of Marsaglia and Tsang (2000)."""
-    alpha, keys = concentration.detach().double(), random.split(key, 3)
-    x = random.normal(keys[0], (*alpha.shape, _TRIES), dtype=torch.float64).to(alpha.device)
-    u = random.uniform(keys[1], x.shape, dtype=torch.float64).to(alpha.device)
+    alpha, keys = torch.atleast_1d(concentration.detach().double()), random.split(key.to(concentration.device), 3)
+    x = random.normal(keys[0], (*alpha.shape, _TRIES), dtype=torch.float64)
+    u = random.uniform(keys[1], x.shape, dtype=torch.float64)
     d = torch.where(alpha < 1, alpha + 1, alpha)[..., None] - 1 / 3
     log_v = 3 * (x / (9 * d).sqrt()).log1p()  # NaN, and so rejected, where v is negative
     accepted = u.log() < x.square() / 2 + d * (log_v - log_v.expm1())
     first = accepted.to(torch.uint8).argmax(-1, keepdim=True)
     logs = (d.log() + torch.where(accepted, log_v, 0).gather(-1, first))[..., 0]
-    shrinking = random.uniform(keys[2], alpha.shape, dtype=torch.float64).to(alpha.device).log() / alpha
-    return logs + torch.where(alpha < 1, shrinking, 0)
+    shrinking = random.uniform(keys[2], alpha.shape, dtype=torch.float64).log() / alpha
+    return (logs + torch.where(alpha < 1, shrinking, 0)).view(concentration.shape)
 
 
 def _gamma_slope(value: Tensor, concentration: Tensor) -> Tensor:

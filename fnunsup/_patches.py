@@ -1,4 +1,4 @@
-"""Stand-ins for the few functions of other libraries that fail under torch.func, and that no mode of torch can see."""
+"""Stand-ins for the few functions of other libraries that do badly under torch.func, and that no mode can see."""
 
 import contextlib
 import functools
@@ -12,7 +12,10 @@ _INHERITED = object()
 
 
 class Patches:
-    """Each is named as "module:Class.attribute". One whose module is not imported, or lacks it, is passed over."""
+    """Each is named as "module:Class.attribute", and may decline a call with NotImplemented.
+
+    One whose module is not imported, or lacks it, is passed over.
+    """
 
     def __init__(self, stand_ins: dict[str, Callable[..., Any]]) -> None:
         self._stand_ins = stand_ins
@@ -46,7 +49,8 @@ class Patches:
             return
 
         def either(*args: Any, **kwargs: Any) -> Any:
-            return (self._stand_ins[place] if self._inside.get() else original)(*args, **kwargs)
+            result = self._stand_ins[place](*args, **kwargs) if self._inside.get() else NotImplemented
+            return original(*args, **kwargs) if result is NotImplemented else result
 
         self._originals[place] = owner, name, vars(owner).get(name, _INHERITED)
         setattr(owner, name, either)

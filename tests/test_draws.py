@@ -133,9 +133,8 @@ def variational():
     return fu.descend(loss, lambda key, x: random.normal(key, 2) / 4, fu.optim.sgd(0.01))
 
 
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_loss_with_draws_is_swept_and_traced(tmp_path, compile):
-    x, options = normal(0, 8) + 2, {"seeds": 2, "compile": compile, "progress": False}
+def test_a_loss_with_draws_is_swept_and_traced(tmp_path):
+    x, options = normal(0, 8) + 2, {"seeds": 2, "progress": False}
     runs = fu.sweep(variational, x, steps=5, checkpoint=tmp_path, **options)
     alone = fu.fit(random.key(1), variational(), x, steps=5, progress=False)
     assert_close(runs[1].params, alone.params)

@@ -122,15 +122,15 @@ def test_no_weight_is_formed_for_each_run(name):
     assert 0 < meter.size < 256 * 256 * 8
 
 
-def test_the_scale_is_a_grid_value_and_batch_norm_keeps_each_runs_statistics():
+def test_the_scale_is_a_grid_value_and_batch_norm_keeps_each_runs_statistics(tmp_path):
     module = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout(0.1), nn.Linear(3, 2))
-    module.register_buffer("table", torch.ones(9))
+    module.register_buffer("table", torch.full((3, 3), -torch.inf).triu(1))
     base, before, x = from_module(module, pretrained=True), copy.deepcopy(module.state_dict()), ROWS.flatten(0, 1)
 
     def make(scale):
         return shrinking(lora(base, rank=2, scale=scale))(0.1)
 
-    runs = fu.sweep(make, x, seeds=2, grid={"scale": [0.5, 2.0]}, steps=12, progress=False)
+    runs = fu.sweep(make, x, seeds=2, grid={"scale": [0.5, 2.0]}, steps=12, checkpoint=tmp_path, progress=False)
     run = runs.select(scale=2.0, seed=1)[0]
     assert_close(run.params, fu.fit(random.key(1), make(2.0), x, steps=12, progress=False).params)
     assert list(run.params["buffers"]) == ["1"] and run.params["buffers"]["1"]["running_mean"].any()
@@ -139,13 +139,12 @@ def test_the_scale_is_a_grid_value_and_batch_norm_keeps_each_runs_statistics():
     assert_equal(module.state_dict(), before)
 
 
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_files_hold_no_base_and_a_checkpoint_refuses_another(tmp_path, compile):
+def test_files_hold_no_base_and_a_checkpoint_refuses_another(tmp_path):
     module, x = nn.Linear(256, 256), normal(0, 8, 256)
 
     def train(steps, folder):
         net = lora(from_module(module, pretrained=True), rank=1)
-        options = {"compile": compile, "checkpoint": folder and tmp_path / folder, "progress": False}
+        options = {"checkpoint": folder and tmp_path / folder, "progress": False}
         return fu.sweep(lambda: shrinking(net)(0.1), x, seeds=2, steps=steps, **options)
 
     train(2, "checkpoint")

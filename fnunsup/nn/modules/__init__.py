@@ -25,7 +25,7 @@ Output: TypeAlias = str | int | Callable[[Any], Tensor] | None
 
 
 def from_module(module: Source, *, pretrained: bool = False, output: Output = None) -> Net:
-    """A net that runs `module`: in training mode with a key, which feeds its dropout, and in eval mode without.
+    """A net that runs `module`: in training mode with a key, which feeds its draws, and in eval mode without.
 
     `init(key)` gives fresh weights from each layer's `reset_parameters`, or with `pretrained` the module's own.
     To keep an initialisation that a constructor makes, pass a function that builds the module, such as its class.
@@ -74,18 +74,15 @@ def from_module(module: Source, *, pretrained: bool = False, output: Output = No
 
     def init(key: Key) -> Tree:
         random.checked(key)
+        if lent := _lending.lent(workers.module, own):
+            return _as_params(lent, [name for name in own if name not in buffers], buffers)
         # An additive attention mask is no state, and its −∞ would mark every run as diverged.
         state = [name for name in untrained if own[name].ndim < 2 or not own[name].isneginf().any()]
-        weights = trained
-        if lent := _lending.lent(workers.module, own):
-            values, weights = lent, [name for name in own if name not in buffers]
-            state = [name for name in state if name in buffers]
-        elif pretrained:
+        if pretrained:
             values = {name: own[name].detach().to(key.device, copy=True) for name in trained + state}
         else:
             values = fresh(partial(built, module) if rebuilt else partial(reset, original), trained + state, key)
-        params = nested({name: values[name] for name in weights})
-        return {**params, "buffers": nested({name: values[name] for name in state})} if state else params
+        return _as_params(values, trained, state)
 
     def update(params: Tree, x: Any, key: Key | None) -> tuple[Tensor, Tree]:
         paths = _paths(params, own, trained)
@@ -149,6 +146,11 @@ def _stale(module: nn.Module, trained: list[str]) -> dict[int, str]:
 def _is_count(name: str) -> bool:
     """Of a batch norm's batches, which no result depends on."""
     return name.endswith("num_batches_tracked")
+
+
+def _as_params(values: Mapping[str, Tensor], weights: list[str], state: list[str]) -> Tree:
+    params = nested({name: values[name] for name in weights})
+    return {**params, "buffers": nested({name: values[name] for name in state})} if state else params
 
 
 def nested(values: Mapping[str, Tree], separator: str = ".") -> Tree:

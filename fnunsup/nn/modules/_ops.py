@@ -350,6 +350,10 @@ PATCHES = Patches(
         "torch.nn.modules.rnn:RNNBase.flatten_parameters": lambda self: None,  # it reads their addresses on a GPU
         # Told that no value can be read, transformers does not look whether a mask hides anything.
         "transformers.utils.import_utils:is_cuda_stream_capturing": lambda: True,
+        # GPT-2 spells it out in eight passes, which for many runs leave the cache. A compiler fuses them itself.
+        "transformers.activations:NewGELUActivation.forward": lambda self, input: (
+            F.gelu(input, approximate="tanh") if _checks.readable() else NotImplemented
+        ),
     }
 )
 _BATCH_NORMS = {F.batch_norm, torch.batch_norm}

@@ -33,7 +33,8 @@ def layers(loop: Loop, ops: Any, input: Tensor, hx: Any, weights: Sequence[Tenso
     each, lasts = len(weights) // (depth * directions), []
     x = input.transpose(0, 1) if batch_first else input
     for layer in range(depth):
-        x, outputs = ops.dropout(x, dropout, train and layer > 0).contiguous(), []
+        # With the rows first, by which ranks that share a batch tell their draws apart.
+        x, outputs = ops.dropout(x.transpose(0, 1), dropout, train and layer > 0).transpose(0, 1).contiguous(), []
         for i in range(layer * directions, (layer + 1) * directions):
             of_input, of_state, *rest = weights[i * each : (i + 1) * each]
             biases = rest[:2] if biased else [of_state.new_zeros(len(of_state))] * 2
