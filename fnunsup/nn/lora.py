@@ -61,7 +61,7 @@ def lora(
             params[f"{path}/B"] = torch.zeros(shapes[f"{path}/B"], dtype=dtype, device=key.device)
         return nested({path: params[path] for path in shapes}, "/")
 
-    def adapted(params: Tree) -> dict[str, Tensor]:
+    def adapted(params: Tree) -> Tree:
         leaves = tree.paths(params)
         if wrong := [
             path for path in shapes | leaves if getattr(leaves.get(path), "shape", None) != shapes.get(path, ())
@@ -69,18 +69,20 @@ def lora(
             raise ValueError(
                 f"`params` are not one run's adapters for this `rank` and these `targets`; see {wrong[:3]}"
             )
-        new = {path: leaves[path] for path in statistics}
+        device = next(iter(leaves.values())).device
+        new = {path: x if x.device == device else x.to(device) for path, x in frozen.items()}
+        new |= {path: leaves[path] for path in statistics}
         for path, target in chosen.items():
             a, b = leaves[f"{path}/A"], leaves[f"{path}/B"] * cast(scale, leaves[f"{path}/B"])
-            new[path] = _Adapted.of(frozen[path], *((a.T, b.T) if target.inputs_first else (b, a)))
-        return new
+            new[path] = _Adapted.of(new[path], *((a.T, b.T) if target.inputs_first else (b, a)))
+        return replaced(new)
 
     def update(params: Tree, x: Tensor, key: Key | None) -> tuple[Tensor, Tree]:
-        y, new = forward(net, replaced(adapted(params)), x, key)
+        y, new = forward(net, adapted(params), x, key)
         leaves = tree.paths(new) if statistics else {}
         return y, tree.replace(params, {path: leaves[path] for path in statistics})
 
-    init.merged = lambda params: replaced(tree.map(_merged, adapted(params)))  # type: ignore[attr-defined]
+    init.merged = lambda params: tree.map(_merged, adapted(params))  # type: ignore[attr-defined]
     return from_update(init, update, stateful=bool(statistics))
 
 
@@ -232,7 +234,7 @@ def _merged(x: Any) -> Any:
     if x.left.requires_grad and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
         raise ValueError("`backward` cannot reach an adapter inside an autograd.Function; use torch.func.grad")
     change = (x.left @ x.right).view(x.frozen.shape)
-    return (x.frozen + change.to(x.frozen.device)).to(x.frozen.dtype)
+    return (x.frozen + change).to(x.frozen.dtype)
 
 
 def _product(func: Any, x: Tensor, weight: _Adapted) -> Tensor | None:
