@@ -63,12 +63,9 @@ def lora(
 
     def adapted(params: Tree) -> Tree:
         leaves = tree.paths(params)
-        if wrong := [
-            path for path in shapes | leaves if getattr(leaves.get(path), "shape", None) != shapes.get(path, ())
-        ]:
-            raise ValueError(
-                f"`params` are not one run's adapters for this `rank` and these `targets`; see {wrong[:3]}"
-            )
+        given = {path: x.shape for path, x in leaves.items()}
+        if wrong := [path for path in shapes | given if given.get(path) != shapes.get(path)]:
+            raise ValueError(f"`params` are not one run's adapters for this `rank` and `targets`; see {wrong[:3]}")
         device = next(iter(leaves.values())).device
         new = {path: x if x.device == device else x.to(device) for path, x in frozen.items()}
         new |= {path: leaves[path] for path in statistics}
@@ -149,15 +146,11 @@ def _chosen(
         for name in layers[path] or [path]
     }
     if targets is None:
-        matched = [
-            name
-            for name, path in names.items()
-            if name.endswith("weight") and all(map(_is_dense, layers[path].values()))
-        ]
+        weights = [name for name in names if name.endswith("weight")]
+        matched = [name for name in weights if all(map(_is_dense, layers[names[name]].values()))]
     else:
-        matched = [
-            name for target in ([targets] if isinstance(targets, str) else targets) for name in _matches(target, names)
-        ]
+        listed = [targets] if isinstance(targets, str) else targets
+        matched = [name for target in listed for name in _matches(target, names)]
     if not matched:
         raise ValueError(f"`targets`={targets!r} leaves nothing to adapt; the weights are {list(names)[:12]}")
     chosen = {}
@@ -297,7 +290,8 @@ def _converted(func: Any, weight: _Adapted, *args: Any, **options: Any) -> Tenso
 _DESCRIBING = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
-    *(Tensor.data_ptr, Tensor.untyped_storage),
+    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "is_meta", "is_sparse", "is_nested", "itemsize")),
+    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.stride, Tensor.is_contiguous, Tensor.element_size),
 }
 # For each function, the place of the weight among its arguments, and a rule, which may decline with None.
 _RULES: dict[Any, tuple[int, Callable[..., Any]]] = {

@@ -81,7 +81,7 @@ def gru(x: Tensor, h: Tensor, of_input: Tensor, weight: Tensor, bias: Tensor, ow
 def _onednn_pays(x: Tensor, weight: Tensor) -> bool:
     """It takes one run at a time, at a cost for each call. A trace cannot know the size of what it keeps."""
     works = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and _checks.readable()
-    runs = max(_checks.plain(own).numel() // max(1, own.numel()) for own in (x, weight))
+    runs = max(map(_kernels.runs_of, (x, weight)))
     return works and x.numel() > 0 and (runs <= _FEW_RUNS or x.shape[1] * weight.shape[1] >= _LEAST_STATE)
 
 
