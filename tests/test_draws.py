@@ -90,6 +90,12 @@ def test_a_dirichlet_whose_gammas_underflow_still_picks_one_corner():
     assert x[:, 1].mean() == pytest.approx(0.75, abs=0.03)
 
 
+def test_counts_that_are_certain():
+    assert random.sample(KEY, D.Poisson(torch.tensor(0.0)), 3).tolist() == [0, 0, 0]
+    certain = D.Binomial(torch.tensor([0.0, 4, 4]), torch.tensor([0.5, 0, 1]))
+    assert random.sample(KEY, certain, 2).tolist() == [[0, 0, 4]] * 2
+
+
 def test_classes_follow_each_rows_probabilities_and_never_take_an_impossible_one():
     probabilities = torch.tensor([[0, 0.2, 0, 0.8, 0], [0.5, 0, 0.1, 0, 0.4]])
     drawn = random.sample(KEY, D.Categorical(probabilities), (50, 100))

@@ -39,14 +39,8 @@ def layers(loop: Loop, ops: Any, input: Tensor, hx: Any, weights: Sequence[Tenso
             of_input, of_state, *rest = weights[i * each : (i + 1) * each]
             biases = rest[:2] if biased else [of_state.new_zeros(len(of_state))] * 2
             backwards, projection = i % directions, rest[2 * biased :]
-            arguments = (
-                x.flip(0) if backwards else x,
-                *(own[i] for own in states),
-                of_input,
-                of_state,
-                *biases,
-                *projection,
-            )
+            first = [own[i] for own in states]
+            arguments = x.flip(0) if backwards else x, *first, of_input, of_state, *biases, *projection
             with torch.autocast(x.device.type, enabled=False):
                 y, *last = (own.to(input.dtype) for own in loop(*map(widen, arguments)))
             outputs.append(y.flip(0) if backwards else y)
@@ -80,7 +74,8 @@ def gru(x: Tensor, h: Tensor, of_input: Tensor, weight: Tensor, bias: Tensor, ow
 
 def _onednn_pays(x: Tensor, weight: Tensor) -> bool:
     """It takes one run at a time, at a cost for each call. A trace cannot know the size of what it keeps."""
-    works = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and _checks.readable()
+    is_there = torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
+    works = is_there and x.is_cpu and x.dtype == torch.float32 and _checks.readable()
     runs = max(map(_kernels.runs_of, (x, weight)))
     return works and x.numel() > 0 and (runs <= _FEW_RUNS or x.shape[1] * weight.shape[1] >= _LEAST_STATE)
 
