@@ -391,8 +391,10 @@ def _origin(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _add_products(upper: Tensor, x: Tensor) -> None:
     """Add xᵀ·x to the upper triangle of `upper`, which is half the work."""
     if len(upper) <= _NARROW:
-        rows = x.numpy()
-        upper += torch.from_numpy(rows.T @ rows)
+        # In pieces that are too small to wake NumPy's threads, which would then spin beside torch's.
+        rows, size = x.numpy(), 50_000 // len(upper) ** 2
+        rest, pieces = rows[: len(x) % size], rows[len(x) % size :].reshape(-1, size, len(upper))
+        upper += torch.from_numpy((pieces.transpose(0, 2, 1) @ pieces).sum(0) + rest.T @ rest)
         return
     for i in range(0, len(upper), _STRIP):
         upper[i : i + _STRIP, i:] += x[:, i : i + _STRIP].T @ x[:, i:]
@@ -406,11 +408,11 @@ def _covariance(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Columns]:
     """The covariance, from products in `dtype` of centred blocks, summed in float64."""
     (rows, features), origin = x.shape, _origin(x, dtype)
     size = 2048 if dtype == torch.float32 else max(2048, (1 << 17) // features)  # float32 must not sum many rows
-    buffer, ones = x.new_empty(min(rows, size), features, dtype=dtype), x.new_ones(size, dtype=dtype)
+    buffer = x.new_empty(min(rows, size), features, dtype=dtype)
     upper, sums = (x.new_zeros(shape, dtype=torch.float64) for shape in ((features, features), features))
     for block in x.split(size):
         moved = buffer[: len(block)].copy_(block).sub_(origin)
-        sums += ones[: len(block)] @ moved
+        sums += moved.sum(0)
         _add_products(upper, moved)
     shift = sums / rows
     matrix = _mirrored(upper).addr_(shift, shift, alpha=-rows).div_(rows - 1)

@@ -278,3 +278,10 @@ def test_transform_of_many_rows_at_an_offset_leaves_them_as_they_are():
     params, before = pca.fit(x, 3), x.clone()
     assert_close(pca.transform(params, x), (x - params.mean) @ params.components.T, atol=1e-12)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("shape", [(8200, 16), (30_011, 7), (1000, 32), (20, 2600)], ids=str)
+def test_data_with_a_short_side_has_the_variances_of_the_svd(shape):
+    x = (normal(0, *shape) * torch.linspace(1, 3, shape[1]) + 1000).double()
+    wanted = torch.linalg.svdvals(x - x.mean(0))[:5].square() / (len(x) - 1)
+    assert_close(pca.fit(x, 5).variances, wanted, rtol=1e-10)
