@@ -45,7 +45,7 @@ def _errors_of_run(inputs: list[Tensor], results: list[Tensor]) -> None:
             z = _scattered(aux_values[rows], aux_index[rows], len(dead))
             torch.sub(residuals[0, rows], z @ dead_directions, out=residuals[1, rows])
     error.copy_(residuals[0].norm(dim=1).square() / x.shape[1])
-    auxiliary.copy_(residuals[1].norm(dim=1).square() / x.shape[1] if len(dead) else 0)
+    auxiliary.copy_(residuals[1].norm(dim=1).square() / x.shape[1] if len(dead) else error.new_zeros(()))
     fired.zero_().index_fill_(0, index[values > 0], True)
 
 

@@ -60,7 +60,7 @@ def top_k_errors(
     aux_k = max(1, min(latents, features // 2)) if aux_k is None else aux_k
     check_counts(latents, features, k=k, aux_k=aux_k)
     dtype = torch.promote_types(widen(bias).dtype, x.dtype)
-    arrays = [own.to(dtype) for own in (x, encoder, encoder_bias, decoder, bias)]
+    arrays = x.to(dtype), encoder.to(dtype), encoder_bias.to(dtype), decoder.to(dtype), bias.to(dtype)
     if not x.is_cpu:  # the sparse form reads values, for which a GPU would have to wait
         return _dense(*arrays, dead, k, aux_k)
     return _top_k.sparsely(_dense, *arrays, dead, *(torch.as_tensor(own, device=x.device) for own in (k, aux_k)))
@@ -79,7 +79,8 @@ def check_counts(latents: int, features: int, **counts: int | Tensor) -> None:
             _checks.count(name, count)
         elif count.ndim or _checks.anywhere(count % 1 != 0):
             raise ValueError(f"`{name}` must be one whole number for each run")
-        if (_checks.anywhere if isinstance(count, Tensor) else bool)((count < 1) | (count > min(latents, features))):
+        outside = (count < 1) | (count > min(latents, features))
+        if _checks.anywhere(outside) if isinstance(outside, Tensor) else outside:
             raise ValueError(f"`{name}` must be at least 1, and at most the {latents} latents and {features} features")
 
 

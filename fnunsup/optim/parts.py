@@ -110,7 +110,7 @@ def reset_moments(carry: Tree, params: Tree, where: Mapping[Any, bool | Tensor])
     """
     if not isinstance(where, Mapping):
         raise TypeError(f"`where` must be a dict from path patterns to masks, not a {type(where).__name__}")
-    leaves, masks = tree.paths(params), {}
+    leaves, masks = tree.paths(params), dict[str, Tensor]()
     for patterns, mask in where.items():
         for path in _matching("where", patterns, leaves):
             masks[path] = _aligned(mask, path, leaves[path]) | masks.get(path, False)

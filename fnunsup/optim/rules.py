@@ -161,8 +161,14 @@ def muon(
 
         return leaf
 
-    settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay, "adjust_lr": adjust_lr}
-    settings |= {"outputs_first": outputs_first, "ns_steps": ns_steps, "eps": eps, "others": others}
+    settings: dict[str, Any] = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
+    settings |= {
+        "adjust_lr": adjust_lr,
+        "outputs_first": outputs_first,
+        "ns_steps": ns_steps,
+        "eps": eps,
+        "others": others,
+    }
     settings |= dict(zip("abc", ns_coefficients, strict=True))
     return _for_matrices(_leafwise("muon", rule, ["mean"], lr, **settings), others or adam(lr))
 

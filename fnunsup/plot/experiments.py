@@ -29,7 +29,8 @@ def curves(
         level: The confidence level of the interval.
         ax: The Axes to draw on, by default those of a new figure.
     """
-    bands, pruned = [], []
+    bands: list[Any] = []
+    pruned: list[Any] = []
     for setting, group in runs.by_setting():
         steps, values = _curves_of(group, metric)
         name = (runs.labels.text(setting) or statistic) + _failures(len(group) - len(values), len(group), "diverged")
@@ -132,7 +133,9 @@ def _curves_of(group: Runs, metric: str) -> tuple[np.ndarray, np.ndarray]:
     steps = max((own.numpy() for _, own, _ in curves), key=len, default=np.empty(0))
     if pruned_steps(group):  # after the first pruning, the mean would be that of the lucky seeds
         steps = functools.reduce(np.intersect1d, [own.numpy() for _, own, _ in curves])
-        curves = [(run, own[kept], values[kept]) for run, own, values in curves for kept in [np.isin(own, steps)]]
+        curves = [
+            (run, own[kept], values[kept]) for run, own, values in curves for kept in [np.isin(own, steps).tolist()]
+        ]
     for run, own, _ in curves:
         if not np.array_equal(own, steps[: len(own)] if run.status == "converged" else steps):
             raise ValueError("runs of one setting were evaluated at different steps; use one `steps` and `every`")

@@ -56,7 +56,8 @@ def search(
             inside, outside = members & ~beyond, members & beyond
             handles.append(panel.scatter(x[inside], heights[inside], **look))
             if outside.any():
-                panel.scatter(x[outside], heights[outside], **look | {"marker": "^" if factor > 0 else "v"})
+                pointing: dict[str, Any] = look | {"marker": "^" if factor > 0 else "v"}
+                panel.scatter(x[outside], heights[outside], **pointing)
         axis.label(panel)
     texts = [text for text, _, _ in layers]
     if beyond.any():

@@ -39,7 +39,7 @@ def accumulated(microbatch_size: int, gradient: Gradient = mean_gradient) -> Gra
         if (rows := tree.rows(batch)) <= size:
             return gradient(loss, params, key, batch)
         parts = row_slices(rows, size)
-        total, losses, infos, new = None, [], [], []
+        total, losses, infos, new = None, [], [], list[Tree]()
         for part, own_key in zip(parts, random.split(key, len(parts)), strict=True):
             own = tree.take(batch, part)
             if total is not None and not _checks.readable():

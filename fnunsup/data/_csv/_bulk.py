@@ -123,7 +123,8 @@ def _simple_lines(content: bytes, start: int, separator: str, width: int) -> int
         padded[1:] &= ends[:-2]
         if not near_end.all() or padded[1 if offset else 0 :].any() or ((block <= _QUOTE) > ends).any():
             return 0
-        lines, cells = lines + np.count_nonzero(line_ends[:_BLOCK]), cells + np.count_nonzero(ends[:_BLOCK])
+        lines += int(np.count_nonzero(line_ends[:_BLOCK]))
+        cells += int(np.count_nonzero(ends[:_BLOCK]))
     return lines if cells == lines * width else 0
 
 

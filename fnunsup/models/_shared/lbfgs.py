@@ -25,6 +25,8 @@ def minimum(loss_and_slope: Callable[[Tensor], tuple[float, Tensor]], start: Ten
     def as_vector(values: Tensor) -> np.ndarray:
         return values.double().numpy(force=True).ravel()
 
+    lowest, best, best_slope = math.inf, as_vector(start), np.zeros(start.numel())
+
     def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal lowest, best, best_slope
         loss, slope = loss_and_slope(as_tensor(vector))
@@ -35,7 +37,6 @@ def minimum(loss_and_slope: Callable[[Tensor], tuple[float, Tensor]], start: Ten
         rise = lowest + 4 * abs(best_slope @ (vector - best))
         return (loss, as_vector(slope)) if -math.inf < loss < rise else (rise, -best_slope)
 
-    lowest, best, best_slope = math.inf, as_vector(start), np.zeros(start.numel())
     cpu.keep_freed_memory()
     bar, options = Progress(1, Options(steps=steps, progress="delayed")), {"maxiter": steps, "ftol": tol, "gtol": 0}
     with contextlib.closing(bar), np.errstate(all="ignore"), turns.exclusive(), _scipy_blas().limit(limits=1):

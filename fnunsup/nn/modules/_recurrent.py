@@ -173,7 +173,7 @@ class _Gru(_Recurrence):
 def _onednn_forward(x: Tensor, h: Tensor, c: Tensor, of_input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
     given = (own.detach().contiguous() for own in (x, of_input, weight, bias, torch.zeros_like(bias), h, c))
     with torch.enable_grad():  # or it gives no workspace
-        y, _, last, workspace = torch.mkldnn_rnn_layer(
+        y, _, last, workspace = torch.ops.aten.mkldnn_rnn_layer(
             *given, False, [], _LSTM_MODE, h.shape[1], 1, True, False, False, True
         )
     return [torch.cat([y, last[None]]), workspace]
@@ -183,7 +183,7 @@ def _onednn_backward(slope: Tensor, *args: Tensor) -> list[Tensor]:
     x, h, c, of_input, weight, bias, states, workspace = args
     given = x, of_input, weight, bias, torch.zeros_like(bias), h, c, states[:-1], states[-2], states[-1]
     tensors = (own.contiguous() for own in (*given, slope[:-1], torch.zeros_like(h), slope[-1]))
-    options = False, _LSTM_MODE, h.shape[1], 1, True, True, False, [], False
+    options: tuple[Any, ...] = False, _LSTM_MODE, h.shape[1], 1, True, True, False, [], False
     of_x, *of_weights, _, of_h, of_c = torch.ops.aten.mkldnn_rnn_layer_backward(*tensors, *options, workspace)
     return [of_x, of_h.view_as(h), of_c.view_as(c), *of_weights]
 

@@ -1,6 +1,7 @@
 """Checks that the ranks of a job make the same call and, if they share batches, compute the same run."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ def check_same_call(
         for own in (batch.options for batch in started)
     ]
     inputs = [identity.of_inputs(prints) for _, prints in sorted(sources.fingerprints.items())]
-    call = [
+    call: list[dict[str, Any]] = [
         identity.of_runs(chunks) | {"runs in each batch": list(map(len, started))},
         {name: record.digest(own[name] for own in inputs) for name in inputs[0]},
         *settings,

@@ -32,6 +32,7 @@ def seed_list(seeds: int | Iterable[int]) -> list[int]:
 def settings(grid: Settings | None, static: Settings | Sequence[str] | None) -> tuple[list[Config], list[str]]:
     """Every setting of a sweep, in order, and the names in it that reach `make` as tensors."""
     points = _points("grid", grid)
+    plain: list[Config]
     if isinstance(static, list | tuple) and static and all(isinstance(name, str) for name in static):
         if unknown := [name for name in static if name not in points[0]]:
             raise ValueError(f"`static` lists the names {unknown}, but `grid` has only {list(points[0])}")

@@ -28,7 +28,7 @@ class Series(NamedTuple):
 class Status(NamedTuple):
     """Where each run stands. Every tensor has a row for each run."""
 
-    states: State
+    states: Any  # a State
     code: Tensor  # an index into STATUSES
     steps: Tensor
     evaluations: Tensor

@@ -104,7 +104,7 @@ def _own_parts(call: _Call, batches: Sequence[RunBatch], first: int, last: int) 
     ranks = ProcessGroup() if batches and batches[0].options.shares_batches else call.group
     for batch, shares in zip(batches, sharing.deal([len(batch) for batch in batches], ranks), strict=True):
         until, options = min(last, batch.options.steps), batch.options
-        files = [call.folder and call.folder.furthest(index, first, until) for index in batch.configs]
+        files = [call.folder.furthest(index, first, until) if call.folder else None for index in batch.configs]
         tracer = programs.Traced(max(map(len, shares)), compile=options.compile)
         call.tracers.setdefault(batch.trial.run, tracer)
         for share, mine in shares.items():

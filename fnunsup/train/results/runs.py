@@ -186,7 +186,7 @@ class Runs(Sequence[Run]):
     ) -> "DataFrame": ...
     @overload
     def table(self, metrics: Metrics, mode: str | None = None, **options: Any) -> str: ...
-    def table(
+    def table(  # type: ignore[misc]
         self,
         metrics: Metrics,
         mode: str | None = None,

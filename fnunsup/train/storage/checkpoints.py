@@ -88,9 +88,9 @@ def load(folder: Path) -> Runs:
             steps, covers = [run.record["steps_taken"] for run in runs], saved.get("covers", math.inf)
             reached[covers] = max(reached.get(covers, 0), *steps)
             for place, run, own in zip(saved["places"], runs, preferences(steps), strict=True):
-                own = *own, run.status != "unfinished"
-                if place not in latest or latest[place][0] < own:
-                    latest[place] = own, run
+                preference = *own, run.status != "unfinished"
+                if place not in latest or latest[place][0] < preference:
+                    latest[place] = preference, run
     if not latest:
         raise FileNotFoundError(f"{folder} holds no saved runs")
     notes = [part(path, "pruned") for path in folder.glob("pruned-*.safetensors")]

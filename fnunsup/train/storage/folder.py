@@ -157,7 +157,7 @@ class Folder:
                 runs = {index: (self._named[index], runs.get(index, (None, None))[1]) for index in asked}
             configs, inputs = ([runs[place][i] for place in sorted(runs)] for i in (0, 1))
             described = own["facts"], own["algorithm"], call["versions"]
-            cohorts.append(Cohort(configs, sorted(runs), inputs, grid, plain, settings, *described))  # type: ignore[arg-type]
+            cohorts.append(Cohort(configs, sorted(runs), inputs, grid, plain, settings, *described))
         return cohorts
 
     def _take_stock(self, new: Sequence[Cohort]) -> None:
@@ -251,10 +251,8 @@ class Folder:
         """What follows from an earlier difference is left out of the message."""
         cohort = self._cohorts[number]
         inputs = [identity.of_inputs(sources.fingerprints[index]) for index in self._indices[number]]
-        found = next(
-            filter(None, (old and identity.compared(old, new) for old, new in zip(cohort.inputs, inputs, strict=True))),
-            [],
-        )
+        pairs = zip(cohort.inputs, inputs, strict=True)
+        found: list[str] = next((identity.compared(old, new) for old, new in pairs if old and old != new), [])
         found += next(filter(None, (identity.compared(cohort.settings, _settings(own)) for own in options)), [])
         if self._most and number in self._met and self._most < (size := len(batch.among(self._owners))):
             found.append(f"chunk: is now {self._most}, but {size} of the saved runs train together")

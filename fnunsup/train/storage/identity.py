@@ -23,7 +23,7 @@ def of_batch(batch: RunBatch, given: Mapping[int, RunData]) -> dict[str, Any]:
     """The step and the evaluation count by their traced graphs and the tensors in them, never by a name."""
     algorithm, trial, states, own = batch.algorithm, batch.trial, batch.inputs.states, given[batch.trial.run]
     size = batch.options.batch_size or tree.rows(own.data)
-    facts = {
+    facts: dict[str, Any] = {
         "model shapes": {path: list(x.shape[1:]) for path, x in tree.paths(states.params).items()},
         "starting params": digest(map(fingerprint, tree.leaves(states.params))),
         "starting carry": digest(map(fingerprint, tree.leaves(states.carry))),
