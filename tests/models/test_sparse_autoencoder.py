@@ -61,6 +61,18 @@ def test_a_learning_rate_has_a_hypergradient():
     assert_close(torch.func.grad(final_loss)(lr), (final_loss(lr + 1e-6) - final_loss(lr - 1e-6)) / 2e-6, atol=0)
 
 
+def test_another_device_trains_densely_to_the_same_params(second_device):
+    def make(k, aux_k, dead_after):
+        return sae.algorithm(sae.Model(16, 32, k), fu.optim.sgd(0.5), aux_k=aux_k, dead_after=dead_after)
+
+    def trained(device):
+        grid = {"k": [1, 3], "aux_k": [4], "dead_after": [8]}
+        runs = fu.sweep(make, X[:8], grid=grid, seeds=1, steps=3, device=device, progress=False)
+        return [fu.tree.map(torch.Tensor.cpu, (run.params, run.history)) for run in runs]
+
+    assert_close(trained(second_device), trained("cpu"))
+
+
 @pytest.mark.slow
 def test_the_study_of_distilgpt2(tmp_path):
     metrics = run_script("sparse_features.py", tmp_path, "--quick")
