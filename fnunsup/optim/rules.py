@@ -3,6 +3,7 @@
 Moments are float32 or wider whatever the params are, since ε vanishes in half precision.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -115,7 +116,7 @@ def muon(
     nesterov: bool = True,
     weight_decay: Scalar = 0.1,
     adjust_lr: str = "original",
-    outputs_first: bool = False,
+    outputs_first: bool | None = None,
     ns_steps: int = 5,
     ns_coefficients: Sequence[Scalar] = (3.4445, -4.775, 2.0315),
     eps: Scalar = 1e-7,
@@ -132,8 +133,9 @@ def muon(
         weight_decay: Each step shrinks the matrices by the share lr·weight_decay.
         adjust_lr: "original" multiplies a matrix's rate by √max(1, outputs / inputs). "match_rms_adamw" multiplies it
             by 0.2·√max(outputs, inputs), so that a rate tuned for AdamW carries over (Liu et al., 2025).
-        outputs_first: Matrices are [outputs, inputs], as in `torch.nn.Linear` and so in `nn.from_module`, and not
-            [inputs, outputs] as in `nn.linear`. Only the "original" factor depends on it.
+        outputs_first: Whether matrices are [outputs, inputs], as in torch, or [inputs, outputs], as in `nn.linear`.
+            By default the "bias" beside a "weight" tells, and a matrix without one is taken as in torch. Only the
+            "original" factor depends on it.
         ns_steps, ns_coefficients: The number of iterations X ← aX + b(XXᵀ)X + c(XXᵀ)²X, and (a, b, c).
         eps: The least norm by which the momentum is divided before the iteration.
         others: The optimizer of leaves with fewer than two axes, such as biases. By default it is `adam(lr)`.
@@ -150,16 +152,21 @@ def muon(
     if len(ns_coefficients) != 3:
         raise ValueError(f"`ns_coefficients` must be three numbers, not {len(ns_coefficients)}")
 
-    def rule(rate: Scalar, count: Tensor) -> Callable[..., tuple[Tensor, ...]]:
+    def rule(turned: bool, rate: Scalar, count: Tensor) -> Callable[..., tuple[Tensor, ...]]:
         def leaf(g: Tensor, p: Tensor, mean: Tensor) -> tuple[Tensor, ...]:
             mean = _average(mean, g, momentum)
             matrix = (_average(g, mean, 1 - momentum) if nesterov else mean).flatten(1)
-            outputs, inputs = matrix.shape if outputs_first or g.ndim > 2 else matrix.shape[::-1]
+            outputs, inputs = matrix.shape[::-1] if turned else matrix.shape
             factor = max(1, outputs / inputs) ** 0.5 if adjust_lr == "original" else 0.2 * max(outputs, inputs) ** 0.5
             step = factor * _orthogonalized(matrix, ns_steps, ns_coefficients, eps).reshape(g.shape)
             return cast(-rate, g) * _add_scaled(step, weight_decay, p), mean
 
         return leaf
+
+    def is_turned(path: str, leaves: dict[str, Tensor]) -> bool:
+        weight, bias = leaves[path], leaves.get(path.removesuffix("weight") + "bias")
+        told = bias is not None and bias.shape == weight.shape[1:]
+        return weight.ndim == 2 and (told if outputs_first is None else not outputs_first)
 
     settings: dict[str, Any] = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
     settings |= {
@@ -170,7 +177,8 @@ def muon(
         "others": others,
     }
     settings |= dict(zip("abc", ns_coefficients, strict=True))
-    return _for_matrices(_leafwise("muon", rule, ["mean"], lr, **settings), others or adam(lr))
+    both = [_leafwise("muon", functools.partial(rule, turned), ["mean"], lr, **settings) for turned in (False, True)]
+    return _for_matrices(both, others or adam(lr), is_turned)
 
 
 def lars(
@@ -212,7 +220,7 @@ def lars(
 
     settings = {"momentum": momentum, "weight_decay": weight_decay, "trust_coefficient": trust_coefficient}
     matrices = _leafwise("lars", rule, ["velocity"], lr, **settings, others=others)
-    return _for_matrices(matrices, others or sgd(lr, momentum=momentum))
+    return _for_matrices([matrices], others or sgd(lr, momentum=momentum))
 
 
 def _adam(name: str, lr: Rate, resettable: bool, **settings: Scalar) -> Optimizer:
@@ -242,15 +250,20 @@ def _adam(name: str, lr: Rate, resettable: bool, **settings: Scalar) -> Optimize
     return _leafwise(name, rule, ["mean", "square"], lr, **settings)
 
 
-def _for_matrices(optimizer: Optimizer, others: Optimizer) -> Optimizer:
-    """`optimizer` for the real leaves that have two axes or more."""
+def _for_matrices(
+    optimizers: Sequence[Optimizer],
+    others: Optimizer,
+    which: Callable[[str, dict[str, Tensor]], int] = lambda path, leaves: 0,
+) -> Optimizer:
+    """`optimizers[which(path, leaves)]` for the real leaves that have two axes or more."""
     check_optimizer("others", others)
 
     def divide(leaves: dict[str, Tensor]) -> list[list[str]]:
         is_matrix = {path: x.ndim > 1 and x.numel() > 0 and not x.is_complex() for path, x in leaves.items()}
-        return [[path for path in leaves if is_matrix[path] == wanted] for wanted in (True, False)]
+        chosen = {path: which(path, leaves) if is_matrix[path] else len(optimizers) for path in leaves}
+        return [[path for path in leaves if chosen[path] == number] for number in range(len(optimizers) + 1)]
 
-    return divided(divide, [optimizer, others], optimizer.description)
+    return divided(divide, [*optimizers, others], optimizers[0].description)
 
 
 def _orthogonalized(matrix: Tensor, steps: int, coefficients: Sequence[Scalar], eps: Scalar) -> Tensor:

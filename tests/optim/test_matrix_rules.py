@@ -36,6 +36,15 @@ def test_muon_is_torchs_apart_from_its_rounding_to_bfloat16(outputs_first, setti
     assert_close(ours, by_torch(outputs_first, lr=0.02, **settings), rtol=1e-9, atol=1e-10)
 
 
+def test_muon_tells_the_outputs_by_the_bias_and_else_follows_torch():
+    weight, bias = PARAMS["tall"], torch.ones(7).double()
+    params = {"module": {"weight": weight, "bias": bias}, "ours": {"weight": weight.T, "bias": bias}, "bare": weight}
+    default, as_torch = optim.muon(0.02), optim.muon(0.02, outputs_first=True)
+    updates = default.update(params, default.init(params), params)[0]
+    wanted = as_torch.update(weight, as_torch.init(weight), weight)[0]
+    assert_close([updates["module"]["weight"], updates["ours"]["weight"].T, updates["bare"]], [wanted] * 3)
+
+
 def test_lars_follows_its_equations():
     start = PARAMS | {"zero": torch.zeros(2, 2).double()}
     params, velocity = dict(start), dict.fromkeys(start, 0)
