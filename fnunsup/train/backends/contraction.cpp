@@ -98,6 +98,7 @@ void pack(float* panel, int width, const float* b, const Offsets* terms, int dep
     float* to = panel + k * width;
     const float* from = b + terms[k].b;
     if (columns == LANES && stride == 1) {
+      __builtin_prefetch(from + PANEL, 0, 2);  // for the next panel
       *reinterpret_cast<Vector*>(to) = *reinterpret_cast<const Vector*>(from);
       continue;
     }

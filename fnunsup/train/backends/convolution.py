@@ -18,12 +18,23 @@ from fnunsup.train.backends.contraction import contract
 _LEAST_CHANNELS = 4  # of a group's inputs or outputs; oneDNN has kernels for fewer, with the groups in a vector
 
 
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+class _Options(NamedTuple):
+    """Those of torch's operators, in their order."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
     """`aten.convolution`, or NotImplemented."""
-    if not (geometry := _geometry(x, weight, *options)):
+    if not (geometry := _geometry(x, weight, options := _Options(*rest))):
         return NotImplemented
-    if options[3]:
-        sides = zip(x.shape[2:], geometry.sides(), options[4], strict=True)
+    if options.transposed:
+        sides = zip(x.shape[2:], geometry.sides(), options.output_padding, strict=True)
         sizes = [(n - 1) * stride - 2 * pad + step * (k - 1) + 1 + more for n, (k, stride, pad, step), more in sides]
         y = geometry.scattered(x, weight, sizes)
     else:
@@ -31,16 +42,18 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
     return _laid_out(y if bias is None else y + bias.view(-1, *[1] * (x.ndim - 2)), x, weight)
 
 
-def convolution_backward(slope: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
+def convolution_backward(slope: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any) -> Any:
     """`aten.convolution_backward`, or NotImplemented."""
-    *options, wanted = options  # type: ignore[assignment]
-    if not (geometry := _geometry(x, weight, *options)):
+    options, wanted = _Options(*rest[:-1]), rest[-1]
+    if not (geometry := _geometry(x, weight, options)):
         return NotImplemented
     of_x = of_weight = None
     if wanted[1]:  # first, since it keeps the slope in memory for the others
-        of_weight = geometry.weight_gradient(*((slope, x) if options[3] else (x, slope)))
-    if wanted[0]:
-        of_x = geometry.gathered(slope, weight) if options[3] else geometry.scattered(slope, weight, x.shape[2:])
+        of_weight = geometry.weight_gradient(slope, x) if options.transposed else geometry.weight_gradient(x, slope)
+    if wanted[0] and options.transposed:
+        of_x = geometry.gathered(slope, weight)
+    elif wanted[0]:
+        of_x = geometry.scattered(slope, weight, x.shape[2:])
     gradients = (y if y is None else _laid_out(y, x, weight) for y in (of_x, of_weight))
     return *gradients, slope.sum((0, *range(2, x.ndim))) if wanted[2] else None
 
@@ -74,7 +87,9 @@ class _Geometry(NamedTuple):
 
     def scattered(self, y: Tensor, weight: Tensor, sizes: Sequence[int]) -> Tensor:
         """Its adjoint, with a result of those `sizes`. Each phase is a convolution of `y` with every stride-th tap."""
-        margins, weight_margins, split, windows, kept = [], [], [], [], []
+        margins, weight_margins, kept = [], [], []
+        split: list[int] = []
+        windows: list[int] = []
         for size, old, (kernel, stride, pad, dilation) in zip(sizes, y.shape[2:], self.sides(), strict=True):
             # Zeros before the kernel let the result start with a whole stride, if they need no more taps.
             lead = -pad % stride if -pad % stride <= -kernel % stride else 0
@@ -105,17 +120,16 @@ class _Geometry(NamedTuple):
         return [letters[: len(self.kernel)] for letters in ("xyz", "uvw", "pqr")]
 
 
-def _geometry(x: Tensor, weight: Tensor, *options: Any) -> _Geometry | None:
+def _geometry(x: Tensor, weight: Tensor, options: _Options) -> _Geometry | None:
     """None if torch's own is faster, or the dilation is of a rare kind."""
-    *sides, transposed, output_padding, groups = options
-    axes = x.ndim - 2
-    if x.ndim != weight.ndim or any(len(side) != axes for side in (*sides, output_padding)):
+    sides = options.stride, options.padding, options.dilation
+    if x.ndim != weight.ndim or any(len(side) != x.ndim - 2 for side in (*sides, options.output_padding)):
         return None
-    geometry = _Geometry(weight.shape[2:], sides[0], sides[1], sides[2], groups)
-    for (_, stride, _, step), more in zip(geometry.sides(), output_padding, strict=True):
-        if min(stride, step) > 1 or (transposed and more >= stride):
+    geometry = _Geometry(weight.shape[2:], *sides, options.groups)
+    for stride, dilation, more in zip(options.stride, options.dilation, options.output_padding, strict=True):
+        if min(stride, dilation) > 1 or (options.transposed and more >= stride):
             return None
-    enough = max(len(weight) // groups, weight.shape[1]) >= _LEAST_CHANNELS
+    enough = max(len(weight) // options.groups, weight.shape[1]) >= _LEAST_CHANNELS
     return geometry if enough and contraction.suits(x, weight, len(x) * x.shape[2:].numel() * weight.numel()) else None
 
 
