@@ -96,9 +96,10 @@ def _weights(x: Tensor, points: Tensor, indices: Tensor, ridge: Tensor) -> Tenso
 
     def solved(block: tuple[Tensor, Tensor]) -> Tensor:
         rows, near = block
-        gaps = points[near].double() - rows[:, None].double()
-        spread = gaps.square().sum((1, 2), keepdim=True)
-        gram = gaps @ gaps.mT / torch.where(spread > 0, spread, 1) + ridge * torch.eye(neighbors, device=x.device)
+        gaps = points.index_select(0, near.flatten()).view(*near.shape, -1).double() - rows[:, None].double()
+        gram = gaps @ gaps.mT
+        spread = gram.diagonal(0, 1, 2).sum(1)[:, None, None]
+        gram = gram / torch.where(spread > 0, spread, 1) + ridge * torch.eye(neighbors, device=x.device)
         weights = torch.linalg.solve(gram, torch.ones_like(gram[..., :1]))[..., 0]
         return weights / weights.sum(1, keepdim=True)
 
