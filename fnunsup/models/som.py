@@ -12,6 +12,7 @@ The metrics are "quantization_error" and "distortion", per row. Params are alway
 [0, 1, 2, 3]
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,13 +22,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, objectives, optim, random
-from fnunsup._numerics import Scalar, concatenated, map_rows, safe_sqrt, sum_by
+from fnunsup._numerics import Scalar, concatenated, map_rows, numeric, running_sum, safe_sqrt, sum_by
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
+from fnunsup.data.rows import column_moments
 from fnunsup.models import pca
-from fnunsup.models._shared.restarts import best_restart
+from fnunsup.models._shared import racing
+from fnunsup.models._shared.restarts import best_restart, refuse_transforms
 from fnunsup.optim.schedules import Rate, value_at
 from fnunsup.random import Key
+from fnunsup.train.engine.step import on_device_of
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
@@ -168,8 +172,7 @@ def algorithm(
     def radius_at(count: Tensor) -> Scalar:
         if callable(radius):
             return radius(count)
-        done = optim.linear(0, 1, anneal)(count)
-        return (max(height, width) / 2) ** (1 - done) * radius**done
+        return _annealed(shape, radius, optim.linear(0, 1, anneal)(count))
 
     def start(key: Key, data: Tensor, params: Params | None = None) -> State:
         x = as_matrix(data, "data")
@@ -243,18 +246,63 @@ def fit(
         steps = max(400, 200 * height * width // size) if steps is None else _checks.count("steps", steps)
         anneal, every = steps // 2, max(1, steps // 40)
         rate = optim.cosine(0.5, anneal, end=0.02)
+    method = algorithm(shape, radius=radius, anneal=anneal, rate=rate, init=init)
+    stop = plateau("distortion", "min", tol=tol, relative=True, patience=3, after=anneal)
+    if batch_size is None and _checks.count("restarts", restarts) == 1:
+        refuse_transforms(x)
+        rules = _batch_rules(method, x, (height, width), radius, anneal)
+        return Params(racing.winner(on_device_of(key, x), rules, restarts=1, steps=steps, stop=stop)[0])
     return best_restart(
         key,
-        algorithm(shape, radius=radius, anneal=anneal, rate=rate, init=init),
+        method,
         x,
         restarts=restarts,
         steps=steps,
-        stop=plateau("distortion", "min", tol=tol, relative=True, patience=3, after=anneal),
+        stop=stop,
         score=lambda params: distortion(params, x, radius).sum(),
         batch_size=batch_size,
         every=every,
         alone=True,
     )
+
+
+def _batch_rules(method: Algorithm, x: Tensor, shape: tuple[int, int], radius: float, anneal: int) -> racing.Rules:
+    """The steps of one batch map in a quarter of the operations, from just the sums of each unit's rows.
+
+    The state is the prototypes and the count of steps, and the metric is minus the total distortion.
+    """
+    _check_size(x, *shape)
+    origin, variances = column_moments(x)
+    squares, cells = float(variances.sum()) * len(x), (*shape, x.shape[1] + 1)
+    lines = (torch.arange(n, dtype=torch.float64, device=x.device) for n in shape)
+    exponents = [-0.5 * (i[:, None] - i).square() for i in lines]
+
+    def start(keys: Key) -> tuple[Tensor, Tensor]:
+        params, carry = method.init(keys[0], x)
+        return params.prototypes[None], carry["count"][None]
+
+    @torch.inference_mode()
+    def step(state: tuple[Tensor, Tensor]) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        (prototypes,), count = state
+        done = min(1, int(count) / anneal) if anneal else 1
+        down, across = ((own / _annealed(shape, radius, done) ** 2).exp() for own in exponents)
+        units, shifted = prototypes.flatten(0, 1), prototypes - origin
+        totals = running_sum(
+            sum_by(objectives.nearest_center(units, block), F.pad(block - origin, (0, 1), value=1), len(units))
+            for block in map(numeric, x.split(_block_rows(Params(prototypes))))
+        ).view(shape[0], -1)
+        sums, weights = (across @ (down @ totals).view(cells)).tensor_split([-1], 2)
+        moved = prototypes.addcdiv(sums.addcmul(weights, shifted, value=-1), weights.clamp(min=1e-200))
+        if int(count) + 1 < anneal:
+            return (moved[None], count + 1), count.new_zeros(1)  # `stop` does not look yet
+        sums, weights = ((across / across.sum(0)) @ ((down / down.sum(0)) @ totals).view(cells)).tensor_split([-1], 2)
+        return (moved[None], count + 1), (shifted * (2 * sums - weights * shifted)).sum()[None] - squares
+
+    return racing.Rules(start, step, None, None, math.prod(cells))
+
+
+def _annealed(shape: Sequence[int], radius: Scalar, done: Scalar) -> Scalar:
+    return (max(shape) / 2) ** (1 - done) * radius**done
 
 
 def _tally(prototypes: Tensor, blocks: Sequence[Tensor], radius: Scalar) -> tuple[Tensor, Tensor, Info]:

@@ -78,6 +78,15 @@ def test_a_map_unfolds_over_a_square(options):
     assert som.quantization_error(params, x).mean() < 1.3 * 0.3826 / 6  # that of a perfect lattice
 
 
+@pytest.mark.parametrize(("init", "steps"), [("pca", 200), ("random", 200), ("pca", 3)])
+@pytest.mark.filterwarnings("ignore:not converged")
+def test_a_batch_fit_takes_the_steps_of_the_algorithm_and_stops_with_it(init, steps):
+    x, method = blobs(300)[0] + 1e4, som.algorithm((3, 5), anneal=steps // 4, init=init)
+    stop = fu.plateau("distortion", "min", tol=1e-3, relative=True, patience=3, after=steps // 4)
+    run = fu.fit(fu.random.key(fu.random.split(KEY, 1)[0]), method, x, steps=steps, stop=stop, progress=False)
+    assert_close(som.fit(KEY, x, (3, 5), init=init, steps=steps, tol=1e-3), run.params, rtol=0, atol=1e-8)
+
+
 @pytest.mark.parametrize("features", [1, 2])
 def test_a_line_of_data_uses_every_unit(features):
     x = torch.linspace(0, 1, 200)[:, None].expand(-1, features)

@@ -72,7 +72,8 @@ class _Runner:
         gain, tol = value - self.value, stop.tol * (abs(value) if stop.relative else 1)
         stands = math.isfinite(value) and (plain or gain > 0)
         self.steps += 1
-        self.mark, self.stale = (value, 0) if stands and value > self.mark + tol else (self.mark, self.stale + 1)
+        if self.steps >= stop.after:
+            self.mark, self.stale = (value, 0) if stands and value > self.mark + tol else (self.mark, self.stale + 1)
         patient = stop.patience > 1
         if plain and not stands:
             self.status = "diverged"
@@ -132,8 +133,8 @@ def race(
     """The runs that were the best at their end, each with only the last value in its history.
 
     A run has converged when a step without momentum raises the metric of `stop` by no more than its `tol`, or if
-    `stop` has a longer patience, when that many steps of any kind do. If `counts(run)` is false for the best, it leaves
-    the race, and the runs that rested on its account go on. `given` has the params of further starts.
+    `stop` has a longer patience, when that many of any kind do from its `after` on. If `counts(run)` is false for the
+    best, it leaves the race, and the runs that rested on its account go on. `given` has the params of further starts.
     """
     refuse_transforms((key, given))
     check_device("x", key.device)
