@@ -260,6 +260,8 @@ CASES = [
     Case("rbm.fit", "medium", lambda d: models.rbm.fit(KEY, d.binary, 12), lambda d: BernoulliRBM(12).fit(d.binary),
          Quality("log p per row ↑", lambda d, p: models.rbm.log_prob(p, d.binary).mean(),
                  lambda d, fitted: models.rbm.log_prob(rbm_params(fitted), d.binary).mean())),
+    Case("rbm.fit 64 units", "medium", lambda d: models.rbm.fit(KEY, d.binary, 64),  # too many for the exact gradient
+         lambda d: BernoulliRBM(64).fit(d.binary)),
     transform("rbm", "medium", "binary"),
     Case("boltzmann.fit", "short", lambda d: models.boltzmann.fit(KEY, d.binary)),
     transform("boltzmann", "short", "binary", peer=False),

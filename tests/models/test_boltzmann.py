@@ -128,6 +128,24 @@ def test_an_exact_fit_is_a_maximum_of_the_likelihood_with_its_prior(hidden):
     assert params.weights.abs().max() > 1
 
 
+@pytest.mark.parametrize("k", [1, 3])
+def test_the_chains_of_fit_follow_the_gibbs_kernel(monkeypatch, k):
+    params, v, h, rate = binary(3, 2, 1.5), states(3), states(2), 1e-6
+    table = joint(params)
+    reached, hidden = (table.softmax(1) @ table.softmax(0).T).matrix_power(k)[5], table.softmax(1) @ h
+    monkeypatch.setattr(rbm, "_initial", lambda *_: params)
+    monkeypatch.setattr(fu.optim, "adam", lambda schedule: fu.optim.sgd(rate))
+    fitted = rbm.fit(KEY, v[5].expand(4, 3), 2, steps=1, k=k, chains=20000)
+    wanted = -(v - v[5]).T @ (reached[:, None] * (hidden - 0.5))
+    assert_close((fitted.weights - params.weights) / rate, wanted, 0, 0.012)
+
+
+def test_persistent_chains_learn_from_probabilities():
+    x = torch.eye(4).repeat_interleave(3, 1).repeat(8, 1)
+    params = rbm.fit(KEY, 0.01 + 0.98 * x, 4, steps=400, lr=0.1)
+    assert rbm.log_prob(params, x).mean() > -4.5  # independent units: -6.75
+
+
 def test_only_a_small_machine_on_zeros_and_ones_is_fitted_exactly_by_default():
     def same(x, hidden, exact, **options):
         pair = (rbm.fit(KEY, x, hidden, steps=2, **options, **own) for own in ({}, {"exact": exact}))

@@ -41,6 +41,10 @@ def entropy(means: Tensor) -> Tensor:
     return (torch.special.entr(means) + torch.special.entr(1 - means)).sum(1)
 
 
+def is_binary(x: Tensor) -> bool:
+    return all(((block == 0) | (block == 1)).all() for block in row_blocks(x))
+
+
 def check(name: str, x: Tensor, *, probabilities: bool = False) -> None:
     """Refuse anything but zeros and ones, or with `probabilities` anything outside [0, 1]."""
     if not _checks.readable():

@@ -25,21 +25,22 @@ from fnunsup import _checks, _columns, _describe, optim, random, tree
 from fnunsup._numerics import Scalar, float_dtype, map_rows, widen
 from fnunsup._sizes import check_draw, check_room
 from fnunsup.data import as_matrix, standardize
-from fnunsup.models._shared import annealing, binary_states, lbfgs
+from fnunsup.models._shared import annealing, binary_states
 from fnunsup.models._shared.annealing import ASCENT_STEPS, Estimate, MeanField, Path
 from fnunsup.models._shared.restarts import refuse_transforms
+from fnunsup.models.rbm import _binary
 from fnunsup.random import Key
 from fnunsup.train import api
 from fnunsup.train.descent import descend
-from fnunsup.train.engine.step import on_device_of
+from fnunsup.train.engine.step import on_device_of, run_keys
 from fnunsup.train.protocol import Algorithm, Info, State
 from fnunsup.tree import summarized
 
 MAX_EXACT_UNITS = 20
+_GIBBS_STEPS = 5
 _MAX_EVALUATED_UNITS = 12  # for the exact log-likelihood in `evaluate`, which runs often
 _MAX_COLLAPSED_UNITS = 64  # the largest layer that is annealed with the other summed out
 _MIN_LOG_SCALE = -3.0  # in standard deviations of the column; a constant column would send σ to 0
-_MAX_EXACT_WORK = 1 << 21  # inputs to units in an exact gradient; beyond it the chains are faster
 
 
 @summarized
@@ -179,7 +180,7 @@ def algorithm(
     optimizer: optim.Optimizer,
     *,
     visible: str = "binary",
-    k: int = 5,
+    k: int = _GIBBS_STEPS,
     persistent: bool = True,
     chains: int = 128,
 ) -> Algorithm:
@@ -257,7 +258,7 @@ def fit(
     steps: int | None = None,
     **options: Any,
 ) -> Machine:
-    """A machine trained by `algorithm` and Adam, with a rate that falls to 0 along a cosine, or a small one by L-BFGS.
+    """A machine trained as in `algorithm` by Adam, whose rate falls to 0 along a cosine, or a small one by L-BFGS.
 
     Args:
         x: Rows, [rows, visible].
@@ -282,63 +283,40 @@ def fit(
     by_chains = visible != "binary" or lr is not None or batch_size is not None or bool(options)
     if exact and by_chains:
         raise ValueError("`exact` is for binary units, and takes no `lr`, `batch_size` or options of the chains")
-    if exact or (exact is None and not by_chains and _exact_pays(x, hidden)):
+    if exact or (exact is None and not by_chains and _binary.exact_pays(x, hidden)):
         return _fit_exactly(on_device_of(key, x), x, hidden, steps or 150)
     if lr is None:
         lr = min(0.04, 0.08 / x.shape[1] ** 0.5) if visible == "gaussian" else 0.02
     _checks.within("lr", lr, 0, open_low=True)
     steps, size = steps or 2000, min(128 if batch_size is None else _checks.count("batch_size", batch_size), len(x))
-    training = algorithm(hidden, optim.adam(optim.cosine(lr, steps)), visible=visible, **options)
-    run = api.fit(key, training, x, steps=steps, batch_size=size, progress="delayed")
-    if run.status == "diverged":
-        raise ValueError(f"training diverged after {run.record['steps_taken']} steps; lower `lr`")
-    return run.params
+    optimizer = optim.adam(optim.cosine(lr, steps))
+    training = algorithm(hidden, optimizer, visible=visible, **options)
+
+    def trained(training: Algorithm) -> Any:
+        run = api.fit(key, training, x, steps=steps, batch_size=size, progress="delayed")
+        if run.status == "diverged":
+            raise ValueError(f"training diverged after {run.record['steps_taken']} steps; lower `lr`")
+        return run.params
+
+    if visible == "gaussian" or not options.get("persistent", True):
+        return trained(training)
+    keys = run_keys(on_device_of(key, x))  # the start of `training`, and then a cheaper form of its step
+    params, carry = training.init(keys.init, x)
+    mean, k, draws = carry["frame"][0], options.get("k", _GIBBS_STEPS), not binary_states.is_binary(x)
+    start, noise_key = _binary.joined(*_centered(params, mean)), random.fold_in(keys.init, 0)
+    theta = trained(_binary.persistent(noise_key, start, carry["chains"], mean, optimizer, k, draws=draws))
+    return _centered(Params(*_binary.parts(theta)), mean, -1)
 
 
-def _exact_pays(x: Tensor, hidden: int) -> bool:
-    smaller, larger = sorted((x.shape[1], hidden))
-    work = (larger << min(smaller, 64)) + len(x) * hidden * (1 + x.shape[1] / 64)
-    return work <= _MAX_EXACT_WORK and bool(((x == 0) | (x == 1)).all())
-
-
-def _fit_exactly(key: Key, x: Tensor, hidden: int, steps: int) -> Params:
-    """The gradient is the mean of v·hᵀ over the rows, less that over the states of the smaller layer.
-
-    The units are `_centered`, and each layer gets a last one that is always 1. So one matrix, θ, holds all the params.
-    """
+def _fit_exactly(key: Key, x: Tensor, hidden: int, steps: int) -> Machine:
     binary_states.check("x", x)
-    (rows, visible), smaller = x.shape, min(x.shape[1], hidden)
-    if smaller > MAX_EXACT_UNITS:
+    if (smaller := min(x.shape[1], hidden)) > MAX_EXACT_UNITS:
         raise ValueError(f"`exact` needs a layer of at most {MAX_EXACT_UNITS} units, but the smaller has {smaller}")
-    check_room(2 * (rows + 2**smaller) * (visible + hidden), x.device, "the exact gradient", "pass `exact=False`")
+    check_room(32 * x.shape[1] * hidden, x.device, f"a machine of {x.shape[1]:,} × {hidden:,} units", "lower `hidden`")
     mean, scale = standardize.fit(x)
     weights, *biases = _initial(key, x, hidden, "binary", mean, scale)
-    start = F.pad(20 * weights, (0, 1, 0, 1))  # no noise of chains will help it off the saddle at 0
-    start[:-1, -1], start[-1, :-1] = biases
-    centers = F.pad(mean.to(start), (0, 1)), F.pad(torch.full_like(biases[1], 0.5), (0, 1))
-    own, other = centers if smaller == visible else centers[::-1]
-    v = F.pad(x.to(start), (0, 1), value=1) - centers[0]
-    states = F.pad(binary_states.all_states(smaller, start), (0, 1), value=1) - own
-    # Without a prior it would rule out the rows that it has not seen. More hidden units each need less weight.
-    variance = 36 / min(max(hidden, 6), 36)
-    decay = F.pad(torch.full_like(weights, 1 / (variance * max(rows, 150))), (0, 1, 0, 1))
-
-    def summed_out(inputs: Tensor, center: Tensor) -> tuple[Tensor, Tensor]:
-        """log Z·p for each state of a layer, and the other layer's means, from that layer's [units, states] inputs."""
-        logs = F.softplus(inputs[:-1]).sum(0).add_(inputs[-1]).addmv_(inputs.T, center, alpha=-1)
-        inputs.sigmoid_()[-1] = 1
-        return logs, inputs.sub_(center[:, None])
-
-    @torch.inference_mode()
-    def loss_and_slope(theta: Tensor) -> tuple[float, Tensor]:
-        logs, h = summed_out(theta.T @ v.T, centers[1])
-        table, means = summed_out((theta.T if smaller == visible else theta) @ states.T, other)
-        model, pull = means.mul_(table.softmax(0)) @ states, decay * theta
-        slope = torch.addmm((model if smaller == visible else model.T) + pull.T, h, v, alpha=-1 / rows).T
-        return float(table.logsumexp(0)) - float(logs.mean()) + float(pull.flatten() @ theta.flatten()) / 2, slope
-
-    theta = lbfgs.minimum(loss_and_slope, start, steps, tol=1e-6)
-    return tree.map(Tensor.contiguous, _centered(Params(theta[:-1, :-1], theta[:-1, -1], theta[-1, :-1]), mean, -1))
+    start = _binary.joined(20 * weights, *biases)  # no noise of chains will help it off the saddle at 0
+    return _centered(Params(*_binary.parts(_binary.fitted_exactly(start, x, mean, steps))), mean, -1)
 
 
 def _initial(key: Key, x: Tensor, hidden: int, visible: str, mean: Tensor, scale: Tensor) -> Machine:
