@@ -132,8 +132,11 @@ def _walk(tree: Tree, flat: list[Any]) -> Any:
         build = lambda children: dict(zip(names, children, strict=True))  # noqa: E731
     elif kind is list or kind is tuple:
         build, names, children = kind, range(len(tree)), tree
-    elif kind is Tensor or (node_type := _pytree._get_node_type(tree)) not in _pytree.SUPPORTED_NODES:
+    elif kind is Tensor:
         return flat.append(tree)
+    elif (node_type := _pytree._get_node_type(tree)) not in _pytree.SUPPORTED_NODES:
+        # What the tokenizers and image processors of transformers give is a UserDict, and becomes a dict.
+        return _walk(dict(tree), flat) if isinstance(tree, collections.UserDict) else flat.append(tree)
     elif node_type is collections.namedtuple:
         build, names, children = lambda children: kind(*children), kind._fields, tree
     else:

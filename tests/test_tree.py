@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 
@@ -9,6 +11,11 @@ def test_paths_name_every_kind_of_container():
     assert tree.paths(nested) == {"params/a/0": 1, "params/a/1/0": 2, "params/a/1/1": 3, "carry/7": 4}
     assert list(tree.paths(nested).values()) == tree.leaves(nested)
     assert tree.replace(nested, {"params/a/1/1": 9}) == State({"a": [1, (2, 9)]}, {7: 4})
+
+
+def test_a_tokenizers_result_is_a_dict():
+    batch = collections.UserDict(input_ids=torch.arange(3))
+    assert tree.take((batch,), 1) == ({"input_ids": 1},) and type(tree.take(batch, 1)) is dict
 
 
 def test_dicts_are_matched_by_key_whatever_their_order():
