@@ -46,10 +46,19 @@ class Draws(TorchFunctionMode):
 
     def __init__(self, key: Key | None) -> None:
         super().__init__()
-        self._key, self._draws = key, 0
+        self.own_key, self._draws = key, 0
         self._moved: dict[int, tuple[Tensor, Tensor]] = {}  # by `id`, a tensor and the one that stands for it
         self._outdated: set[Any] = set()  # storages that missed a write
         self._sampled = False  # from a gamma or categorical distribution, after which torch's own code needs help
+
+    @property
+    def position(self) -> tuple[int, bool]:
+        """Setting it back repeats the draws since."""
+        return self._draws, self._sampled
+
+    @position.setter
+    def position(self, position: tuple[int, bool]) -> None:
+        self._draws, self._sampled = position
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(func, *self.current(args, kwargs or {}))
@@ -95,13 +104,13 @@ class Draws(TorchFunctionMode):
     def key(self, generator: Any = None) -> Key:
         if generator is not None:
             raise ValueError("the state of a `generator` is not in the params; leave it out, and the draw uses the key")
-        if self._key is None:
+        if self.own_key is None:
             raise ValueError(
                 "the module draws random numbers even in inference; pass `apply` a key, "
                 "or draw only if `self.training`, as with F.dropout's `training=self.training`"
             )
         self._draws += 1
-        return random.fold_in(self._key, self._draws)
+        return random.fold_in(self.own_key, self._draws)
 
     def draw(
         self, draw: Callable[..., Tensor], shape: Any, *, dtype: Any = None, device: Any = None, **options: Any

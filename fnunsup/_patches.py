@@ -14,11 +14,11 @@ _INHERITED = object()
 class Patches:
     """Each is named as "module:Class.attribute", and may decline a call with NotImplemented.
 
-    One whose module is not imported, or lacks it, is passed over.
+    One whose module is not imported, or lacks it, is passed over, unless `defaults` has an original for it.
     """
 
-    def __init__(self, stand_ins: dict[str, Callable[..., Any]]) -> None:
-        self._stand_ins = stand_ins
+    def __init__(self, stand_ins: dict[str, Callable[..., Any]], defaults: dict[str, Any] | None = None) -> None:
+        self._stand_ins, self._defaults = stand_ins, defaults or {}
         self._inside = ContextVar("patched", default=False)
         self._lock, self._users = threading.Lock(), 0
         self._originals: dict[str, tuple[Any, str, Any]] = {}
@@ -45,7 +45,7 @@ class Patches:
         module, _, path = place.partition(":")
         *parents, name = path.split(".")
         owner = functools.reduce(lambda x, part: getattr(x, part, None), parents, sys.modules.get(module))
-        if (original := getattr(owner, name, None)) is None:
+        if owner is None or (original := getattr(owner, name, self._defaults.get(place))) is None:
             return
 
         def either(*args: Any, **kwargs: Any) -> Any:

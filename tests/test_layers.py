@@ -9,6 +9,7 @@ from tests.helpers import ROOT
 LAYERS = [
     [
         "version",
+        "_blockwise",
         "_cgroups",
         "_checks",
         "_collectives",

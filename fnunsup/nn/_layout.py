@@ -6,7 +6,7 @@ a container of layers opens, and whatever leaves it for other code is in torch's
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -38,6 +38,12 @@ def scoped(fn: Callable[..., tuple[Any, Tree]], *args: Any) -> tuple[Any, Tree]:
 def unscoped(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, for a function that may rely on the usual layout."""
     return _within(None, fn, *(_all_usual(args) if in_use() else args))
+
+
+def resumable() -> Callable[..., Any]:
+    """A function of `(fn, *args)` that calls `fn` in the state that the scope has now."""
+    now = (scope := _scope.get()) and replace(scope)
+    return lambda fn, *args: _within(now and replace(now), fn, *args)
 
 
 def takes_any(fn: Callable[..., Any]) -> bool:

@@ -208,6 +208,11 @@ class _Adapted(Tensor):
         weight.frozen, weight.left, weight.right = frozen, left, right
         return weight
 
+    @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The arguments of `of`, by which checkpointing builds the weight again."""
+        return self.frozen, self.left, self.right
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

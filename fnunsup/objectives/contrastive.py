@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fnunsup import _checks, _collectives
+from fnunsup._blockwise import blockwise
 from fnunsup._numerics import Scalar, cast, float_dtype
 from fnunsup.objectives import _arguments
-from fnunsup.objectives._blockwise import blockwise
 
 _BLOCK = 1 << 22  # similarities held at once, by each run
 

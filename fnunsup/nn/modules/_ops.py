@@ -56,7 +56,7 @@ class Guard:
                 raise ValueError(self._stale[id(x)])
         if kwargs.get("out") is not None:
             self.check_write(*tensors_in([kwargs["out"]]))
-        elif (kwargs.get("inplace") or _writes(getattr(func, "__name__", ""))) and not _changes_nothing(func, args):
+        elif (kwargs.get("inplace") or writes(getattr(func, "__name__", ""))) and not _changes_nothing(func, args):
             self.check_write(*(tensors_in(args[:1]) or operands[:1]))
 
     def check_write(self, *targets: Tensor) -> None:
@@ -90,7 +90,7 @@ def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
 
 
 @functools.cache
-def _writes(name: str) -> bool:
+def writes(name: str) -> bool:
     return bool(_IN_PLACE.fullmatch(name)) and name not in _RESHAPING
 
 
@@ -110,14 +110,31 @@ class PureOps(Draws):
         self._buffers: set[int] = set()
         self._coin: Tensor | None = None  # the latest uniform draw of one number
         self.met_own_backward = False
+        self.tape: Callable[..., Any] | None = None  # within a checkpointed function, it gets each call first
 
     def redirect(self, originals: Mapping[Tensor, Tensor], buffers: Iterable[Tensor]) -> None:
         """Give the module's untrained tensors their values for this call, and say which of those are buffers."""
         self._moved |= {id(old): (old, new) for old, new in originals.items() if old is not new}
         self._buffers = set(map(id, buffers))
 
+    def is_buffer(self, x: Tensor) -> bool:
+        return id(x) in self._buffers
+
+    def detach_statistic(self, buffer: Tensor) -> None:
+        """Or a batch norm's new statistics would hold on to the activations that they came from."""
+        if id(buffer) in self._moved:
+            self._moved[id(buffer)] = buffer, self.read(buffer)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if (tape := self.tape) is None:
+            return self.run(func, args, kwargs or {})
+        self.tape = None  # for the calls that this one is made of
+        try:
+            return tape(func, args, kwargs or {})
+        finally:
+            self.tape = tape
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = tensors_in((*args, *kwargs.values()))
         if (self._outdated or not self._moved.keys().isdisjoint(map(id, operands))) and func not in _BATCH_NORMS:
             args, kwargs = self.current(args, kwargs)
@@ -344,9 +361,6 @@ def _body(func: Any) -> Callable[..., Any]:
 
 PATCHES = Patches(
     {
-        # Both forms of activation checkpointing fail under torch.func, so the function is simply called.
-        "torch.utils.checkpoint:CheckpointFunction.apply": lambda function, keep_generator, *args: function(*args),
-        "torch.utils.checkpoint:_checkpoint_without_reentrant_generator": lambda *args, **kwargs: (x for x in [None]),
         "torch.nn.modules.rnn:RNNBase.flatten_parameters": lambda self: None,  # it reads their addresses on a GPU
         # Told that no value can be read, transformers does not look whether a mask hides anything.
         "transformers.utils.import_utils:is_cuda_stream_capturing": lambda: True,

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fnunsup import _checks, _draws, tree
+from fnunsup.nn.modules import _checkpointing
 from fnunsup.nn.modules._errors import name_the_layer
 from fnunsup.nn.modules._ops import PATCHES, Guard, PureOps, cannot_change
 from fnunsup.tree import Tree
@@ -73,7 +74,7 @@ class Worker:
         for holder, name, _, first_name, _ in self._slots:
             holder[name] = values[first_name]
         try:
-            with PATCHES.applied(), _draws.PATCHES.applied(), ops:
+            with PATCHES.applied(), _draws.PATCHES.applied(), _checkpointing.PATCHES.applied(), ops:
                 result = self.module(*args, **kwargs)
         except Exception as error:
             name_the_layer(error, self.module)

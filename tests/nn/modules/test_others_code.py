@@ -1,4 +1,4 @@
-"""Modules that sample, that checkpoint their activations, or that come from transformers."""
+"""Modules that sample, or that come from transformers."""
 
 import copy
 
@@ -8,7 +8,6 @@ import torch.distributions as D
 import torch.nn.functional as F
 from torch import nn
 from torch.func import grad, vmap
-from torch.utils import checkpoint
 
 import fnunsup as fu
 from fnunsup import random, tree
@@ -78,33 +77,6 @@ def test_a_module_draws_as_sample_does(family):
     assert slopes[0].any()
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_changes_no_number(reentrant):
-    def build(forward):
-        layers = nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.Tanh(), nn.Linear(5, 2)
-        return from_module(Custom(forward, layers=nn.Sequential(*layers)))
-
-    plain = build(lambda self, x: self.layers(x))
-    runs, rows, before = vmap(plain.init)(KEYS), X.expand(len(KEYS), 6, 4), dict(vars(checkpoint))
-
-    def results(net):
-        def total(params, x, key):
-            y, new = fu.nn.forward(net, {**params[0], "buffers": params[1]}, x, key)
-            return weighted(y), (y, new)
-
-        weights = {"layers": runs["layers"]}
-        return vmap(grad(lambda own, buffers, *args: total((own, buffers), *args), has_aux=True))(
-            weights, runs["buffers"], rows, KEYS
-        )
-
-    for forward in (
-        lambda self, x: checkpoint.checkpoint(self.layers, x.requires_grad_(), use_reentrant=reentrant),
-        lambda self, x: checkpoint.checkpoint_sequential(self.layers, 2, x, use_reentrant=reentrant),
-    ):
-        assert_equal(results(build(forward)), results(plain))
-    assert vars(checkpoint) == before and "apply" not in vars(checkpoint.CheckpointFunction)
-
-
 def tiny(name):
     """A model of transformers in float64 and without dropout."""
     import transformers
@@ -136,7 +108,9 @@ def text(name, rows=6):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.filterwarnings(
+    "error:checkpointing saves no memory", "ignore:`gradient_checkpointing_enable` is deprecated"
+)
 @pytest.mark.parametrize("name", ["Bert", "DistilBert", "GPT2", "T5", "Llama", "OPT"])
 def test_a_padded_batch_gives_each_run_the_models_own_outputs_and_gradients(name):
     model, batches = tiny(name), tree.map(lambda x: x.unflatten(0, (2, 3)), text(name))

@@ -1,4 +1,4 @@
-"""A function of rows, computed in blocks and again for its derivatives, so that one block's work is held at a time.
+"""Functions that are computed again for their derivatives, whole or in blocks of rows, so that little is held.
 
 This is gradient checkpointing for `torch.func`, which refuses the hooks of `torch.utils.checkpoint`.
 """
@@ -22,19 +22,32 @@ def blockwise(fn: Callable[..., Tensor], size: int, by_row: Sequence[Tensor], sh
     return _Blockwise.apply(plan, *by_row, *shared)[0]
 
 
+def recomputed(fn: Callable[..., Any], args: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The `results` of `fn(*args)`, without the graph that led to them. `fn` must close over no tensor."""
+    plan = _Plan(fn, 0, [False] * len(args), [False] * len(results))
+    return _Blockwise.apply(plan, *args, *(x.detach() for x in results))
+
+
 @dataclass
 class _Plan:
     fn: Callable[..., tuple[Tensor, ...]]
     size: int
-    split: list[bool]  # for each argument, whether it is cut into blocks; the first is
+    split: list[bool]  # for each argument, whether it is cut into blocks; if any is, the first is
     joined: list[bool]  # for each result, whether the blocks' results are concatenated, or else summed
 
 
 class _Blockwise(torch.autograd.Function):
+    """Any tensors after the plan's arguments are its results, where those are known already."""
+
     generate_vmap_rule = True
 
     @staticmethod
     def forward(plan: _Plan, *args: Tensor) -> tuple[Tensor, ...]:
+        if known := args[len(plan.split) :]:
+            return tuple(x.clone() for x in known)
+        if not any(plan.split):
+            return plan.fn(*args)
+
         def block(rows: slice) -> tuple[Tensor, ...]:
             return plan.fn(*(x[rows] if cut else x for x, cut in zip(args, plan.split, strict=True)))
 
@@ -47,13 +60,13 @@ class _Blockwise(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.plan, *args = inputs
+        ctx.plan, args = inputs[0], inputs[1 : 1 + len(inputs[0].split)]
         ctx.save_for_backward(*args)
         ctx.save_for_forward(*args)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        plan, wanted = ctx.plan, ctx.needs_input_grad[1:]
+        plan, wanted = ctx.plan, ctx.needs_input_grad[1 : 1 + len(ctx.plan.split)]
 
         def pull_back(*both: Tensor) -> tuple[Tensor, ...]:
             return _vjp(plan.fn, both[: len(wanted)], wanted)[1](both[len(wanted) :])
@@ -61,7 +74,7 @@ class _Blockwise(torch.autograd.Function):
         # `torch.func.grad` records the backward pass too, so a plain loop here would keep every block.
         reverse = _Plan(pull_back, plan.size, plan.split + plan.joined, list(compress(plan.split, wanted)))
         found = iter(_Blockwise.apply(reverse, *ctx.saved_tensors, *slopes))
-        return None, *(next(found) if needed else None for needed in wanted)
+        return None, *(next(found) if needed else None for needed in ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
