@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fnunsup import random
-from fnunsup.train.backends import contraction, turns
+from fnunsup.train.backends import turns
 from fnunsup.version import __version__
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -64,16 +64,12 @@ def build(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any])
     for node in graph.graph.nodes:
         node.meta.clear()  # each has a fake tensor of a mode of its own, which Inductor cannot mix
     tagged = config.patch(cache_key_tag=f"{config.cache_key_tag}{others}")
-    contractions = graph.graph.find_nodes(op="call_function", target=contraction.contract)
-    layouts = _layouts_of_sources() if any(len(node.args) > 3 for node in contractions) else contextlib.nullcontext()
     # The compiler makes millions of objects, and searching them for garbage would take a tenth of its time.
-    with turns.uncollected(), _own_cache(), _shortcuts(), layouts, tagged:
+    with turns.uncollected(), _own_cache(), _shortcuts(), tagged:
         if any(x.is_cpu for x in inputs):
             _find_vectors()
         with _header_meanwhile(options):
             _lower_our_operators()
-            if contractions:
-                contraction.kernel()
             return torch._inductor.standalone_compile(
                 graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
             )
@@ -162,33 +158,6 @@ def _shortcuts() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _layouts_of_sources() -> Iterator[None]:
-    """Give each new image the layout of the largest ones that it is made from, so that channels stay last.
-
-    Inductor takes one for contiguous until it has decided, and then lets values that are broadcast outvote the rest.
-    """
-    from torch._inductor import ir, scheduler
-    from torch._inductor.graph import GraphLowering
-
-    def run_node(graph: Any, node: Any, usual: Any = GraphLowering.run_node) -> Any:
-        before, result = len(graph.buffers), usual(graph, node)
-        for buffer in graph.buffers[before:]:
-            if isinstance(buffer, ir.ComputedBuffer) and len(buffer.get_size()) > 3:
-                buffer.decide_layout()
-        return result
-
-    def order(reads: Any, sizes: Any, priority_idx: Any = (), usual: Any = scheduler.pick_loop_order) -> Any:
-        def rank(read: int) -> tuple[int, bool]:
-            strides = [stride for stride in reads[read] if stride]
-            return len(strides), strides != sorted(strides, reverse=True)
-
-        return usual(reads, sizes, priority_idx or [max(range(len(reads)), key=rank)])
-
-    with turns.setting(GraphLowering, "run_node", run_node), turns.setting(scheduler, "pick_loop_order", order):
-        yield
-
-
 def _set_variable(name: str, value: str | None) -> None:
     if value is None:
         os.environ.pop(name, None)
@@ -218,7 +187,6 @@ def _lower_our_operators() -> None:
             z = ops.bitwise_xor(z, shifted)
         return z
 
-    register_lowering(contraction.contract, type_promotion_kind=None)(contraction.lowered)
     register_lowering(STORED, type_promotion_kind=None)(stored)
     register_lowering(torch.ops.fnunsup_random.splitmix.default)(make_pointwise(splitmix))
 

@@ -11,13 +11,10 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from fnunsup.nn._standardize import OverGroups, affine
-from fnunsup.train.backends import contraction, convolution
-from fnunsup.train.backends.contraction import contract
 from fnunsup.train.backends.inductor import STORED
 
 aten = torch.ops.aten
 
-_HUGE_PRODUCT = 1 << 28  # multiplications, from which a library gains by knowing the size of each cache
 # Their schemas hide that they give views. Recurrent cells write into those of `unsafe_split`.
 _HIDDEN_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default
 
@@ -25,14 +22,9 @@ _HIDDEN_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe
 # operator gives, on which later views rely; the compiler makes no such copy.
 
 
-def _product(a: Tensor, b: Tensor) -> Any:
-    """Of matrices, or of batches of them. A result with few columns takes less time as its transpose."""
-    (rows, terms), columns = a.shape[-2:], b.shape[-1]
-    is_usual = min(rows, terms, columns) > 1 and rows * terms * columns < _HUGE_PRODUCT
-    if is_usual and contraction.suits(a, b, a.numel() * columns):
-        equation = "bmk,bkn->bmn" if a.ndim == 3 else "mk,kn->mn"
-        return contract(equation, b.mT, a.mT).mT.contiguous() if columns < min(rows, 8) else contract(equation, a, b)
-    if a.is_cpu and a.ndim == 3 and columns < min(rows, 16):
+def _narrow_product(a: Tensor, b: Tensor) -> Any:
+    """Where the result has few columns, MKL takes half as long for its transpose."""
+    if a.is_cpu and b.shape[2] < min(a.shape[1], 16):
         return torch.bmm(b.mT, a.mT).mT.contiguous()
     return NotImplemented
 
@@ -42,21 +34,35 @@ def _expm1(x: Tensor) -> Any:
     return (x / 2).tanh() * (x.exp() + 1) if x.is_cpu and x.is_floating_point() else NotImplemented
 
 
-def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    """From sums for each channel. Torch's own formulas reshape the images, which takes them out of channels last."""
-    x = input
-    if not (x.is_cpu and x.ndim > 2 and x.dtype.itemsize >= 4 and x.shape[1] % num_groups == 0):
+def _group_norm(x: Tensor, scale: Any, bias: Any, _: int, __: int, ___: int, groups: int, eps: float) -> Any:
+    """From sums for each channel. Torch's own formula reshapes the images, which takes them out of channels last."""
+    if not _is_plain_images(x):
         return NotImplemented
-    return OverGroups(eps, x.shape[1] // num_groups).kernel(x, *affine(x, weight, bias))[0].contiguous()
+    width = x.shape[1] // groups
+    y, *by_channel = OverGroups(eps, width).kernel(x, *affine(x, scale, bias))
+    return y, *(own[:, ::width, 0, 0].contiguous() for own in by_channel)
+
+
+def _group_norm_backward(slope: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, scale: Any, *sizes: Any) -> Any:
+    if not _is_plain_images(x):
+        return NotImplemented
+    *_, groups, wanted = sizes
+    width = x.shape[1] // groups
+    kept = (own.reshape(len(x), groups, 1, 1, 1).expand(-1, -1, width, 1, 1).flatten(1, 2) for own in (mean, inverse))
+    norm = OverGroups(0, width)  # the inverse deviations have `eps` in them
+    gradients = norm.backward_kernel(slope, x, *affine(x, scale, None), *kept, needed=wanted)
+    return tuple(y.contiguous() if flag else None for y, flag in zip(gradients, wanted, strict=True))
+
+
+def _is_plain_images(x: Tensor) -> bool:
+    return x.is_cpu and x.ndim == 4 and x.dtype.itemsize >= 4 and x.is_contiguous()
 
 
 OPERATORS: dict[Any, Callable[..., Any]] = {
-    aten.mm.default: _product,
-    aten.bmm.default: _product,
-    aten.convolution.default: convolution.convolution,
-    aten.convolution_backward.default: convolution.convolution_backward,
+    aten.bmm.default: _narrow_product,
     aten.expm1.default: _expm1,
-    torch.nn.functional.group_norm: _group_norm,
+    aten.native_group_norm.default: _group_norm,
+    aten.native_group_norm_backward.default: _group_norm_backward,
 }
 
 

@@ -1,6 +1,5 @@
 """A function of tensor trees as a graph of tensor operations. Tensors that it closes over become inputs."""
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -46,28 +45,13 @@ class _NoReading(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Rewriting(TorchFunctionMode):
-    def __init__(self, rewrites: Mapping[Any, Callable[..., Any]]) -> None:
-        super().__init__()
-        self._rewrites = rewrites
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self._rewrites[func](*args, **(kwargs or {})) if func in self._rewrites else NotImplemented
-        return func(*args, **(kwargs or {})) if result is NotImplemented else result
-
-
 def trace(fn: Callable[..., Tree], *args: Tree, rewrites: Mapping[Any, Callable[..., Any]] | None = None) -> Trace:
-    """`rewrites` maps an operator to a function to trace in its place, which may decline with NotImplemented.
-
-    A key may also be a function of torch. That is replaced before `vmap` and `grad` see it.
-    """
-    rewrites = rewrites or {}
-    functions = {key: new for key, new in rewrites.items() if not isinstance(key, torch._ops.OpOverload)}
+    """`rewrites` maps an operator to a function to trace in its place, which may decline with NotImplemented."""
     leaves, rebuild_args = tree.flatten(args)
     rebuilders = []
 
     def flat_fn(*leaves: Tensor) -> list[Tensor]:
-        with _NoReading(), _Rewriting(functions) if functions else contextlib.nullcontext():
+        with _NoReading():
             results, rebuild = tree.flatten(fn(*rebuild_args(leaves)))
         rebuilders.append(rebuild)
         return [x.contiguous() for x in results]  # they are fed back in, so their strides must not drift

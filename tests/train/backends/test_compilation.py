@@ -16,7 +16,7 @@ import torch
 import tqdm
 
 import fnunsup as fu
-from fnunsup.train.backends import compilation, contraction, cpu, hints, inductor, rewrites, tracing
+from fnunsup.train.backends import compilation, cpu, hints, inductor, rewrites, tracing
 from fnunsup.train.engine import progress
 from tests.helpers import ROOT, assert_close, mean_finder, normal
 
@@ -383,11 +383,10 @@ def test_group_norm_is_rewritten_with_the_same_gradients(affine):
     assert_close(rebuild(graph(*constants, *args)), fn(*args))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_narrow_product_is_turned_round(dtype, graphs):
-    a, b = normal(0, 2, 9, 5).to(dtype), normal(1, 2, 5, 3).to(dtype)
+def test_a_narrow_product_is_turned_round(graphs):
+    a, b = normal(0, 2, 9, 5), normal(1, 2, 5, 3)
     assert_close(compilation.compiled(torch.bmm, a, b).flat(a, b)[0], a @ b)
-    (product,) = (node for node in graphs[0].graph.nodes if node.name in ("bmm", "contract"))
+    (product,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default)
     assert product.meta["val"].shape == (2, 3, 9)
 
 
@@ -398,14 +397,13 @@ def test_expm1_keeps_its_digits_near_zero():
 
 
 @pytest.mark.slow
-def test_onednn_gets_a_kernel_with_a_side_of_one_in_the_strides_that_it_needs(monkeypatch):
+def test_onednn_gets_a_kernel_with_a_side_of_one_in_the_strides_that_it_needs():
     """With the channels last and an unusual stride for that side, torch reads grouped weights in the wrong order."""
 
     def fn(x, weight):
         y, pull_back = torch.func.vjp(lambda x: torch.conv2d(x, weight.transpose(1, 3), groups=2), x)
         return [y, *pull_back(y)]
 
-    monkeypatch.setattr(contraction, "suits", lambda *_: False)
     x, weight = normal(0, 8, 16, 9, 9), normal(1, 32, 1, 3, 8) / 20
     got = compilation.compiled(fn, x, weight).flat(x, weight)
     assert_close([y.double() for y in got], fn(x.double(), weight.double()), rtol=1e-3, atol=1e-3)
