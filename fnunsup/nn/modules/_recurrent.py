@@ -194,8 +194,11 @@ _sigmoid_slope, _tanh_slope = torch.ops.aten.sigmoid_backward.grad_input, torch.
 
 
 def _tanh(x: Tensor, out: Tensor) -> Tensor:
-    """On some CPUs torch's takes seven times as long as a sigmoid."""
-    return torch.mul(x, 2, out=out).sigmoid_().mul_(2).sub_(1) if x.is_cpu else torch.tanh(x, out=out)
+    """On some CPUs torch's takes twice as long. 2·sigmoid(2x) − 1 would lose the digits of a small x."""
+    if not x.is_cpu:
+        return torch.tanh(x, out=out)
+    grown = torch.mul(x, 2, out=out).clamp_(max=40).expm1_()
+    return grown.div_(grown + 2)
 
 
 def _weight_gradient(slopes: Tensor, before: Tensor) -> Tensor:

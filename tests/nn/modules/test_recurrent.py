@@ -48,6 +48,16 @@ def test_outputs_and_gradients_of_each_run_are_torchs(kind, own, options):
         assert_close(of_inputs, tree.map(lambda x: x.grad, given), 1e-10, 1e-12)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("unit", [1e-6, 1e3])
+def test_float32_gets_the_float64_outputs_in_any_units(kind, unit):
+    module, x = kind(4, 3, bias=False), unit * normal(0, 3, 2, 4)
+    net = from_module(module, output=0)
+    runs = vmap(net.init)(fu.random.split(KEY, 9))  # too many for oneDNN's kernel
+    wanted = to_module(module, tree.take(runs, 0)).double()(x.double())[0]
+    assert_close(vmap(net.apply, (0, None))(runs, x)[0].double(), wanted, 1e-4, 1e-5 * min(unit, 1))
+
+
 @pytest.mark.parametrize("runs", [2, 9])
 def test_an_lstm_in_float32_has_torchs_jacobian_for_few_runs_and_for_many(runs):
     module, x = nn.LSTM(4, 3, bidirectional=True), normal(0, 3, 2, 4)
