@@ -97,11 +97,15 @@ WIDE = {
     "attention": (lambda: of_module(nn.TransformerDecoderLayer(256, 2, 256, 0.0)), None),
     "convolution": (lambda: of_module(nn.Conv2d(128, 128, 2)), (1, 128, 2, 2)),
     "ours": (lambda: fu.nn.transformer(256, 1, 2, hidden=256, dtype=torch.float64), (2, 1, 256)),
+    "encoder": (
+        lambda: from_module(nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 2, 256, batch_first=True), 2)),
+        (2, 3, 256),
+    ),
 }
 
 
-@pytest.mark.parametrize("name", WIDE)
-def test_no_weight_is_formed_for_each_run(name):
+@pytest.mark.parametrize(("name", "targets"), [*((name, None) for name in WIDE), ("encoder", "linear1")])
+def test_no_weight_is_formed_for_each_run(name, targets):
     class Largest(Meter):
         size = 0
 
@@ -114,7 +118,7 @@ def test_no_weight_is_formed_for_each_run(name):
 
     build, shape = WIDE[name]
     original = build()
-    net = lora(original, rank=2, base=original.init(KEY) if name == "ours" else None)
+    net = lora(original, rank=2, targets=targets, base=original.init(KEY) if name == "ours" else None)
     x = normal(0, 3, *shape) if shape else (normal(0, 3, 2, 2, 256), normal(1, 3, 3, 2, 256))
     with Largest() as meter:
         lora(original, rank=2) if name != "ours" else None

@@ -322,6 +322,12 @@ def _convolution(name: str) -> Callable[..., Tensor]:
     return stand_in
 
 
+def _linear(ops: PureOps, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Unless the rows are one block, torch takes a product with a frozen weight for each run and each sequence."""
+    is_frozen = not weight.requires_grad and _checks.readable()
+    return F.linear(input.contiguous() if is_frozen and input.ndim > 2 else input, weight, bias)
+
+
 def _silu(ops: PureOps, input: Tensor, inplace: bool = False) -> Tensor:
     return F.silu(input, inplace) if inplace else _functional.silu(input)
 
@@ -378,6 +384,7 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.feature_dropout_: functools.partial(PureOps.dropout_, by_channel=True),
     F.scaled_dot_product_attention: PureOps.attention,
     **{getattr(F, name): _convolution(name) for axes in "123" for name in (f"conv{axes}d", f"conv_transpose{axes}d")},
+    F.linear: _linear,
     F.silu: _silu,
     F.batch_norm: PureOps.batch_norm,
     torch.batch_norm: _native_batch_norm,
