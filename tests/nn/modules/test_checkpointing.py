@@ -14,6 +14,7 @@ import fnunsup as fu
 from fnunsup import tree
 from fnunsup.nn import from_module, lora
 from tests.helpers import assert_close, normal
+from tests.laws.cases.networks import shrinking
 from tests.nn.modules.test_from_module import KEY, KEYS, Custom
 from tests.nn.modules.test_others_code import weighted
 
@@ -123,6 +124,15 @@ def test_a_function_that_writes_to_its_input_warns_and_is_right():
 
     with pytest.warns(UserWarning, match="saves no memory, since its function changes one of its inputs"):
         assert_close(results(build(checkpoint)), results(build(called)))
+
+
+@pytest.mark.slow
+def test_a_traced_sweep_trains_as_one_without_checkpointing(tmp_path):
+    def trained(call, **options):
+        net = from_module(Custom(lambda self, x: call(self.layers, x, use_reentrant=False), layers=layers()))
+        return fu.sweep(lambda: shrinking(net)(0.1), X, seeds=2, steps=3, progress=False, **options)[1].params
+
+    assert_close(trained(checkpoint, checkpoint=tmp_path), trained(called))
 
 
 class Peak(_python_dispatch.TorchDispatchMode):
