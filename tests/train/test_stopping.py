@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 import fnunsup as fu
 from fnunsup.train.backends import compilation, cpu
@@ -89,6 +90,26 @@ def test_a_search_grows_and_its_survivors_get_more_seeds(halved, tmp_path):
     assert list(seen) == [(winner, 2)]
     assert_alike(more, sweep(**call))
     assert_alike(sweep(checkpoint=tmp_path, **CALL), sweep(**CALL))  # the pruned runs can go on after all
+
+
+def test_a_run_that_diverges_right_after_a_rung_has_still_won_it_on_resuming(tmp_path):
+    def make(loss):
+        def step(key, state, batch):
+            fails = (loss == 0) & (state.params == 2)
+            return fu.State(state.params + 1, ()), {"loss": torch.where(fails, torch.nan, loss)}
+
+        return fu.Algorithm(lambda key, data, params: fu.State(torch.zeros(()), ()), step)
+
+    call = {"grid": {"loss": [0, 1, 2]}, "seeds": 1, "stop": fu.halving("loss", "min", after=2), "checkpoint": tmp_path}
+    for _ in range(2):
+        assert [run.status for run in sweep(make, **call)] == ["diverged", "pruned", "pruned"]
+
+
+def test_the_end_of_a_search_becomes_a_rung_of_a_longer_one(tmp_path):
+    call = CALL | {"stop": RULE, "checkpoint": tmp_path}
+    sweep(**call | {"steps": 6})
+    longer = sweep(**call)
+    assert [run.status for run in fu.load(tmp_path)] == [run.status for run in longer]
 
 
 def test_a_function_prunes_single_runs_for_good(tmp_path):

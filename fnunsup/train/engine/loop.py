@@ -73,8 +73,12 @@ class _Call:
     folder: Folder | None
     results: sharing.Results
     progress: Progress
-    # By the run that was tried, which stays the same as a batch shrinks, so that later stages compile nothing new.
-    tracers: dict[int, programs.Traced] = field(default_factory=dict)
+    tracers: dict[tuple[int, int], programs.Traced] = field(default_factory=dict)
+
+    def tracer(self, batch: RunBatch, runs: int) -> programs.Traced:
+        """One for a batch and for all that is left of it, so that later stages compile nothing new."""
+        new = programs.Traced(runs, compile=batch.options.compile)
+        return self.tracers.setdefault((batch.trial.run, batch.options.steps), new)
 
 
 class _Part(NamedTuple):
@@ -84,6 +88,7 @@ class _Part(NamedTuple):
     rows: Sequence[int]
     until: int
     file: str | None  # from which they go on, in place of the stage before
+    tracer: programs.Traced
 
 
 def _stage(call: _Call, batches: list[RunBatch], first: int, last: int, *, final: bool) -> None:
@@ -103,14 +108,12 @@ def _own_parts(call: _Call, batches: Sequence[RunBatch], first: int, last: int) 
     """Those that this rank trains. For the others it leaves room in the results."""
     ranks = ProcessGroup() if batches and batches[0].options.shares_batches else call.group
     for batch, shares in zip(batches, sharing.deal([len(batch) for batch in batches], ranks), strict=True):
-        until, options = min(last, batch.options.steps), batch.options
+        until, tracer = min(last, batch.options.steps), call.tracer(batch, max(map(len, shares)))
         files = [call.folder.furthest(index, first, until) if call.folder else None for index in batch.configs]
-        tracer = programs.Traced(max(map(len, shares)), compile=options.compile)
-        call.tracers.setdefault(batch.trial.run, tracer)
         for share, mine in shares.items():
             for rows in grouped(share, files.__getitem__):
                 if mine:
-                    yield _Part(batch, rows, until, files[rows[0]])
+                    yield _Part(batch, rows, until, files[rows[0]], tracer)
                 else:
                     call.results.expect(batch.take(rows))
 
@@ -156,13 +159,13 @@ class _Training:
             batch, given = sharing.on_own_device(batch, given, options.device)
         with turns.exclusive():
             self._records = record.records(batch, given, group.size, call.sources.per_run)
-        self._call, self._tracer, self._saved_at, self.has_ended = call, call.tracers[batch.trial.run], -1, False
+        self._call, self._tracer, self._saved_at, self.has_ended = call, part.tracer, -1, False
         self.trainer = trainer = Trainer(batch, given, group, part.until, self._tracer)
         checkpoint = call.folder and call.folder.checkpoint(batch, part.until, self._records, call.sources.stream)
         speaks = not (options.shares_batches and group.rank)  # rank 0 has the same results, and speaks for all
         self.checkpoint, self._callback = (checkpoint, options.callback) if speaks else (None, None)
 
-        saved, rows = checkpoint.read(part.file, part.until) if checkpoint and part.file else None, range(len(batch))
+        saved, rows = checkpoint.read(part.file) if checkpoint and part.file else None, range(len(batch))
         if saved and saved.is_closed_at(part.until):
             trainer.history.restore(saved, rows)
             trainer.history.close(part.until)

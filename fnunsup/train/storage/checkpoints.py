@@ -2,15 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fnunsup import tree
 from fnunsup.train.engine.configs import Config
-from fnunsup.train.engine.history import Series, Snapshot, Status, as_runs, failures_in, with_failures
+from fnunsup.train.engine.history import STATUSES, Series, Snapshot, Status, as_runs, failures_in, with_failures
 from fnunsup.train.engine.sources import grouped
 from fnunsup.train.engine.streams import Stream
 from fnunsup.train.results.run import Run
@@ -26,15 +25,22 @@ _STATUS_FIELDS = "states", "status", "steps", "readings", "best_params", "best_c
 class Checkpoint:
     """The file of some runs. `configs` has them by their place: their number among all the runs of the folder.
 
-    The call trains all the runs at the first `covers` places equally far.
+    They train up to step `until`. The call trains all the runs at the first `covers` places equally far.
     """
 
     def __init__(
-        self, path: Path, configs: dict[int, Config], records: list[dict[str, Any]], covers: int, stream: Stream | None
+        self,
+        path: Path,
+        configs: dict[int, Config],
+        records: list[dict[str, Any]],
+        until: int,
+        covers: int,
+        stream: Stream | None,
     ) -> None:
-        self._path, self._configs, self._records, self._covers, self._stream = path, configs, records, covers, stream
+        self._path, self._configs, self._records = path, configs, records
+        self._until, self._covers, self._stream = until, covers, stream
         self._sealed = {"history": 0, "evals": 0}
-        self.is_outdated = False  # whether its own file was written by a shorter call
+        self.is_outdated = False  # whether what it has read was written by a shorter call, and is to be saved again
 
     def save(self, snapshot: Snapshot) -> None:
         tails = {}
@@ -51,6 +57,7 @@ class Checkpoint:
             "sealed": self._sealed,
             "tails": tails,
             "places": list(self._configs),
+            "until": self._until,
             "covers": self._covers,
             "stream": self._stream and self._stream.hash_at(int(snapshot.status.steps.max())),
             "configs": list(self._configs.values()),
@@ -58,23 +65,38 @@ class Checkpoint:
         }
         files.write(self._path, "cohort", content)
 
-    def read(self, name: str, until: int) -> Snapshot:
-        """These runs as the file of that name holds them, to go on to step `until`. It may hold others too."""
+    def read(self, name: str) -> Snapshot:
+        """These runs as the file of that name holds them. It may hold others too."""
         saved, series = _read(source := self._path.with_name(name))
-        if self._stream and saved.get("stream") and (reached := int(saved["standing"]["steps"].max())) <= until:
+        if self._stream and saved.get("stream") and (reached := int(saved["standing"]["steps"].max())) <= self._until:
             self._stream.expect(reached, saved["stream"])
         if source == self._path:
             self._sealed = saved["sealed"]
-            self.is_outdated = saved["records"][0]["steps"] < self._records[0]["steps"]
+        # The end of a shorter call may now be a rung, which needs a file that no later stage writes over.
+        steps = saved["records"][0]["steps"]
+        self.is_outdated = steps < self._records[0]["steps"] and (source == self._path or steps == self._until)
         resume = saved["resume"] and _status(saved["resume"])._replace(states=())
         rows = {place: row for row, place in enumerate(saved["places"])}
         whole = Snapshot(series, _status(saved["standing"]), failures_in(saved["records"]), resume)
         return whole.take([rows[place] for place in self._configs])
 
 
-def preferences(steps: Sequence[int]) -> list[tuple[int, int, int]]:
-    """For the runs of one file, which have taken `steps`: what is highest for the latest file that holds a run."""
-    return [(own, reached, -len(steps)) for reached in [max(steps)] for own in steps]
+class Position(NamedTuple):
+    """Where a file has a run. Of all the files that hold the run, the latest has the greatest."""
+
+    step: float  # with a half for a step that failed, since up to that step the run was sound
+    furthest: int  # of all the runs in the file
+    fewness: int  # of those runs
+
+
+def positions(saved: dict[str, Any]) -> list[Position]:
+    """Of the runs in one file."""
+    steps, codes = (saved["standing"][name].tolist() for name in ("steps", "status"))
+    until, furthest = saved.get("until", saved["records"][0]["steps"]), max(steps)
+    return [
+        Position(own + 0.5 * (code == STATUSES.index("diverged") and own < until), furthest, -len(steps))
+        for own, code in zip(steps, codes, strict=True)
+    ]
 
 
 def load(folder: Path) -> Runs:
@@ -87,8 +109,8 @@ def load(folder: Path) -> Runs:
             runs = as_runs(series, _status(saved["standing"]), saved["configs"], saved["records"])
             steps, covers = [run.record["steps_taken"] for run in runs], saved.get("covers", math.inf)
             reached[covers] = max(reached.get(covers, 0), *steps)
-            for place, run, own in zip(saved["places"], runs, preferences(steps), strict=True):
-                preference = *own, run.status != "unfinished"
+            for place, run, position in zip(saved["places"], runs, positions(saved), strict=True):
+                preference = position, run.status != "unfinished"
                 if place not in latest or latest[place][0] < preference:
                     latest[place] = preference, run
     if not latest:
@@ -97,11 +119,11 @@ def load(folder: Path) -> Runs:
     pruned = {(place, note["step"]) for note in notes for place in note["places"]}
 
     def status(place: int, run: Run) -> str:
-        if run.status == "unfinished" and (place, run.record["steps_taken"]) in pruned:
-            return "pruned"
-        # A longer call that was cut short has not reached every batch.
+        # A longer call has not reached every run, if it pruned some or was cut short.
         behind = any(place < covers and run.record["steps"] < steps for covers, steps in reached.items())
-        return "unfinished" if run.status == "finished" and behind else run.status
+        if run.status == "unfinished" or (run.status == "finished" and behind):
+            return "pruned" if (place, run.record["steps_taken"]) in pruned else "unfinished"
+        return run.status
 
     in_order = Runs(dataclasses.replace(run, status=status(place, run)) for place, (_, run) in sorted(latest.items()))
     settings = grouped(in_order, lambda run: frozenset(in_order.labels.cells(run.config | {"seed": 0}).items()))

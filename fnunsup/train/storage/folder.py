@@ -18,7 +18,7 @@ from fnunsup import tree
 from fnunsup.train.backends import turns
 from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine import setup
-from fnunsup.train.engine.configs import Config, numbered
+from fnunsup.train.engine.configs import Config, numbered, same
 from fnunsup.train.engine.options import Options
 from fnunsup.train.engine.run_batch import RunBatch, as_index, inputs_of
 from fnunsup.train.engine.sources import Sources, grouped
@@ -50,8 +50,7 @@ class Folder:
         self._path, self._group, self._asked, self._most = path, group, chunks, most
         self._owners = {index: chunk for chunk in chunks for index in chunk.configs}
         configs = [self._owners[index].configs[index] for index in range(len(self._owners))]
-        self._stored = storable(configs)
-        self._named = _named(configs, self._stored)
+        self._named = _named(configs, storable(configs))
         self._calls, saved = group.exchange(None if group.rank else self._read())[0]  # type: ignore[misc]
         self._cohorts = [Cohort(**own) for own in saved]
         self._check_names()
@@ -68,7 +67,7 @@ class Folder:
         self._new = [
             chunk.take(rows) for chunk in chunks if (rows := chunk.among(chunk.configs.keys() - saved_indices))
         ]
-        self._files: dict[int, list[tuple[Any, str]]] = {}  # for each run, with their preferences
+        self._files: dict[int, list[tuple[checkpoints.Position, str]]] = {}  # the names of those that hold each run
         self._where: dict[int, tuple[int, int]] = {}  # each run's cohort, and its row in that
 
     @functools.cached_property
@@ -103,7 +102,7 @@ class Folder:
 
     def furthest(self, index: int, first: int, until: int) -> str | None:
         """The name of the latest file that holds a run at one of the steps after `first`, up to `until`."""
-        fitting = [own for own in self._files.get(index, ()) if (first or -1) < own[0][0] <= until]
+        fitting = [(at, name) for at, name in self._files.get(index, ()) if (first or -1) < at.step <= until]
         return max(fitting)[1] if fitting else None
 
     def checkpoint(
@@ -114,8 +113,8 @@ class Folder:
         name, rung = f"cohort-{number}-{rows[0]}-{rows[-1] + 1}", until < batch.options.steps and until
         if rung or len(rows) <= rows[-1] - rows[0]:
             name += "-" + _short_hash(rows, rung)
-        configs = {self._place(index): self._stored[index] for index in batch.configs}
-        return checkpoints.Checkpoint(self._path / f"{name}.safetensors", configs, records, self._covers, stream)
+        configs = {self._place(index): self._named[index] for index in batch.configs}
+        return checkpoints.Checkpoint(self._path / f"{name}.safetensors", configs, records, until, self._covers, stream)
 
     def note_pruned(self, indices: Collection[int], rung: int) -> None:
         """For `load`. A later call ranks the runs again, and may let them go on."""
@@ -144,7 +143,7 @@ class Folder:
 
     def _of_format_1(self, call: dict[str, Any]) -> list[Cohort]:
         """Its call does not list the runs of each cohort. Their files do, as far as they have been written."""
-        same = call["runs"] == identity.of_runs(self._asked) and len(call["cohorts"]) == len(self._asked)
+        same_call = call["runs"] == identity.of_runs(self._asked) and len(call["cohorts"]) == len(self._asked)
         grid, plain = call["runs"]["order of the grid"], "<object>" not in tree.leaves(call["runs"]["static"])
         settings, cohorts = {name: x for name, x in call["settings"].items() if name != "chunk"}, []
         for number, own in enumerate(call["cohorts"]):
@@ -153,12 +152,17 @@ class Folder:
                 saved = checkpoints.part(path, "cohort")
                 for place, config, record in zip(saved["places"], saved["configs"], saved["records"], strict=True):
                     runs[place] = config, identity.of_inputs(record["fingerprints"])
-            if same and runs and runs.keys() <= (asked := self._asked[number].configs).keys():
+            if same_call and runs and runs.keys() <= (asked := self._asked[number].configs).keys():
                 runs = {index: (self._named[index], runs.get(index, (None, None))[1]) for index in asked}
             configs, inputs = ([runs[place][i] for place in sorted(runs)] for i in (0, 1))
             described = own["facts"], own["algorithm"], call["versions"]
             cohorts.append(Cohort(configs, sorted(runs), inputs, grid, plain, settings, *described))
-        return cohorts
+        # It has the labels of objects, where later files have their names.
+        objects = [name for name, values in call["runs"]["static"].items() if "<object>" in values]
+        stored = [config for cohort in cohorts for config in cohort.configs]
+        unknown = [own | {name: object() for name in objects if isinstance(own[name], str)} for own in stored]
+        named = iter(_named(unknown, stored))
+        return [cohort._replace(configs=[next(named) for _ in cohort.configs]) for cohort in cohorts]
 
     def _take_stock(self, new: Sequence[Cohort]) -> None:
         """With the lock: find each run's files, and declare the new cohorts."""
@@ -169,11 +173,12 @@ class Folder:
             for path in self._path.glob(f"cohort-{number}-*.safetensors"):
                 saved = checkpoints.part(path, "cohort")
                 with files.blaming(path):
-                    preferences = checkpoints.preferences(saved["standing"]["steps"].tolist())
-                    for place, own in zip(saved["places"], preferences, strict=True):
-                        self._files.setdefault(indices[place], []).append((own, path.name))
+                    for place, at in zip(saved["places"], checkpoints.positions(saved), strict=True):
+                        self._files.setdefault(indices[place], []).append((at, path.name))
         for index, chunk in self._owners.items():
-            if (reached := max((own[0] for own, _ in self._files.get(index, ())), default=0)) > chunk.options.steps:
+            if (
+                reached := max((int(at.step) for at, _ in self._files.get(index, ())), default=0)
+            ) > chunk.options.steps:
                 raise ValueError(
                     f"`steps` is {chunk.options.steps}, but `checkpoint` has reached step {reached} with the run "
                     f"{self._named[index]}; ask for at least that"
@@ -190,7 +195,7 @@ class Folder:
             places=[first + index for index in indices],
             inputs=[identity.of_inputs(sources.fingerprints[index]) for index in indices],
             grid=list(batch.inputs.grid),
-            plain=all(x is self._stored[index][name] for index in indices for name, x in batch.configs[index].items()),
+            plain=all(x is self._named[index][name] for index in indices for name, x in batch.configs[index].items()),
             settings=_settings(batch.options),
             versions=versions(),
             **(batch.facts or {}),
@@ -273,11 +278,13 @@ class Folder:
         likes = dict(zip(keys, self._asked, strict=False))
         number, like = max(zip(numbers, map(likes.get, keys[len(firsts) :]), strict=True), key=lambda own: bool(own[1]))
         cohort, options = self._cohorts[number], started.options
-        if (
-            any(chunk.options.batch_size != options.batch_size for chunk in self._asked)
-            or "batch_size" in self._named[0]
-        ):
-            options = replace(options, batch_size=cohort.settings["batch_size"])
+        old, size = cohort.configs[0], cohort.settings["batch_size"]
+        is_setting = any(
+            name != "seed" and same(old[name], size) and same(x, options.batch_size)
+            for name, x in started.configs[started.trial.run].items()
+        )
+        if is_setting or any(chunk.options.batch_size != options.batch_size for chunk in self._asked):
+            options = replace(options, batch_size=size)
         shared = identity.of_inputs(sources.fingerprints[started.trial.run])
         before = shared | {name: x for name, x in (cohort.inputs[0] or {}).items() if name not in sources.per_run}
         self._refuse(identity.compared(before, shared) + identity.compared(cohort.settings, _settings(options)))

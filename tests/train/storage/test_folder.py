@@ -129,3 +129,16 @@ def test_the_folder_of_a_fit_is_for_its_key(tmp_path):
     fu.fit(fu.random.key(0), mean_finder(), X, steps=1, checkpoint=tmp_path, progress=False)
     with pytest.raises(ValueError, match="- seed: was 0, is now 1"):
         fu.fit(fu.random.key(1), mean_finder(), X, steps=1, checkpoint=tmp_path, progress=False)
+
+
+def test_the_seeds_of_an_object_load_as_one_setting(tmp_path):
+    rates = [lambda: 0.1, lambda: 0.2]
+    for count in 1, 2:
+        sweep(lambda rate: mean_finder(rate()), static={"rate": rates[:count]}, seeds=count, checkpoint=tmp_path)
+    assert [len(runs) for _, runs in fu.load(tmp_path).by_setting()] == [2, 2]
+
+
+def test_a_batch_size_is_a_setting_under_any_name(tmp_path):
+    for size in 4, 8:
+        sweep(grid={"size": [size]}, seeds=1, batch_size=lambda config: config["size"], checkpoint=tmp_path)
+    assert [run.record["batch_size"] for run in fu.load(tmp_path)] == [4, 8]
