@@ -49,8 +49,8 @@ def grouped(batch: Tree) -> tuple[Tensor, Tensor | None]:
     """The rows and their groups, from `x` or `(x, groups)`."""
     if isinstance(batch, Tensor):
         return batch, None
-    # A Dataset is a pair too, but its labels must not slip into training unasked.
-    if type(batch) not in (tuple, list) or len(batch) != 2:
+    # A labelled data set is a pair too, and its batches are lists. Its labels must not slip into training unasked.
+    if type(batch) is not tuple or len(batch) != 2:
         raise TypeError(f"`data` must be `x` or the plain tuple `(x, groups)`, not this {type(batch).__name__}")
     return batch[0], batch[1]
 

@@ -40,12 +40,10 @@ Task: TypeAlias = list[tuple[int, int, list[int]]]
 
 
 def is_dataset(value: Any) -> bool:
-    other = (
-        hasattr(value, "__array__")
-        or hasattr(value, "dtype")
-        or isinstance(value, Sequence | Mapping | IterableDataset)
-    )
-    return hasattr(value, "__getitem__") and hasattr(value, "__len__") and not other
+    """A list or tuple is not one: it is a tree, whose leaves share their rows."""
+    is_array = hasattr(value, "__array__") or hasattr(value, "dtype")
+    is_other = isinstance(value, list | tuple | deque | str | bytes | range | Mapping | IterableDataset)
+    return hasattr(value, "__getitem__") and hasattr(value, "__len__") and not (is_array or is_other)
 
 
 class Rows:
@@ -231,24 +229,27 @@ def _as_it_is(rows: Tree) -> Tree:
     return rows
 
 
-def _stacked(rows: Sequence[Any]) -> Tree:
-    """Torch's own collation would take a list of numbers, such as tokens, for as many leaves."""
+def _stacked(rows: Sequence[Any], path: str = "") -> Tree:
+    """As torch's own collation, which gives a list for a tuple. But a list of numbers, such as tokens, is one leaf."""
     first = rows[0]
     if isinstance(first, Mapping):
-        return {name: _stacked([row[name] for row in rows]) for name in first}
+        return {name: _stacked([row[name] for row in rows], f"{path}[{name!r}]") for name in first}
     numbers = isinstance(first, list) and all(isinstance(x, Number) for x in tree.leaves(first))
     if isinstance(first, tuple | list) and not numbers:
-        leaves = [_stacked(column) for column in zip(*rows, strict=True)]
-        return type(first)(*leaves) if hasattr(first, "_fields") else type(first)(leaves)
+        leaves = [_stacked(column, f"{path}[{i}]") for i, column in enumerate(zip(*rows, strict=True))]
+        return type(first)(*leaves) if hasattr(first, "_fields") else leaves
     if not (numbers or isinstance(first, Tensor | np.ndarray | np.generic | Number)):
-        raise TypeError(f"a row must hold tensors, arrays or numbers, not a {type(first).__name__}; convert or drop it")
+        raise TypeError(
+            f"row{path} must be a tensor, an array or a number, not a {type(first).__name__}; convert or drop it"
+        )
     try:
         if isinstance(first, Tensor):
             return torch.stack(list(rows)).detach()
         return np.stack(rows) if isinstance(first, np.ndarray | np.generic) else torch.tensor(rows, device="cpu")
     except (RuntimeError, ValueError) as error:
         raise ValueError(
-            f"the rows differ in shape ({error}); pad them to one, or pass a DataLoader whose `collate_fn` does"
+            f"the rows differ in shape{path and f' at row{path}'} ({error}); pad them to one, or pass a DataLoader "
+            "whose `collate_fn` does"
         ) from None
 
 

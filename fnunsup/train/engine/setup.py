@@ -23,6 +23,10 @@ from fnunsup.train.storage.identity import of_batch
 
 _SAMPLE = 8  # runs
 _MISTAKES = TypeError, ValueError, RuntimeError, IndexError
+_ONLY_THE_FIRST = (
+    "Each batch is a list, as it is for a TensorDataset or for rows such as (x, label). To train on x alone, pass "
+    "DataLoader(dataset, batch_size, shuffle=True, collate_fn=lambda rows: torch.stack([row[0] for row in rows]))."
+)
 
 
 def start_all(
@@ -69,6 +73,8 @@ def start(chunk: RunBatch, given: Mapping[int, RunData]) -> list[RunBatch]:
             ) from error
         if str(error).startswith("vmap"):
             error.add_note("A sweep runs the step under vmap; docs/vmap.md says what fails there, and what to write.")
+        if isinstance(error, TypeError) and any(type(own.data) is list for own in given.values()):
+            error.add_note(_ONLY_THE_FIRST)
         raise
     after = python_state.snapshot(code)
     if chunk.algorithm.vmapped and (names := python_state.changed(before, after, "generator")):

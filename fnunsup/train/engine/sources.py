@@ -57,7 +57,8 @@ class Sources:
         if is_stream(data) and not is_dataset(data):
             if any(sizes):
                 raise ValueError(
-                    f"`data` is a {type(data).__name__}, which gives whole batches; leave out `batch_size`"
+                    f"`data` is a {type(data).__name__}, which gives whole batches; leave out `batch_size`. "
+                    "If it gives single rows, pass DataLoader(data, batch_size) in its place"
                 )
             if held_out is data and isinstance(data, Iterator):
                 raise ValueError("`data` and `held_out` are one iterator; give each its own")
@@ -118,7 +119,7 @@ class Sources:
             raise
 
     def _add(self, store: "_Store", name: str, value: Any, columns: Columns) -> "_Stored":
-        value = value.tensors if type(value) is TensorDataset else value
+        value = list(value.tensors) if type(value) is TensorDataset else value
         if name == "params" or not (is_dataset(value) or is_stream(value)):
             return store.add(name, value, columns)
         if (name, id(value)) not in store.opened:

@@ -148,7 +148,8 @@ class Stream:
         if step <= self._read and self._hashes.get(step, self._expected[step]) != self._expected[step]:
             raise ValueError(
                 f"the first {step:,} batches of `data` are not those that the runs in `checkpoint` have trained on, so "
-                "they cannot resume. Pass a stream that repeats them, from its beginning, or use another folder"
+                "they cannot resume. Pass a stream that repeats them, from its beginning, or use another folder. "
+                "Any runs that this call has added to the folder were trained on the other stream"
             )
 
 

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import random
 import tracemalloc
-from collections import UserDict
+from collections import UserDict, UserList
 
 import numpy as np
 import pandas
@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, get_worker_info
 
 import fnunsup as fu
+from fnunsup.models import simclr
 from fnunsup.train.engine import batches, datasets, streams
 from tests.helpers import assert_close, assert_equal, mean_finder, normal
 from tests.train.storage.test_checkpoints import Crash, assert_same_runs, contents, crashing_at
@@ -222,6 +223,24 @@ def test_memory_does_not_grow_with_a_stream(little_room):
     assert sizes[-1] - sizes[100] < 300 * 64  # less than a batch for each step
 
 
+def test_a_sequence_of_rows_is_a_dataset():
+    """A column of a Hugging Face data set is one."""
+    assert_equal(outcome(sweep(UserList(X.tolist()), batch_size=5, workers=0)), outcome(sweep(X, batch_size=5)))
+
+
+def test_labels_do_not_become_groups_unasked():
+    def make():
+        model = simclr.with_head(fu.nn.linear(2, 2), 2, hidden=2, width=2)
+        return simclr.algorithm(model, fu.optim.sgd(0.1), fu.data.augment.jitter(0.1))
+
+    labelled = TensorDataset(X, torch.arange(43) % 3)
+    for data, size in (labelled, 8), (Subset(labelled, range(40)), 8), (DataLoader(labelled, 8), None):
+        with pytest.raises(TypeError, match=r"(?s)not this list.*To train on x alone"):
+            sweep(data, make, batch_size=size)
+    asked = DataLoader(labelled, 8, collate_fn=lambda rows: tuple(torch.utils.data.default_collate(rows)))
+    assert [run.status for run in sweep(asked, make, steps=2)] == ["finished"] * 2
+
+
 def test_a_tensor_dataset_is_its_tensors():
     algorithm = fu.map_params(lambda params, key, batch: params + batch[0].T @ batch[1])
     options = {"make": lambda: algorithm, "params": torch.zeros(2, 2), "batch_size": 5}
@@ -237,7 +256,7 @@ def test_a_tensor_dataset_is_its_tensors():
         ({"data": X, "held_out": noise()}, "`held_out` is an iterator"),
         ({"data": Rows(count=0)}, "`data` is empty"),
         ({"data": Rows(), "batch_size": 50}, "the data has 43 rows"),
-        ({"data": Rows(lambda i: (X[i], "a shirt"))}, "not a str"),
+        ({"data": Rows(lambda i: (X[i], "a shirt"))}, r"row\[1\] must be .* not a str"),
         ({"data": Rows(lambda i: torch.ones(i + 1))}, "the rows differ in shape"),
         ({"data": Rows(lambda i: X[i] / (i != 7))}, "row 7 of `data`"),
     ],
