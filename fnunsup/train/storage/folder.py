@@ -231,8 +231,13 @@ class Folder:
         static = {name: x for name, x in next(iter(like.configs.values())).items() if name not in ("seed", *grid)}
         configs = {index: self._configs[index] | ({} if index in self._owners else static) for index in indices}
         # Beside this call's own values, so that a mixture of booleans and numbers has the dtype that it had.
-        inputs = inputs_of([*configs.values(), *(self._configs[: len(self._owners)] if grid else ())], grid)
+        inputs = inputs_of([*configs.values(), *self._one_of_each_type], grid)
         return replace(like, configs=configs, inputs=tree.take(inputs, as_index(range(len(indices)))))
+
+    @functools.cached_property
+    def _one_of_each_type(self) -> list[Config]:
+        own, grid = self._configs[: len(self._owners)], self._asked[0].inputs.grid
+        return list({tuple(type(config[name]) for name in grid): config for config in own}.values())
 
     def _owned(self, batch: RunBatch) -> list[RunBatch]:
         """The runs of a started batch that this call asks for, in batches with their own options."""
