@@ -503,3 +503,11 @@ def test_fit_gives_ordinary_tensors_and_refuses_squares_that_overflow():
 def test_restarts_that_cannot_fit_in_memory_are_refused():
     with pytest.raises(MemoryError, match="lower `restarts`"):
         kmeans.fit(KEY, normal(0, 100, 20), 100, restarts=10**12)
+
+
+def test_close_calls_that_stay_put_leave_the_sums_of_wide_rows_as_they_are():
+    x = 1e25 * normal(0, 17_000, 130)  # the products overflow, so every row is a close call
+    tally, centers = _tally.Tally(x, 1, 5), x[None, :5].double()
+    assert tally.coarse
+    first = tally(centers)
+    assert torch.equal(tally(centers).residuals, first.residuals)

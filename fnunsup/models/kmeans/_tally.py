@@ -88,6 +88,10 @@ class Tally:
                 labels.view(-1)[changed[tied]] = new[tied]
             run *= self._sums.shape[1]
             into, out_of = new.long().add_(run), None if first else before.take(changed).long().add_(run)
+            if len(tied) and out_of is not None:
+                # A close call that stays where it was must not leave its rounding in the sums, step after step.
+                moves = _distances.where("not_equal", into, out_of)
+                row, into, out_of = row[moves], into[moves], out_of[moves]
             if self.coarse:
                 self._move_together(rows[0], row, into, out_of)
             else:
