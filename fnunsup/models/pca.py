@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -394,7 +395,8 @@ def _add_products(upper: Tensor, x: Tensor) -> None:
         # In pieces that are too small to wake NumPy's threads, which would then spin beside torch's.
         rows, size = x.numpy(), 50_000 // len(upper) ** 2
         rest, pieces = rows[: len(x) % size], rows[len(x) % size :].reshape(-1, size, len(upper))
-        upper += torch.from_numpy((pieces.transpose(0, 2, 1) @ pieces).sum(0) + rest.T @ rest)
+        with np.errstate(all="ignore"):  # if float32 overflows, `fit` sees that and goes on in float64
+            upper += torch.from_numpy((pieces.transpose(0, 2, 1) @ pieces).sum(0) + rest.T @ rest)
         return
     for i in range(0, len(upper), _STRIP):
         upper[i : i + _STRIP, i:] += x[:, i : i + _STRIP].T @ x[:, i:]

@@ -285,3 +285,11 @@ def test_data_with_a_short_side_has_the_variances_of_the_svd(shape):
     x = (normal(0, *shape) * torch.linspace(1, 3, shape[1]) + 1000).double()
     wanted = torch.linalg.svdvals(x - x.mean(0))[:5].square() / (len(x) - 1)
     assert_close(pca.fit(x, 5).variances, wanted, rtol=1e-10)
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_narrow_float32_data_in_extreme_units_gets_no_complaint_from_numpy(unit):
+    x = normal(0, 20_000, 32) * torch.linspace(1, 5, 32) * unit
+    wanted = torch.linalg.svdvals(x.double() - x.double().mean(0))[:3].square() / (len(x) - 1)
+    with np.errstate(all="raise"):
+        assert_close(pca.fit(x, 3).variances / wanted, torch.ones_like(wanted))
