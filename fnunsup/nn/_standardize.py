@@ -112,10 +112,11 @@ class _OverFeatures(_kernels.Operation):
         return (F.layer_norm(x, x.shape[-1:], eps=self.eps),)
 
     def kernel(self, x: Tensor) -> Tensors:
-        mean = x.mean(-1, keepdim=True)
-        centered = x - mean
+        # From the row's first value, because the rounding of a plain mean would be all that a constant row gives.
+        centered = x - (first := x[..., :1])
+        centered -= (shift := centered.mean(-1, keepdim=True))
         inverse = (torch.linalg.vector_norm(centered, 2, -1, True).square() / x.shape[-1] + self.eps).rsqrt()
-        return (centered * inverse).contiguous(), mean, inverse
+        return centered.mul_(inverse).contiguous(), first + shift, inverse
 
     def backward_kernel(self, slope: Tensor, x: Tensor, *kept: Tensor, needed: Sequence[bool]) -> Tensors:
         slope, x, mean, inverse = map(Tensor.contiguous, (slope, x, *kept))  # an outer vmap may have expanded them

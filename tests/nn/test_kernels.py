@@ -310,7 +310,13 @@ def test_large_runs_are_pooled_as_channels_and_keep_their_digits_at_an_offset(no
 def test_the_layer_norms_of_large_runs_keep_their_digits_at_an_offset():
     net = fu.nn.from_module(nn.LayerNorm(48))
     params, x = fu.tree.stack([net.init(KEY)] * 2), 1000 + normal(0, 2, 32, 32, 48)
-    assert_close(vmap(net.apply)(params, x).double(), F.layer_norm(x.double(), [48]), rtol=0, atol=1e-3)
+    assert_close(vmap(net.apply)(params, x).double(), F.layer_norm(x.double(), [48]), rtol=0, atol=1e-5)
+
+
+def test_the_layer_norms_of_large_runs_give_zeros_for_constant_rows():
+    net = fu.nn.from_module(nn.LayerNorm(48))
+    params, x = fu.tree.stack([net.init(KEY)] * 2), 1e4 * normal(0, 2, 32, 32, 1).repeat(1, 1, 1, 48)
+    assert vmap(net.apply)(params, x).abs().max() == 0
 
 
 def test_per_example_gradients_see_through_attention_and_silu_at_any_size(kernels_for_any_size):
