@@ -21,6 +21,7 @@ _OMP_PAUSE_SOFT = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
 _LARGEST_USUAL, _LARGEST_REUSED = 32 << 20, 256 << 20  # bytes in a block of its heap
 
+_reusing = threading.Lock()  # held by the call that has changed glibc's settings
 _read_precision = torch._C._get_float32_matmul_precision
 
 
@@ -89,20 +90,25 @@ def keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def reused_memory() -> Iterator[None]:
-    """`keep_freed_memory` for larger steps, until the end. Faulting memory in costs as much as ten passes over it."""
+    """Make glibc keep freed blocks of up to 256 MiB for the next step, and give them back when the context ends.
+
+    Getting memory anew from the system costs as much as ten passes over it. The settings hold for the whole process,
+    so a call within another, such as a `fit` in a callback, leaves them to the outer one.
+    """
     keep_freed_memory()
-    if not (libc := _untuned_glibc()):
+    if not (libc := _untuned_glibc()) or not _reusing.acquire(blocking=False):
         yield
         return
     start = libc.sbrk(0)
     try:
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_USUAL)  # the most that it takes before version 2.35
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
         yield
     finally:
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_USUAL)  # as `keep_freed_memory` leaves them
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_USUAL)
+        _reusing.release()
         if libc.sbrk(0) - start > 2 * _LARGEST_USUAL:
             libc.malloc_trim(0)
 
