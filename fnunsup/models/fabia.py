@@ -206,8 +206,8 @@ def fit(key: Key, x: Any, k: int, *, restarts: int = 8, steps: int = 1000, tol: 
     stop = plateau("bound", "max", tol=tol * x.shape[1])
     refuse_transforms(x)
     x, origin, unit = _standardized(numeric(x))
-    options = {"restarts": _checks.count("restarts", restarts), "steps": steps, "stop": stop}
-    params = _in_units(racing.winner(on_device_of(key, x), _rules(x, k), **options), origin, unit)
+    key, restarts = on_device_of(key, x), _checks.count("restarts", restarts)
+    params = _in_units(racing.winner(key, _rules(x, k), restarts=restarts, steps=steps, stop=stop), origin, unit)
     order, signs = params.evidence.argsort(descending=True, stable=True), torch.where(params.prior.center < 0, -1, 1)
     by_factor = params.loadings * signs, params.uncertainty, params.prior.times(signs), params.evidence
     loadings, uncertainty, prior, evidence = tree.map(lambda leaf: leaf[..., order], by_factor)

@@ -35,7 +35,7 @@ from fnunsup.tree import Tree, summarized
 FLOOR = 1e-6
 _LEAPS = (0.0, 0.4, 1.2, 4.0)  # the extrapolations to try, in multiples of the last two steps' movement
 _VARIMAX_SWEEPS = 200
-_COPIES = 18  # of the data that a step holds, if it forms residuals
+_COPIES = 18  # arrays of the data's size that a step holds, if it forms residuals
 _LARGE = 1 << 11  # min(rows, features) × features, from which `fit` saves on restarts and on residuals
 
 
@@ -318,6 +318,7 @@ def fit(
         horizon = 10 if root.numel() >= 16 * _LARGE else horizon
 
     def shares(states: State) -> Tensor:
+        """The noise of up to 32 columns, by which the race sees that two runs are at the same optimum."""
         own = (states.params.noise_variances / scales)[:, :: 1 + len(mean) // 32]
         return own / own.sum(1, keepdim=True)
 
@@ -660,7 +661,7 @@ def _like(data: Tree, result: Tensor) -> Tensor:
 
 
 def _check_size(data: Tree, k: int, copies: int = _COPIES) -> int:
-    """Gives about how many numbers a step works on."""
+    """Refuse a fit that cannot work, and return about how many numbers one of its steps works on."""
     rows, features = _values_of(data).shape
     if k >= min(rows, features):
         raise ValueError(f"`k` is {k}, but must be below both the {rows} rows and the {features} features; lower it")

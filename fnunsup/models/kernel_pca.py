@@ -28,7 +28,7 @@ from fnunsup.random import Key
 from fnunsup.tree import summarized
 
 MAX_ROWS = 10_000  # their kernel matrix takes 800 MB
-_KEPT = 1 << 24  # features of all rows, up to which `fit_nystrom` keeps them and needs no second pass
+_KEPT = 1 << 24  # rows × landmarks, up to which `fit_nystrom` keeps the rows' features and needs no second pass
 
 
 class Kernel(Protocol):

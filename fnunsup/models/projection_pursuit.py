@@ -171,7 +171,7 @@ class _Climb(NamedTuple):
 
 
 def _rules(z: Tensor, k: int, index: Index) -> racing.Rules:
-    """The ascent of `algorithm` on white rows, with one trial a step. A run that it does not help stays where it is."""
+    """The ascent of `algorithm` on white rows, with one trial a step. After a failed trial the rate falls."""
 
     def measured(frames: Tensor) -> tuple[Tensor, Tensor]:
         if index is non_gaussianity:
@@ -205,7 +205,8 @@ def _rules(z: Tensor, k: int, index: Index) -> racing.Rules:
 
 def _non_gaussianity_slopes(frames: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
     """The gradient and the value of the default index in closed form, for a stack of frames and white rows."""
-    doubled, sums, products = 2 * frames.flatten(0, 1), 0, 0
+    doubled = 2 * frames.flatten(0, 1)
+    sums = products = z.new_zeros(())
     for rows in row_slices(len(z), max(64, (1 << 16) // len(doubled))):
         y = doubled.mm(z[rows].T)
         sums = sums + torch.nn.functional.logsigmoid(y).sum(1, keepdim=True)

@@ -267,7 +267,7 @@ def fit(
 
 
 def _batch_rules(method: Algorithm, x: Tensor, shape: tuple[int, int], radius: float, anneal: int) -> racing.Rules:
-    """The steps of one batch map in a quarter of the operations, from just the sums of each unit's rows.
+    """The batch steps of `method` for a single run, computed faster from just the sum of each unit's rows.
 
     The state is the prototypes and the count of steps, and the metric is minus the total distortion.
     """

@@ -39,7 +39,7 @@ class Operation:
     def kernel(self, *args: Any, **options: Any) -> Tensors:
         """For plain tensors: the results, and then what it keeps for the backward kernel.
 
-        What it keeps beyond its `kept_axes` gets there as it is, whatever the runs.
+        A kept tensor with no entry in `kept_axes` is passed on whole, and not split by run.
         """
         return self.formula(*args)
 

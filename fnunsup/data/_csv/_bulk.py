@@ -110,7 +110,8 @@ def _require(regular: object) -> None:
 def _simple_lines(content: bytes, start: int, separator: str, width: int) -> int:
     """The number of lines from `start` on, or 0 if the cells need a closer look, for which `_spans` must find them.
 
-    They do if they are not `width` to a line on average, or one has a quote, a space, a leading zero or many digits.
+    They need one if the lines do not have `width` cells on average, or if any cell has a quote, a space, a leading
+    zero or many digits.
     """
     data, lines, cells = np.frombuffer(content, np.uint8, offset=start), 0, 0
     for offset in range(0, len(data), _BLOCK):

@@ -75,9 +75,10 @@ class _Runner:
         if self.steps >= stop.after:
             self.mark, self.stale = (value, 0) if stands and value > self.mark + tol else (self.mark, self.stale + 1)
         patient = stop.patience > 1
+        settled = (self.stale >= stop.patience) if patient else (plain and self.plain and gain <= tol)
         if plain and not stands:
             self.status = "diverged"
-        elif self.stale >= stop.patience if patient else plain and self.plain and gain <= tol:
+        elif settled:
             self.status = "converged"
         elif self.steps == steps:
             self.status = "finished"
@@ -132,9 +133,12 @@ def race(
 ) -> list[Run]:
     """The runs that were the best at their end, each with only the last value in its history.
 
-    A run has converged when a step without momentum raises the metric of `stop` by no more than its `tol`, or if
-    `stop` has a longer patience, when that many of any kind do from its `after` on. If `counts(run)` is false for the
-    best, it leaves the race, and the runs that rested on its account go on. `given` has the params of further starts.
+    Args:
+        restarts: The number of random starts.
+        stop: Its metric is maximised. With a patience of 1, a run has converged when a step without momentum gains no
+            more than its `tol`. With a longer one, that many steps of any kind must gain no more in a row.
+        counts: If it is false for the best run, that run leaves the race, and those that rested on its account go on.
+        given: The params or states of further starts.
     """
     refuse_transforms((key, given))
     check_device("x", key.device)
@@ -190,7 +194,7 @@ def winner(key: Key, rules: Rules, *, warn: bool = True, **options: Any) -> Tree
 
 
 def rules_of(algorithm: Algorithm, data: Tree, metric: str, size: int) -> Rules:
-    """For an algorithm that draws nothing in its step. The race moves whole states, and rests no run."""
+    """For an algorithm that draws nothing in its step. Each run keeps its own carry, and goes on to its end."""
     key = random.key(0, device=tree.leaves(data)[0].device)
 
     def start(keys: Key) -> State:

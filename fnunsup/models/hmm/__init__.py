@@ -217,8 +217,8 @@ def fit(
     def train(expand: bool) -> Run:
         method = _algorithm(states, _family(emission, kind, symbols, ridge, expand), None, short=short)
         options: dict[str, Any] = {"restarts": restarts, "init": init, "steps": steps, "tol": tol}
-        stacked = map(torch.inference_mode(), racing.start_and_step(method, data, "log_likelihood"))
-        rules = racing.Rules(*stacked, _onward, lambda params: params.transitions.diagonal(0, 1, 2), size, horizon=1000)
+        start, step = map(torch.inference_mode(), racing.start_and_step(method, data, "log_likelihood"))
+        rules = racing.Rules(start, step, _onward, lambda own: own.transitions.diagonal(0, 1, 2), size, horizon=1000)
         return likeliest(key, method, data, "log_likelihood", collapse=owed, rules=rules, **options)
 
     expand = emission == "gaussian" and gaussians.expanding_pays(kind, values)

@@ -23,7 +23,7 @@ _ROUGH_FROM = {"frobenius": 1 << 15, "kl": 1 << 12}  # entries, from which a rac
 _NOISY = 0.01  # the unexplained share, below which float32 cannot tell the squared errors of two runs apart
 _LARGE_PRODUCT = 1 << 23  # multiplications, from which oneDNN repays its set-up
 _BLOCK = 1 << 18  # numbers in a temporary
-_HORIZON = {"frobenius": 1000, "kl": 100}  # runs often stall near a saddle, and then change places
+_HORIZON = {"frobenius": 1000, "kl": 100}  # steps; long, since a run often stalls and then overtakes
 
 
 def best_factors(
@@ -68,6 +68,7 @@ def _rules(x: Tensor, k: int, loss: str) -> racing.Rules:
 
 
 def _shares(factors: Factors) -> Tensor:
+    """Each component's share of the sum of WH, by which the race sees that two runs are at the same optimum."""
     sizes = factors[0].sum(2) * factors[1].sum(2)
     return sizes / sizes.sum(1, keepdim=True)
 
@@ -76,7 +77,8 @@ def _frobenius_step(x: Tensor, squares: float, w: Tensor, h: Tensor) -> tuple[Te
     """Coordinate descent on `w` and then on `h`, and the loss after it."""
     (runs, k, _), w = w.shape, w.clone()
     couplings, divisors = _couplings(h.bmm(h.mT))
-    scaled, products, gram = (h / divisors).view(runs * k, -1), 0, 0
+    scaled = (h / divisors).view(runs * k, -1)
+    products = gram = x.new_zeros(())  # W·X and W·Wᵀ, summed over the blocks
     for rows in row_slices(len(x), max(2048, _BLOCK // (runs * k))):
         block, own = x[rows], w[:, :, rows]
         _sweep(own, couplings, _product(scaled, block.T).view(runs, k, -1))
@@ -99,6 +101,7 @@ def _couplings(gram: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sweep(factor: Tensor, couplings: Tensor, targets: Tensor, passes: int = 1) -> None:
+    """Set each row of `factor` in turn to its best non-negative value, in place."""
     rows = list(zip(*(own[:, :, None].unbind(1) for own in (factor, couplings, targets)), strict=True))
     for row, coupling, target in rows * passes:
         torch.clamp_min(torch.baddbmm(target, coupling, factor), 0, out=row)
@@ -111,7 +114,8 @@ def _frobenius_onward(now: Factors, before: Factors, momenta: Tensor) -> Factors
 def _kl_step(x: Tensor, total: float, w: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Multiplicative updates of `w` and then of `h`, and the loss between the two."""
     w, h = _positive(w), _positive(h)
-    scaled, products, logs, least = h / h.sum(2, keepdim=True), 0, 0, torch.finfo(x.dtype).eps - 1
+    scaled, least = h / h.sum(2, keepdim=True), torch.finfo(x.dtype).eps - 1
+    products = logs = x.new_zeros(())  # W·(X / model) and Σ x·log(x / model), summed over the blocks
     for rows in row_slices(len(x), max(64, _BLOCK // h[:, 0].numel())):
         block, own = x[rows].T, w[:, :, rows]
         model = h.mT.bmm(own)
@@ -124,6 +128,7 @@ def _kl_step(x: Tensor, total: float, w: Tensor, h: Tensor) -> tuple[Tensor, Ten
 
 
 def _kl_onward(now: Factors, before: Factors, momenta: Tensor) -> Factors:
+    """Momentum that repeats part of each entry's last change as a factor, so that no entry turns negative."""
     push = racing.per_run(momenta.to(now[0].dtype), now[0])
     w, h = (
         own.lerp((own / old).nan_to_num_(1).clamp_(0.5, 2).mul_(own), push)

@@ -20,12 +20,12 @@ Factors: TypeAlias = tuple[Tensor, Tensor]
 
 
 class Start(NamedTuple):
-    """What the SVD tells. It gives no factors if the rank of the data is below k."""
+    """A start from the SVD, and how good it is. There are no factors if the rank of the data is below k."""
 
     factors: Factors | None
     unexplained: float  # the share of the sum of squares that k singular vectors leave
-    exact: bool  # whether the factors fit as well as those
-    clear: bool  # whether other starts have nothing to find
+    exact: bool  # whether the factors fit as well as those singular vectors do
+    clear: bool  # whether they fit so nearly as well that random starts can be skipped
 
 
 def random_start(key: Key, x: Tensor, k: int) -> Factors:
@@ -51,15 +51,15 @@ def svd_start(key: Key, x: Tensor, k: int, loss: str) -> Start:
     scales = shares.sqrt()[:, None] * torch.where(left[:k].sum(1, keepdim=True) < 0, -1, 1)
     stand_out = bool((2 * values[k:] < values[k - 1]).all())
     w, h, enough = scales * left[:k], scales * right[:k], _CLOSE if stand_out else _EXACT
-    whole, squares = (w.cpu().numpy(), h.cpu().numpy()), shares.cpu().numpy()
-    sample, tries = [_sample(own) for own in whole], []
+    a, b, squares = (own.cpu().numpy() for own in (w, h, shares))
+    sample, tries = (_sample(a), _sample(b)), []
     for turn_key in turn_keys if stand_out else turn_keys[:1]:
         tries.append(_least_negative(_even_rotation(turn_key, k), *sample, squares))
         if tries[-1][1] <= _EXACT * unexplained:
             break
     turn, clipped = min(tries, key=lambda found: found[1])
     if max(x.shape) > _SAMPLE and clipped <= enough * unexplained:
-        turn, clipped = _least_negative(turn, *whole, squares)
+        turn, clipped = _least_negative(turn, a, b, squares)
     w, h = (w.new_tensor(turn) @ w).relu(), torch.linalg.solve(w.new_tensor(turn).T, h).relu()
     if loss == "kl":  # a multiplicative update is slow to leave zero
         w, h = (torch.maximum(own, 1e-3 * own.mean(1, keepdim=True)) for own in (w, h))
@@ -70,7 +70,10 @@ def svd_start(key: Key, x: Tensor, k: int, loss: str) -> Start:
 
 
 def _sample(factor: np.ndarray) -> np.ndarray:
-    """At most `_SAMPLE` columns, with about the same sums of squares. Steps of the golden ratio follow no period."""
+    """At most `_SAMPLE` columns, scaled to about the same sums of squares.
+
+    They are spaced by the golden ratio, since even steps could fall in with a period of the data.
+    """
     if (size := factor.shape[1]) <= _SAMPLE:
         return factor
     places = np.arange(_SAMPLE) * (5**0.5 - 1) / 2 % 1 * size
