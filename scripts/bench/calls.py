@@ -137,6 +137,16 @@ def autoencoder_loop(d):
         optimizer.step()
 
 
+def recall_at_1(x, y):
+    similarity, partners = metrics.pairwise.cosine_similarity(x, y), np.arange(len(x))
+    return [np.mean(similarity.argmax(axis) == partners) for axis in (1, 0)]
+
+
+def linear_cka(x, y):
+    x, y = (own - own.mean(0, dtype=np.float64) for own in (x, y))
+    return np.linalg.norm(x.T @ y) ** 2 / np.linalg.norm(x.T @ x) / np.linalg.norm(y.T @ y)
+
+
 def frechet(x, y):
     a, b = np.cov(x.T), np.cov(y.T)
     roots = np.sqrt(np.linalg.eigvals(a @ b).real.clip(0))
@@ -301,6 +311,9 @@ CASES = [
          lambda d: mutual_info_regression(d.x[:, :1], d.x[:, 1])),
     Case("align_components", "broad", lambda d: fu.metrics.align_components(d.noisy, d.x, by="position"),
          lambda d: optimize.linear_sum_assignment(metrics.euclidean_distances(d.x, d.noisy, squared=True))),
+    metric("recall_at_k", "medium broad", lambda d: (d.x, d.noisy), recall_at_1),
+    metric("linear_cka", "tall broad", lambda d: (d.x, d.noisy), linear_cka),
+    metric("feature_recurrence", "medium broad", lambda d: ([d.x, d.noisy],)),
     metric("frechet_distance", "tall broad", lambda d: (d.x, d.noisy), frechet),
     metric("kernel_distance", "medium", lambda d: (d.x, d.noisy)),
     metric("mmd", "medium", lambda d: (d.x, d.noisy)),

@@ -54,7 +54,7 @@ def test_fingerprints_tell_values_shapes_and_dtypes_apart():
         ((X, X[:3]), "different row counts, {'data/0': 4, 'data/1': 3}"),
         (pd.DataFrame({"a": [1.0], "price": ["1,5"]}), "not numeric, {'price'"),
         (X.tolist(), "torch.tensor"),
-        (torch.utils.data.TensorDataset(torch.ones(3)), "pass its tensors"),
+        (torch.utils.data.TensorDataset(torch.ones(3)), "only `fit` and `sweep`"),
         (X.astype(complex), "real numbers"),
     ],
 )

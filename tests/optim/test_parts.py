@@ -126,7 +126,7 @@ def test_a_reset_reaches_any_optimizer_in_an_algorithm_and_nothing_else():
     before = {"average": params, **carry}
     after = tree.paths(optim.reset_moments(before, params, {"mean": True}))
     changed = [path for path, x in tree.paths(before).items() if not x.equal(after[path])]
-    assert changed == ["own/optimizer/mean", "muon/optimizer/1/mean/mean", "muon/optimizer/1/square/mean"]
+    assert changed == ["own/optimizer/mean", "muon/optimizer/2/mean/mean", "muon/optimizer/2/square/mean"]
     assert_equal([after[path] for path in changed], [torch.zeros(2)] * 3)
 
 

@@ -92,7 +92,7 @@ class Position(NamedTuple):
 def positions(saved: dict[str, Any]) -> list[Position]:
     """Of the runs in one file."""
     steps, codes = (saved["standing"][name].tolist() for name in ("steps", "status"))
-    until, furthest = saved.get("until", saved["records"][0]["steps"]), max(steps)
+    until, furthest = saved.get("until", saved["records"][0].get("steps", 0)), max(steps)
     return [
         Position(own + 0.5 * (code == STATUSES.index("diverged") and own < until), furthest, -len(steps))
         for own, code in zip(steps, codes, strict=True)
