@@ -15,7 +15,7 @@ import torch
 from fnunsup import random
 from fnunsup.train.backends import turns
 
-_GROUP_BYTES = 8 << 20  # that a step of one group allocates
+_GROUP_BYTES = 4 << 20  # that a step of one group allocates
 _SMALL_STEP_BYTES = 2 << 20
 _OMP_PAUSE_SOFT = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for them

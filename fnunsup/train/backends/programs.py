@@ -219,7 +219,7 @@ def _layout(step: Step, inputs: StepInputs, data: Tree, index: Tensor, runs: int
         step(tree.take(inputs, slice(1)), _counter(inputs, 0), data, index[:1])
     # A convolution's runs lie side by side as channels, so larger groups fill more of each vector.
     convolves = any(x.ndim > 3 for x in tree.leaves(inputs.states.params))
-    return cpu.layout(runs, meter.peak // 3 if convolves else meter.peak)
+    return cpu.layout(runs, meter.peak // 6 if convolves else meter.peak)
 
 
 def _filled(program: Program, least: int) -> Program:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import _columns, tree
+from fnunsup.train.backends import turns
 from fnunsup.train.engine import failures
 from fnunsup.train.engine.configs import Config
 from fnunsup.train.engine.failures import Failure
@@ -178,6 +179,7 @@ def failures_in(records: Sequence[dict[str, Any]]) -> list[Failure | None]:
     return [Failure(**own) if (own := record.get("failure")) else None for record in records]
 
 
+@turns.uncollected()  # the collector would search the new objects again and again, in vain
 def as_runs(series: Series, status: Status, configs: Sequence[Config], records: Sequence[Any]) -> list[Run]:
     leaves, rebuild = tree.flatten((status.states, status.best_params))
     steps, evaluations, codes = status.steps.tolist(), status.evaluations.tolist(), status.code.tolist()

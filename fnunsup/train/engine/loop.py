@@ -31,11 +31,11 @@ from fnunsup.train.storage.folder import Folder
 
 
 @torch.no_grad()  # torch.func.grad is unaffected, and closed-over modules build no graph
+@cpu.reused_memory()
 def train(
     chunks: Sequence[RunBatch], sources: Sources, group: ProcessGroup, salvage: Salvage, chunk: int | None
 ) -> list[Run]:
     """Check and start every run, then train this rank's share of them. One chunk's data is held at a time."""
-    cpu.keep_freed_memory()
     options = max((own.options for own in chunks), key=lambda own: own.steps)
     folder = Folder(options.folder, chunks, chunk, group) if options.folder else None
     batches, given = setup.start_all(folder.chunks if folder else chunks, sources, group)
@@ -48,7 +48,6 @@ def train(
     results = sharing.Results(configs, ProcessGroup() if options.shares_batches else group)
     salvage.so_far = results.so_far
     with contextlib.ExitStack() as stack:
-        stack.enter_context(cpu.reused_memory())
         if folder:
             batches = stack.enter_context(folder.opened(batches, sources))
         progress = Progress(sum(map(len, batches)), options, shown=group.rank == 0)
