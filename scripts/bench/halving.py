@@ -3,7 +3,8 @@
 Our searches are compiled, and each is timed in a new process, from the call to the winner: halving with an empty
 compiler cache and again with a full one, and the full search with a full one. Optuna has its default sampler and its
 Hyperband pruner, on the same ranges and rungs, and trains 3 seeds of nn.Modules with fused Adam in each trial. Its
-clock stops as soon as its best trial is within 0.1 nat of the full search's winner, which a user could not know.
+clock stops as soon as its best trial is within 0.1 nat of the full search's winner, which a user could not know,
+or after `--patience` seconds.
 Winners are judged by their mean ELBO on fresh seeds, outside the clock.
 """
 
@@ -63,7 +64,7 @@ def terms(model, x):
     return error / len(x), 0.5 * (mean.square() + log_variance.exp() - 1 - log_variance).sum() / len(x)
 
 
-def optuna_search(size, seed, good_enough):
+def optuna_search(size, seed, good_enough, patience):
     """The seconds and the trials that it takes, and its winner's quality."""
     import optuna
 
@@ -94,7 +95,7 @@ def optuna_search(size, seed, good_enough):
     sampler = optuna.samplers.TPESampler(seed=seed)
     study = optuna.create_study(study_name=str(seed), direction="maximize", sampler=sampler, pruner=pruner)
     seconds, reached = 0.0, -np.inf
-    while reached < good_enough and len(study.trials) < size.settings:
+    while reached < good_enough and len(study.trials) < size.settings and seconds < patience:
         started = time.perf_counter()
         study.optimize(objective, n_trials=1)
         seconds += time.perf_counter() - started
@@ -106,6 +107,7 @@ def optuna_search(size, seed, good_enough):
 def main():
     parser = harness.make_parser(__doc__, "halving", quick="9 settings, 18 steps, uncompiled")
     parser.add_argument("--repeats", type=int, default=3, help="of halving and of Optuna, each with other samples")
+    parser.add_argument("--patience", type=float, default=150, help="for an Optuna study (default: %(default)s s)")
     args = parser.parse_args()
     settings, steps, after, repeats = (9, 18, 2, 1) if args.quick else (243, CASE.steps, 30, args.repeats)
     size = SimpleNamespace(settings=settings, steps=steps, after=after, compile=not args.quick, device=args.device)
@@ -124,7 +126,7 @@ def main():
         for key in range(repeats):
             ours(f"halving {key}", True, key)
     for seed in range(repeats):
-        seconds, trials, elbo = optuna_search(size, seed, metrics["full search/elbo"] - TOLERANCE)
+        seconds, trials, elbo = optuna_search(size, seed, metrics["full search/elbo"] - TOLERANCE, args.patience)
         metrics |= {f"optuna {seed}/seconds": seconds, f"optuna {seed}/trials": trials, f"optuna {seed}/elbo": elbo}
         print(f"{f'optuna {seed}':24}{seconds:7.1f} s   ELBO {elbo:.3f}   {trials} trials", flush=True)
     harness.write_metrics(args.out, metrics)

@@ -33,6 +33,7 @@ from fnunsup.train.engine.batches import (
 from fnunsup.tree import Tree
 
 _SAMPLE = 4096  # rows
+_SENDING = 4e-9  # seconds that it costs to get a byte from a worker
 _TASK = 256  # rows, or one batch if that is more, that a worker reads and sends at once
 
 # For each of some batches: the number of its data set, a seed for what that draws, and its rows.
@@ -65,13 +66,16 @@ class Rows:
         with _seeded(0):
             undisturbed = _draws()
         with _seeded(0):
+            started = monotonic()
             self.sample, draws = self.read(rows), _draws()
+            # It decides only where rows are read, which changes no result.
+            self.is_quick = monotonic() - started < size * self.row_bytes * _SENDING
         with _seeded(1):
             again = tree.leaves(self.read(rows[:32]))
-        is_fixed = draws == undisturbed and all(
+        self.is_fixed = draws == undisturbed and all(
             a.equal(b[:32]) for a, b in zip(again, tree.leaves(self.sample), strict=True)
         )
-        self.is_kept = is_fixed and self.count * self.row_bytes <= HELD_BYTES
+        self.is_kept = self.is_fixed and self.count * self.row_bytes <= HELD_BYTES
         self.kept: tuple[Tree, np.ndarray] | None = None  # room for all rows, and which of them have been read
 
     def read(self, rows: list[int]) -> Tree:
@@ -210,9 +214,9 @@ class _Worker(torch.utils.data.Dataset[Tree]):
     def __getitem__(self, task: Task) -> Tree:
         parts = []
         for number, seed, rows in task:
-            with contextlib.nullcontext() if self._sets[number].is_kept else _seeded(seed):
+            with contextlib.nullcontext() if self._sets[number].is_fixed else _seeded(seed):
                 parts.append(self._sets[number].read(rows))
-        return tree.map(lambda *xs: torch.cat(xs), *parts)
+        return parts[0] if len(parts) == 1 else tree.map(lambda *xs: torch.cat(xs), *parts)
 
 
 def _results(sets: Sequence[Rows], tasks: Iterator[Task], workers: int | None) -> Iterator[Tree]:
@@ -220,7 +224,7 @@ def _results(sets: Sequence[Rows], tasks: Iterator[Task], workers: int | None) -
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         can_fork = not (multiprocessing.current_process().daemon or tree.leaves(sets[0].sample)[0].is_cuda)
-        workers = min(4, cores) if can_fork else 0
+        workers = min(4, cores) if can_fork and not all(own.is_quick for own in sets) else 0
     options: dict[str, Any] = {"batch_size": None, "collate_fn": _as_it_is, "generator": torch.Generator("cpu")}
     return iter(DataLoader(_Worker(sets), sampler=tasks, num_workers=workers, **options))
 
