@@ -110,7 +110,7 @@ def cross_attention(width: int, heads: int, *, token_size: int | None = None, dt
     def apply(params: Tree, inputs: Any, key: Key | None = None) -> Tensor:
         if not isinstance(inputs, tuple) or len(inputs) not in (2, 3):
             raise TypeError("`cross_attention` takes the tuple (x, tokens, mask), or without padding (x, tokens)")
-        x, tokens, mask = inputs if len(inputs) == 3 else (*inputs, None)
+        x, tokens, mask = inputs[0], inputs[1], inputs[2] if len(inputs) == 3 else None
         _check_sequences("cross_attention", x, width)
         mask = sequence_mask(tokens, mask, len(x), size)
         return attend.apply(params, (x, zero_padded(tokens, mask), mask))

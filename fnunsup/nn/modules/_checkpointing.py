@@ -125,8 +125,8 @@ class _Tape:
             warnings.warn(f"checkpointing saves no memory, since its function {self._obstacle}", stacklevel=1)
             return result
         leaves, structure = _pytree.tree_flatten(result)
-        given = {id(own.given) for own in self._inputs}
-        made = {id(x): x for x in _tensors(leaves) if id(x) in self._slots and id(x) not in given}
+        inputs = {id(own.given) for own in self._inputs}
+        made = {id(x): x for x in _tensors(leaves) if id(x) in self._slots and id(x) not in inputs}
         if not (made := {place: x for place, x in made.items() if x.is_floating_point() or x.is_complex()}):
             return result
         keys = [] if self._ops.own_key is None else [self._ops.own_key]
@@ -186,7 +186,8 @@ _INSIDE_CHECKPOINT = "torch.utils.checkpoint:checkpoint.__wrapped__.__dynamo_dis
 
 def _torchs_checkpoint(*args: Any, **kwargs: Any) -> Any:
     """What torch puts in that attribute at its first call."""
-    return torch.compiler.disable(torch.utils.checkpoint.checkpoint.__wrapped__)(*args, **kwargs)
+    plain = torch.utils.checkpoint.checkpoint.__wrapped__  # type: ignore[attr-defined]
+    return torch.compiler.disable(plain)(*args, **kwargs)
 
 
 PATCHES = Patches(

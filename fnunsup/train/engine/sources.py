@@ -60,8 +60,8 @@ class Sources:
                     f"`data` is a {type(data).__name__}, which gives whole batches; leave out `batch_size`. "
                     "If it gives single rows, pass DataLoader(data, batch_size) in its place"
                 )
-            if held_out is data and isinstance(data, Iterator):
-                raise ValueError("`data` and `held_out` are one iterator; give each its own")
+            if held_out is data and (isinstance(data, Iterator) or getattr(data, "persistent_workers", False)):
+                raise ValueError("`data` and `held_out` share one iterator; give each its own")
             self.stream = Stream(data, hashed=options[0].checkpoint is not None)
         self._shared = _Store(self._device, hashed)
         self._first_settings = self._settings()

@@ -251,6 +251,7 @@ def test_a_tensor_dataset_is_its_tensors():
     ("options", "message"),
     [
         ({"data": DataLoader(X, 8), "batch_size": 8}, "DataLoader, which gives whole batches"),
+        (dict.fromkeys(["data", "held_out"], DataLoader(X, 8, num_workers=1, persistent_workers=True)), "share one"),
         ({"data": noise(0)}, "`data` gave no batch"),
         ({"data": lambda config: noise()}, "all runs share one stream"),
         ({"data": X, "held_out": noise()}, "`held_out` is an iterator"),
