@@ -125,8 +125,8 @@ class _Tape:
             warnings.warn(f"checkpointing saves no memory, since its function {self._obstacle}", stacklevel=1)
             return result
         leaves, structure = _pytree.tree_flatten(result)
-        inputs = {id(own.given) for own in self._inputs}
-        made = {id(x): x for x in _tensors(leaves) if id(x) in self._slots and id(x) not in inputs}
+        passed = {id(own.given) for own in self._inputs}
+        made = {id(x): x for x in _tensors(leaves) if id(x) in self._slots and id(x) not in passed}
         if not (made := {place: x for place, x in made.items() if x.is_floating_point() or x.is_complex()}):
             return result
         keys = [] if self._ops.own_key is None else [self._ops.own_key]
