@@ -133,7 +133,8 @@ def _base_and_layers(net: Net, base: Tree) -> tuple[Tree, dict[str, dict[str, nn
     wrong = [path for path, x in given.items() if path not in own or getattr(x, "shape", None) != own[path].shape]
     if wrong := wrong + [path for path in own if path not in given and _is_trained(layers[path])]:
         raise ValueError(f"`base` must be one run's params of `net`, but differs from those at {wrong[:3]}")
-    return tree.replace(start, {path: x.detach() for path, x in given.items()}), layers
+    # With a grid this runs in the step, and a trace moves only a tensor that it uses as it is to the device once.
+    return tree.replace(start, {path: x.detach() if x.requires_grad else x for path, x in given.items()}), layers
 
 
 def _chosen(
