@@ -120,8 +120,8 @@ def load(folder: Path) -> Runs:
 
     def status(place: int, run: Run) -> str:
         # A longer call has not reached every run, if it pruned some or was cut short.
-        behind = any(place < covers and run.record["steps"] < steps for covers, steps in reached.items())
-        if run.status == "unfinished" or (run.status == "finished" and behind):
+        behind = (place < covers and run.record["steps"] < steps for covers, steps in reached.items())
+        if run.status == "unfinished" or (run.status == "finished" and any(behind)):
             return "pruned" if (place, run.record["steps_taken"]) in pruned else "unfinished"
         return run.status
 
