@@ -195,13 +195,13 @@ def _chunks(
     configs.check_used(make, axes, run_options[0], inputs)
 
     static = [name for name in names if name not in batched]
-    numbers = [configs.numbered(config[name] for config in runs) for name in static]
+    static_keys = configs.value_keys(runs, static)
     all_inputs, size, chunks = (
         inputs_of(runs, batched),
         _checks.count("chunk", len(runs) if chunk is None else chunk),
         [],
     )
-    for alike in grouped(range(len(runs)), lambda index: tuple(column[index] for column in numbers)):
+    for alike in grouped(range(len(runs)), static_keys.__getitem__):
         algorithm = BatchedAlgorithm(functools.partial(taking, **{name: runs[alike[0]][name] for name in static}))
         for indices in grouped(alike, lambda index: id(run_options[index])):
             for own in (indices[rows] for rows in row_slices(len(indices), size)):

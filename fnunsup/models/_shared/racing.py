@@ -24,7 +24,7 @@ from fnunsup.train.backends import cpu
 from fnunsup.train.backends.programs import all_finite
 from fnunsup.train.engine.options import Options, check_device
 from fnunsup.train.engine.progress import Progress
-from fnunsup.train.engine.step import run_keys
+from fnunsup.train.engine.step import over_runs, run_keys
 from fnunsup.train.protocol import Algorithm, State
 from fnunsup.train.results.run import Run
 from fnunsup.train.stopping import Plateau
@@ -229,18 +229,7 @@ def start_and_step(algorithm: Algorithm, data: Tree, metric: str) -> tuple[Calla
 
 def each(fn: Callable[[Tree], Tree], stacked: Tree) -> Tree:
     """`vmap`, which a single run is faster without."""
-    leaves, rebuild = tree.flatten(stacked)
-    if len(leaves[0]) == 1:
-        return tree.map(lambda x: x[None], fn(rebuild([x[0] for x in leaves])))
-    shapes = []
-
-    def flat(*own: Tensor) -> tuple[Tensor, ...]:  # torch takes as long to walk a nested tree as a small step takes
-        results, shape = tree.flatten(fn(rebuild(own)))
-        shapes.append(shape)
-        return tuple(results)
-
-    results = torch.vmap(flat)(*leaves)
-    return shapes[0](results)
+    return over_runs(fn, stacked, vmapped=tree.rows(stacked) != 1)
 
 
 def per_run(values: Tensor, like: Tensor) -> Tensor:

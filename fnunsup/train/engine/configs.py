@@ -66,7 +66,7 @@ def _points(argument: str, given: Any) -> list[Config]:
                 "give every setting the same names"
             )
     points = [{name: _scalar(point[name]) for name in points[0]} for point in points]
-    if pair := _first_repeat([list(point.values()) for point in points]):
+    if pair := _first_repeat(points):
         raise ValueError(
             f"`{argument}` repeats the setting {points[pair[0]]}, at {pair[0]} and {pair[1]}, which would count the "
             "same run twice; list each once"
@@ -90,11 +90,16 @@ def numbered(values: Iterable[Any]) -> list[int]:
     return [number(value) for value in values]
 
 
-def _first_repeat(rows: Sequence[Sequence[Any]]) -> tuple[int, int] | None:
+def value_keys(configs: Sequence[Config], names: Iterable[str]) -> list[tuple[int, ...]]:
+    """A key for each config, which is equal for those with the `same` values of these names."""
+    columns = [numbered(config[name] for config in configs) for name in names]
+    return [tuple(column[row] for column in columns) for row in range(len(configs))]
+
+
+def _first_repeat(points: Sequence[Config]) -> tuple[int, int] | None:
     first: dict[tuple[int, ...], int] = {}
-    columns = [numbered(column) for column in zip(*rows, strict=True)]
-    for place in range(len(rows)):
-        if (earlier := first.setdefault(tuple(column[place] for column in columns), place)) != place:
+    for place, key in enumerate(value_keys(points, points[0])):
+        if (earlier := first.setdefault(key, place)) != place:
             return earlier, place
     return None
 
@@ -135,7 +140,7 @@ def _check_apart(points: Sequence[Config], batched: Sequence[str]) -> None:
                 lost = abs(own - exact) > 0.1 * min(abs(exact), complement)
                 if lost or (isinstance(exact, Integral) and exact not in (own, float(f"{own:.6e}"))):
                     raise ValueError(f"`grid[{name!r}]` has {exact}, which would be {own} in {dtype}; {advice}")
-    if pair := _first_repeat(list(zip(*held.values(), strict=True))):
+    if pair := _first_repeat([{name: own[row] for name, own in held.items()} for row in range(len(points))]):
         one, other = (points[place] for place in pair)
         name = next(name for name in batched if not same(one[name], other[name]))
         raise ValueError(f"`grid[{name!r}]` has {one[name]} and {other[name]}, which are equal in {dtype}; {advice}")

@@ -144,17 +144,22 @@ class BatchedAlgorithm:
 
     def _over_runs(self, fn: Callable[..., Any], inputs: StepInputs, *args: Tree) -> Any:
         with cuda.exact_kernels() if inputs.keys.init.is_cuda else contextlib.nullcontext():
-            if not self.vmapped:
-                return tree.map(lambda x: x[None], fn(*tree.take((inputs, *args), 0)))
-            (leaves, rebuild), rebuilders = tree.flatten((inputs, *args)), []
+            return over_runs(fn, inputs, *args, vmapped=self.vmapped)
 
-            def of_leaves(*leaves: Tensor) -> tuple[Tensor, ...]:  # vmap takes long over trees
-                results, rebuild_results = tree.flatten(fn(*rebuild(leaves)))
-                rebuilders.append(rebuild_results)
-                return tuple(results)
 
-            results = torch.func.vmap(of_leaves)(*leaves)
-            return rebuilders[0](results)
+def over_runs(fn: Callable[..., Tree], *args: Tree, vmapped: bool) -> Tree:
+    """`fn` for each run of stacked arguments. Unless it is `vmapped`, there is just one."""
+    if not vmapped:
+        return tree.map(lambda x: x[None], fn(*tree.take(args, 0)))
+    (leaves, rebuild), rebuilders = tree.flatten(args), []
+
+    def of_leaves(*leaves: Tensor) -> tuple[Tensor, ...]:  # vmap takes long over trees
+        results, rebuild_results = tree.flatten(fn(*rebuild(leaves)))
+        rebuilders.append(rebuild_results)
+        return tuple(results)
+
+    results = torch.func.vmap(of_leaves)(*leaves)
+    return rebuilders[0](results)
 
 
 def unroll(

@@ -18,7 +18,7 @@ from fnunsup import tree
 from fnunsup.train.backends import turns
 from fnunsup.train.distributed.group import ProcessGroup
 from fnunsup.train.engine import setup
-from fnunsup.train.engine.configs import Config, numbered, same
+from fnunsup.train.engine.configs import Config, same, value_keys
 from fnunsup.train.engine.options import Options
 from fnunsup.train.engine.run_batch import RunBatch, as_index, inputs_of
 from fnunsup.train.engine.sources import Sources, grouped
@@ -57,7 +57,7 @@ class Folder:
 
         # A saved run that this call does not ask for gets an index after its own.
         extras = [config for cohort in self._cohorts for config in cohort.configs]
-        keys = self._keys([*self._named, *extras], self._named[0])
+        keys = value_keys([*self._named, *extras], self._named[0])
         known = {key: index for index, key in reversed(list(enumerate(keys)))}
         indices = (known[key] for key in keys[len(configs) :])
         self._indices = [list(itertools.islice(indices, len(cohort.configs))) for cohort in self._cohorts]
@@ -81,7 +81,7 @@ class Folder:
         by_first = {next(iter(batch.configs)): batch for batch in started}
         for number in self._met:
             batch = by_first.pop(self._indices[number][0])
-            self._check(number, batch, sources, [own.options for own in self._owned(batch)])
+            self._check(number, batch, sources, [options for _, options in self._asked_of(batch)])
         if self._cohorts and not self._met:
             self._check_without_common_runs(started[0], sources)
         with contextlib.ExitStack() as stack:
@@ -96,7 +96,7 @@ class Folder:
                 raise ValueError(
                     f"`checkpoint` {self._path} must be one folder that all ranks see, on a shared file system"
                 )
-            batches = [own for batch in started for own in self._owned(batch)]
+            batches = [replace(own.take(rows), options=x) for own in started for rows, x in self._asked_of(own)]
             del started, by_first
             yield batches
 
@@ -219,12 +219,6 @@ class Folder:
 
     # Whether the call is the same
 
-    @staticmethod
-    def _keys(configs: Sequence[Config], names: Collection[str]) -> list[tuple[int, ...]]:
-        """Equal for configs with the same values of those names."""
-        columns = [numbered(config[name] for config in configs) for name in names]
-        return [tuple(column[row] for column in columns) for row in range(len(configs))]
-
     def _as_declared(self, number: int, like: RunBatch) -> RunBatch:
         """A saved cohort, with the algorithm, the static values and the options of a chunk of this call."""
         indices, grid = self._indices[number], self._cohorts[number].grid
@@ -239,13 +233,11 @@ class Folder:
         own, grid = self._configs[: len(self._owners)], self._asked[0].inputs.grid
         return list({tuple(type(config[name]) for name in grid): config for config in own}.values())
 
-    def _owned(self, batch: RunBatch) -> list[RunBatch]:
-        """The runs of a started batch that this call asks for, in batches with their own options."""
-        indices, parts = list(batch.configs), []
+    def _asked_of(self, batch: RunBatch) -> Iterator[tuple[list[int], Options]]:
+        """The rows of a started batch that this call asks for, in groups with their own options."""
+        indices = list(batch.configs)
         for rows in grouped(batch.among(self._owners), lambda row: id(self._owners[indices[row]].options)):
-            options = replace(self._owners[indices[rows[0]]].options, compile=batch.options.compile)
-            parts.append(replace(batch.take(rows), options=options))
-        return parts
+            yield rows, replace(self._owners[indices[rows[0]]].options, compile=batch.options.compile)
 
     def _check_names(self) -> None:
         own, is_fit = self._asked[0], not self._asked[0].algorithm.vmapped
@@ -279,7 +271,7 @@ class Folder:
             return
         static = [name for name in self._named[0] if name not in ("seed", *started.inputs.grid)]
         firsts = [self._named[next(iter(chunk.configs))] for chunk in self._asked]
-        keys = self._keys([*firsts, *(self._cohorts[number].configs[0] for number in numbers)], static)
+        keys = value_keys([*firsts, *(self._cohorts[number].configs[0] for number in numbers)], static)
         likes = dict(zip(keys, self._asked, strict=False))
         number, like = max(zip(numbers, map(likes.get, keys[len(firsts) :]), strict=True), key=lambda own: bool(own[1]))
         cohort, options = self._cohorts[number], started.options
