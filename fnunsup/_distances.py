@@ -196,7 +196,9 @@ def frame_of(centers: Tensor, origin: Tensor, dtype: torch.dtype) -> Frame:
 
 
 def shifted(x: Tensor, origin: Tensor, dtype: torch.dtype) -> Tensor:
-    return (x.to(origin.dtype) - origin if origin.any() else x).to(dtype).contiguous()
+    if origin.any():
+        x = x - origin if x.dtype == origin.dtype else x.to(origin.dtype).sub_(origin)
+    return x.to(dtype).contiguous()
 
 
 def squared_norms(rows: Tensor) -> Tensor:

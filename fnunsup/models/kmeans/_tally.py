@@ -71,13 +71,13 @@ class Tally:
     def _relabel(self, centers: Tensor) -> None:
         k, first = centers.shape[1], not self._labels
         frame = _distances.frame_of(centers[None], self._origin, self._dtype)
-        for i, own in enumerate(row_slices(len(self.x), self._block_size)):
+        blocks = row_slices(len(self.x), self._block_size)
+        if first:  # before any block is copied: labels kept amid those copies would break up the heap
+            self._labels = [self._norms.new_full((len(centers), len(self.x[own])), math.nan) for own in blocks]
+        for own, before in zip(blocks, self._labels, strict=True):
             rows = self._shifted(self.x[own]) if self._rows is None else self._rows[:, own]
             # A close call must not look like a label from a time when there were more centres.
             labels = _distances.screen(frame, rows, self._norms[..., own])[1][0].clamp_(-0.5, k - 0.5)
-            if first:
-                self._labels.append(torch.full_like(labels, math.nan))
-            before, self._labels[i] = self._labels[i], labels
             if not len(changed := _distances.where("not_equal", labels, before)):
                 continue
             run = changed // labels.shape[1]
@@ -85,9 +85,9 @@ class Tally:
             if len(tied := _distances.where("not_equal", new, new.floor())):
                 pairs = torch.zeros_like(tied), run[tied], row[tied]
                 new[tied] = _distances.settled(self.x[None, own], centers[None], *pairs, rescreen=True).to(new.dtype)
-                labels.view(-1)[changed[tied]] = new[tied]
             run *= self._sums.shape[1]
             into, out_of = new.long().add_(run), None if first else before.take(changed).long().add_(run)
+            before.put_(changed, new)
             if len(tied) and out_of is not None:
                 # A close call that stays where it was must not leave its rounding in the sums, step after step.
                 moves = _distances.where("not_equal", into, out_of)
