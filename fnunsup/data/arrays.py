@@ -13,25 +13,33 @@ from fnunsup._columns import Names
 from fnunsup._numerics import concatenated, row_blocks, widen
 from fnunsup.tree import Tree
 
+IMPUTE = "drop those rows, or fill them in with `models.gmm.impute` or scikit-learn's `KNNImputer`"
 
-def as_tensors(data: Tree, name: str = "data") -> Tree:
-    """`data` with tensors for leaves, all finite and with one row count. Errors call it `name`."""
+
+def as_tensors(data: Tree, name: str = "data", *, missing: bool = False) -> Tree:
+    """`data` with tensors for leaves, all finite and with one row count.
+
+    Args:
+        data: An array, or a tree of them.
+        name: What errors call it.
+        missing: Whether NaN may stand for a missing value.
+    """
     converted = {_label(name, path): to_tensor(leaf, _label(name, path)) for path, leaf in tree.paths(data).items()}
     if not converted:
         raise ValueError(f"`{name}` is empty; pass an array with at least one row")
     for label, x in converted.items():
         if x.ndim == 0 or x.numel() == 0:
             raise ValueError(f"`{label}` is empty or has no rows (shape {tuple(x.shape)}); pass [rows, ...] values")
-        _check_finite(x, label)
+        _check_finite(x, label, missing)
     counts = {label: len(x) for label, x in converted.items()}
     if len(set(counts.values())) > 1:
         raise ValueError(f"the arrays in `{name}` have different row counts, {counts}; give each one row per example")
     return tree.flatten(data)[1](list(converted.values()))
 
 
-def as_array(x: Any, name: str = "x") -> Tensor:
+def as_array(x: Any, name: str = "x", *, missing: bool = False) -> Tensor:
     """One checked tensor, with rows of any shape."""
-    return as_tensors(to_tensor(x, name), name)
+    return as_tensors(to_tensor(x, name), name, missing=missing)
 
 
 def as_vector(x: Any, name: str, rows: int | None = None) -> Tensor:
@@ -41,22 +49,42 @@ def as_vector(x: Any, name: str, rows: int | None = None) -> Tensor:
     return as_array(vector, name).double()
 
 
-def as_matrix(x: Any, name: str = "x", *, features: int | None = None) -> Tensor:
+def as_weights(weights: Any, rows: int, device: torch.device) -> Tensor | None:
+    """How many times each row counts, in float64, or None if none are given. They need not be whole."""
+    if weights is None:
+        return None
+    weights = as_vector(np.asarray(weights) if isinstance(weights, list | tuple) else weights, "weights", rows)
+    if _checks.anywhere(weights < 0):
+        raise ValueError("`weights` has negative values; a weight is the number of times that its row counts")
+    if _checks.anywhere(weights.sum() == 0):
+        raise ValueError("`weights` are all zero, so no row counts; give at least one row a positive weight")
+    return weights.to(device)
+
+
+def as_matrix(x: Any, name: str = "x", *, features: int | None = None, missing: bool = False) -> Tensor:
     """One checked [rows, features] tensor, in the dtype that it came in.
 
     Args:
         x: A tensor, an array or a DataFrame.
         name: What errors call it.
         features: The number of columns that it must have, if that is known.
+        missing: Whether NaN may stand for a missing value.
     """
-    matrix = as_array(x, name)
-    if matrix.ndim != 2:
-        raise ValueError(
-            f"`{name}` must be [rows, features], not {tuple(matrix.shape)}; use {name}.reshape(len({name}), -1)"
-        )
-    if features is not None and matrix.shape[1] != features:
-        raise ValueError(f"`{name}` has {matrix.shape[1]} features, but the model has {features}")
+    matrix = as_array(x, name, missing=missing)
+    check_matrix_shape(tuple(matrix.shape), name, features)
     return matrix
+
+
+def check_matrix_shape(shape: tuple[int, ...], name: str, features: int | None) -> None:
+    if len(shape) != 2:
+        raise ValueError(f"`{name}` must be [rows, features], not {shape}; use {name}.reshape(len({name}), -1)")
+    if features is not None and shape[1] != features:
+        raise ValueError(f"`{name}` has {shape[1]} features, but the model has {features}")
+
+
+def is_sparse(x: Any) -> bool:
+    """Whether `x` is a sparse matrix of SciPy's or torch's."""
+    return x.layout != torch.strided if isinstance(x, Tensor) else hasattr(x, "tocsr")
 
 
 def column_order(own: Names | None, wanted: Names | None, argument: str, source: str) -> Any:
@@ -90,6 +118,12 @@ def rows_as_columns(table: Any) -> Any:
 
 def to_tensor(x: Any, name: str) -> Tensor:
     """One array as a tensor, with its values unchecked."""
+    if is_sparse(x):
+        dense = "to_dense" if isinstance(x, Tensor) else "toarray"
+        raise TypeError(
+            f"`{name}` is a sparse matrix, which only the one-line fits of `pca`, `nmf` and `kmeans` and the functions "
+            f"of their params take; reduce it with `models.pca` first, or make it dense with `.{dense}()`"
+        )
     if isinstance(x, Tensor):
         return x
     if hasattr(x, "iloc"):
@@ -101,7 +135,7 @@ def to_tensor(x: Any, name: str) -> Tensor:
     if x.dtype.kind not in "biuf":
         raise TypeError(f"`{name}` has dtype {x.dtype}; convert it to real numbers")
     if np.ma.is_masked(x):
-        raise ValueError(f"`{name}` has masked values; drop those rows or fill them in")
+        raise ValueError(f"`{name}` has masked values; drop those rows, or make them NaN with `.filled(np.nan)`")
     if not x.dtype.isnative or any(stride < 0 or stride % x.itemsize for stride in x.strides):
         x = x.astype(x.dtype.newbyteorder("="), order="C")  # layouts that torch cannot view
     if x.flags.writeable:  # the filters below belong to all threads
@@ -143,7 +177,7 @@ def _from_pandas(table: Any, name: str) -> np.ndarray:
     return np.ascontiguousarray(table.to_numpy(common))
 
 
-def _check_finite(x: Tensor, name: str) -> None:
+def _check_finite(x: Tensor, name: str, missing: bool) -> None:
     if x.is_complex():
         raise TypeError(f"`{name}` has dtype {x.dtype}; convert it to real numbers")
     if not x.is_floating_point() or not _checks.readable():
@@ -151,10 +185,13 @@ def _check_finite(x: Tensor, name: str) -> None:
     values = _checks.plain(x)
     if all(bound.isfinite() for block in row_blocks(values) for bound in block.aminmax()):
         return
-    wrong = (~block.isfinite().reshape(len(block), -1).all(1) for block in row_blocks(values))
-    row = concatenated(wrong, len(values)).nonzero()[0]
-    where = f", first in row {row.item()}" if values.shape == x.shape else ""
-    raise ValueError(f"`{name}` has NaN or infinite values{where}; drop those rows or fill them in")
+    wrong = (block.isinf() if missing else ~block.isfinite() for block in row_blocks(values))
+    if not len(rows := concatenated((own.reshape(len(own), -1).any(1) for own in wrong), len(values)).nonzero()):
+        return
+    where = f", first in row {rows[0].item()}" if values.shape == x.shape else ""
+    if missing:
+        raise ValueError(f"`{name}` has infinite values{where}; drop those rows, or mark the values as missing by NaN")
+    raise ValueError(f"`{name}` has NaN or infinite values{where}; {IMPUTE}")
 
 
 def _label(name: str, path: str) -> str:
