@@ -1,26 +1,37 @@
 """Passes over the rows of a checked matrix, in float64."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from fnunsup._numerics import row_blocks, running_sum
 
 
-def mean_about(x: Tensor, origin: Tensor) -> Tensor:
+def row_mean(fn: Callable[[Tensor], Tensor], x: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The mean over the rows of `fn(x)`, taken a block at a time. `weights` are those of `as_weights`."""
+    if weights is None:
+        return running_sum(fn(block).sum(0) for block in row_blocks(x)) / len(x)
+    blocks = list(row_blocks(x))
+    shares = (weights / weights.sum()).split([len(block) for block in blocks])
+    return running_sum(own @ fn(block) for block, own in zip(blocks, shares, strict=True))
+
+
+def mean_about(x: Tensor, origin: Tensor, weights: Tensor | None = None) -> Tensor:
     """The mean of `x` less the float64 row `origin`. Taken about a row of the data, it loses nothing to an offset."""
-    return running_sum((block.double() - origin).sum(0) for block in row_blocks(x)) / len(x)
+    return row_mean(lambda block: block.double() - origin, x, weights)
 
 
-def column_means(x: Tensor) -> Tensor:
+def column_means(x: Tensor, weights: Tensor | None = None) -> Tensor:
     """Exact for a constant column."""
-    first = x[0].double()
-    return first + mean_about(x, first)
+    first = x[0 if weights is None else weights.argmax()].double()
+    return first + mean_about(x, first, weights)
 
 
-def column_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+def column_moments(x: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each column's mean and variance over n. A column that varies only by rounding has variance 0."""
-    means = column_means(x)
-    variances = running_sum((block.double() - means).square().sum(0) for block in row_blocks(x)) / len(x)
+    means = column_means(x, weights)
+    variances = row_mean(lambda block: (block.double() - means).square(), x, weights)
     # A column that holds both 0.3 and 0.1 + 0.2 is constant: scaling it would turn rounding into a feature.
     return means, torch.where(variances <= (2 * torch.finfo(torch.float64).eps * means).square(), 0, variances)
 
