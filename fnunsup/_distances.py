@@ -131,7 +131,7 @@ class Block(NamedTuple):
 
     frame: Frame
     x: Tensor
-    shifted: Tensor  # x − origin
+    shifted: Tensor  # x − origin, until the next block overwrites it
     labels: Tensor
     distances: Tensor  # squared
     cancelled: Tensor  # where `distances` and `shifted` are too coarse, and `differences` must be used
@@ -147,8 +147,8 @@ def nearest_blocks(x: Tensor, centers: Tensor) -> Iterator[Block]:
     _, runs, k, _ = centers.shape
     dtype = torch.float32 if _float32_pays(x, k) else torch.float64
     frame = frame_of(centers, origin_of(x, dtype), dtype)
-    for block in x.split(block_size(x, runs), 1):
-        rows = shifted(block, frame.origin, dtype)
+    size = block_size(x, runs)
+    for block, rows in zip(x.split(size, 1), shifted_blocks(x, frame.origin, dtype, size), strict=True):
         norms = squared_norms(rows)
         lowest, guesses = screen(frame, rows, norms)
         labels = guesses.clamp(0, k - 1)
@@ -195,10 +195,20 @@ def frame_of(centers: Tensor, origin: Tensor, dtype: torch.dtype) -> Frame:
     return Frame(origin, (-2 * centers).to(dtype), centers.square_().sum(3, keepdim=True).to(dtype))
 
 
-def shifted(x: Tensor, origin: Tensor, dtype: torch.dtype) -> Tensor:
-    if origin.any():
-        x = x - origin if x.dtype == origin.dtype else x.to(origin.dtype).sub_(origin)
-    return x.to(dtype).contiguous()
+def shifted_blocks(x: Tensor, origin: Tensor, dtype: torch.dtype, size: int) -> Iterator[Tensor]:
+    """`x − origin` in contiguous blocks of rows. Each overwrites the last, as fresh ones would break up the heap."""
+    is_shifted, buffers = bool(origin.any()), {}
+
+    def room(block: Tensor, dtype: torch.dtype) -> Tensor:
+        if dtype not in buffers:
+            buffers[dtype] = block.new_empty(block.numel(), dtype=dtype)
+        return buffers[dtype][: block.numel()].view(block.shape)
+
+    for block in x.split(size, 1):
+        if is_shifted:
+            own = room(block, origin.dtype)
+            block = torch.sub(block if block.dtype == own.dtype else own.copy_(block), origin, out=own)
+        yield block if block.dtype == dtype and block.is_contiguous() else room(block, dtype).copy_(block)
 
 
 def squared_norms(rows: Tensor) -> Tensor:

@@ -429,7 +429,7 @@ def test_a_tally_follows_any_centres_and_any_number_of_them(kept, monkeypatch):
     x = (3 * normal(0, 1200, 3)).round() + 1e3  # with many ties
     tally = _tally.Tally(x, 3, 5)
     for i, (runs, k) in enumerate([(3, 5), (3, 40), (3, 6), (2, 6), (2, 1), (2, 9)]):
-        tally = tally.take([2, 0]) if i == 3 else tally
+        tally = tally.split([2, 0])[0] if i == 3 else tally
         centers = x[i : i + runs * k].double().view(runs, k, 3)
         for own, (counts, residuals, cost) in zip(centers, zip(*tally(centers), strict=True), strict=True):
             distances, labels = squared_distances(own, x).min(1)

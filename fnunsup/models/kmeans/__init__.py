@@ -296,7 +296,7 @@ def _lloyd(
             previous, (centers, gains) = centers, _stepped(centers, own, tally.x)
         now = [(j, j - (gain or 0)) for j, gain in zip(own.cost.tolist(), gains, strict=True)]
         lowest = min([*(after for _, after in now if math.isfinite(after)), *ended], default=math.inf)
-        going = []
+        going, won = [], []
         for run, ((j, after), (last_j, last_after)) in enumerate(zip(now, last, strict=True)):
             if not math.isfinite(after):
                 continue
@@ -309,11 +309,12 @@ def _lloyd(
                 continue
             ended.append(after)
             if (converged or not hopeless) and (best is None or after < (1 - _ROUNDING) * best.cost):
-                best = _Result(centers[run], previous[run], after, converged, tally.take([run]))
+                best, won = _Result(centers[run], previous[run], after, converged, tally), [run]
+        if len(going) < len(centers):
+            (tally, winner), centers, previous = tally.split(going, won), centers[going], previous[going]
+            best = best._replace(tally=winner) if best and won else best
         if not going:
             break
-        if len(going) < len(centers):
-            tally, centers, previous = tally.take(going), centers[going], previous[going]
         last = [now[run] for run in going]
         bar.add(1)
     if best is None:

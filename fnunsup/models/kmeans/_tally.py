@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Tally:
             norms = _distances.squared_norms(self._widened(x[own])[None, :, :-1])
             self._norms[..., own] = norms
             self._squares += float(norms.sum())
-        self._rows = _distances.with_ones(self._shifted(x), runs * k) if small else None
+        self._rows = _distances.with_ones(next(self._shifted(len(x))), runs * k) if small else None
         self._wide_rows = self._widened(x) if 4 * x.numel() <= _KEPT_ELEMENTS else None
         self.coarse = self._wide_rows is None and x.shape[1] >= _WIDE and float_dtype(x) == self._dtype == torch.float32
         self._least = self._squares * 2.0 ** (-8 if self.coarse else -20)  # a lower J has lost too many digits
@@ -62,11 +63,16 @@ class Tally:
                 own[cancelled] = exact[0]
         return result
 
-    def take(self, runs: list[int]) -> "Tally":
-        """A tally of just these runs, which shares the rows."""
-        own = copy.copy(self)
-        own._labels, own._sums = [labels[runs] for labels in self._labels], self._sums[runs]
-        return own
+    def split(self, *groups: list[int]) -> list["Tally"]:
+        """A tally for each group of runs. They take over the labels, so this one is spent."""
+        order, parts, end = [run for runs in groups for run in runs], [], 0
+        for labels in self._labels:
+            labels[: len(order)] = labels[order]
+        for runs in groups:
+            own, rows = copy.copy(self), slice(end, end := end + len(runs))
+            own._labels, own._sums = [labels[rows] for labels in self._labels], self._sums[runs]
+            parts.append(own)
+        return parts
 
     def _relabel(self, centers: Tensor) -> None:
         k, first = centers.shape[1], not self._labels
@@ -74,8 +80,8 @@ class Tally:
         blocks = row_slices(len(self.x), self._block_size)
         if first:  # before any block is copied: labels kept amid those copies would break up the heap
             self._labels = [self._norms.new_full((len(centers), len(self.x[own])), math.nan) for own in blocks]
-        for own, before in zip(blocks, self._labels, strict=True):
-            rows = self._shifted(self.x[own]) if self._rows is None else self._rows[:, own]
+        shifted = self._shifted(self._block_size) if self._rows is None else self._rows.split(self._block_size, 1)
+        for own, before, rows in zip(blocks, self._labels, shifted, strict=True):
             # A close call must not look like a label from a time when there were more centres.
             labels = _distances.screen(frame, rows, self._norms[..., own])[1][0].clamp_(-0.5, k - 0.5)
             if not len(changed := _distances.where("not_equal", labels, before)):
@@ -123,8 +129,8 @@ class Tally:
     def _piece_size(self) -> int:
         return max(1, (1 << (17 if self.x.is_cpu else 24)) // self.x.shape[1])
 
-    def _shifted(self, rows: Tensor) -> Tensor:
-        return _distances.shifted(rows[None], self._origin, self._dtype)
+    def _shifted(self, size: int) -> Iterator[Tensor]:
+        return _distances.shifted_blocks(self.x[None], self._origin, self._dtype, size)
 
     def _widened(self, rows: Tensor) -> Tensor:
         """Shifted in float64, with a column of ones."""
