@@ -1,6 +1,7 @@
 """Tensors, NumPy arrays and DataFrames as checked tensors, without a copy where possible."""
 
 import hashlib
+import reprlib
 import warnings
 from typing import Any
 
@@ -13,7 +14,10 @@ from fnunsup._columns import Names
 from fnunsup._numerics import concatenated, row_blocks, widen
 from fnunsup.tree import Tree
 
-IMPUTE = "drop those rows, or fill them in with `models.gmm.impute` or scikit-learn's `KNNImputer`"
+IMPUTE = (
+    "drop those rows, or fill in NaN with `gmm.impute` or `factor_analysis.impute`, after `gmm.fit` or "
+    "`factor_analysis.fit`, which take NaN for a missing value"
+)
 
 
 def as_tensors(data: Tree, name: str = "data", *, missing: bool = False) -> Tree:
@@ -82,6 +86,20 @@ def check_matrix_shape(shape: tuple[int, ...], name: str, features: int | None) 
         raise ValueError(f"`{name}` has {shape[1]} features, but the model has {features}")
 
 
+def has_missing(x: Tensor) -> bool:
+    """Whether any value is NaN, in any run. None is while a step is being traced."""
+    return x.is_floating_point() and _checks.readable() and _checks.anywhere(x.detach().amax().isnan())
+
+
+def check_no_empty_column(x: Tensor, names: Names | None, name: str = "x") -> None:
+    """Refuse a matrix in which some column is all NaN. The error gives its name, or without `names` its number."""
+    empty = torch.stack([block.isnan().all(0) for block in row_blocks(x)]).all(0)
+    if _checks.anywhere(empty):
+        places = _checks.plain(empty).nonzero()[:, -1].unique().tolist()
+        columns = reprlib.repr([names[i] for i in places] if names else places)
+        raise ValueError(f"columns {columns} of `{name}` have no values in any row that counts; drop them")
+
+
 def is_sparse(x: Any) -> bool:
     """Whether `x` is a sparse matrix of SciPy's or torch's."""
     return x.layout != torch.strided if isinstance(x, Tensor) else hasattr(x, "tocsr")
@@ -121,8 +139,8 @@ def to_tensor(x: Any, name: str) -> Tensor:
     if is_sparse(x):
         dense = "to_dense" if isinstance(x, Tensor) else "toarray"
         raise TypeError(
-            f"`{name}` is a sparse matrix, which only the one-line fits of `pca`, `nmf` and `kmeans` and the functions "
-            f"of their params take; reduce it with `models.pca` first, or make it dense with `.{dense}()`"
+            f"`{name}` is sparse, but must be dense here; convert it with `.{dense}()`, or reduce it first with "
+            "`pca.fit` and `pca.transform`, which take sparse rows, as do `nmf.fit` and `kmeans.fit`"
         )
     if isinstance(x, Tensor):
         return x
@@ -168,6 +186,9 @@ def fingerprint(x: Tensor) -> str:
 
 def _from_pandas(table: Any, name: str) -> np.ndarray:
     dtypes = list(table.dtypes.items()) if table.ndim == 2 else [(table.name, table.dtype)]
+    if any(dtype.kind == "O" for _, dtype in dtypes) and table.isna().to_numpy().any():
+        table = table.where(table.notna(), np.nan).infer_objects()  # a pd.NA or None turns numbers into objects
+        dtypes = list(table.dtypes.items()) if table.ndim == 2 else [(table.name, table.dtype)]
     if wrong := {column: str(dtype) for column, dtype in dtypes if dtype.kind not in "biuf"}:
         raise TypeError(f"`{name}` has columns that are not numeric, {wrong}; convert or drop them")
     nullable = any(not isinstance(dtype, np.dtype) for _, dtype in dtypes)

@@ -5,7 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fnunsup import _checks
 from fnunsup._numerics import row_blocks, running_sum
+
+
+def counted(x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Without the rows of weight 0, whose values then cannot matter. Under `vmap` and `grad` the rows stay."""
+    if weights is None or not _checks.untransformed(weights) or (kept := weights > 0).all():
+        return x, weights
+    return x[kept], weights[kept]
 
 
 def row_mean(fn: Callable[[Tensor], Tensor], x: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -28,10 +36,29 @@ def column_means(x: Tensor, weights: Tensor | None = None) -> Tensor:
     return first + mean_about(x, first, weights)
 
 
-def column_moments(x: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each column's mean and variance over n. A column that varies only by rounding has variance 0."""
-    means = column_means(x, weights)
-    variances = row_mean(lambda block: (block.double() - means).square(), x, weights)
+def known_values(x: Tensor) -> Tensor:
+    """For each column, one of its values that is not NaN."""
+    return torch.stack([block.nan_to_num(-torch.inf).amax(0) for block in row_blocks(x.detach())]).amax(0)
+
+
+def column_moments(x: Tensor, weights: Tensor | None = None, *, missing: bool = False) -> tuple[Tensor, Tensor]:
+    """Each column's mean and variance over n. A column that varies only by rounding has variance 0.
+
+    With `missing`, each column's are those of its values that are not NaN.
+    """
+    if missing:
+        known = row_mean(lambda block: (~block.isnan()).double(), x, weights)
+
+        def moment(origin: Tensor, power: int) -> Tensor:
+            return row_mean(lambda block: (block.double() - origin).nan_to_num(0) ** power, x, weights) / known
+
+        means = known_values(x).double()
+        for _ in range(2):  # that value may be an outlier, about which the first pass loses digits
+            means = means + moment(means, 1)
+        variances = moment(means, 2)
+    else:
+        means = column_means(x, weights)
+        variances = row_mean(lambda block: (block.double() - means).square(), x, weights)
     # A column that holds both 0.3 and 0.1 + 0.2 is constant: scaling it would turn rounding into a feature.
     return means, torch.where(variances <= (2 * torch.finfo(torch.float64).eps * means).square(), 0, variances)
 

@@ -57,3 +57,44 @@ def test_other_columns_are_refused():
 def test_booleans_count_as_zeros_and_ones():
     x = torch.tensor([[True], [False]])
     assert standardize.transform(standardize.fit(x), x).tolist() == [[1], [-1]]
+
+
+def with_gaps(x):
+    return x.masked_fill(normal(7, *x.shape) > 0.6, torch.nan)
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_weights_count_as_repeats(gaps):
+    x, weights = normal(0, 40, 3).double(), torch.arange(40) % 4
+    x = (with_gaps(x) if gaps else x).index_fill(0, torch.tensor([0]), 1e300)  # in a row of weight 0
+    wanted = standardize.fit(x.repeat_interleave(weights, 0))
+    for own in weights, weights.tolist(), weights.double() / 77:
+        assert_close(standardize.fit(x, weights=own), wanted, rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_nan_is_left_out_of_the_fit_and_passes_through(offset):
+    x = with_gaps(torch.cat([normal(0, 50, 3), torch.full((50, 1), 0.1)], 1) + offset)
+    params, peer = standardize.fit(x), StandardScaler().fit(x.double())
+    np.testing.assert_allclose(torch.stack(params), [peer.mean_, peer.scale_], rtol=1e-9)
+    z = standardize.transform(params, x)
+    np.testing.assert_allclose(z, peer.transform(x.double()), atol=1e-6)
+    np.testing.assert_allclose(standardize.inverse(params, z), x, rtol=1e-6, atol=1e-7)
+    assert params.scale[3] == 1 and z[:, 3].nansum() == 0
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "Float32", object])
+def test_the_na_of_pandas_is_nan(dtype):
+    table = pandas.DataFrame({"a": pandas.Series([1, pandas.NA, 3], dtype=dtype), "b": [0.0, 0.0, 0.0]})
+    np.testing.assert_array_equal(standardize.transform(standardize.fit(table), table)[:, 0], [-1, np.nan, 1])
+
+
+def test_an_empty_column_and_infinities_are_refused():
+    table = pandas.DataFrame({"a": [1.0, 2.0, 3.0], "b": [np.nan, np.nan, 4.0]})
+    for x, weights, column in (table[:2], None, "'b'"), (table, [1, 1, 0], "'b'"), (table[:2].to_numpy(), None, 1):
+        with pytest.raises(ValueError, match=rf"columns \[{column}\] of `x` have no values"):
+            standardize.fit(x, weights=weights)
+    params = standardize.fit(table)
+    for fn in standardize.fit, lambda x: standardize.transform(params, x), lambda z: standardize.inverse(params, z):
+        with pytest.raises(ValueError, match="has infinite values, first in row 2"):
+            fn(table.replace(3.0, np.inf))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.data import as_tensors
+from fnunsup.data.arrays import IMPUTE, as_tensors
 from fnunsup.data._features import Columns, in_order
 from fnunsup.data.arrays import fingerprint, to_tensor
 from fnunsup.train.backends import hints, turns
@@ -141,7 +141,7 @@ class Stream:
             if not torch.stack(x.aminmax()).isfinite().all():
                 step = start + int(x.flatten(1).isfinite().all(1).int().argmin())
                 if step < self._read:
-                    message = f"batch {step:,} of `data` has NaN or infinite values; drop those rows or fill them in"
+                    message = f"batch {step:,} of `data` has NaN or infinite values; {IMPUTE}"
                     self._read, self._error = step, ValueError(message)
 
     def _compare(self, step: int) -> None:
