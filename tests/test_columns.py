@@ -171,7 +171,7 @@ ON_TABLES = {
     "fabia": "biclusters log_prob transform",
     "factor_analysis": "impute log_prob transform",
     "gan": "evaluate",
-    "gmm": "aic assign bic log_prob responsibilities",
+    "gmm": "aic assign bic impute log_prob responsibilities",
     "hmm": "log_prob posterior viterbi",
     "ica": "transform",
     "isomap": "transform",

@@ -318,7 +318,9 @@ def test_samples_have_the_moments_of_the_mixture(kind):
         ({"init": start("tied")}, "`covariances` has shape"),
         ({"init": start("full")._replace(weights=torch.ones(2))}, "`weights` must hold probabilities"),
         ({"init": start("full")._replace(covariances=torch.zeros(2, 3, 3))}, "positive definite"),
-        ({"x": X.log()}, "NaN"),
+        ({"x": X.abs().floor().log()}, "`x` has infinite values"),
+        ({"weights": torch.ones(5)}, "`weights` must have one value for each of the 120 rows"),
+        ({"weights": -torch.ones(120)}, "`weights` has negative"),
     ],
 )
 def test_bad_input_is_named(options, message):

@@ -4,9 +4,11 @@ That is a starting point, a floor under the variances, and restarts. A Gaussian 
 spread has collapsed: it owes its likelihood to the floor, and must not win among the restarts.
 """
 
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +17,13 @@ from torch import Tensor
 
 from fnunsup import _checks, _operators, objectives, random
 from fnunsup._numerics import Scalar, centered_blocks, concatenated, row_blocks, running_sum
-from fnunsup.data.rows import column_moments
+from fnunsup.data.rows import column_means, column_moments, known_values
 from fnunsup.models import kmeans
 from fnunsup.models._shared.gaussians import (
     RIDGE,
     ROUNDING,
     Centered,
+    Expanded,
     Gaussian,
     diagonal,
     each,
@@ -30,6 +33,7 @@ from fnunsup.models._shared.gaussians import (
     precisions,
     whitening,
 )
+from fnunsup.models._shared.incomplete import Marginal, filled_from_neighbors
 from fnunsup.models._shared.racing import Rules, race
 from fnunsup.models._shared.restarts import all_restarts, best_of, refuse_transforms, warn_caller
 from fnunsup.random import Key
@@ -38,6 +42,46 @@ from fnunsup.train.protocol import Algorithm
 from fnunsup.train.results.runs import Run, Runs
 from fnunsup.train.stopping import plateau
 from fnunsup.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """The data of a fit. If it is `incomplete`, NaN in `x` is a missing value. No weight is 0."""
+
+    x: Tensor
+    weights: Tensor | None = None
+    incomplete: bool = False
+
+    @functools.cached_property
+    def total(self) -> float:
+        return len(self.x) if self.weights is None else float(self.weights.sum())
+
+    @property
+    def count(self) -> int:
+        """The number of rows with their repeats, or without them if the weights are so small that this is more."""
+        return max(len(self.x), round(min(self.total, 2**47)))
+
+    def sample(self, key: Key, most: int) -> Tensor:
+        """All rows or `most` random ones, in float64. Whole weights give the very sample of the repeated rows."""
+        x, count = self.x, self.count
+        if self.weights is None:
+            return (x if count <= most else x[random.randint(key, most, 0, count)]).double()
+        places = torch.arange(count, device=x.device) if count <= most else random.randint(key, most, 0, count)
+        ends = self.weights.cumsum(0) / self.total * count
+        return x[torch.searchsorted(ends[:-1], places.double() + 0.5)].double()
+
+    def blocks(self, density: Centered | Expanded | Marginal) -> Iterator[tuple[Any, Tensor | None]]:
+        """The blocks of `density`, each with the weights of its rows."""
+        if self.weights is None:
+            return zip(density.blocks(self.x), itertools.repeat(None))
+        if isinstance(density, Marginal):
+            return ((block, self.weights[block.rows]) for block in density.blocks(self.x))
+        return zip(density.blocks(self.x), self.weights.split(density.rows), strict=True)
+
+
+def weighted(values: Tensor, weights: Tensor | None) -> Tensor:
+    return values if weights is None else values * weights
+
 
 # The starting point
 
@@ -51,36 +95,38 @@ class Scales(NamedTuple):
     constant: Tensor
 
 
-def column_scales(x: Tensor) -> Scales:
-    mean, variances = column_moments(x)
+def column_scales(rows: Rows) -> Scales:
+    mean, variances = column_moments(rows.x, rows.weights, missing=rows.incomplete)
     # A constant column borrows the least variance of the others, so that the ridge is never zero.
     constant = variances == 0
     least = torch.where(constant, torch.inf, variances).min()
     variances = torch.where(constant, torch.where(least.isfinite(), least, 1), variances)
-    return Scales(mean, variances, torch.minimum(variances, _densest_variance(x)), constant)
+    return Scales(mean, variances, torch.minimum(variances, _densest_variance(rows)), constant)
 
 
-def _densest_variance(x: Tensor) -> Tensor:
+def _densest_variance(rows: Rows) -> Tensor:
     """The variance of a Gaussian whose peak is as dense as the densest hundredth of the column, ignoring ties."""
-    values = _sorted(_some_rows(random.key(0, device=x.device), x, 2048).T.contiguous()).T
+    values = _sorted(rows.sample(random.key(0, device=rows.x.device), 2048).T.contiguous()).T
     span = min(len(values) - 1, max(8, len(values) // 100))
     widths = values[span:] - values[: len(values) - span]
     narrowest = torch.where(widths > 0, widths, torch.inf).amin(0)
-    return (narrowest * len(values) / max(span, 1)).square() / (2 * math.pi)
+    known = (~values.isnan()).sum(0).clamp(min=1)
+    return (narrowest * known / max(span, 1)).square() / (2 * math.pi)
 
 
-def starting_gaussians(key: Key, x: Tensor, k: int, kind: str, scales: Scales | None = None) -> Gaussian:
+def starting_gaussians(key: Key, rows: Rows, k: int, kind: str, scales: Scales | None = None) -> Gaussian:
     """The means of k-means cells, all with the variances within those cells.
 
     Two coin tosses make the restarts differ. One decides whether distance is measured in the units of the data,
     which suits pixels, or in each column's own scale, which suits columns in different units. The other decides
     whether the k-means++ seeds stay where they are, or move by some steps of Lloyd's algorithm.
     """
-    scales = scales or column_scales(x)
+    scales = scales or column_scales(rows)
     rows_key, coins_key, seeds_key = random.split(key, 3)
     own_scales, refine = random.bernoulli(coins_key, shape=2)
     units = torch.where(own_scales, scales.local, scales.local.mean()).sqrt()
-    z = (_some_rows(rows_key, x, max(4096, 20 * k)) - scales.mean) / units
+    z = (rows.sample(rows_key, max(4096, 20 * k)) - scales.mean) / units
+    z = filled_from_neighbors(z, max(256, 8 * k)) if rows.incomplete else z
     seeds = kmeans.plus_plus(seeds_key, z, k).centers
     centers, labels = _lloyd(z.detach(), seeds.detach(), refine)
     means = _cell_means(torch.where(refine, centers, seeds), *_cell_totals(labels, z, k))
@@ -137,10 +183,6 @@ def _cell_totals(labels: Tensor, z: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return totals(pieces[0]) if len(pieces) == 1 else concatenated(map(totals, pieces), k)
 
 
-def _some_rows(key: Key, x: Tensor, most: int) -> Tensor:
-    return (x if len(x) <= most else x[random.randint(key, most, 0, len(x))]).double()
-
-
 # The floor under the variances, which gives a density even to a Gaussian on rows with no spread
 
 _LEVELS = 256  # the most values of a discrete column
@@ -152,7 +194,7 @@ def check_ridge(ridge: Scalar | None) -> None:
         _checks.within("ridge", ridge, 0, open_low=True)
 
 
-def variance_floor(x: Tensor, kind: str, scales: Scales, ridge: Scalar | None) -> Tensor:
+def variance_floor(rows: Rows, kind: str, scales: Scales, ridge: Scalar | None) -> Tensor:
     """For each column, `ridge` times its local variance. Without a `ridge` it is too little to widen any cluster.
 
     That is no more than rounding, except in the columns where Gaussians are bound to be flat. There all
@@ -160,14 +202,16 @@ def variance_floor(x: Tensor, kind: str, scales: Scales, ridge: Scalar | None) -
     """
     if ridge is not None:
         return ridge * scales.local
-    x, matrices = x.detach(), kind in ("full", "tied")
-    blocks = x.split(max(1, (1 << 17) // len(x)), 1)
+    x, matrices = rows.x.detach(), kind in ("full", "tied")
+    blocks: Iterable[Tensor] = x.split(max(1, (1 << 17) // len(x)), 1)
+    if rows.incomplete:  # repeats of a value change nothing in the survey
+        blocks = (torch.where(block.isnan(), known_values(block), block) for block in blocks)
     levels, densest, largest = concatenated(map(_survey, blocks), x.shape[1])
     local = torch.where(scales.constant, scales.local, scales.local.minimum(densest))
     rounding = (ROUNDING * largest).square().clamp(min=torch.finfo(torch.float64).tiny).minimum(RIDGE * local)
-    flat = discrete = scales.constant | (levels <= min(_LEVELS, len(x) // 4))
+    flat = discrete = scales.constant | (levels <= min(_LEVELS, rows.count // 4))
     if matrices:  # a continuous column can follow a discrete one as closely as it likes
-        flat = scales.constant | discrete.all() | _dependent(x, scales)
+        flat = scales.constant | discrete.all() | _dependent(rows, scales)
     floor = torch.where(flat, RIDGE * local, torch.where(discrete, ROUNDING * local, rounding))
     return floor.min().expand_as(floor) if kind == "spherical" else floor
 
@@ -192,9 +236,21 @@ def _sorted(x: Tensor) -> Tensor:
     return x.sort().values
 
 
-def _dependent(x: Tensor, scales: Scales) -> Tensor:
-    """The columns that others determine to within rounding, such as a total and its parts."""
-    covariance = running_sum(block.T @ block for block in centered_blocks(x, scales.mean)) / len(x)
+def _dependent(rows: Rows, scales: Scales) -> Tensor:
+    """The columns that others determine to within rounding, such as a total and its parts.
+
+    Only complete rows can tell. With no more of those than columns, all columns seem to be such.
+    """
+    x, weights, mean = rows.x.detach(), rows.weights, scales.mean
+    if rows.incomplete:
+        x, weights = x.nan_to_num(0), weighted((~x.isnan().any(1)).double(), weights)
+        mean = column_means(x, weights)
+    if weights is None:
+        covariance = running_sum(block.T @ block for block in centered_blocks(x, mean)) / len(x)
+    else:
+        shares = (weights / weights.sum()).split([len(block) for block in row_blocks(x)])
+        parts = zip(centered_blocks(x, mean), shares, strict=True)
+        covariance = running_sum(block.T * own @ block for block, own in parts)
     # By the values and not the dtype, so that widening float32 data changes nothing.
     inexact = running_sum((block != block.float()).sum(0) for block in map(Tensor.double, row_blocks(x)))
     half_unit = torch.finfo(torch.float32).eps / 2 * (inexact == 0)
@@ -254,16 +310,16 @@ def likeliest(
 
 
 class Collapse:
-    """Finds and mends the collapsed Gaussians of a fit to `x`. It reads `x` only when it has to."""
+    """Finds and mends the collapsed Gaussians of a fit to `rows`. It reads them only when it has to."""
 
-    def __init__(self, x: Tensor, kind: str, ridge: float | None) -> None:
-        self._x, self._ridge = x, ridge
-        self.scales = functools.cache(lambda: column_scales(x))
-        self.floor = functools.cache(lambda: variance_floor(x, kind, self.scales(), ridge))
+    def __init__(self, rows: Rows, kind: str, ridge: float | None) -> None:
+        self._rows, self._ridge = rows, ridge
+        self.scales = functools.cache(lambda: column_scales(rows))
+        self.floor = functools.cache(lambda: variance_floor(rows, kind, self.scales(), ridge))
 
     def gain(self, gaussian: Gaussian, weights: Tensor) -> float:
         """The nats per row that are owed to the floor. It is 0 if no Gaussian has collapsed."""
-        return float(owed_to_floor(gaussian, weights, self._x, self.scales().local, self._ridge, self.floor))
+        return float(owed_to_floor(gaussian, weights, self._rows, self.scales().local, self._ridge, self.floor))
 
     def warn_and_widen(self, gaussian: Gaussian, remedy: str) -> Gaussian:
         """Unless the fit had a `ridge`, the flat directions get enough variance to outlast rounding."""
@@ -282,7 +338,7 @@ class Collapse:
 def owed_to_floor(
     gaussian: Gaussian,
     weights: Tensor,
-    x: Tensor,
+    rows: Rows,
     local: Tensor,
     ridge: float | None = None,
     floor: Callable[[], Tensor] | None = None,
@@ -298,11 +354,13 @@ def owed_to_floor(
     if _checks.readable() and not _checks.anywhere(own > overall):
         return weights.new_zeros(())
 
-    counts, spread = _spread(gaussian, weights, x)
-    added = covariances - spread if floor is None else _added(spread, _like_variances(floor(), covariances))
+    counts, spread, doubt = _spread(gaussian, weights, rows)
+    added = covariances - spread - doubt if floor is None else _added(spread, _like_variances(floor(), covariances))
     flat, flat_overall = _directions(Gaussian(means, spread + added), weights, added)
     # With no row to spare, a narrow Gaussian is a coincidence, not a tight cluster.
-    few = counts < (means.shape[1] if covariances.ndim == 3 else 1) + 1.5
+    few = counts * (rows.count / rows.total) < (means.shape[1] if covariances.ndim == 3 else 1) + 1.5
+    if rows.incomplete:  # a flat direction through missing values ends above the floor, so `overall` may lack it
+        overall = overall.fmax(flat_overall)
     own, overall = torch.where(few, own, own.fmin(flat)), overall.fmin(flat_overall)
     gains = _gain(gaussian, local, own) - _gain(_merged(gaussian, weights), local, overall)
     return (weights * torch.where(own > overall, gains.clamp(min=0), 0)).sum()
@@ -336,21 +394,27 @@ def _merged(gaussian: Gaussian, weights: Tensor) -> Gaussian:
     return Gaussian(means[:1], plus_diagonal(whole, ROUNDING * diagonal(whole)))
 
 
-def _spread(gaussian: Gaussian, weights: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The number of rows behind each covariance, and their own covariance of that kind, with nothing added."""
-    density, covariances = Centered(gaussian), gaussian.covariances
-    counts, first, second = density.moments(
-        running_sum(
-            density.sums(block, (weights.log()[:, None] + density.log_density(block)).softmax(0))
-            for block in density.blocks(x)
-        )
+def _spread(gaussian: Gaussian, weights: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """The number of rows behind each covariance, and their own covariance of that kind, with nothing added.
+
+    Missing values count as their expectations. The last result is what the doubt about them adds.
+    """
+    density, covariances = (Marginal if rows.incomplete else Centered)(gaussian), gaussian.covariances
+    sums = running_sum(
+        density.sums(block, weighted((weights.log()[:, None] + density.log_density(block)).softmax(0), own))
+        for block, own in rows.blocks(density)
     )
+    if isinstance(density, Marginal):
+        (counts, first, second), doubt, _ = density.parts(sums)
+    else:
+        counts, first, second = density.moments(sums)
+        doubt = torch.zeros_like(second)
     counts = counts + 1e-200
-    scatter = second - outer(first, first / counts[:, None], second)
+    both = torch.stack([second - outer(first, first / counts[:, None], second), doubt])
     if len(covariances) < len(counts):
-        counts, scatter = counts.sum(0, keepdim=True), scatter.sum(0, keepdim=True)
-    scatter = scatter.mean(1, keepdim=True) if covariances.shape[1] < x.shape[1] else scatter
-    return counts, scatter / each(counts, scatter)
+        counts, both = counts.sum(0, keepdim=True), both.sum(1, keepdim=True)
+    scatter, doubt = both.mean(2, keepdim=True) if covariances.shape[1] < rows.x.shape[1] else both
+    return counts, scatter / each(counts, scatter), doubt / each(counts, doubt)
 
 
 def _gain(gaussian: Gaussian, local: Tensor, directions: Tensor) -> Tensor:

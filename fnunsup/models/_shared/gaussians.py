@@ -265,10 +265,10 @@ class OneByOne(Centered):
         means, covariances = gaussian
         is_diagonal = covariances.count_nonzero() == diagonal(covariances).count_nonzero()  # as at the start
         super().__init__(Gaussian(means, diagonal(covariances) if is_diagonal else covariances))
-        self.matrices = True
+        self.matrices, self.rows = True, max(1024, (1 << 17) // means.shape[1])
 
     def blocks(self, x: Tensor) -> Iterator[Tensor]:
-        return map(Tensor.double, x.split(max(1024, (1 << 17) // x.shape[1])))
+        return map(Tensor.double, x.split(self.rows))
 
     def log_density(self, rows: Tensor) -> Tensor:
         half = rows.shape[1] // 2

@@ -20,7 +20,7 @@ from fnunsup._sizes import check_room
 from fnunsup.models import markov
 from fnunsup.models._shared import chains, gaussians, racing
 from fnunsup.models._shared.chains import LOG, SCALED, Arithmetic, Chain, Packed, as_line, can_scale
-from fnunsup.models._shared.gaussian_fitting import Collapse, CollapseWarning, check_ridge, likeliest
+from fnunsup.models._shared.gaussian_fitting import Collapse, CollapseWarning, Rows, check_ridge, likeliest
 from fnunsup.models._shared.gaussians import Gaussian
 from fnunsup.models._shared.restarts import in_one_order, warn_unless_converged
 from fnunsup.models.hmm import _emissions
@@ -201,7 +201,7 @@ def fit(
     values = line.packed.values.detach()
     data = values.unflatten(0, (-1, line.period)) if line.period else Packed(values, line.packed.positions)
     _check_size(values, _checks.count("states", states), _family(emission, kind, symbols, ridge))
-    collapse = Collapse(values, kind, ridge)
+    collapse = Collapse(Rows(values), kind, ridge)
 
     def owed(params: Params) -> float:
         if not isinstance(params.emissions, Gaussian):

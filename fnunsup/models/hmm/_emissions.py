@@ -19,7 +19,7 @@ from fnunsup._numerics import Scalar, sum_by
 from fnunsup._sizes import check_room
 from fnunsup.models._shared import gaussians
 from fnunsup.models._shared.chains import normalized, safe_log
-from fnunsup.models._shared.gaussian_fitting import column_scales, starting_gaussians, variance_floor
+from fnunsup.models._shared.gaussian_fitting import Rows, column_scales, starting_gaussians, variance_floor
 from fnunsup.models._shared.gaussians import Gaussian, Moments, passes
 from fnunsup.random import Key
 
@@ -109,7 +109,7 @@ class PoissonFamily(NamedTuple):
 
     def init(self, key: Key, x: Tensor, states: int) -> Poisson:
         roots, (seed_key, noise_key) = x.double().sqrt(), random.split(key)  # roots of counts vary alike at any rate
-        means = starting_gaussians(seed_key, roots, states, "diagonal").means
+        means = starting_gaussians(seed_key, Rows(roots), states, "diagonal").means
         # EM never leaves a rate of 0, and seeds among few distinct counts often coincide.
         return Poisson(means.square() + 0.5 * random.uniform(noise_key, means.shape, dtype=torch.float64))
 
@@ -146,10 +146,10 @@ class GaussianFamily(NamedTuple):
             _check_features(emissions.means, x)
 
     def init(self, key: Key, x: Tensor, states: int) -> Gaussian:
-        return starting_gaussians(key, x, states, self.kind or "full")
+        return starting_gaussians(key, Rows(x), states, self.kind or "full")
 
     def constants(self, emissions: Gaussian, x: Tensor) -> dict[str, Tensor]:
-        floor = variance_floor(x, self.kind or "full", column_scales(x), self.ridge)
+        floor = variance_floor(Rows(x), self.kind or "full", column_scales(Rows(x)), self.ridge)
         return {"floor": floor, "anchors": emissions.means}
 
     def log_likelihoods(self, emissions: Gaussian, x: Tensor) -> Tensor:

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from fnunsup import tree
-from fnunsup.data.arrays import IMPUTE, as_tensors
 from fnunsup.data._features import Columns, in_order
-from fnunsup.data.arrays import fingerprint, to_tensor
+from fnunsup.data.arrays import IMPUTE, as_tensors, fingerprint, to_tensor
 from fnunsup.train.backends import hints, turns
 from fnunsup.train.engine import failures
 from fnunsup.train.engine.batches import BLOCK_SECONDS, HELD_BYTES, Batches, buffer_like, steps_that_fit

@@ -1,12 +1,16 @@
-from fnunsup.models import gmm
-from tests.helpers import blobs
+import torch
+
+from fnunsup.models import factor_analysis, gmm
+from tests.helpers import blobs, normal
 from tests.laws.case import Case
 
 x = blobs(90, spread=2.0)[0]
+gappy = factor_analysis.masked(x.masked_fill(normal(1, *x.shape) > 1, torch.nan))
 LIKELIHOOD = "log_likelihood"
 
 CASES = [
     Case("gmm", lambda: gmm.algorithm(2), x, rises=LIKELIHOOD, offset_free=LIKELIHOOD, compile=True),
+    Case("gmm-missing", lambda: gmm.algorithm(2), gappy, rises=LIKELIHOOD),
     Case(
         "gmm-stepwise",
         lambda rate: gmm.algorithm(2, covariance="diagonal", prior=gmm.Prior(), rate=rate),
