@@ -104,7 +104,7 @@ def choose_k(
             scores, failures = [], 0
             if np.ptp(clusters):  # one cluster always comes back, which says nothing
                 own_k = k if own is method else None
-                result = stability(resample_key, x, own_k, method=own, labels=clusters, **settings)
+                result = stability(resample_key, x, own_k, method=own, labels=labels[k], **settings)
                 scores, failures = result.adjusted_rand.tolist(), result.failures
             mean, low, high = stats.mean(scores)
             row |= {"stability": mean, "stability_low": low, "stability_high": high, "failures": failures}

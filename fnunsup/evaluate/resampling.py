@@ -12,7 +12,7 @@ from torch import Tensor
 from fnunsup import _checks, metrics, random
 from fnunsup._numerics import float_dtype
 from fnunsup.data import as_matrix
-from fnunsup.data.columns import encode
+from fnunsup.data.columns import Coded, encode
 from fnunsup.data.rows import column_moments
 from fnunsup.evaluate.clusterers import Clusterer, cluster_each, named
 from fnunsup.metrics.agreement import overlap
@@ -50,6 +50,9 @@ def stability(
     covariance: str = "full",
 ) -> Stability:
     """Cluster `resamples` altered copies of `x`, and compare each result with the clustering of `x` itself.
+
+    The label −1 marks noise, as from DBSCAN and HDBSCAN. In the Rand index no two rows of noise are together, and in
+    the Jaccard index noise is compared only with noise.
 
     Args:
         method: "kmeans" or "gmm" with `k` clusters, or a `Clusterer`: all resamples and restarts then train
@@ -91,17 +94,19 @@ def stability(
     if len(reference.names) == 1 and k != 1:
         raise ValueError("all rows of `x` got one label, which would be trivially stable; change `method`'s settings")
     if isinstance(stages[0], Clusterer):
-        results: list[Any] = cluster_each(stages, list(fit_keys), resample)
+        results = cluster_each(stages, list(fit_keys), resample)
+        found = [None if own is None else encode(own, "assign(params, x)", size) for own in results]
     else:
-        results = [encode(stages[0](own, resample(i)), "method(key, x)", size).codes for i, own in enumerate(fit_keys)]
+        found = [encode(stages[0](own, resample(i)), "method(key, x)", size) for i, own in enumerate(fit_keys)]
 
     pairs = [
-        (reference.codes[rows(i).cpu().numpy()], encode(result, "assign(params, x)", size).codes)
-        for i, result in enumerate(results)
-        if result is not None
+        (reference._replace(codes=reference.codes[rows(i).cpu().numpy()]), own)
+        for i, own in enumerate(found)
+        if own is not None
     ]
-    scores = torch.tensor([metrics.adjusted_rand(*pair) for pair in pairs], dtype=torch.float64, device=x.device)
-    jaccards = np.reshape([_jaccard(*pair, len(reference.names)) for pair in pairs], (-1, len(reference.names)))
+    rands = [metrics.adjusted_rand(*map(_noise_apart, pair)) for pair in pairs]
+    scores = torch.tensor(rands, dtype=torch.float64, device=x.device)
+    jaccards = np.reshape([_jaccard(*pair) for pair in pairs], (-1, len(reference.names)))
     numbers = reference.names[reference.codes] if reference.names.dtype.kind in "biuf" else reference.codes
     return Stability(
         torch.as_tensor(numbers.astype(np.int64), device=x.device),
@@ -136,9 +141,19 @@ def cluster_all(key: Key, x: Tensor, k: Any, method: Method, covariance: str) ->
     return labels
 
 
-def _jaccard(reference: np.ndarray, codes: np.ndarray, clusters: int) -> np.ndarray:
+def _is_noise(labels: Coded) -> np.ndarray:
+    """For each distinct label."""
+    return np.array([name == -1 for name in labels.names.tolist()])
+
+
+def _noise_apart(labels: Coded) -> np.ndarray:
+    """The codes, with one of its own for each row of noise."""
+    return np.where(_is_noise(labels)[labels.codes], -1 - np.arange(len(labels.codes)), labels.codes)
+
+
+def _jaccard(reference: Coded, found: Coded) -> np.ndarray:
     """For each cluster of the reference, its best intersection over union; NaN if none of its rows was drawn."""
-    table = overlap(reference, codes)
-    best = np.full(clusters, np.nan)
-    np.fmax.at(best, table.a, table.counts / (table.a_sizes[table.a] + table.b_sizes[table.b] - table.counts))
+    table = overlap(reference.codes, found.codes)
+    best, alike = np.full(len(reference.names), np.nan), _is_noise(reference)[table.a] == _is_noise(found)[table.b]
+    np.fmax.at(best, table.a, alike * table.counts / (table.a_sizes[table.a] + table.b_sizes[table.b] - table.counts))
     return best
