@@ -86,6 +86,7 @@ FITS = {
     "random_projection": lambda m: m.fit(KEY, A, 2),
     "spectral_biclustering": lambda m: m.fit(KEY, A, 2, restarts=1),
     "som": lambda m: m.fit(KEY, A, (2, 3), steps=2),
+    "umap": lambda m: m.fit(KEY, A, steps=2),
     "rbm": lambda m: m.fit(KEY, bits(A), 2, steps=2, batch_size=8),
     "boltzmann": lambda m: m.fit(KEY, bits(A), **BRIEF),
     "mds": lambda m: m.fit(KEY, distances(NAMES), 1, **BRIEF),
@@ -187,6 +188,7 @@ ON_TABLES = {
     "rbm": "evaluate free_energy gibbs log_prob transform",
     "som": "assign distortion quantization_error topographic_error transform",
     "sparse_autoencoder": "encode error evaluate reconstruct",
+    "umap": "transform",
     "vae": "encode evaluate interpolate log_prob traverse usage",
     **dict.fromkeys(sorted(VIEWS), "encode"),
 }

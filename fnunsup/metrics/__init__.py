@@ -1,7 +1,8 @@
 """Measures of data, clusterings and components, as functions of arrays.
 
 NaN or infinite input is an error. Under `vmap` or `grad`, as in a sweep, a measure gives NaN for that run alone.
-The exceptions give indices or counts: `nearest_neighbors` raises, and `mode_coverage` does so for its `centers`.
+The exceptions give indices or counts: `nearest_neighbors` and `neighbor_agreement` raise, and `mode_coverage` does so
+for its `centers`.
 """
 
 from fnunsup.metrics.agreement import adjusted_rand, matched_accuracy, normalized_mutual_info
@@ -11,7 +12,7 @@ from fnunsup.metrics.distances import pairwise_distances
 from fnunsup.metrics.distributions import frechet_distance, kernel_distance, mmd, sliced_wasserstein
 from fnunsup.metrics.independence import amari_index, cumulants, mutual_information, negentropy
 from fnunsup.metrics.matching import Matching, align_components, align_labels
-from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
+from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, neighbor_agreement, trustworthiness
 from fnunsup.metrics.retrieval import Recall, recall_at_k
 from fnunsup.metrics.separation import calinski_harabasz, davies_bouldin, silhouette, within_squares
 from fnunsup.metrics.similarity import Recurrence, feature_recurrence, linear_cka
@@ -45,6 +46,7 @@ __all__ = [
     "mutual_information",
     "nearest_neighbors",
     "negentropy",
+    "neighbor_agreement",
     "normalized_mutual_info",
     "pairwise_distances",
     "precision_recall",

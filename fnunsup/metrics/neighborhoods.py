@@ -4,21 +4,24 @@ Distances are taken for a block of rows at a time, so memory grows with the rows
 square. Distances that agree to eight digits are tied, and of tied rows the earlier counts as nearer.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fnunsup import _checks, _columns
-from fnunsup._numerics import concatenated
+from fnunsup._numerics import concatenated, map_rows
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.metrics._arguments import nan_for_failed_runs
 from fnunsup.metrics.distances import squared_rows
 
 _ROW_BITS = 24
+_THREADED_ROWS = 4096
 
 
 @_columns.matched("x", "queries")
@@ -68,6 +71,67 @@ def continuity(x: Any, embedding: Any, neighbors: int = 5, *, per_row: bool = Fa
     x, embedding = _checked(x, embedding, neighbors)
     scores = _rank_scores(embedding, x, neighbors)
     return scores if per_row else scores.mean()
+
+
+def neighbor_agreement(embeddings: Sequence[Any], neighbors: int = 50) -> Tensor:
+    """For each row, the share of its nearest rows that two embeddings have in common, averaged over all pairs.
+
+    It is 1 where every seed gives a row the same neighbours, and neighbors / rows by chance. Rows that lie on each
+    other in every embedding count as one. The search is by a k-d tree, which is fast in a few dimensions.
+
+    Args:
+        embeddings: Two or more embeddings of the same rows: arrays, params that have an `embedding`, or their runs.
+        neighbors: How many nearest rows to compare.
+
+    >>> first, second = torch.tensor([[0.0], [1.0], [3.0]]), torch.tensor([[0.0], [2.0], [3.0]])
+    >>> neighbor_agreement([first, second], 1).tolist()
+    [1.0, 0.0, 1.0]
+    """
+    maps = as_embeddings(embeddings)
+    distinct, copies = torch.cat(maps, 1).unique(dim=0, return_inverse=True)
+    if _checks.count("neighbors", neighbors) >= len(distinct) - 1:
+        raise ValueError(
+            f"`neighbors` is {neighbors}, but each row has only {len(distinct) - 1} others at distinct places, so all "
+            "would agree; lower it"
+        )
+    what = f"a list of {neighbors:,} for {len(distinct):,} rows in {len(maps)} embeddings"
+    check_room((len(maps) + 4) * len(distinct) * neighbors, distinct.device, what, "lower `neighbors`")
+    lists = [tree_search(y, neighbors)[0].int() for y in distinct.split([y.shape[1] for y in maps], 1)]
+
+    def shared(block: list[Tensor]) -> Tensor:
+        """A neighbour that c embeddings name is shared by c·(c − 1) / 2 pairs. Sorted, its copies are side by side."""
+        named = np.sort(torch.cat(block, 1).cpu().numpy())  # several times as fast as torch's
+        return torch.as_tensor(sum((named[:, gap:] == named[:, :-gap]).sum(1) for gap in range(1, len(maps))))
+
+    counts = map_rows(shared, lists, (1 << 18) // (len(maps) * neighbors)).to(copies.device)
+    return counts[copies].double() / (neighbors * math.comb(len(maps), 2))
+
+
+def as_embeddings(embeddings: Sequence[Any]) -> list[Tensor]:
+    """The argument of `neighbor_agreement`, as checked matrices in float64."""
+    if hasattr(embeddings, "_fields") or getattr(embeddings, "ndim", 3) != 3 or len(embeddings) < 2:
+        raise ValueError("`embeddings` must list two or more embeddings of the same rows, such as one for each seed")
+    maps = []
+    for i, given in enumerate(embeddings):
+        if getattr(given, "status", None) == "diverged":
+            raise ValueError(f"`embeddings[{i}]` is a run that diverged; leave it out")
+        given = getattr(given, "params", given)
+        maps.append(as_matrix(getattr(given, "embedding", given), f"embeddings[{i}]").detach().double())
+    if len(lengths := sorted({len(y) for y in maps})) > 1:
+        raise ValueError(f"`embeddings` have different numbers of rows, {lengths}; give all the same rows")
+    return maps
+
+
+def tree_search(x: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
+    """As `nearest_neighbors`, in time n·log n for a few features, but with no rule for ties. `x` is float64."""
+    from scipy.spatial import KDTree
+
+    points, workers = x.cpu().numpy(), torch.get_num_threads() if len(x) > _THREADED_ROWS else 1
+    found = KDTree(points).query(points, neighbors + 1, workers=workers)
+    distances, indices = (torch.as_tensor(own, device=x.device) for own in found)
+    # A row comes first among its own neighbours, unless another is at distance 0 too.
+    is_self = indices[:, 1:] == torch.arange(len(x), device=x.device)[:, None]
+    return torch.where(is_self, indices[:, :1], indices[:, 1:]), distances[:, 1:].square()
 
 
 def _checked(x: Any, embedding: Any, neighbors: int) -> tuple[Tensor, Tensor]:

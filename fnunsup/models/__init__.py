@@ -41,7 +41,9 @@ from fnunsup.models import (
     som,
     sparse_autoencoder,
     spectral_biclustering,
+    spectral_clustering,
     tsne,
+    umap,
     vae,
     vicreg,
 )
@@ -89,7 +91,9 @@ __all__ = [
     "som",
     "sparse_autoencoder",
     "spectral_biclustering",
+    "spectral_clustering",
     "tsne",
+    "umap",
     "vae",
     "vicreg",
 ]

@@ -2,7 +2,7 @@
 
 from fnunsup.plot._style import COLORS
 from fnunsup.plot.clustering import dendrogram, k_comparison, k_distances
-from fnunsup.plot.embeddings import embedding, u_matrix
+from fnunsup.plot.embeddings import embedding, neighbor_agreement, u_matrix
 from fnunsup.plot.experiments import curves, differences, sensitivity
 from fnunsup.plot.heat_maps import biclusters, heat_map
 from fnunsup.plot.pictures import images, nearest_images
@@ -26,6 +26,7 @@ __all__ = [
     "k_distances",
     "label_curves",
     "nearest_images",
+    "neighbor_agreement",
     "scree",
     "search",
     "sensitivity",

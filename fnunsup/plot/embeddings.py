@@ -1,5 +1,6 @@
 """Maps of the rows: from any projection or embedding, and from a self-organising map."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from fnunsup import _checks
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import as_vector, to_numpy
+from fnunsup.metrics import neighborhoods
 from fnunsup.models import som
 from fnunsup.plot import _style
 
@@ -41,6 +43,21 @@ def embedding(
         ax.figure.colorbar(ax.scatter(xy[:, 0], xy[:, 1], s=size, c=shades, lw=0), ax=ax, label=title or "value")
     ax.set_aspect("equal", adjustable="datalim")
     ax.set(xlabel=f"coordinate {pair[0] + 1}", ylabel=f"coordinate {pair[1] + 1}")
+    return ax
+
+
+def neighbor_agreement(
+    embeddings: Sequence[Any], neighbors: int = 50, *, pair: tuple[int, int] = (0, 1), ax: "Axes | None" = None
+) -> "Axes":
+    """The first of the `embeddings`, with each point coloured by its `metrics.neighbor_agreement`, from 0 to 1.
+
+    The dark points, whose neighbours change with the seed, are drawn last, so that no others hide them.
+    """
+    maps = neighborhoods.as_embeddings(embeddings)
+    shares, order = neighborhoods.neighbor_agreement(maps, neighbors).sort(descending=True, stable=True)
+    name = f"agreement on {neighbors} neighbours"
+    ax = embedding(maps[0][order], values=shares, name=name, pair=pair, ax=ax)
+    ax.collections[-1].set_clim(0, 1)
     return ax
 
 

@@ -123,6 +123,8 @@ ON_DEVICE = {
     "som": lambda x, y: fitted(m.som, x, (2, 3), steps=2),
     "spectral": lambda x, y: m.spectral_biclustering.biclusters(m.spectral_biclustering.fit(KEY, x, 2, restarts=2)),
     "tsne": lambda x, y: m.tsne.kl(m.tsne.fit(KEY, x, perplexity=5, steps=2), x, perplexity=5),
+    "spectral_clustering": lambda x, y: [m.spectral_clustering.fit(KEY, x, k, neighbors=3) for k in (2, 9)],
+    "umap": lambda x, y: [fitted(m.umap, x, steps=1, lr=1e-3, init=init) for init in ("pca", "spectral")],
     "classifier": lambda x, y: m.classifier.predict(
         c := m.classifier.with_head(NET, 3, 4), trained(m.classifier, c, (x, y)), x
     ),
@@ -185,6 +187,7 @@ ON_DEVICE = {
     ),
     "modes": lambda x, y: metrics.mode_coverage(x, x[:2], 0.1),
     "neighborhoods": lambda x, y: (metrics.nearest_neighbors(x, 2), metrics.trustworthiness(x, x[:, :2])),
+    "neighbor_agreement": lambda x, y: metrics.neighbor_agreement(x.chunk(2, 1), 5),
     "silhouette": lambda x, y: (metrics.silhouette(x, y), metrics.silhouette(x, Y.tolist())),
     "features": lambda x, y: evaluate.features(torch.tanh, x),
     "stratified_rows": lambda x, y: evaluate.stratified_rows(KEY, y, 8),
@@ -232,6 +235,7 @@ ANYWHERE = {
     ),
     "plots": lambda x, y: (
         plot.embedding(x, y),
+        plot.neighbor_agreement(x.chunk(2, 1), 5),
         plot.heat_map(x, row_classes=y),
         plot.images(images(x)),
         plot.biplot(m.pca.fit(x, 2), x, labels=y),

@@ -70,6 +70,8 @@ OTHER_FITS = {
     m.random_projection: partial(m.random_projection.fit, KEY, X, 2),
     m.rbm: partial(m.rbm.fit, KEY, BITS, 2, steps=2, batch_size=8),
     m.spectral_biclustering: partial(m.spectral_biclustering.fit, KEY, X, 2, restarts=1),
+    m.spectral_clustering: partial(m.spectral_clustering.fit, KEY, X, 2),
+    m.umap: partial(m.umap.fit, KEY, X, steps=2),
 }
 # Functions that methods are built from, with nothing to fit.
 TOOLS = m.markov, m.noise_schedules, m.samplers
@@ -102,6 +104,7 @@ EXCEPTIONS = {
 ABSENT = {
     m.latent_diffusion: {"init", "loss"},  # they are those of `diffusion`
     m.dbscan: {"Params"},  # it gives labels, and no model
+    m.spectral_clustering: {"Params"},  # likewise
     m.likelihood: {"Params"},  # they are the user's own
 }
 

@@ -1,0 +1,72 @@
+"""The graph of a data set, laid out for sampling, and held once for all the runs on that data.
+
+A sweep copies the state for each run, and calls `init` again for each chunk and to estimate its memory. So the carry
+holds only a name for the graph: its settings and a hash of the data. The graph is a pure function of those, and the
+latest ones are kept here.
+"""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from fnunsup import random
+from fnunsup.data.arrays import fingerprint
+from fnunsup.models._shared import fuzzy_graph
+from fnunsup.models._shared.fuzzy_graph import Graph
+
+_KEPT_BYTES = 64 << 20  # beside the graphs in use
+_SLOTS = 4  # for each neighbour
+
+_kept: dict[tuple[object, ...], "Edges"] = {}  # the latest comes last
+_lock = threading.RLock()
+
+
+class Edges(NamedTuple):
+    """The nodes are in a random order here, so that shifting them pairs each with an unrelated one."""
+
+    graph: Graph
+    ends: Int[Tensor, "slots nodes"]  # a node's neighbours, each in a share of the slots that follows its weight
+    rows: Int[Tensor, " nodes"]  # the first row of each node
+    nodes: Int[Tensor, " rows"]  # the node of each row
+
+
+def name_of(x: Tensor, settings: Tensor) -> Tensor:
+    """`settings` are the number of neighbours, and the place of the metric in `METRICS`."""
+    words = np.frombuffer(bytes.fromhex(fingerprint(x)), np.int64)
+    return torch.cat([settings, settings.new_tensor(words.tolist())])
+
+
+def edges_of(x: Tensor, name: Tensor, *, tidy: bool = False) -> Edges:
+    """Only a start may `tidy` older graphs away. Runs on several data sets would rebuild theirs at each step."""
+    neighbors, metric, *_ = entry = (*name.tolist(), x.device)
+    with _lock:
+        if (edges := _kept.pop(entry, None)) is None:
+            if not tidy and not name.equal(name_of(x, name[:2])):
+                raise ValueError("a step got other rows than `init`; to place new rows, use `umap.transform`")
+            metric = fuzzy_graph.METRICS[metric]
+            edges = _laid_out(fuzzy_graph.build(fuzzy_graph.points_of(x, metric), neighbors, metric), neighbors)
+        while tidy and sum(3 * own.ends.nbytes for own in _kept.values()) > _KEPT_BYTES:
+            del _kept[next(iter(_kept))]
+        _kept[entry] = edges
+    return edges
+
+
+def _laid_out(graph: Graph, neighbors: int) -> Edges:
+    weights, size = graph.weights, len(graph.rows)
+    order_key, phase_key, turn_key = random.split(random.key(0, device="cpu"), 3)
+    slots, order = _SLOTS * max(8, min(neighbors, size)), random.permutation(order_key, size)
+    # Systematic sampling: evenly spaced marks along the weights of each node's edges, laid end to end.
+    totals = np.concatenate([[0], weights.data.cumsum()])
+    low, high = totals[weights.indptr[:-1], None], totals[weights.indptr[1:], None]
+    phases = random.uniform(phase_key, (size, 1), low=0.001, high=0.999, dtype=torch.float64).numpy()
+    marks = low + (high - low) / slots * (np.arange(slots) + phases)
+    ends = torch.as_tensor(weights.indices[totals.searchsorted(marks) - 1])
+    # Each node starts at a slot of its own, or else one slot would join every node to its lowest-numbered neighbour.
+    turned = (torch.arange(slots, device="cpu") + random.randint(turn_key, (size, 1), 0, slots)) % slots
+    places, device = order.argsort(), graph.rows.device
+    ends = places.int()[ends.gather(1, turned)[order]].T.contiguous()
+    return Edges(graph, ends.to(device), graph.rows[order.to(device)], places.to(device)[graph.nodes])
