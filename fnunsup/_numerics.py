@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,7 +15,14 @@ from fnunsup.tree import Tree
 Scalar: TypeAlias = float | Tensor
 
 
-def float_dtype(x: Tensor) -> torch.dtype:
+class Typed(Protocol):
+    """A tensor, or a sparse matrix."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
+def float_dtype(x: Typed) -> torch.dtype:
     """That of `x`, but float32 at least, because integers wrap and half precision overflows."""
     if x.dtype in (torch.int32, torch.int64, torch.uint32, torch.uint64):
         return torch.float64  # float32 would round anything above 2**24
@@ -31,9 +38,9 @@ def numeric(x: Tensor) -> Tensor:
     return x.double() if x.dtype == torch.bool else x
 
 
-def epsilon(x: Tensor) -> float:
+def epsilon(x: Typed) -> float:
     """The relative rounding of the values in `x`. Integers get that of float64."""
-    return torch.finfo(x.dtype if x.is_floating_point() else torch.float64).eps
+    return torch.finfo(x.dtype if x.dtype.is_floating_point else torch.float64).eps
 
 
 def cast(value: Scalar, like: Tensor) -> Scalar:

@@ -20,7 +20,8 @@ from torch import Tensor
 from fnunsup import _checks, _columns, _describe, random, tree
 from fnunsup._numerics import Scalar, cholesky, concatenated, float_dtype, map_rows, numeric
 from fnunsup._sizes import check_draw, check_room
-from fnunsup.data.arrays import as_matrix, to_tensor, with_columns
+from fnunsup.data.arrays import as_matrix, as_weights, to_tensor, with_columns
+from fnunsup.data.sparse import take_rows
 from fnunsup.models import pca
 from fnunsup.models._shared import racing
 from fnunsup.models._shared.axes import restore, signs
@@ -187,15 +188,22 @@ def algorithm(k: int, *, noise: str = "diagonal", floor: Scalar = FLOOR, resampl
 
 
 def _algorithm(
-    k: int, noise: str, floor: Scalar, resample: bool = False, moments: tuple[Tensor, Tensor, Tensor] | None = None
+    k: int,
+    noise: str,
+    floor: Scalar,
+    resample: bool = False,
+    weights: Tensor | None = None,
+    moments: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Algorithm:
     """Given the `_known_moments` of complete rows, it takes a root of their covariance as its data."""
     k = _checks.count("k", k)
     _checks.choice("noise", noise, ("diagonal", "isotropic"))
     _checks.within("floor", floor, 1e-12, 1)
 
-    def pooled(values: Tensor, weights: Tensor) -> Tensor:
-        return values if noise == "diagonal" else ((values * weights).sum() / weights.sum()).expand_as(values)
+    draws = 0 if weights is None else round(float(weights.sum()))  # the rows of a resample
+
+    def pooled(values: Tensor, shares: Tensor) -> Tensor:
+        return values if noise == "diagonal" else ((values * shares).sum() / shares.sum()).expand_as(values)
 
     def init(key: Key, data: Tree, params: Params | None = None) -> State:
         data = masked(data) if isinstance(data, dict) else as_matrix(data, "data")
@@ -204,7 +212,10 @@ def _algorithm(
         if moments is None:
             _check_size(data, k)
         counts = torch.ones(rows, dtype=torch.float64, device=values.device)
-        if resample:
+        if weights is not None:
+            counts = _resampled(rows_key, weights, draws) if resample else weights
+            counts = counts * (rows / counts.sum())
+        elif resample:
             counts = torch.zeros_like(counts).scatter_add(0, random.randint(rows_key, rows, 0, rows), counts)
         mean, variances, shares = moments or _known_moments(data, counts / rows)
         scales = _scales(variances)
@@ -274,6 +285,7 @@ def fit(
     *,
     noise: str = "diagonal",
     floor: float = FLOOR,
+    weights: Any = None,
     restarts: int = 8,
     steps: int = 2000,
     tol: float = 1e-10,
@@ -286,6 +298,7 @@ def fit(
     Args:
         x: Rows, [rows, features], with NaN for a missing value.
         k, noise, floor: As in `algorithm`.
+        weights: How many times each row counts. Only their ratios matter.
         restarts: The number of starts. For larger data with no gaps, the first is from PCA, and is enough if k
             principal components stand out from the rest. A run that follows a better one is dropped, and on still
             larger data so is one that lags behind.
@@ -296,12 +309,13 @@ def fit(
     >>> fit(random.key(1), sample(true, random.key(0), 1000), 1).loadings.flatten().round().tolist()
     [1.0, 2.0, 3.0]
     """
-    data = tree.map(Tensor.detach, _as_data(x))
+    data, counts = _counted(tree.map(Tensor.detach, _as_data(x)), weights)
     refuse_transforms((key, data))
-    method, rows = algorithm(k, noise=noise, floor=floor), tree.rows(data)
+    method, rows = _algorithm(k, noise, floor, weights=counts), tree.rows(data)
     key, restarts = on_device_of(key, data), _checks.count("restarts", restarts)
     stop, given, horizon, copies = plateau("log_likelihood", "max", tol=tol, patience=2), [], math.inf, _COPIES
     weights = torch.full((rows,), 1 / rows, dtype=torch.float64, device=_values_of(data).device)
+    weights = weights if counts is None else counts / counts.sum()
     mean, variances, _ = moments = _known_moments(data, weights)
     scales = _scales(variances)
     if not isinstance(data, dict) and min(data.shape) * data.shape[1] >= _LARGE:
@@ -309,8 +323,8 @@ def fit(
         if rows > 2 * len(mean):
             root = _covariance_root(data, mean, weights, scales)
         else:
-            root = data.to(torch.float64, copy=True).sub_(mean).div_(math.sqrt(rows))
-        first, enough = _principal_start(key, data, root, mean, variances, k, noise)
+            root = data.to(torch.float64, copy=True).sub_(mean).mul_(weights.sqrt()[:, None])
+        first, enough = _principal_start(key, data, counts, root, mean, variances, k, noise)
         least = floor if noise == "diagonal" else first.noise_variances[0] / scales.max()
         if least >= 1e-7:  # `_Large` then loses too few digits to matter
             method, data, copies = _algorithm(k, noise, floor, moments=moments), root, 0
@@ -340,6 +354,7 @@ def bootstrap(
     *,
     noise: str | None = None,
     floor: float = FLOOR,
+    weights: Any = None,
     resamples: int = 200,
     steps: int = 2000,
     tol: float = 1e-8,
@@ -350,23 +365,29 @@ def bootstrap(
         x: The rows that `params` was fitted to.
         noise: As in `algorithm`. By default it is "isotropic" if `params` has one noise variance.
         floor: The one that `params` was fitted with.
+        weights: How many times each row counts. A resample has as many rows as they add up to.
         resamples: The number of fits.
         steps, tol: As in `fit`.
     """
-    data, k = _as_data(x), params.loadings.shape[1]
+    (data, weights), k = _counted(_as_data(x), weights), params.loadings.shape[1]
+    rows = tree.rows(data) if weights is None else round(float(weights.sum()))
+    if weights is not None:
+        if rows <= k + 1:
+            raise ValueError(f"`weights` add up to {rows} rows, too few to resample; scale them to the rows observed")
+        check_room(4 * rows, weights.device, f"a resample of {rows:,} rows", "scale `weights` to the rows observed")
     if noise is None:
         noise = (
             "isotropic" if params.noise_variances.max() <= (1 + 1e-12) * params.noise_variances.min() else "diagonal"
         )
     runs = all_restarts(
         key,
-        algorithm(k, noise=noise, floor=floor, resample=True),
+        _algorithm(k, noise, floor, resample=True, weights=weights),
         data,
         restarts=_checks.count("resamples", resamples),
         params=params,
         steps=steps,
         stop=plateau("log_likelihood", "max", tol=tol, patience=2),
-        chunk=max(1, (1 << 22) // _values_of(data).numel()),
+        chunk=max(1, (1 << 22) // max(rows, _values_of(data).numel())),
         memory=math.inf,  # the chunks bound it
     )
     if failed := sum(run.status == "diverged" for run in runs):
@@ -380,11 +401,11 @@ def bootstrap(
 
 
 def _principal_start(
-    key: Key, x: Tensor, root: Tensor, mean: Tensor, variances: Tensor, k: int, noise: str
+    key: Key, x: Tensor, weights: Tensor | None, root: Tensor, mean: Tensor, variances: Tensor, k: int, noise: str
 ) -> tuple[Params, bool]:
     """A start from the principal components, and whether it leaves other starts nothing to find."""
     if noise == "isotropic":  # the maximum has this closed form
-        _, components, values = pca.fit(x, k)
+        _, components, values = pca.fit(x, k, weights=None if weights is None else weights / weights.mean())
         values = values * (1 - 1 / len(x))
         rest = (variances.sum() - values.sum()).clamp(min=0) / (len(mean) - k)
         return Params(mean, components.T * (values - rest).clamp(min=0).sqrt(), rest.expand_as(mean)), True
@@ -650,6 +671,23 @@ def _as_data(x: Any) -> Tree:
         if _checks.readable() and not _checks.plain(x).isnan().any():
             return as_matrix(x)
     return masked(x)
+
+
+def _counted(data: Tree, weights: Any) -> tuple[Tree, Tensor | None]:
+    """The rows that count, and their checked weights."""
+    if (weights := as_weights(weights, tree.rows(data), _values_of(data).device)) is None:
+        return data, None
+    refuse_transforms(weights)
+    kept = weights > 0
+    return data if kept.all() else tree.map(lambda x: take_rows(x, kept), data), weights.detach()[kept]
+
+
+def _resampled(key: Key, weights: Tensor, draws: int) -> Tensor:
+    """How often each row is drawn. With whole weights, the draws are those from the repeated rows."""
+    within = random.uniform(random.split(key)[1], (draws,), dtype=torch.float64)
+    places = (random.randint(key, draws, 0, draws) + within) * (weights.sum() / draws)
+    rows = torch.searchsorted(weights.cumsum(0)[:-1], places, right=True)
+    return torch.zeros_like(weights).scatter_add(0, rows, torch.ones_like(places))
 
 
 def _values_of(data: Tree) -> Tensor:

@@ -1,6 +1,7 @@
 """Principal component analysis: the orthonormal directions of most variance (Pearson, 1901).
 
 They are the leading eigenvectors of the covariance, Cv = λv, and the variances are the λ, over n − 1.
+With weights, n is their sum. Without centring, C holds the products of the rows themselves: a truncated SVD.
 Each component's largest entry is positive, and of entries that tie within 1e-4, the first. Params are always float64.
 
 >>> x = torch.tensor([[0.0, 1.0], [2.0, 1.0], [4.0, 1.0]])
@@ -18,11 +19,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, _distances, random, tree
-from fnunsup._numerics import centered_blocks, epsilon, float_dtype, lower_median, row_blocks, running_sum
+from fnunsup._numerics import centered_blocks, epsilon, float_dtype, lower_median, row_blocks, running_sum, safe_sqrt
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
-from fnunsup.data.arrays import column_order
-from fnunsup.data.rows import column_moments
+from fnunsup.data.arrays import as_weights, column_order, is_sparse
+from fnunsup.data.rows import column_means, column_moments
+from fnunsup.data.sparse import Centered, Sparse, as_rows, centered, take_rows
 from fnunsup.models._shared import spectra
 from fnunsup.models._shared.axes import fix_signs, project, restore
 from fnunsup.optim.schedules import Rate, value_at
@@ -34,6 +36,8 @@ from fnunsup.tree import summarized
 _MEDIUM = 10**6  # rows × features × the lesser of them, from which `fit` tries products before the SVD
 _LARGE = 2 * 10**7  # the same, from which it tries them in float32 first
 _NARROW = 32  # columns, up to which NumPy has a faster product of a matrix with itself
+_TWO_ROWS = 2 - 1e-9  # the sum of weights from which they are counts
+_LOST = 1e-22  # the share of a variance that the rounding of long sums may leave where columns cancel
 _STRIP = 128  # columns of the covariance in one product
 
 
@@ -68,7 +72,7 @@ def transform(params: Params, x: Any, *, whiten: bool = False) -> Tensor:
     """Each row's coordinates along the components.
 
     Args:
-        x: Rows, [rows, features].
+        x: Rows, [rows, features], dense or sparse.
         whiten: Scale the coordinates to variance 1. Along a component with no variance they are 0.
     """
     components, variances = params.components.double(), params.variances[:, None]
@@ -90,15 +94,19 @@ def inverse_transform(params: Params, z: Any, *, whiten: bool = False) -> Tensor
 
 
 @_columns.matched("params", "x")
-def explained(params: Params, x: Any) -> Tensor:
-    """Each component's share of the total variance of `x`.
+def explained(params: Params, x: Any, *, weights: Any = None) -> Tensor:
+    """Each component's share of the total variance of `x` about its own mean.
 
     Args:
-        x: The training rows, held-out rows, or a `Summary`.
+        x: The training rows or held-out rows, dense or sparse, or a `Summary`.
+        weights: As in `fit`.
     """
     if getattr(params, "_fields", None) != Params._fields:
         raise TypeError("`params` must come from PCA: only orthonormal components divide the variance into shares")
-    x, (rows, _) = _checked(x, features=len(params.mean))
+    x, weights, (rows, _) = _checked(x, weights, len(params.mean))
+    if isinstance(x, Sparse) or weights is not None:
+        root, _ = _root(x, weights, center=True)
+        return torch.cat([(root @ part.T).square().sum(0) for part in params.components.double().split(32)])
     if isinstance(x, Summary):
         order = column_order(_columns.names_of(x), _columns.names_of(params), "x", "params")
         x = Summary(x.rows, x.mean[order], x.root[:, order], x.epsilon)
@@ -173,7 +181,7 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
     _checks.rate(rate)
 
     def init(key: Key, data: Tensor, params: Params | None = None) -> State:
-        x, (rows, features) = _checked(as_matrix(data, "data"))
+        x, _, (rows, features) = _checked(as_matrix(data, "data"))
         own, count = _columns_of(x), torch.zeros((), dtype=torch.int64, device=x.device)
         if params is None:
             start = torch.linalg.qr(random.normal(key, (features, _count(k, rows, features)), dtype=torch.float64))
@@ -201,29 +209,40 @@ def algorithm(k: int, *, rate: Rate | None = None) -> Algorithm:
 
 
 @_columns.fitted_on("x")
-def fit(x: Any, k: int | None = None, *, share: float | None = None) -> Params:
+def fit(
+    x: Any, k: int | None = None, *, share: float | None = None, center: bool = True, weights: Any = None
+) -> Params:
     """Exact PCA. With neither `k` nor `share`, it gives all the components.
 
     It takes the SVD of the centred rows. For larger data on a CPU, it first tries the faster eigenvectors of the
     covariance, or of the rows' Gram matrix. It keeps them only if their errors are 10,000 times smaller than the gaps
-    between the variances, or a million times for float64 data.
+    between the variances, or a million times for float64 data. A sparse matrix is never made dense: its
+    components come from products with it, to about four digits, or six for float64 data.
 
     Args:
-        x: Rows, or the result of `summarize`.
+        x: Rows, dense or sparse, or the result of `summarize`.
         k: The number of components.
         share: In place of `k`, keep the fewest components that have this share of the variance.
+        center: Whether to subtract the mean. Without that it is the truncated SVD, or latent semantic analysis: the
+            `mean` is zero, and the variances and `share` are about zero too.
+        weights: How many times each row counts. If they sum to less than 2 they are taken as shares, and the variances
+            are divided by Σw − Σw²/Σw in place of Σw − 1, so that equal shares give the unweighted fit.
 
     >>> x = torch.tensor([[-3.0, 0.0], [3.0, 0.0], [0.0, -0.1], [0.0, 0.1]])
     >>> len(fit(x, share=0.95).components)
     1
     """
-    x, (rows, features) = _checked(x)
+    x, weights, (rows, features) = _checked(x, weights)
     if share is None:
         k = _count(min(rows, features) if k is None else k, rows, features)
     elif k is not None:
         raise ValueError("give `k` or `share`, not both")
     elif not 0 < share <= 1:
         raise ValueError(f"`share` must be in (0, 1], such as 0.95, not {share}")
+    if isinstance(x, Summary) and not center:
+        x = Summary(x.rows, 0 * x.mean, torch.cat([x.root, math.sqrt(rows) * x.mean[None]]), x.epsilon)
+    if not isinstance(x, Summary) and (isinstance(x, Sparse) or weights is not None or not center):
+        return _from_root(*_root(x, weights, center), k, share, _tolerance(x))
     if isinstance(x, Tensor):
         what = f"exact PCA of {rows:,} rows and {features:,} features"
         check_room(4 * min(rows, features) * features, x.device, what, "reduce them with pca.fit_randomized")
@@ -242,20 +261,25 @@ def fit_randomized(key: Key, x: Any, k: int, *, extra: int | None = None, passes
     """Approximate PCA by subspace iteration (Halko, Martinsson and Tropp, 2011), with no features² matrix.
 
     Args:
-        x: Rows, [rows, features].
+        x: Rows, [rows, features], dense or sparse.
         k: The number of components.
         extra: How many more directions to follow, for accuracy. By default it is k + 10.
         passes: The number of products with the covariance, each of which reads all rows.
     """
-    x, (rows, features) = _checked(as_matrix(x))
+    x, _, (rows, features) = _checked(x if is_sparse(x) else as_matrix(x))
     k = _count(k, rows, features)
     width = min(k + (k + 10 if extra is None else _checks.count("extra", extra, 0)), rows, features)
+    key, passes = random.checked(key).to(x.device), _checks.count("passes", passes)
+    if isinstance(x, Sparse):
+        root, own = _root(x, None, center=True)
+        basis = spectra.subspace_iteration(key, spectra.gram_product(root), width, features, passes)
+        shares, directions = _principal_axes(root @ basis.T, 2)
+        return _first(_tidy(shares * own.variances.sum(), directions @ basis, own), k)
     own, elements = _columns_of(x), max(1 << 20, features * width)
 
     def product(basis: Tensor) -> Tensor:
         return running_sum(basis @ block.T @ block for block in centered_blocks(x, own.mean, elements))
 
-    key, passes = random.checked(key).to(x.device), _checks.count("passes", passes)
     basis = spectra.subspace_iteration(key, product, width, features, passes)
     return _first(_tidy(*_within(basis, x, own.mean), own), k)
 
@@ -274,6 +298,48 @@ def _within(basis: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     return variances, directions @ basis
 
 
+# Sparse, weighted or uncentred rows, as a matrix whose singular vectors are the components.
+
+
+def _root(x: Tensor | Sparse, weights: Tensor | None, center: bool) -> tuple[Tensor | Centered, Columns]:
+    """A matrix for which rootᵀ·root is the covariance over the total variance, and the columns."""
+    weights = torch.ones(len(x), dtype=torch.float64, device=x.device) if weights is None else weights
+    total = weights.sum()
+    shares = weights / total
+    correction = 1 - torch.where(total < _TWO_ROWS, shares.square().sum(), 1 / total)
+    if isinstance(x, Sparse):
+        root, mean, squares = centered(x.double(), shares, center)
+        root = root.divided(torch.where(squares.any(), squares.sum(), 1).sqrt())
+    else:
+        check_room(2 * x.numel(), x.device, "PCA of a float64 copy of `x`", "fit fewer rows")
+        mean = column_means(x, shares) if center else shares.new_zeros(x.shape[1])
+        root = (x.double() - mean) * safe_sqrt(shares)[:, None]
+        squares = running_sum(block.square().sum(0) for block in row_blocks(root))
+        root = root / torch.where(squares.any(), squares.sum(), 1).sqrt()
+    return root, _with_rounding(mean, squares / correction, epsilon(x))
+
+
+def _from_root(root: Tensor | Centered, own: Columns, k: int | None, share: Any, tol: float) -> Params:
+    (rows, features), size, total = root.shape, min(root.shape), own.variances.sum()
+    if isinstance(root, Tensor) and not _dtypes_to_try(root, k):
+        shares, components = _principal_axes(root, 2)
+        params = _tidy(shares * total, components, own)
+        return _first(params, k or _enough(params.variances, share))
+    count, tall = k or min(16, size), root.T if rows < features else root
+    cpu.keep_freed_memory()
+    while True:
+        what = f"PCA of {rows:,} rows and {features:,} features, with {count:,} components,"
+        check_room(4 * count * (features + min(size, 12 * count)), root.device, what, "pass a lower `k`")
+        shares, vectors = spectra.gram_eigenpairs(tall, count, tol)
+        complete = len(shares) == size or shares[-1] < _LOST
+        if k or complete or (missing := share - float(shares.sum())) <= 0:
+            break
+        count = min(size, max(2 * len(shares), len(shares) + int(1.5 * missing / shares[-1])))
+    k = k or (_enough(shares, share) if complete else _enough(shares, share / float(shares.sum())))
+    components = torch.linalg.qr(tall @ vectors[:k].T if rows < features else vectors[:k].T).Q.T
+    return _tidy(shares[:k] * total, components, own._replace(rounding=own.rounding + _LOST * own.variances))
+
+
 # The faster way to the exact answer. Values choose its course, so it is not for `vmap` or `grad`.
 
 
@@ -286,12 +352,16 @@ def _dtypes_to_try(x: Tensor, k: int | None) -> list[torch.dtype]:
     return [torch.float32] * rough + [torch.float64]
 
 
+def _tolerance(x: Tensor | Sparse) -> float:
+    return 1e-4 if float_dtype(x) == torch.float32 else 1e-6
+
+
 def _by_products(x: Tensor, k: int | None, share: float | None, dtype: torch.dtype) -> Params | None:
     """PCA from products of `x` with itself in `dtype`, or None if they are not accurate enough.
 
     Components that rounding may have mixed with their neighbours are told apart by a second pass in float64.
     """
-    tol, wide = 1e-4 if float_dtype(x) == torch.float32 else 1e-6, len(x) < x.shape[1]
+    tol, wide = _tolerance(x), len(x) < x.shape[1]
     if not (found := _eigenpairs(x, k, share, dtype, tol)):
         return None
     k, values, vectors, noise, own = found
@@ -462,16 +532,23 @@ def _shortened(parts: list[Tensor]) -> Tensor:
     return torch.linalg.qr(stacked, mode="r" if _checks.untransformed(stacked) else "reduced").R  # grad needs Q
 
 
-def _checked(x: Any, features: int | None = None) -> tuple[Any, tuple[int, int]]:
-    """`x` as a tensor or a `Summary`, and the shape of its rows."""
+def _checked(x: Any, weights: Any = None, features: int | None = None) -> tuple[Any, Tensor | None, tuple[int, int]]:
+    """`x` as a matrix or a `Summary`, the weights, and the shape. Rows of weight 0 are dropped."""
     if isinstance(x, Summary):
+        if weights is not None:
+            raise ValueError("`weights` need the rows themselves, and `x` is a summary of them; pass the rows")
         shape = int(x.rows), as_matrix(x.root, features=features).shape[1]
     else:
-        x = as_matrix(x, features=features)
+        x = as_rows(x, features=features)
+        weights = as_weights(weights, len(x), x.device)
+        if weights is not None and _checks.untransformed(weights) and not weights.all():
+            x, weights = take_rows(x, weights > 0), weights[weights > 0]
         shape = len(x), x.shape[1]
-    if shape[0] < 2:
-        raise ValueError("`x` has one row, and a variance needs at least two")
-    return x, shape
+    if shape[0] < 2 and (weights is None or _checks.anywhere(weights.sum() < _TWO_ROWS)):
+        raise ValueError(
+            f"`x` has one row{'' if weights is None else ' that counts'}, and a variance needs at least two"
+        )
+    return x, weights, shape
 
 
 def _count(k: Any, rows: int, features: int) -> int:

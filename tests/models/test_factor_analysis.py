@@ -224,3 +224,33 @@ def test_a_bootstrap_of_probabilistic_pca_keeps_that_model():
     assert_close(fits, fa.bootstrap(KEY, params, X, resamples=3, noise="isotropic"))
     assert_close(fits.noise_variances, fits.noise_variances[:, :1].expand(3, 7))
     assert fa.bootstrap(KEY, params, X, resamples=3, noise="diagonal").noise_variances.std(1).min() > 0.05
+
+
+COUNTS = fu.random.randint(fu.random.key(7), 120, 0, 4)
+
+
+def counted_rows(features, gaps=False):
+    x = normal(8, 120, 2)[:, torch.arange(features) % 2] * (1 + torch.arange(features) % 2)
+    x = x + 0.7 * normal(10, 120, features) + 5
+    return x.masked_fill(normal(11, 120, features) > 1.3, torch.nan) if gaps else x
+
+
+@pytest.mark.parametrize(
+    ("features", "gaps", "noise"),
+    [(7, False, "diagonal"), (7, True, "diagonal"), (50, False, "diagonal"), (50, False, "isotropic")],
+)
+def test_weights_equal_repeated_rows_at_any_scale(features, gaps, noise):
+    x, key = counted_rows(features, gaps), fu.random.key(0)
+    wanted = fa.fit(key, x.repeat_interleave(COUNTS, 0), 2, noise=noise, restarts=2)
+    x[COUNTS == 0] = 1e20
+    for weights in COUNTS, COUNTS.double() / 1e4:
+        assert_close(fa.fit(key, x, 2, noise=noise, restarts=2, weights=weights), wanted, atol=1e-3)
+
+
+def test_a_weighted_bootstrap_resamples_the_repeated_rows():
+    x, key = counted_rows(7), fu.random.key(0)
+    params = fa.fit(key, x, 2, weights=COUNTS, restarts=2)
+    wanted = fa.bootstrap(key, params, x.repeat_interleave(COUNTS, 0), resamples=3)
+    assert_close(fa.bootstrap(key, params, x, weights=COUNTS, resamples=3), wanted, atol=1e-3)
+    with pytest.raises(ValueError, match="`weights` add up to 1 rows"):
+        fa.bootstrap(key, params, x, weights=COUNTS / COUNTS.sum())

@@ -8,13 +8,16 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import centered_blocks, concatenated, float_dtype, row_blocks
 from fnunsup.data import as_matrix
+from fnunsup.data.sparse import Sparse, as_rows
 
 _TIE = 1e-4  # the accuracy of float32 results, so that rounding does not decide a sign
 
 
 def project(x: Any, mean: Tensor, components: Tensor) -> Tensor:
     """(x − mean)·componentsᵀ, computed in float64 and given in the dtype of `x`."""
-    x, weights = as_matrix(x, features=len(mean)), components.double().T
+    x, weights = as_rows(x, features=len(mean)), components.double().T
+    if isinstance(x, Sparse):
+        return (x.double() @ weights - mean.double() @ weights).to(float_dtype(x))
     if x.numel() * min(x.shape) < 1 << 20 or not _checks.untransformed(x, mean, weights):
         return concatenated(((block @ weights).to(float_dtype(x)) for block in centered_blocks(x, mean)), len(x))
     # A block stays in the cache, unless it needs more rows to repay reading the weights. BLAS prefers a wide product.
