@@ -178,7 +178,7 @@ def differences(block: Block, centers: Tensor) -> Iterator[tuple[tuple[Tensor, .
 def block_size(x: Tensor, runs: int, *, copied: bool = True) -> int:
     """In rows. A block that is only a view of `x` may be larger, which spares small operations."""
     (sets, _, features), elements, pairs = x.shape, _BLOCK * (1 if copied else 4), _PAIRS * (1 if copied else 2)
-    return max(256, min(elements // (sets * features), pairs // (sets * runs)) * _scale(x) // 128 * 128)
+    return max(256, min(elements // (sets * features), pairs // (sets * runs)) * device_scale(x) // 128 * 128)
 
 
 def origin_of(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -226,7 +226,7 @@ def screen(frame: Frame, rows: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
     `rows` are shifted, and may be `with_ones`. Both results are [sets, runs, rows].
     """
     sets, runs, k, features = frame.weights.shape
-    if runs > (together := max(1, _TILE * _scale(rows) // (256 * sets * k))):  # or a tile would outgrow the cache
+    if runs > (together := max(1, _TILE * device_scale(rows) // (256 * sets * k))):  # or a tile would outgrow the cache
         groups = zip(frame.weights.split(together, 1), frame.biases.split(together, 1), strict=True)
         parts = [screen(Frame(frame.origin, *group), rows, norms) for group in groups]
         return torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts], 1)
@@ -248,7 +248,7 @@ def screen(frame: Frame, rows: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
 
     rows = with_ones(rows, runs * k) if rows.shape[2] == features else rows
     weights = (weights if rows.shape[2] == features else torch.cat([weights, biases], 3)).flatten(1, 2)
-    size = min(rows.shape[1], max(128, _TILE * _scale(rows) // (sets * runs * slots) // 64 * 64))
+    size = min(rows.shape[1], max(128, _TILE * device_scale(rows) // (sets * runs * slots) // 64 * 64))
     buffer, lowest, labels = rows.new_empty(sets * runs * slots * size), [], []
     for tile, margin in zip(rows.mT.split(size, 2), margins.split(size, 3), strict=True):
         scores = buffer[: sets * runs * slots * tile.shape[2]].view(sets, runs, slots, -1)
@@ -313,12 +313,12 @@ def _underflow(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny / torch.finfo(dtype).eps
 
 
-def _scale(x: Tensor) -> int:
+def device_scale(x: Tensor) -> int:
     return 1 if x.is_cpu else _GPU_SCALE
 
 
 def _piece_size(each: Tensor) -> int:
-    return max(1, (1 << 17) * _scale(each) // each.numel())
+    return max(1, (1 << 17) * device_scale(each) // each.numel())
 
 
 def _any(marked: Tensor) -> bool:

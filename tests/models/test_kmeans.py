@@ -427,7 +427,7 @@ def test_a_tally_follows_any_centres_and_any_number_of_them(kept, monkeypatch):
     monkeypatch.setattr(_distances, "_TILE", 256 * 80)  # two runs of 40 centres
     monkeypatch.setattr(_tally, "_KEPT_LABELS", kept)
     x = (3 * normal(0, 1200, 3)).round() + 1e3  # with many ties
-    tally = _tally.Tally(x, 3, 5)
+    tally = _tally.DenseTally(x, 3, 5)
     for i, (runs, k) in enumerate([(3, 5), (3, 40), (3, 6), (2, 6), (2, 1), (2, 9)]):
         tally = tally.split([2, 0])[0] if i == 3 else tally
         centers = x[i : i + runs * k].double().view(runs, k, 3)
@@ -441,7 +441,7 @@ def test_float32_sums_leave_nothing_behind_in_a_tight_cluster(monkeypatch):
     monkeypatch.setattr(_tally, "_KEPT_ELEMENTS", 0)
     x = torch.cat([1e-6 * normal(0, 20, 128), 3 + normal(1, 2000, 128)])
     start = torch.tensor([[1.0], [4.7]]).expand(2, 128)  # the first wins part of the broad cluster, then loses it
-    assert _tally.Tally(x, 1, 2).coarse
+    assert _tally.DenseTally(x, 1, 2).coarse
     assert 20 < (squared_distances(start, x).argmin(1) == 0).sum() < 500
     assert_close(steps_from(start, x, 20).centers[0], x[:20].mean(0), rtol=0, atol=1e-11)
 
@@ -455,8 +455,8 @@ def test_restarts_start_and_end_as_the_runs_of_a_sweep():
 
 
 def test_hopeless_restarts_end_early_only_if_a_search_may_follow(monkeypatch):
-    x, passes, call = normal(0, 1500, 2), [], _tally.Tally.__call__
-    monkeypatch.setattr(_tally.Tally, "__call__", lambda self, own: passes.append(len(own)) or call(self, own))
+    x, passes, call = normal(0, 1500, 2), [], _tally.DenseTally.__call__
+    monkeypatch.setattr(_tally.DenseTally, "__call__", lambda self, own: passes.append(len(own)) or call(self, own))
     monkeypatch.setattr(kmeans, "_searched", lambda *args: None)
     keys = fu.random.split(KEY, 4)
     raced, raced_passes = sum(kmeans.cost(kmeans.fit(key, x, 12), x) for key in keys), sum(passes)
@@ -507,7 +507,7 @@ def test_restarts_that_cannot_fit_in_memory_are_refused():
 
 def test_close_calls_that_stay_put_leave_the_sums_of_wide_rows_as_they_are():
     x = 1e25 * normal(0, 17_000, 130)  # the products overflow, so every row is a close call
-    tally, centers = _tally.Tally(x, 1, 5), x[None, :5].double()
+    tally, centers = _tally.DenseTally(x, 1, 5), x[None, :5].double()
     assert tally.coarse
     first = tally(centers)
     assert torch.equal(tally(centers).residuals, first.residuals)

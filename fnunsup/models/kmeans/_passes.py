@@ -4,18 +4,20 @@ The `x` of an operator's kernel is [sets, rows, features]. Its other arguments a
 a set share its data.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fnunsup import _distances, objectives
-from fnunsup._numerics import sum_by
+from fnunsup import _checks, _distances, objectives
+from fnunsup._numerics import row_slices, sum_by
 from fnunsup._operators import over_runs
 from fnunsup.train.backends import cpu
+
+Nearest: TypeAlias = Iterable[tuple[Tensor, Tensor]]  # for each block of rows, their squared distances and labels
 
 
 class Statistics(NamedTuple):
@@ -29,6 +31,8 @@ class Statistics(NamedTuple):
 def moved(centers: Tensor, residuals: Tensor, weights: Tensor) -> Tensor:
     """`centers + residuals / weights`. A centre with no weight stays put."""
     weights = weights[..., None]
+    if _checks.untransformed(centers, residuals, weights):  # the same in one pass
+        return torch.addcdiv(centers, residuals, torch.where(weights > 0, weights, torch.inf))
     return torch.where(weights > 0, centers + residuals / torch.where(weights > 0, weights, 1), centers)
 
 
@@ -61,6 +65,18 @@ def statistics_all(x: Tensor, centers: Tensor) -> list[Tensor]:
     rounding = sizes * bias_errors - (sums * weight_errors).sum(3)
     cost += torch.where(sizes > 0, rounding, 0).sum(2)
     return [counts + sizes, residuals + (sums - sizes[..., None] * shifted), cost]
+
+
+def weighted_statistics(x: Tensor, weights: Tensor, centers: Tensor) -> Statistics:
+    """Those of one run, [k, features], by float64 differences."""
+    own = [result[0, 0].zero_() for result in _statistics_shapes(x, centers[None, None])]
+    labels = objectives.nearest_center(centers, x)
+    for rows in row_slices(len(x), max(len(centers), (1 << 17) * _distances.device_scale(x) // x.shape[1])):
+        gaps = x[rows].double() - centers[labels[rows]]
+        own[0] += sum_by(labels[rows], weights[rows], len(centers))
+        own[1] += sum_by(labels[rows], pulls := weights[rows, None] * gaps, len(centers))
+        own[2] += pulls.mul_(gaps).sum()
+    return Statistics(*own)
 
 
 def _statistics_shapes(x: Tensor, centers: Tensor) -> list[Tensor]:
@@ -134,14 +150,21 @@ def farthest(centers: Tensor, x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor
 
 
 def _farthest_all(x: Tensor, centers: Tensor, wanted: Tensor) -> list[Tensor]:
-    rows, labels = (result.zero_() for result in _farthest_shapes(x, centers, wanted))
-    largest, start = centers.new_zeros(rows.shape), 0
-    for block in exact_blocks(x, centers) if wanted.any() else ():
-        index = torch.arange(start, start := start + block.x.shape[1], device=x.device).expand_as(block.labels)
-        largest, order = torch.cat([largest, block.distances], 2).sort(stable=True, descending=True)
-        largest, order = largest[..., : rows.shape[2]], order[..., : rows.shape[2]]
-        rows, labels = (torch.cat(both, 2).gather(2, order) for both in ((rows, index), (labels, block.labels)))
-    return [rows, torch.where(wanted[..., None] & (largest > 0), labels, -1)]
+    blocks = exact_blocks(x, centers) if wanted.any() else ()
+    rows, labels = farthest_of(((block.distances, block.labels) for block in blocks), centers)
+    return [rows, torch.where(wanted[..., None], labels, -1)]
+
+
+def farthest_of(nearest: Nearest, centers: Tensor) -> tuple[Tensor, Tensor]:
+    """`farthest`, from the distances and labels. They may have the same leading axes as `centers`."""
+    largest, k, start = centers.new_zeros(centers.shape[:-1]), centers.shape[-2], 0
+    rows, labels = largest.long(), largest.long()
+    for distances, own in nearest:
+        index = torch.arange(start, start := start + own.shape[-1], device=own.device).expand_as(own)
+        largest, order = torch.cat([largest, distances], -1).sort(stable=True, descending=True)
+        largest, order = largest[..., :k], order[..., :k]
+        rows, labels = (torch.cat(both, -1).gather(-1, order) for both in ((rows, index), (labels, own)))
+    return rows, torch.where(largest > 0, labels, -1)
 
 
 def _farthest_shapes(x: Tensor, centers: Tensor, wanted: Tensor) -> list[Tensor]:
@@ -157,3 +180,8 @@ def exact_blocks(x: Tensor, centers: Tensor) -> Iterator[_distances.Block]:
         for pairs, gaps in _distances.differences(block, centers):
             block.distances[pairs] = gaps.square_().sum(1)
         yield block
+
+
+def nearest(x: Tensor, centers: Tensor) -> Nearest:
+    """For the rows, [rows, features], and the centres of one run."""
+    return ((block.distances[0, 0], block.labels[0, 0]) for block in exact_blocks(x[None], centers[None, None]))

@@ -10,47 +10,71 @@ from torch import Tensor
 from fnunsup import _distances, random
 from fnunsup._numerics import row_blocks, sum_by
 from fnunsup._operators import per_run
-from fnunsup.models.kmeans._passes import Statistics, exact_blocks, moved
+from fnunsup.models.kmeans import _sphere
+from fnunsup.models.kmeans._passes import Nearest, Statistics, moved, nearest
+from fnunsup.models.kmeans._sparse import Rows
 from fnunsup.random import Key
 
 _NEIGHBOURS = 3  # that a centre may merge with
 _STEPS_SPLIT, _STEPS_MERGED = 4, 3  # of Lloyd's algorithm, to let a proposal settle
 _OVERSHOOT = 1.8  # any factor below 2 lowers J, and centres that have far to go get there sooner
 _NUDGE = 0.1  # of the way from a centre to a row
+_TINY = np.finfo(float).tiny  # in place of the weight of an empty cluster
 
 
-def proposal(key: Key, centers: Tensor, x: Tensor, count: int, tally: Callable[[Tensor], Statistics]) -> Tensor:
-    """Add `count` centres and one more where rows are served worst, then merge as many pairs where that costs least."""
-    rows, labels = _draw_op(x.detach(), centers.detach(), key, centers.detach()[:count, 0])
+def proposal(
+    centers: Tensor, x: Rows, drawn: list[Tensor], tally: Callable[[Tensor], Statistics], spherical: bool
+) -> Tensor:
+    """Add a centre for each of the `drawn` rows, then merge as many pairs where that costs least."""
+    rows, labels = drawn
     # A centre on a row wins an outlying group. One beside the row's centre halves the cluster, even in many dimensions.
-    shares = torch.where(torch.arange(count + 1, device=x.device) % 2 == 0, 1, _NUDGE).to(centers.dtype)
+    shares = torch.where(torch.arange(len(rows), device=x.device) % 2 == 0, 1, _NUDGE).to(centers.dtype)
     new = torch.lerp(centers[labels], x[rows].double(), shares[:, None])
-    more, counts = _settled(torch.cat([centers, new]), tally, _STEPS_SPLIT)
-    return _settled(_merged(more, counts, len(centers)), tally, _STEPS_MERGED)[0]
+    more, counts = _settled(torch.cat([centers, new]), tally, _STEPS_SPLIT, spherical)
+    return _settled(_merged(more, counts, len(centers)), tally, _STEPS_MERGED, spherical)[0]
 
 
-def _settled(centers: Tensor, tally: Callable[[Tensor], Statistics], steps: int) -> tuple[Tensor, Tensor]:
+def _settled(
+    centers: Tensor, tally: Callable[[Tensor], Statistics], steps: int, spherical: bool
+) -> tuple[Tensor, Tensor]:
+    if spherical:
+        centers = _sphere.directions(centers, centers[:1])[0]
     for left in reversed(range(steps)):
         counts, residuals, _ = tally(centers)
-        centers = moved(centers, residuals * _OVERSHOOT if left else residuals, counts)
+        if spherical:  # a cluster then weighs as much as the sum of its rows is long
+            means = moved(centers, residuals, counts)
+            ahead, lengths = _sphere.directions(means, centers)
+            centers = _sphere.directions(centers.lerp(ahead, _OVERSHOOT), centers)[0] if left else ahead
+            counts = counts * lengths
+        else:
+            centers = moved(centers, residuals * _OVERSHOOT if left else residuals, counts)
     return centers, counts
 
 
-def _draw(x: Tensor, centers: Tensor, key: Key, places: Tensor) -> list[Tensor]:
-    """The indices and labels of the farthest row, and of as many as `places` that are drawn by squared distance."""
-    empty = centers[:0, 0], centers[:0, 0].long(), centers[:0, 0].long()
-    kept: list[tuple[Tensor, ...]] = [empty, empty]  # scores, indices and labels
+def draw(key: Key, centers: Tensor, x: Tensor, count: int) -> list[Tensor]:
+    """`draw_from` the rows `x`, as an operator."""
+    return _draw_op(x.detach(), centers.detach(), key, centers.detach()[:count, 0])
+
+
+def draw_from(key: Key, blocks: Nearest, count: int, weights: Tensor | None = None) -> list[Tensor]:
+    """The indices and labels of the farthest row, and of `count` that are drawn by what they add to J."""
+    nothing = torch.empty(0, dtype=torch.int64, device=key.device)
+    kept: list[tuple[Tensor, ...]] = [(nothing.double(), nothing, nothing)] * 2  # scores, indices and labels
     start = 0
-    for block in exact_blocks(x[None], centers[None, None]):
-        distances, labels = block.distances[0, 0], block.labels[0, 0]
+    for distances, labels in blocks:
         # The first of exponential clocks to ring are a draw without replacement (Efraimidis and Spirakis).
         waits = random.uniform(random.fold_in(key, start), len(labels), dtype=torch.float64).log_().neg_()
-        index = torch.arange(start, start := start + len(labels), device=x.device)
-        for i, (scores, count) in enumerate([(distances, 1), (distances / waits, len(places))]):
+        index = torch.arange(start, start := start + len(labels), device=key.device)
+        rates = distances if weights is None else distances * weights[index]
+        for i, (scores, most) in enumerate([(distances, 1), (rates / waits, count)]):
             both = [torch.cat(own) for own in zip(kept[i], (scores, index, labels), strict=True)]
-            top = both[0].topk(min(count, start)).indices
+            top = both[0].topk(min(most, start)).indices
             kept[i] = tuple(own[top] for own in both)
     return [torch.cat(own) for own in zip(*kept, strict=True)][1:]
+
+
+def _draw(x: Tensor, centers: Tensor, key: Key, places: Tensor) -> list[Tensor]:
+    return draw_from(key, nearest(x, centers), len(places))
 
 
 def _draw_shapes(x: Tensor, centers: Tensor, key: Key, places: Tensor) -> list[Tensor]:
@@ -79,7 +103,7 @@ def _ward(centers: Tensor, counts: Tensor, places: Tensor) -> list[Tensor]:
     means, sizes, groups = centers.cpu().numpy().copy(), counts.cpu().numpy().copy(), np.arange(total)
 
     def rises(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        values = sizes[a] * sizes[b] / np.maximum(sizes[a] + sizes[b], 1) * np.square(means[a] - means[b]).sum(1)
+        values = sizes[a] * sizes[b] / np.maximum(sizes[a] + sizes[b], _TINY) * np.square(means[a] - means[b]).sum(1)
         return np.where(a == b, math.inf, np.fmin(values, np.finfo(float).max))
 
     with np.errstate(all="ignore"):  # a run that has failed must fail alone
@@ -88,7 +112,7 @@ def _ward(centers: Tensor, counts: Tensor, places: Tensor) -> list[Tensor]:
             best = costs.argmin()
             kept, lost = sorted((left[best], right[best]))
             sizes[kept] += sizes[lost]
-            means[kept] += sizes[lost] / max(sizes[kept], 1) * (means[lost] - means[kept])
+            means[kept] += sizes[lost] / max(sizes[kept], _TINY) * (means[lost] - means[kept])
             for own in left, right, groups:
                 own[own == lost] = kept
             touched = np.flatnonzero((left == kept) | (right == kept))

@@ -1,67 +1,58 @@
 """The statistics of step after step on the same rows, for which only the rows that change cluster are added up."""
 
+import abc
 import contextlib
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
 
-from fnunsup import _distances
+from fnunsup import _distances, tree
 from fnunsup._numerics import float_dtype, row_slices
-from fnunsup.models.kmeans._passes import Statistics, stable_order, statistics_all
+from fnunsup.models.kmeans._passes import (
+    Nearest,
+    Statistics,
+    nearest,
+    stable_order,
+    statistics_all,
+    weighted_statistics,
+)
+from fnunsup.models.kmeans._sparse import Rows, SparseRows
 from fnunsup.train.backends import cpu
 
 _KEPT_ELEMENTS = 1 << 23  # of data that is small enough to keep in the form that the product takes
 _KEPT_LABELS = 1 << 25  # of all runs; with more, each pass starts afresh
 _LARGE_PRODUCT = 1 << 22  # multiplications, from which oneDNN repays its setting up
 _WIDE = 128  # features, from which adding up rows in float64 would take as long as labelling them
+_LIGHT = 2.0**-20  # a sum that has shrunk to this share of its terms has lost too many digits
 
 
-class Tally:
-    """Remembers each run's labels, and the float64 sum of each cluster's rows. Any centres may follow any others.
+class Tally(abc.ABC):
+    """Remembers each run's labels, and the float64 sum of each cluster's rows. Any centres may follow any others."""
 
-    If it is `coarse`, the rows that move together are first added up in float32, and that rounding stays in the sums.
-    """
+    coarse = False  # whether the sums hold the rounding of float32
 
-    def __init__(self, x: Tensor, runs: int, k: int) -> None:
-        self.x, self._origin = x, _distances.origin_of(x[None], float_dtype(x))
-        self._zero, self._is_shifted = self._origin[0].double(), bool(self._origin.any())
-        # Only the labels come from the product, and close calls are checked, so float32 does for any data.
-        self._dtype = torch.float32 if _distances.exact_products(x.device) else torch.float64
-        small = x.numel() <= _KEPT_ELEMENTS
-        copied = not small and (self._is_shifted or x.dtype != self._dtype or not x.is_contiguous())
-        self._block_size = _distances.block_size(x[None], runs, copied=copied)
-        self._labels: list[Tensor] = []  # [runs, rows] for each block, as floats
-        self._sums = self._zero.new_zeros(runs, k, x.shape[1] + 1)  # the last column counts the rows
-        self._norms = x.new_empty(1, 1, len(x) if len(x) <= _KEPT_LABELS else 0, dtype=self._dtype)
-        self._squares = 0.0
-        for own in row_slices(self._norms.shape[2], self._piece_size()):
-            norms = _distances.squared_norms(self._widened(x[own])[None, :, :-1])
-            self._norms[..., own] = norms
-            self._squares += float(norms.sum())
-        self._rows = _distances.with_ones(next(self._shifted(len(x))), runs * k) if small else None
-        self._wide_rows = self._widened(x) if 4 * x.numel() <= _KEPT_ELEMENTS else None
-        self.coarse = self._wide_rows is None and x.shape[1] >= _WIDE and float_dtype(x) == self._dtype == torch.float32
-        self._least = self._squares * 2.0 ** (-8 if self.coarse else -20)  # a lower J has lost too many digits
+    def __init__(self, x: Rows, runs: int, k: int, weights: Tensor | None) -> None:
+        self.x, self.weights = x, weights
+        self._labels: list[Tensor] = []  # [runs, rows] for each block
+        # The last column has the weight of the rows, or their number.
+        self._sums = torch.zeros(runs, k, x.shape[1] + 1, dtype=torch.float64, device=x.device)
+        self._heaviest = self._sums[..., -1].clone()  # that each cluster has been
 
+    @abc.abstractmethod
     def __call__(self, centers: Tensor) -> Statistics:
         """`centers` is [runs, k, features] in float64, and the results have that first axis too."""
-        runs, k, _ = centers.shape
-        if runs * len(self.x) > _KEPT_LABELS:
-            return Statistics(*(own[0] for own in statistics_all(self.x[None], centers[None])))
-        if (more := k - self._sums.shape[1]) > 0:
-            self._sums = torch.nn.functional.pad(self._sums, (0, 0, 0, more))
-        with cpu.fast_products() if runs * k * self.x.numel() > _LARGE_PRODUCT else contextlib.nullcontext():
-            self._relabel(centers)
-        sums, counts, shifted = self._sums[:, :k, :-1], self._sums[:, :k, -1].clone(), centers - self._zero
-        residuals = torch.addcmul(sums, counts.unsqueeze(2), shifted, value=-1)
-        result = Statistics(counts, residuals, self._squares - (sums + residuals).mul_(shifted).sum((1, 2)))
-        if cancelled := [run for run, j in enumerate(result.cost.tolist()) if not j > self._least]:
-            for own, exact in zip(result, statistics_all(self.x[None], centers[None, cancelled]), strict=True):
-                own[cancelled] = exact[0]
-        return result
+
+    @abc.abstractmethod
+    def nearest(self, centers: Tensor) -> Nearest:
+        """For the centres of one run."""
+
+    def cleaned(self, centers: Tensor, before: Tensor) -> Tensor:
+        """The final `centers` of a run, whose last step started from `before`."""
+        return centers
 
     def split(self, *groups: list[int]) -> list["Tally"]:
         """A tally for each group of runs. They take over the labels, so this one is spent."""
@@ -71,8 +62,72 @@ class Tally:
         for runs in groups:
             own, rows = copy.copy(self), slice(end, end := end + len(runs))
             own._labels, own._sums = [labels[rows] for labels in self._labels], self._sums[runs]
+            own._heaviest = self._heaviest[runs]
             parts.append(own)
         return parts
+
+    def _update(self, k: int, relabel: Callable[[], None]) -> tuple[Tensor, Tensor]:
+        """The counts and sums of `k` clusters, after `relabel` has moved rows between them."""
+        if (more := k - self._sums.shape[1]) > 0:
+            self._sums, self._heaviest = pad(self._sums, (0, 0, 0, more)), pad(self._heaviest, (0, more))
+        relabel()
+        if self.weights is not None:
+            # Rows that leave a cluster leave their rounding, which must neither swamp the rest nor pass for a row.
+            self._sums[:, k:], self._heaviest[:, k:] = 0, 0
+            if (self._sums[..., -1] < _LIGHT * self._heaviest).any():
+                self._labels, self._sums, self._heaviest = [], self._sums.zero_(), self._heaviest.zero_()
+                relabel()
+            self._heaviest = self._heaviest.maximum(self._sums[..., -1])
+        return self._sums[:, :k, -1].clone(), self._sums[:, :k, :-1]
+
+
+class DenseTally(Tally):
+    """If it is `coarse`, the rows that move together are first added up in float32."""
+
+    x: Tensor
+
+    def __init__(self, x: Tensor, runs: int, k: int, weights: Tensor | None = None) -> None:
+        super().__init__(x, runs, k, weights)
+        self._origin = _distances.origin_of(x[None], float_dtype(x))
+        self._zero, self._is_shifted = self._origin[0].double(), bool(self._origin.any())
+        # Only the labels come from the product, and close calls are checked, so float32 does for any data.
+        self._dtype = torch.float32 if _distances.exact_products(x.device) else torch.float64
+        small = x.numel() <= _KEPT_ELEMENTS
+        copied = not small and (self._is_shifted or x.dtype != self._dtype or not x.is_contiguous())
+        self._block_size = _distances.block_size(x[None], runs, copied=copied)
+        self._norms = x.new_empty(1, 1, len(x) if len(x) <= _KEPT_LABELS else 0, dtype=self._dtype)
+        self._squares = 0.0
+        for own in row_slices(self._norms.shape[2], self._piece_size()):
+            norms = _distances.squared_norms(self._widened(x[own])[None, :, :-1])
+            self._norms[..., own] = norms
+            self._squares += float(norms.sum() if weights is None else norms @ weights[own])
+        self._rows = _distances.with_ones(next(self._shifted(len(x))), runs * k) if small else None
+        self._wide_rows = self._widened(x) if 4 * x.numel() <= _KEPT_ELEMENTS else None
+        wide = self._wide_rows is None and x.shape[1] >= _WIDE
+        self.coarse = wide and weights is None and float_dtype(x) == self._dtype == torch.float32
+        self._least = self._squares * (2.0**-8 if self.coarse else _LIGHT)  # a lower J has lost too many digits
+
+    def __call__(self, centers: Tensor) -> Statistics:
+        runs, k, _ = centers.shape
+        if runs * len(self.x) > _KEPT_LABELS:
+            return self._afresh(centers)
+        with cpu.fast_products() if runs * k * self.x.numel() > _LARGE_PRODUCT else contextlib.nullcontext():
+            counts, sums = self._update(k, lambda: self._relabel(centers))
+        shifted = centers - self._zero
+        residuals = torch.addcmul(sums, counts.unsqueeze(2), shifted, value=-1)
+        result = Statistics(counts, residuals, self._squares - (sums + residuals).mul_(shifted).sum((1, 2)))
+        if cancelled := [run for run, j in enumerate(result.cost.tolist()) if not j > self._least]:
+            for own, exact in zip(result, self._afresh(centers[cancelled]), strict=True):
+                own[cancelled] = exact
+        return result
+
+    def nearest(self, centers: Tensor) -> Nearest:
+        return nearest(self.x, centers)
+
+    def _afresh(self, centers: Tensor) -> Statistics:
+        if self.weights is None:
+            return Statistics(*(own[0] for own in statistics_all(self.x[None], centers[None])))
+        return tree.stack([weighted_statistics(self.x, self.weights, own) for own in centers])
 
     def _relabel(self, centers: Tensor) -> None:
         k, first = centers.shape[1], not self._labels
@@ -109,6 +164,8 @@ class Tally:
         for own in row_slices(len(rows), self._piece_size()):
             values = source.index_select(0, rows[own])
             values = self._widened(values) if self._wide_rows is None else values
+            if self.weights is not None:
+                values *= self.weights[block][rows[own], None]
             _add(sums, into[own], values)
             if out_of is not None:
                 _add(sums, out_of[own], values.neg_())
@@ -120,9 +177,7 @@ class Tally:
         sizes, order = clusters.bincount(minlength=len(sums)), stable_order(clusters, len(sums))
         signs = None if out_of is None else torch.where(order < joining, 1.0, -1.0).to(shifted.dtype)
         rows = (rows if out_of is None else rows.repeat(2)).index_select(0, order)
-        bags = torch.nn.functional.embedding_bag(
-            rows, shifted, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=signs
-        )
+        bags = embedding_bag(rows, shifted, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=signs)
         sums[:, :-1].add_(bags[:, : self.x.shape[1]])
         sums[:, -1].add_(sizes if out_of is None else 2 * into.bincount(minlength=len(sums)) - sizes)
 
@@ -141,9 +196,61 @@ class Tally:
         return wide
 
 
+class SparseTally(Tally):
+    """Its work on the centres costs as much as that on the rows, so it makes few passes over them."""
+
+    x: SparseRows
+
+    def __init__(self, x: SparseRows, runs: int, k: int, weights: Tensor | None = None) -> None:
+        super().__init__(x, runs, k, weights)
+        self._squares = self._total(x.norms)
+
+    def __call__(self, centers: Tensor) -> Statistics:
+        sizes = torch.linalg.vector_norm(centers, dim=2).square_()
+        labels = self.x.labels(centers, sizes)
+        counts, sums = self._update(centers.shape[1], lambda: self._move_to(labels))
+        residuals = torch.addcmul(sums, counts.unsqueeze(2), centers, value=-1)
+        pulls = torch.stack([own.flatten() @ other.flatten() for own, other in zip(centers, residuals, strict=True)])
+        cost = self._squares - (counts * sizes).sum(1) - 2 * pulls
+        for run, j in enumerate(cost.tolist()):
+            if not j > _LIGHT * self._squares:  # it has lost too many digits
+                cost[run] = self._total(self.x.nearest(centers[run], labels[run])[0])
+        return Statistics(counts, residuals, cost)
+
+    def nearest(self, centers: Tensor) -> Nearest:
+        return [self.x.nearest(centers)]
+
+    def cleaned(self, centers: Tensor, before: Tensor) -> Tensor:
+        """Exact zeros in the columns that only rows which have left a cluster had."""
+        labels = self.x.labels(before[None])[0]
+        kept = (labels.bincount(minlength=len(centers)) == 0).repeat_interleave(centers.shape[1])
+        return centers.where(kept.index_fill_(0, self.x.spots(labels), True).view_as(centers), 0)
+
+    def _total(self, values: Tensor) -> float:
+        return float(values.sum() if self.weights is None else values @ self.weights)
+
+    def _move_to(self, labels: Tensor) -> None:
+        before = self._labels[0] if self._labels else torch.full_like(labels, -1)
+        changed, (_, k, width) = _distances.where("not_equal", labels, before), self._sums.shape
+        sums, each = self._sums.view(-1), 1 + len(self.x.values) // len(self.x)
+        for own in changed.split(max(1, (1 << 17) * _distances.device_scale(sums) // each)):
+            rows, firsts = own % len(self.x), own // len(self.x) * k
+            places, owners = self.x.places(rows)
+            columns, values = self.x.columns.index_select(0, places), self.x.values.index_select(0, places)
+            weights = values.new_ones(len(rows)) if self.weights is None else self.weights[rows]
+            if self.weights is not None:
+                values *= weights.index_select(0, owners)
+            for clusters in (labels, before) if self._labels else (labels,):
+                starts = (clusters.take(own) + firsts) * width
+                _add(sums, starts.index_select(0, owners).add_(columns), values)
+                _add(sums, starts + (width - 1), weights)
+                values, weights = values.neg_(), -weights
+        self._labels = [labels]
+
+
 def _add(sums: Tensor, labels: Tensor, values: Tensor) -> None:
     """As `sum_by` does, but in place, so that the cost does not grow with the number of sums."""
     if sums.is_cpu:
-        sums.scatter_add_(0, labels[:, None].expand_as(values), values)
+        sums.scatter_add_(0, labels[:, None].expand_as(values) if values.ndim > 1 else labels, values)
     else:
         sums.index_put_((labels,), values, accumulate=True)
