@@ -32,6 +32,8 @@ _NAMED, _BLANK, _ROUNDED, _DISAGREES = log(1000), log(20), log(1 / 3), log(1 / 5
 _BAR, _BAR_OF_A_MEAN, _BAR_AMONG_SUBTOTALS = log(100), log(100_000), log(10)
 _PASSES = 20  # each finds the next of the subtotals that have no label
 _SAMPLE = 100  # rows at each end, which show how a column is rounded
+_BLOCK = 1 << 15  # values that are searched at a time, so that they stay in the cache
+_STRIDE = 64  # rows between two rough looks at the sums
 _ROUNDING = 5e-4  # of a number written with four digits
 _SCALES = 10.0 ** np.arange(16).clip(max=12)
 _PLACES = np.array([10.0**-digits if digits <= 12 else 0 for digits in range(16)])
@@ -40,13 +42,13 @@ _PLACES = np.array([10.0**-digits if digits <= 12 else 0 for digits in range(16)
 class _Table(NamedTuple):
     values: np.ndarray  # [rows, columns], NaN where there is no number
     terms: np.ndarray  # the same with 0 there
-    reach: np.ndarray  # for each value, the furthest that a sum can be from it and still agree
     lines: np.ndarray
     says_total: np.ndarray
     says_mean: np.ndarray  # or total, as a pivot table of means calls its last row
     blank: np.ndarray  # in a column that is mostly filled
     unit: np.ndarray  # of each column: its usual last decimal place
     step: np.ndarray  # the multiple of that in which it moves
+    largest: np.ndarray  # of its magnitudes
 
 
 def check(empty: np.ndarray, labels: "DataFrame", values: np.ndarray) -> None:
@@ -89,18 +91,15 @@ def _table(lines: np.ndarray, empty: np.ndarray, values: np.ndarray, says: np.nd
     if empty.any():
         blank |= empty[:, empty.mean(0) <= 1 / 3].any(1)
 
-    values = np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
-    sample = _zeroed(values if len(values) < 2 * _SAMPLE else np.r_[values[:_SAMPLE], values[-_SAMPLE:]])
+    terms = values
+    if not (finite := np.isfinite(values)).all():
+        values, terms = np.where(finite, values, np.nan), np.where(finite, values, 0)
+    sample = terms if len(terms) < 2 * _SAMPLE else np.r_[terms[:_SAMPLE], terms[-_SAMPLE:]]
     places = np.sort(np.where(sample == 0, np.inf, _last_place(sample)), 0)
     unit = places[np.maximum((sample != 0).sum(0) - 1, 0) // 2, np.arange(sample.shape[1])].clip(max=1)
     step = unit * np.gcd.reduce((sample / unit).round().clip(-(2**62), 2**62).astype(np.int64)).clip(min=1)
-    reach = np.rint(values)
-    whole = reach == values
-    np.abs(values, out=reach)  # a fresh array would cost more than the arithmetic
-    reach *= _ROUNDING
-    reach += unit * np.sqrt(len(values) + 1)
-    np.maximum(reach, 0.5, out=reach, where=whole)
-    return _Table(values, _zeroed(values), reach, lines, says_total, says_total | says_mean, blank, unit, step)
+    largest = np.maximum(terms.max(0), -terms.min(0))
+    return _Table(values, terms, lines, says_total, says_total | says_mean, blank, unit, step, largest)
 
 
 def _last_place(values: np.ndarray) -> np.ndarray:
@@ -121,7 +120,7 @@ def _zeroed(values: np.ndarray) -> np.ndarray:
 
 
 def _above_or_below(table: _Table) -> np.ndarray:
-    upside_down = _Table._make([*(rows[::-1] for rows in table[:-2]), *table[-2:]])
+    upside_down = _Table._make([*(rows[::-1] for rows in table[:-3]), *table[-3:]])
     found = _search(table, 0)
     return found if found.any() else _search(upside_down, log(10))[::-1]
 
@@ -152,37 +151,63 @@ def _search(table: _Table, handicap: float) -> np.ndarray:
 def _block_starts(table: _Table, found: np.ndarray) -> np.ndarray:
     """For each row, the first row of the block that ends just above it."""
     ends = (found | table.says_mean)[:-1] | (np.abs(np.diff(table.lines)) > 1)
+    if not ends.any():
+        return np.zeros(len(found), int)
     starts = np.maximum.accumulate(np.where(np.r_[True, ends], np.arange(len(found)), 0))
     return np.r_[0, starts[:-1]]
 
 
 def _most_sum_odds(table: _Table, starts: np.ndarray) -> np.ndarray:
     """A limit on `_sum_odds`, in a few passes. In most tables it rules out every row."""
-    errors = np.empty_like(table.terms)
-    errors[0] = 0
-    np.cumsum(table.terms[:-1], 0, out=errors[1:])
-    if starts.any():
-        errors -= errors[starts]
-    errors -= table.values
-    near = np.abs(errors, out=errors) <= table.reach
-    rows = np.flatnonzero(near.any(1))
-    x, near, errors, odds = table.values[rows], near[rows], errors[rows], np.full(len(starts), -np.inf)
+    rows, columns, errors = _close_to_sums(table, starts)
+    x = table.values[rows, columns]
+    near = errors <= np.maximum(_reach(x, table.unit[columns], len(starts)), (x == x.round()) / 2)
+    rows, columns, errors, x = rows[near], columns[near], errors[near], x[near]
     # A sum stands out from the norm of its terms by no more than the root of their number.
-    column_odds = np.log(((np.abs(x) + errors) / (2 * errors + table.step) * len(starts)).clip(min=1))
+    column_odds = np.log(((np.abs(x) + errors) / (2 * errors + table.step[columns]) * len(starts)).clip(min=1))
+    agreeing, odds = np.bincount(rows, column_odds - _DISAGREES, len(starts)), np.full(len(starts), -np.inf)
+    rows = np.flatnonzero(agreeing)
     hint = np.where(table.says_total[rows], _NAMED, _BLANK * table.blank[rows])
-    odds[rows] = np.where(near, column_odds, _DISAGREES * ~np.isnan(x)).sum(1) + hint
+    odds[rows] = agreeing[rows] + _DISAGREES * (~np.isnan(table.values[rows])).sum(1) + hint
     odds[-1] = np.inf if table.says_total[-1] else odds[-1]  # it may count rows that are left out
     return odds
+
+
+def _close_to_sums(table: _Table, starts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The row, the column and the error of each value that may agree with the sum from its start."""
+    reach = _reach(table.largest, table.unit, len(starts)).clip(min=0.5)
+    # Most sums soon outgrow every value of their column, and the rows from there on need no look.
+    coarse = np.add.reduceat(table.terms.T, np.arange(0, len(starts), _STRIDE), 1).cumsum(1)
+    is_open = ~(np.abs(coarse) > ((_STRIDE + 1) * table.largest + reach)[:, None]) | (has_blocks := starts.any())
+    ends = _STRIDE * (1 + (is_open * np.arange(1, coarse.shape[1] + 1)).max(1))
+    found, width = [], 1 + _BLOCK // len(starts)
+    for first in range(0, len(reach), width):
+        own = slice(first, first + width)
+        rows = min(len(starts), ends[own].max())
+        errors = np.zeros((len(reach[own]), rows))
+        np.cumsum(table.terms.T[own, : rows - 1], 1, out=errors[:, 1:])
+        if has_blocks:
+            errors -= errors[:, starts]
+        errors -= table.values.T[own, :rows]
+        places = np.flatnonzero(np.abs(errors, out=errors) <= reach[own, None])
+        found.append((places % rows, first + places // rows, errors.ravel()[places]))
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
+
+
+def _reach(x: np.ndarray, unit: np.ndarray, rows: int) -> np.ndarray:
+    """The furthest that rounding can put a sum from a value."""
+    return _ROUNDING * np.abs(x) + unit * np.sqrt(rows + 1)
 
 
 def _sum_odds(table: _Table, starts: np.ndarray, tried: np.ndarray, times: int = 1) -> np.ndarray:
     """The odds that the sum is so many `times` the row."""
     terms, odds = table.terms, np.full(len(starts), -np.inf)
-    rows = np.flatnonzero(tried)
+    if not len(rows := np.flatnonzero(tried)):
+        return odds
     x, sums = times * table.values[rows], _sums(terms, starts, rows)
     tolerance = table.unit * np.sqrt(rows - starts[rows] + 1)[:, None] + _ROUNDING * np.abs(x)
     near = np.abs(x - sums) <= np.maximum(tolerance, (x == x.round()) / 2)
-    if len(rows) and table.says_total[-1] and table.says_total.sum() == 1:  # it may count rows that are left out
+    if table.says_total[-1] and table.says_total.sum() == 1:  # it may count rows that are left out
         near[-1] |= (rows[-1] == len(starts) - 1) & (x[-1] > sums[-1]) & (sums[-1] > 0) & (rows[-1] > 1)
     balanced = table.says_total[rows, None]
     balanced = balanced & (_sums(terms != 0, starts, rows) > 0) if balanced.any() else balanced
@@ -205,11 +230,16 @@ def _sum_odds(table: _Table, starts: np.ndarray, tried: np.ndarray, times: int =
 
 def _mean_odds(table: _Table, starts: np.ndarray, tried: np.ndarray) -> np.ndarray:
     odds, rows = np.full(len(starts), -np.inf), np.flatnonzero(tried)
-    x, counts = table.values[rows], _sums(~np.isnan(table.values), starts, rows)
+    x = table.values[rows]
+    counts = (rows - starts[rows])[:, None] + np.zeros(x.shape)
+    if table.terms is not table.values:  # some are missing
+        counts -= _sums(np.isnan(table.values), starts, rows)
     place = _last_place(x)
     tolerance = (place + table.unit / np.sqrt(counts)) / 2 + 1e-6 * np.abs(x)
     # Only the columns that may agree need a closer look.
     own = np.flatnonzero((np.abs(x - _sums(table.terms, starts, rows) / counts) <= 2 * tolerance).any(0))
+    if not len(own):
+        return odds
     others = (~np.isnan(np.delete(x, own, 1))).sum(1)
     values, x, counts, place, tolerance = (columns[:, own] for columns in (table.values, x, counts, place, tolerance))
     # About a middle value: the squares keep their digits, and a column that is mostly one value gives no odds.
