@@ -24,7 +24,7 @@ path = args.data / "tables" / "golub.csv" if args.data.is_dir() else args.data
 if not path.is_file():
     parser.error(f"no data at {path}; pass the matrix `golub` of Bioconductor's multtest as --data")
 
-table = pd.read_csv(path, index_col=0)
+table = fu.data.read_table(path)
 classes = table.columns.str.split("_").str[0]  # only for judging: neither method sees them
 x = fu.data.as_matrix(table, "--data")
 if args.quick:

@@ -1,5 +1,4 @@
 import numpy as np
-import pandas
 import pytest
 import torch
 from scipy.spatial.distance import pdist, squareform
@@ -103,7 +102,7 @@ def test_a_batch_of_all_rows_keeps_each_row_with_its_point():
 
 @pytest.mark.slow
 def test_eurodist_gives_the_published_map(real_data):
-    roads = pandas.read_csv(real_data / "tables/eurodist.csv", index_col=0)
+    roads = fu.data.read_table(real_data / "tables/eurodist.csv")
     y, values = mds.classical(roads, 2), mds.eigenvalues(roads)
     assert y[0].abs().tolist() == pytest.approx([2290.275, 1798.803], abs=1e-3)
     assert values[:2].tolist() == pytest.approx([19538377.09, 11856555.33], abs=0.01)

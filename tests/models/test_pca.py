@@ -236,7 +236,7 @@ def test_bad_input(call, message):
 
 @pytest.mark.slow
 def test_wide_gene_data(real_data):
-    x = torch.tensor(pd.read_csv(real_data / "tables/golub.csv").select_dtypes("float").to_numpy().T).float()
+    x = torch.tensor(fu.data.read_table(real_data / "tables/golub.csv").to_numpy().T).float()
     assert x.shape == (38, 3051)
     assert_close(pca.fit(x, 37), oracle(x, 37))
     assert pca.fit(x).variances[-1] == 0

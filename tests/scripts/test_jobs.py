@@ -51,10 +51,10 @@ def test_pretraining_beats_pixels_and_the_untrained_module(run_job):
 def test_a_csv_with_names_gaps_and_mixed_units_is_clustered(tmp_path):
     x, labels = blobs(90, 3, spread=10.0)
     table = pandas.DataFrame(x.numpy() * [1, 1000, 0.001], columns=list("abc")).assign(name="pump")
-    table.loc[4, "b"] = None
-    table.to_csv(tmp_path / "table.csv", index=False)
-    metrics = run_script("cluster_csv.py", tmp_path, tmp_path / "table.csv", "--text", "name", "--quick")
+    table.loc[4, "b"] = -999
+    table.rename(lambda i: f"unit {i // 2}").to_csv(path := tmp_path / "table.csv")
+    metrics = run_script("cluster_csv.py", tmp_path, path, "--text", "name", "--na-values", "-999", "--quick")
     assert metrics == {"k": 3, "rows": 89, "adjusted_rand": 1}
     clusters = pandas.read_csv(tmp_path / "clusters.csv", index_col="row")["cluster"]
-    assert clusters.index[clusters.isna()].tolist() == [4]
+    assert clusters.index[clusters.isna()].tolist() == ["unit 2"]
     assert fu.metrics.adjusted_rand(clusters.dropna(), pandas.Series(labels).drop(4)) == 1

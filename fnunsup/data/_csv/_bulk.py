@@ -7,18 +7,18 @@ At anything irregular it raises a ValueError, and the caller reads the file cell
 import functools
 import io
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fnunsup.data._csv import _cells, _numbers
+from fnunsup.data._csv import _cells, _header, _numbers, _row_names
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MISSING = {spell(word) for word in _cells.MISSING for spell in (str.lower, str.upper, str.title)} | {"NaN"}
+_COMMA = re.compile(r"(?m)^[-+]?[0-9]*,")  # in a number, and not in a name
 _SAMPLE = 500  # cells, which show the decimal mark and the columns that hold plain numbers
 _BLOCK = 1 << 18  # bytes that are searched at a time, so that they stay in the cache
 _WINDOW = 32  # bytes of a cell that are compared at once
@@ -39,43 +39,34 @@ class _Spans(NamedTuple):
         return [self.data[i : i + n].tobytes().decode().strip() for i, n in zip(self.starts, self.lengths, strict=True)]
 
 
-def read(
-    content: bytes,
-    path: Path | None,
-    layout: _cells.Layout,
-    is_numeric: Callable[[str], bool],
-    decimal: str | None,
-    usual: str,
-) -> tuple["DataFrame", "DataFrame", np.ndarray, list[str]]:
-    """The columns that are not plain numbers as text, all columns of numbers, which of those cells are empty, and
-    the names in their order.
-
-    `path` is a file with that `content`, if there is one. pandas reads a file on several threads.
-    """
+def read(content: bytes, path: Path | None, layout: _cells.Layout, decimal: str | None, usual: str) -> _cells.Table:
+    """`path` is a file with that `content`, if there is one. pandas reads a file on several threads."""
     import pandas
 
-    rows = _cells.head(content, layout)
-    layout = layout._replace(header=_cells.header_line(rows, layout))
+    rows, layout = _header.find(_cells.head(content, layout), layout, content)
     width = max(map(len, rows.values()))
     last = (layout.header or 0) + len(layout.skip) + 2 + _SAMPLE // width
     sample, named = _cells.below_header({line: row for line, row in rows.items() if line <= last}, layout)
     first = sample.index[0]
-    _require(layout.separator in "\t;|," and all(line < first for line in layout.skip))
+    _require(layout.separator in "\t;|, " and all(line < first for line in layout.skip))
+    _require(layout.separator != " " or (b"  " not in content and b"\n " not in content))  # several count as one
     start = len(_cells.first_lines(content, first - 1))
-    _require(b"\0" not in content and not content.startswith("\ufeff".encode(), start))  # pandas would drop either
+    _require(not content.startswith("\ufeff".encode(), start))  # pandas would drop it
     content = content if content.endswith(b"\n") and not content.endswith(b"\n\n") else content.rstrip(b"\n") + b"\n"
     spans = functools.cache(lambda: _spans(content, start, layout.separator, width))
 
-    numeric = [i for i, name in named.items() if is_numeric(name)]
-    plain, mark = _plain_columns(dict(zip(numeric, sample.to_numpy().T[numeric].tolist(), strict=True)), decimal)
+    numeric = [i for i, name in named.items() if layout.is_numeric(name)]
+    words = {i: _MISSING | own if (own := layout.missing.of(named[i]).words) else _MISSING for i in numeric}
+    plain, mark = _plain_columns(dict(zip(numeric, sample.to_numpy().T[numeric].tolist(), strict=True)), words, decimal)
     if decimal is None and not mark == usual == ".":
         shown = sample.to_numpy()[:, plain].flat
         _require(any(_numbers.settles(cell, mark) for cell in shown) or content.find(mark.encode(), start) < 0)
     others = sorted(set(range(width)) - set(plain))
     source, above = (path, first - 1) if path else (io.BytesIO(content[start:]), 0)
-    simple_lines = 0 if others else _simple_lines(content, start, layout.separator, width)
+    simple_lines = _simple_lines(content, start, layout.separator, width)
     shape = simple_lines or len(spans().starts), width
-    table = _parsed(source, above, layout.separator, mark, width, others, spaced=content.find(b" ", start) >= 0)
+    spaced = layout.separator != " " and content.find(b" ", start) >= 0
+    table = _parsed(source, above, layout.separator, mark, {i: words[i] for i in plain}, others, spaced=spaced)
     _require(table.shape == shape)
     lines = pandas.RangeIndex(first, first + len(table))
     values = (table.drop(columns=others) if others else table).to_numpy(copy=True).T  # a row for each column
@@ -95,11 +86,12 @@ def read(
 
     numbers = pandas.DataFrame(values.T, columns=[named[i] for i in plain], copy=False)
     cells = _cells.with_names(cells, {i: name for i, name in named.items() if i in others or i >= width}, layout)
-    rest = cells[[name for name in cells if is_numeric(name)]]  # such as yes and no, or percentages
-    if rest.size:
-        _require(_numbers.OTHER[mark] not in "".join(rest.to_numpy().flat))
-        numbers = pandas.concat([numbers, _numbers.parse(rest, mark, usual=usual)], axis=1)
-    return cells, numbers, empty.T, list(named.values())
+    order = list(named.values())
+    row_names = _row_names.columns_of(cells, order, layout)
+    for name in cells:
+        if layout.is_numeric(name) and name not in row_names:  # such as yes and no, or percentages
+            _require(_numbers.OTHER[mark] not in "".join(cells[name].to_numpy()))
+    return _cells.Table(cells, numbers, empty.T, order, row_names, mark)
 
 
 def _require(regular: object) -> None:
@@ -157,17 +149,26 @@ def _spans(content: bytes, start: int, separator: str, width: int) -> _Spans:
     return _Spans(data, starts.reshape(rows, width), lengths.reshape(rows, width))
 
 
-def _plain_columns(sample: dict[int, list[str]], decimal: str | None) -> tuple[list[int], str]:
+def _plain_columns(
+    sample: dict[int, list[str]], missing: dict[int, set[str]], decimal: str | None
+) -> tuple[list[int], str]:
     """The columns whose first cells are all numbers without grouping or units, and their decimal mark."""
-    mark = decimal or ("," if any("," in "".join(cells) for cells in sample.values()) else ".")
+    mark = decimal or ("," if any(_COMMA.search("\n".join(cells)) for cells in sample.values()) else ".")
     number = re.compile(rf"[-+]?[0-9]*[{mark}]?[0-9]+(?:[eE][-+]?[0-9]+)?").fullmatch
-    plain = [i for i, cells in sample.items() if all(number(cell) or cell in _MISSING for cell in cells)]
+    plain = [i for i, cells in sample.items() if all(number(cell) or cell in missing[i] for cell in cells)]
     _require(plain)
     return plain, mark
 
 
 def _parsed(
-    source: Path | io.BytesIO, above: int, separator: str, mark: str, width: int, texts: list[int], *, spaced: bool
+    source: Path | io.BytesIO,
+    above: int,
+    separator: str,
+    mark: str,
+    missing: dict[int, set[str]],
+    texts: list[int],
+    *,
+    spaced: bool,
 ) -> "DataFrame":
     import pandas
 
@@ -180,11 +181,11 @@ def _parsed(
         sep=separator,
         decimal=mark,
         header=None,
-        dtype=dict.fromkeys(range(width), np.dtype(float)) | dict.fromkeys(texts, np.dtype(object)) if texts else float,
-        na_values=dict.fromkeys(set(range(width)) - set(texts), _MISSING) if texts else _MISSING,
+        dtype=dict.fromkeys(missing, np.dtype(float)) | dict.fromkeys(texts, np.dtype(object)) if texts else float,
+        na_values=_MISSING if not texts and all(own is _MISSING for own in missing.values()) else missing,
         keep_default_na=False,
         skipinitialspace=spaced,  # it slows the parser
-        low_memory=width < 100,  # the pieces of a wide file would have too few rows
+        low_memory=len(missing) + len(texts) < 100,  # the pieces of a wide file would have too few rows
         **({} if is_exact else {"float_precision": "round_trip"}),
     )
 

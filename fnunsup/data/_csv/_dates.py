@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
 
-from fnunsup.data._csv._cells import shapes, where
+from fnunsup.data._csv._cells import Date, shapes, where
 
 if TYPE_CHECKING:
     from pandas import Series
@@ -53,16 +53,16 @@ class Style(NamedTuple):
 
 
 def parse(column: "Series", style: Style) -> np.ndarray:
+    import pandas
+
     time_format = style.time_format
-    # pandas reads "now" and "today" off the clock, whatever the format.
-    usable = all(len(shape) <= _LONGEST and shape not in ("now", "today") for shape in set(shapes(column.to_numpy())))
-    text = column if usable else column.where((column.str.len() <= _LONGEST) & ~column.isin(["now", "today"]), "")
-    if time_format in _UNITS:
-        times = _counted(text, *_UNITS[time_format], style)
-    elif time_format:
-        times = _formatted(text, time_format, style.first_year)
+    if column.dtype.kind == "M":
+        times = _converted(column)
+    elif time_format and (stored := np.array([type(cell) is Date for cell in column.to_numpy()])).any():
+        parts = (column[stored], style._replace(time_format=None)), (column[~stored], style)
+        times = pandas.concat([_from_text(*part) for part in parts if len(part[0])]).sort_index()
     else:
-        times = _any_spelling(text, style)
+        times = _from_text(column, style)
     if (wrong := times.isna().to_numpy()).any():
         cause = f"is not a date{f' in the format {time_format!r}' if time_format else ''}"
         if time_format and "%Z" in time_format:
@@ -72,6 +72,15 @@ def parse(column: "Series", style: Style) -> np.ndarray:
             "or give `time_format`, such as '%H:%M:%S', 's' for seconds, or 'excel'"
         )
     return times.dt.tz_localize(None).to_numpy()
+
+
+def _from_text(column: "Series", style: Style) -> "Series":
+    # pandas reads "now" and "today" off the clock, whatever the format.
+    usable = all(len(shape) <= _LONGEST and shape not in ("now", "today") for shape in set(shapes(column.to_numpy())))
+    text = column if usable else column.where((column.str.len() <= _LONGEST) & ~column.isin(["now", "today"]), "")
+    if style.time_format in _UNITS:
+        return _counted(text, *_UNITS[style.time_format], style)
+    return _formatted(text, style.time_format, style.first_year) if style.time_format else _any_spelling(text, style)
 
 
 def _refuse(column: "Series", wrong: Any, cause: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fnunsup.data._csv._cells import MISSING, WORDS, where
+from fnunsup.data._csv._cells import ERROR, MISSING, WORDS, Number, where
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -31,29 +31,37 @@ class _Attempt(NamedTuple):
     wrong: np.ndarray  # where a cell is neither a number nor a word for a missing one
 
 
-def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> "DataFrame":
-    """Without `decimal`, the mark is the one under which every cell is a number. `usual` goes with the separator."""
+def parse(cells: "DataFrame", decimal: str | None, *, usual: str) -> tuple["DataFrame", list[str]]:
+    """The numbers without their signs, and the columns of percentages.
+
+    Without `decimal`, the mark is the one under which every cell is a number. `usual` goes with the separator.
+    """
     import pandas
 
-    if not len(cells.columns):
-        return pandas.DataFrame()
     cells, signs = _unsigned(cells)
-    if cells.shape[1] == 1 and " " in cells.columns[0] and cells.iloc[:, 0].str.contains(" ").all():
-        raise ValueError("the columns seem to be separated by spaces; pass separator=' '")
+    texts = cells.to_numpy(copy=True)
+    stored = np.fromiter((type(cell) is Number for cell in texts.flat), bool).reshape(texts.shape)
+    written = cells.mask(stored, "") if stored.any() else cells
+
+    def read(mark: str) -> _Attempt:
+        attempt = _read(written, mark)
+        attempt.values[stored] = texts[stored].astype(float)
+        return attempt
+
     attempts = []
     for mark in decimal or ".,":
-        attempts.append(_read(cells, mark))
+        attempts.append(read(mark))
         if not attempts[-1].wrong.any():
             break
     else:
         raise ValueError(_not_numbers(cells, min(attempts, key=lambda attempt: attempt.wrong.sum())))
     values = attempts[-1].values
-    if decimal is None and _other_may_be_meant(cells.to_numpy(), mark, usual):
-        _check_same_values(cells, values, _read(cells, OTHER[mark]))
-    for (_, column), own in zip(cells.items(), values.T, strict=True):
-        check_digits(column, own, mark)
-    values[:, [signs[name] == "%" for name in cells]] /= 100
-    return pandas.DataFrame(values, columns=list(cells), copy=False)
+    if decimal is None and _other_may_be_meant(written.to_numpy(), mark, usual):
+        _check_same_values(cells, values, read(OTHER[mark]))
+    texts[stored] = [cell.replace(".", mark) for cell in texts[stored]]
+    for name, column, own in zip(cells, texts.T, values.T, strict=True):
+        check_digits(pandas.Series(column, cells.index, object, name), own, mark)
+    return pandas.DataFrame(values, columns=list(cells), copy=False), [name for name in cells if signs[name] == "%"]
 
 
 def settles(cell: str, mark: str) -> bool:
@@ -179,14 +187,19 @@ def _not_numbers(cells: "DataFrame", attempt: _Attempt) -> str:
     column, wrong = cells.iloc[:, i], attempt.wrong[:, i]
     first = np.argmax(wrong)
     texts = list(cells.columns[np.isnan(attempt.values).all(0) & attempt.wrong.any(0)])
-    if any(number(column.iloc[first], mark) is not None for mark in ".,"):
+    if column.iloc[first] == ERROR:
+        cause = f"is an error cell, such as #DIV/0! or #N/A; correct it, or pass na_values={ERROR!r} to read it as NaN"
+    elif any(number(column.iloc[first], mark) is not None for mark in ".,"):
         cause = "has the other decimal mark; write all numbers alike, or correct `decimal`"
     elif column.name in texts:
         cause = (
             f"is not a number, nor is any cell of {texts}; "
-            "name each such column in `time` or `text`, leave it out of `columns`, or remove its units"
+            "name each such column in `time`, `text` or `index`, leave it out of `columns`, or remove its units"
         )
     else:
         line = column.index[first]
-        cause = f"is not a number; correct it, or pass skip=[{line}] if the line holds units, a note or totals"
+        cause = (
+            "is not a number; correct it, pass it as `na_values` if it marks a missing value, "
+            f"or pass skip=[{line}] if the line holds units, a note or totals"
+        )
     return f"{where(column, wrong)} {cause}"
