@@ -67,7 +67,7 @@ def read(path, args):
     style = {
         name: getattr(args, name) for name in ("time_format", "dayfirst", "first_year", "decimal", "skip", "totals")
     }
-    table = fu.data.read_table(path, time=args.time, text=args.ignore, **style)
+    table = fu.data.read_table(path, time=args.time, text=args.ignore, **style).reset_index(drop=True)
     table = table.rename(columns=lambda name: args.label if name.lower() == args.label.lower() else name)
     sensors = [name for name in table if name not in (args.time, args.label, "changepoint", *args.ignore)]
     whole, start = table[np.isfinite(table[sensors]).all(axis=1)], args.train_rows

@@ -10,7 +10,7 @@ from fnunsup.data._csv._cells import ERROR, Marks, Missing, plain
 from fnunsup.data._csv._numbers import number
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 
 def from_option(na_values: Any) -> Missing:
@@ -43,8 +43,16 @@ def masked(table: "DataFrame", missing: Missing) -> "DataFrame":
     for name in table if missing.by_column or missing.everywhere.values else ():
         for value in missing.of(name).values:
             if (found := (table[name] == value).to_numpy(bool, na_value=False)).any():
-                table[name] = table[name].mask(found)
+                table[name] = _with_room_for_nan(table[name]).mask(found)
     return table
+
+
+def _with_room_for_nan(column: "Series") -> "Series":
+    """Parquet's integers as float64, or as pandas' nullable integers if they have too many digits for that."""
+    if column.dtype.kind == "f":
+        return column
+    floats = column.astype(float)
+    return column.convert_dtypes() if floats.abs().max() >= 2**53 else floats
 
 
 def _marks(given: Any) -> Marks:

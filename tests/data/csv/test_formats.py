@@ -145,6 +145,8 @@ def test_parquet_keeps_its_index_dtypes_and_values(tmp_path, index):
     }
     (table := pd.DataFrame(columns, index)).to_parquet(path := tmp_path / "x.parquet")
     pd.testing.assert_frame_equal(read_table(path, text="kind"), table, check_exact=True)
+    marked = read_table(path, text="kind", na_values=[-3, 4])
+    assert marked["id64"].dropna().tolist() == [2**62 + 1, 5] and marked["count"].dropna().tolist() == [1]
 
 
 def test_other_types_in_parquet(tmp_path):
