@@ -65,18 +65,20 @@ def read(content: bytes, path: Path | None, layout: _cells.Layout, decimal: str 
     source, above = (path, first - 1) if path else (io.BytesIO(content[start:]), 0)
     simple_lines = _simple_lines(content, start, layout.separator, width)
     shape = simple_lines or len(spans().starts), width
-    spaced = layout.separator != " " and content.find(b" ", start) >= 0
+    spaced = not simple_lines and layout.separator != " " and content.find(b" ", start) >= 0
     table = _parsed(source, above, layout.separator, mark, {i: words[i] for i in plain}, others, spaced=spaced)
     _require(table.shape == shape)
     lines = pandas.RangeIndex(first, first + len(table))
-    values = (table.drop(columns=others) if others else table).to_numpy(copy=True).T  # a row for each column
+    numbers = pandas.DataFrame(table[plain].to_numpy(copy=True), copy=False) if others else table  # in one block
+    numbers.columns = [named[i] for i in plain]
+    values = numbers.to_numpy().T  # a row for each column
     cells = pandas.DataFrame({i: [*map(str.strip, table[i].to_numpy())] for i in others}, lines, dtype=object)
 
     _check_no_row([""] * width, cells, values, plain, mark)
     if layout.names is None:
         _check_no_row(rows[layout.header or 0] + [""] * width, cells, values, plain, mark)
     empty = np.zeros(values.shape, bool)
-    may_underflow = any(content.find(e, start) >= 0 for e in (b"e", b"E")) and not values.all()
+    may_underflow = (values == 0).any() and any(content.find(e, start) >= 0 for e in (b"e", b"E"))
     # NaN, which a short line leaves too, fails the comparisons.
     if not simple_lines or may_underflow or not (values.min() >= -(2**52) and values.max() <= 2**52):
         _check_digits(spans(), plain, values, mark)
@@ -84,7 +86,6 @@ def read(content: bytes, path: Path | None, layout: _cells.Layout, decimal: str 
         data, starts, lengths = spans().at((lines_at, np.array(plain)[own]))
         empty[own, lines_at] = (lengths == 0) | (data[starts + lengths - 1] == _SPACE)
 
-    numbers = pandas.DataFrame(values.T, columns=[named[i] for i in plain], copy=False)
     cells = _cells.with_names(cells, {i: name for i, name in named.items() if i in others or i >= width}, layout)
     order = list(named.values())
     row_names = _row_names.columns_of(cells, order, layout)

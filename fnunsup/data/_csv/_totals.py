@@ -91,14 +91,14 @@ def _table(lines: np.ndarray, empty: np.ndarray, values: np.ndarray, says: np.nd
     if empty.any():
         blank |= empty[:, empty.mean(0) <= 1 / 3].any(1)
 
-    terms = values
-    if not (finite := np.isfinite(values)).all():
-        values, terms = np.where(finite, values, np.nan), np.where(finite, values, 0)
+    terms, largest = values, np.maximum(values.max(0), -values.min(0))
+    if not np.isfinite(largest).all():
+        terms = _zeroed(values := np.where(np.isinf(values), np.nan, values))
+        largest = np.abs(terms).max(0)
     sample = terms if len(terms) < 2 * _SAMPLE else np.r_[terms[:_SAMPLE], terms[-_SAMPLE:]]
     places = np.sort(np.where(sample == 0, np.inf, _last_place(sample)), 0)
     unit = places[np.maximum((sample != 0).sum(0) - 1, 0) // 2, np.arange(sample.shape[1])].clip(max=1)
     step = unit * np.gcd.reduce((sample / unit).round().clip(-(2**62), 2**62).astype(np.int64)).clip(min=1)
-    largest = np.maximum(terms.max(0), -terms.min(0))
     return _Table(values, terms, lines, says_total, says_total | says_mean, blank, unit, step, largest)
 
 
