@@ -1,8 +1,8 @@
 """Spectral clustering (Shi and Malik, 2000): clusters of any shape, between which few neighbours are cut.
 
 With the weights W of UMAP's graph of nearest neighbours and their row sums D, the k solutions of (D − W)·u = λ·D·u
-with the least λ are nearly constant on each cluster. k-means on them, with each row at length 1 (Ng, Jordan and Weiss,
-2001), gives the labels. It is a direct method, so it has no `algorithm`.
+with the least λ are nearly constant on each cluster. k-means on them gives the labels. It is a direct method, so it
+has no `algorithm`.
 """
 
 from typing import Any
@@ -57,7 +57,7 @@ def fit(key: Key, x: Any, k: int, *, neighbors: int = 15, metric: str = "euclide
 
 
 def _coordinates(weights: Any, members: list[np.ndarray], k: int) -> np.ndarray:
-    """The k eigenvectors, with unit rows. Each piece is solved alone, since a solver can miss a repeated eigenvalue."""
+    """The k eigenvectors. Each piece is solved alone, since a solver can miss a repeated eigenvalue."""
     found = []
     for own in members:
         part = weights if len(members) == 1 else weights[own][:, own]
@@ -67,7 +67,7 @@ def _coordinates(weights: Any, members: list[np.ndarray], k: int) -> np.ndarray:
     coordinates = np.zeros((weights.shape[0], k))
     for column, (_, own, vector) in enumerate(sorted(found, key=lambda entry: entry[0])[:k]):
         coordinates[own, column] = vector
-    return coordinates / np.linalg.norm(coordinates, axis=1, keepdims=True)
+    return coordinates
 
 
 def _merged(x: Tensor, pieces: list[Tensor], k: int) -> np.ndarray:

@@ -237,7 +237,9 @@ def test_a_collapse_is_found_through_the_gaps(kind):
 @unconverged
 def test_a_ridge_is_added_once_however_much_is_missing():
     x = with_gaps(X, 0.6)
-    variances = [gmm.fit(KEY, x, 1, covariance="diag", ridge=own, tol=0, steps=40, restarts=1).covariances for own in (1e-12, 1)]
+    variances = [
+        gmm.fit(KEY, x, 1, covariance="diag", ridge=own, tol=0, steps=40, restarts=1).covariances for own in (1e-12, 1)
+    ]
     added = variances[1] - variances[0]  # the local variance, which is at most the whole
     assert (added > 0).all() and (added < 1.001 * variances[0]).all()
 

@@ -15,7 +15,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import row_blocks
+from fnunsup._numerics import cached_rows, map_rows, row_blocks
 from fnunsup._sizes import check_room
 from fnunsup.data.rows import unit_rows
 from fnunsup.models._shared import neighbor_search
@@ -40,7 +40,10 @@ class Graph(NamedTuple):
 def points_of(x: Tensor, metric: str, name: str = "x") -> Tensor:
     """Rows whose Euclidean distances are in the order of `metric`."""
     _checks.choice("metric", metric, METRICS)
-    return unit_rows(x, name) if metric == "cosine" else x
+    if metric != "cosine":
+        return x
+    unit_rows(x.any(1, keepdim=True), name)  # which names a row of zeros by its place in the whole
+    return map_rows(lambda block: unit_rows(block, name), x, cached_rows(x))
 
 
 def build(points: Tensor, neighbors: int, metric: str) -> Graph:

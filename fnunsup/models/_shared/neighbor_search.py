@@ -6,7 +6,7 @@ Nothing here depends on the caller's key.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -22,8 +22,9 @@ _RECALL = 0.95
 _SAMPLE = 256  # rows
 _FEWEST, _MOST = 6, 128  # candidates for a cell, in cells of average size
 _CANCELLED = 2.0**-13  # a squared distance below this share of the squared norm has too few digits in float32
-_BLOCK = 1 << 22  # scores held at once
-_GROUP = 16
+_UNDERFLOW = 1e-25
+_BLOCK, _CACHED = 1 << 22, 1 << 17  # numbers held at once, for a product and for plain passes
+_GROUP = 16  # columns
 
 
 def search(x: Tensor, rows: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
@@ -39,17 +40,52 @@ def search(x: Tensor, rows: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
             z = rescaled(x, rows, dtype)
             norms = _norms(z)
             truth, squares = _nearest_others(z, norms, sample, neighbors)
-            if (squares[:, -1] > _CANCELLED * norms[sample] + 1e-25).all():
+            if (squares[:, -1] > _CANCELLED * norms[sample] + _UNDERFLOW).all():
                 break
         return _by_cells(z, norms, _centers(z, order), sample, truth)
 
 
-def rescaled(x: Tensor, rows: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """`x[rows]` about a point amid them and scaled by a power of two, so that no square overflows or loses digits."""
-    origin = lower_median(x[rows[:: 1 + len(rows) // 64]].double(), 0)
+def search_for(x: Tensor, queries: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
+    """As `nearest_neighbors` with `queries`, and as exact, but in units of its own.
+
+    Float32 products give twice as many candidates. A query for which rounding could have hidden one is done again.
+    """
+    move, rows = frame(x), torch.arange(len(x), device=x.device)
+    if len(x) <= max(EXACT_ROWS, 8 * neighbors) or not _distances.exact_products(x.device):
+        return nearest_neighbors(move(x), neighbors, queries=move(queries))
+    z = rescaled(x, rows, torch.float32)
+    norms, error = _norms(z), 8 * (math.sqrt(x.shape[1]) + 4) * torch.finfo(z.dtype).eps
+
+    def measured(block: tuple[Tensor, Tensor]) -> Tensor:
+        return move(x[block[1]]).sub_(block[0][:, None]).square_().sum(2)
+
+    def nearest(block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        moved = move(block)
+        scores, indices = _smallest(_scores(moved.float(), z, norms), 2 * neighbors)
+        indices, own = indices.sort().values, _norms(moved)  # of tied rows the earlier is nearer
+        squares, order = map_rows(measured, (moved, indices), _CACHED // (neighbors * x.shape[1])).sort(stable=True)
+        last = squares[:, neighbors - 1]
+        is_sure = scores[:, -1] + own > last + error * (own + last) + _UNDERFLOW
+        return indices.gather(1, order[:, :neighbors]), squares[:, :neighbors], is_sure & scores[:, -1].isfinite()
+
+    with fast_products():
+        indices, squares, is_sure = map_rows(nearest, queries, max(128, _BLOCK // len(z)))
+    if not is_sure.all():
+        indices[~is_sure], squares[~is_sure] = nearest_neighbors(move(x), neighbors, queries=move(queries[~is_sure]))
+    return indices, squares
+
+
+def frame(x: Tensor) -> Callable[[Tensor], Tensor]:
+    """A map to float64 rows about a point amid `x`, and scaled by a power of two, so that squares keep their digits."""
     scale = 2.0 ** -max(-1000, math.frexp(max(map(abs, value_range(x))))[1])
-    origin, size = origin * scale, max(1, (1 << 17) // x.shape[1])
-    return map_rows(lambda own: x.index_select(0, own).double().mul_(scale).sub_(origin).to(dtype), rows, size)
+    origin = scale * lower_median(x[:: 1 + len(x) // 64].double(), 0)
+    return lambda rows: rows.to(torch.float64, copy=True).mul_(scale).sub_(origin)
+
+
+def rescaled(x: Tensor, rows: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """`x[rows]` in the `frame` of `x`."""
+    move = frame(x)
+    return map_rows(lambda own: move(x.index_select(0, own)).to(dtype), rows, _CACHED // x.shape[1])
 
 
 def _centers(z: Tensor, order: Tensor) -> Tensor:

@@ -23,9 +23,8 @@ from fnunsup import _checks, _columns, _describe, random
 from fnunsup._numerics import Scalar, float_dtype, map_rows
 from fnunsup._operators import per_run
 from fnunsup.data import as_matrix
-from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.models import pca
-from fnunsup.models._shared import fuzzy_graph, manifolds
+from fnunsup.models._shared import fuzzy_graph, manifolds, neighbor_search
 from fnunsup.models._shared.axes import fix_signs
 from fnunsup.models._shared.restarts import refuse_transforms
 from fnunsup.models.umap import _edges
@@ -37,7 +36,7 @@ from fnunsup.tree import summarized
 __all__ = ["Params", "algorithm", "fit", "transform"]
 
 _INITS = ("pca", "spectral", "random")
-_MOVES = 8  # in a step, which then visits about as many edges as an epoch of umap-learn
+_MOVES = 16  # in a step, which then pulls at a point about as often as an epoch of umap-learn
 _NEGATIVES = 3  # random points in a move
 _PUSH = 2.5  # umap-learn draws five random points for an edge, which pulls at both its ends
 _LONGEST = 4.0  # of one force along one axis
@@ -70,10 +69,11 @@ def transform(params: Params, x: Any) -> Tensor:
             f"`params` holds {len(params.points)} of its {len(params.embedding)} training rows, as the runs of "
             "`algorithm` keep no copy of them; pass params._replace(points=x), with the rows that they trained on"
         )
-    metric, points = "cosine" if params.cosine else "euclidean", as_matrix(params.points, "params.points")
+    points = as_matrix(_columns.aligned(params.points, _columns.names_of(params), "points"), "params.points").detach()
+    metric = "cosine" if params.cosine else "euclidean"
     x = as_matrix(x, features=points.shape[1]).detach()
     points, queries = (fuzzy_graph.points_of(own, metric) for own in (points, x))
-    indices, squares = nearest_neighbors(points, min(int(params.neighbors), len(points)), queries=queries)
+    indices, squares = neighbor_search.search_for(points, queries, min(int(params.neighbors), len(points)))
 
     def placed(block: tuple[Tensor, Tensor]) -> Tensor:
         near, squares = params.embedding[block[0]].double(), block[1]
@@ -104,7 +104,7 @@ def algorithm(
         min_dist: The distance in the map below which neighbours hardly pull, from 0 to 1.
         repulsion: A factor on the push between random pairs.
         lr: The size of the first moves.
-        epochs: The steps over which that size falls to nothing.
+        epochs: The steps over which that size falls to almost nothing.
         init: "pca"; "spectral", the graph's eigenvectors, or "pca" if the graph is in pieces; or "random".
 
     >>> import fnunsup as fu
@@ -242,9 +242,10 @@ def _lay_first_points(x: Tensor, name: Tensor, spectral: Tensor) -> list[Tensor]
         y = fix_signs(torch.as_tensor(vectors[:, 1:], device=x.device).T).T[graph.nodes]
     else:
         points = fuzzy_graph.points_of(x, fuzzy_graph.METRICS[int(name[1])])
-        sample = points[edges.rows[:_PCA_ROWS]].double()
+        move = neighbor_search.frame(points)
+        sample = move(points[edges.rows[:_PCA_ROWS]])
         axes = pca.fit_randomized(random.key(-1), sample, min(k, len(sample) - 1, x.shape[1]))
-        y = map_rows(lambda rows: pca.transform(axes, rows.double()), points, (1 << 18) // x.shape[1])
+        y = map_rows(lambda rows: pca.transform(axes, move(rows)), points, (1 << 18) // x.shape[1])
     # By quantiles, so that a far outlier does not squeeze the rest into a point.
     ranked = y[edges.rows].sort(0).values
     low, high = ranked[len(ranked) // 100], ranked[-1 - len(ranked) // 100]

@@ -5,8 +5,7 @@ holds only a name for the graph: its settings and a hash of the data. The graph 
 latest ones are kept here.
 """
 
-import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +17,10 @@ from fnunsup.data.arrays import fingerprint
 from fnunsup.models._shared import fuzzy_graph
 from fnunsup.models._shared.fuzzy_graph import Graph
 
-_KEPT_BYTES = 64 << 20  # beside the graphs in use
+_KEPT_BYTES = 64 << 20  # of graphs that may be out of use
 _SLOTS = 4  # for each neighbour
 
-_kept: dict[tuple[object, ...], "Edges"] = {}  # the latest comes last
-_lock = threading.RLock()
+_kept: dict[tuple[Any, ...], "Edges"] = {}  # the latest comes last
 
 
 class Edges(NamedTuple):
@@ -42,23 +40,25 @@ def name_of(x: Tensor, settings: Tensor) -> Tensor:
 
 def edges_of(x: Tensor, name: Tensor, *, tidy: bool = False) -> Edges:
     """Only a start may `tidy` older graphs away. Runs on several data sets would rebuild theirs at each step."""
-    neighbors, metric, *_ = entry = (*name.tolist(), x.device)
-    with _lock:
-        if (edges := _kept.pop(entry, None)) is None:
-            if not tidy and not name.equal(name_of(x, name[:2])):
-                raise ValueError("a step got other rows than `init`; to place new rows, use `umap.transform`")
-            metric = fuzzy_graph.METRICS[metric]
-            edges = _laid_out(fuzzy_graph.build(fuzzy_graph.points_of(x, metric), neighbors, metric), neighbors)
-        while tidy and sum(3 * own.ends.nbytes for own in _kept.values()) > _KEPT_BYTES:
-            del _kept[next(iter(_kept))]
+    neighbors, place, *_ = entry = (*name.tolist(), x.device)
+    if (edges := _kept.get(entry)) is None:
+        if not tidy and not name.equal(name_of(x, name[:2])):
+            raise ValueError("a step got other rows than `init`; to place new rows, use `umap.transform`")
+        metric = fuzzy_graph.METRICS[place]
+        edges = _laid_out(fuzzy_graph.build(fuzzy_graph.points_of(x, metric), neighbors, metric), neighbors)
         _kept[entry] = edges
+    total = 0
+    for other, own in reversed(_kept.copy().items()) if tidy else ():
+        total += own.ends.nbytes + 2 * own.graph.weights.data.nbytes
+        if total > _KEPT_BYTES and other != entry:
+            _kept.pop(other, None)
     return edges
 
 
 def _laid_out(graph: Graph, neighbors: int) -> Edges:
     weights, size = graph.weights, len(graph.rows)
     order_key, phase_key, turn_key = random.split(random.key(0, device="cpu"), 3)
-    slots, order = _SLOTS * max(8, min(neighbors, size)), random.permutation(order_key, size)
+    slots, order = _SLOTS * min(max(8, neighbors), 64), random.permutation(order_key, size)
     # Systematic sampling: evenly spaced marks along the weights of each node's edges, laid end to end.
     totals = np.concatenate([[0], weights.data.cumsum()])
     low, high = totals[weights.indptr[:-1], None], totals[weights.indptr[1:], None]
