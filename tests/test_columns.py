@@ -261,6 +261,7 @@ NO_NEED = {
         "models.diffusion.denoiser",
     ],
     "its other arguments are no tables": ["models.likelihood.fit", "evaluate.model_card", "plot.heat_map"],
+    "it picks its columns by name from a log that has others, which its own tests shuffle": ["anomaly.monitor.fit"],
     "it compares one value for each row": [
         "metrics.adjusted_rand",
         "metrics.matched_accuracy",

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns
 from fnunsup._numerics import float_dtype
-from fnunsup.anomaly import _series
+from fnunsup.anomaly import _lags, _series
 from fnunsup.data import as_matrix, standardize
 from fnunsup.tree import summarized
 
@@ -59,11 +59,8 @@ def transform(params: Params, x: Any, *, length: int = 1, clip: float = math.inf
     x, length = as_matrix(x, features=len(params.mean)), _checks.count("length", length)
     _checks.within("clip", clip, 0, open_low=True)
     rows, age = _timeline(segments, x)
-    u, now = x[rows].double() - params.mean, torch.arange(len(x), device=x.device)
-    predicted = sum(weight * u[now - age.clamp(max=lag)] for lag, weight in enumerate(params.weights, 1))
-    r = torch.where(age[:, None] > 0, (u - predicted) / params.scale, 0).clamp(-clip, clip)
-    # Not a running sum, in which one wild reading would cost all later rows their digits.
-    total = sum(torch.where(age[:, None] >= lag, r.roll(lag, 0), 0) for lag in range(min(length, len(x))))
+    r = _lags.prediction_errors(params.weights, x[rows].double() - params.mean, age[:, None]) / params.scale
+    total = _lags.trailing_sums(r.clamp(-clip, clip), length, age[:, None])
     smoothed = total / (age[:, None] + 1).clamp(max=length).double().sqrt()
     return smoothed[rows.argsort()].to(float_dtype(x))
 

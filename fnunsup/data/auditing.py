@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from fnunsup.data import _repeats
 from fnunsup.data.arrays import to_numpy
+from fnunsup.data.columns import changes
 from fnunsup.data.times import Span, longest_step_in_hindsight, ticks
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ def audit(
     """A row for each problem in a table, or in a dict of splits such as {"train": ..., "test": ...}.
 
     It finds duplicate rows within and across splits, constant columns, and missing or infinite values.
+    A frozen sensor repeats a reading in over 10 rows of a `group`, and over four times as long as it otherwise does.
     With a `time` column it finds gaps, repeated times, time running backwards and splits that overlap in time, each
     within one `group`. `max_gap` is by default five times the median of a group's first 100 steps.
     Rows are compared without `time`, `group` and
@@ -52,6 +55,7 @@ def audit(
         raise ValueError("no column is left to compare rows by; `ignore` fewer")
 
     findings = [(name, finding) for name, table in tables.items() for finding in _in_columns(table, roles)]
+    findings += [(name, own) for name, table in tables.items() for own in _frozen(table, features, time, group)]
     findings += _duplicates(tables, features)
     if time is not None:
         findings += [(name, own) for name, table in tables.items() for own in _in_time(table, time, group, max_gap)]
@@ -89,6 +93,18 @@ def _in_columns(table: "DataFrame", roles: list[Hashable]) -> Iterator[Finding]:
             yield "infinite values", name, np.isinf(column.to_numpy(float, na_value=np.nan)), ""
         if name not in roles and column.nunique() == 1 and len(column) > 1:
             yield "constant column", name, column.notna().to_numpy(), f"always {column.dropna().iloc[0]}"
+
+
+def _frozen(table: "DataFrame", features: list[Hashable], time: Hashable, group: Hashable) -> Iterator[Finding]:
+    members = [np.arange(len(table))] if group is None else list(table.groupby(group, observed=True).indices.values())
+    for name in (name for name in features if table[name].dtype.kind in "iuf"):
+        values, stuck = table[name].to_numpy(float, na_value=np.nan), np.zeros(len(table), bool)
+        for rows in members:
+            if len(known := rows[np.isfinite(values[rows])]):
+                stuck[known] = _repeats.frozen(values[known])
+        # Without times the rows may be no series, and a coarse column, such as a pixel's, repeats by chance.
+        if stuck.any() and (time is not None or changes(values[~stuck]).mean() > 0.9):
+            yield "frozen sensor", name, stuck, f"stuck at {values[stuck.argmax()]:g}"
 
 
 def _duplicates(tables: dict[Hashable, "DataFrame"], features: list[Hashable]) -> Iterator[tuple[Hashable, Finding]]:

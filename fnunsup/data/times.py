@@ -26,13 +26,15 @@ def ticks(time: Any, rows: int | None = None) -> tuple[np.ndarray, float]:
     """The times as numbers, and how many of those make a second, or a unit of numeric time."""
     series, per_second = column(time, "time", rows), 1.0
     if series.dtype.kind in "mM":
-        series, per_second = series.dt.as_unit("ns").astype("int64"), 1e9
-    if series.dtype.kind not in "iuf":
+        values, per_second = series.array.as_unit("ns").astype("int64"), 1e9
+    elif series.dtype.kind in "iuf":
+        values = series.array
+    else:
         raise TypeError(f"`time` must hold dates or numbers, not {series.dtype}; see read_table(time=...)")
-    low, high = float(series.min()), float(series.max())
+    low, high = float(values.min()), float(values.max())
     if not max(high, high - low) < (np.inf if series.dtype.kind == "f" else 2**63):
         raise ValueError("`time` has values that are infinite, or too far apart to subtract; drop the stand-ins")
-    return series.to_numpy(np.float64 if series.dtype.kind == "f" else np.int64), per_second
+    return np.asarray(values, np.float64 if series.dtype.kind == "f" else np.int64), per_second
 
 
 def span(value: Span, name: str, per_second: float) -> float:

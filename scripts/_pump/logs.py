@@ -19,6 +19,7 @@ class Setting(NamedTuple):
 
 
 class Log(NamedTuple):
+    table: pd.DataFrame
     sensors: list[str]
     start: int  # the first row to score
     time: pd.Series  # of the rows to score
@@ -46,14 +47,20 @@ class Log(NamedTuple):
         return (values[:, None] * shares).float()
 
 
-def read_folder(args):
-    """The logs by their paths within `args.data`."""
+def read_tables(args):
+    """The file `args.data`, or those in that folder, by their paths within it."""
+    if args.data.is_file():
+        return {args.data.name: read(args.data, args)}
     paths = [path for path in sorted(args.data.rglob("*")) if path.suffix.lower() in (".csv", ".tsv")]
     if args.data.resolve() in args.out.resolve().parents:
         paths = [path for path in paths if args.out.resolve() not in path.resolve().parents]
-    logs = {path.relative_to(args.data).as_posix(): read(path, args) for path in paths}
-    if all(log.labels is None for log in logs.values()):
-        raise ValueError(f"no CSV or TSV file in --data {args.data} has the --label column {args.label!r}")
+    if not paths:
+        raise ValueError(f"there is no CSV or TSV file in --data {args.data}")
+    return {path.relative_to(args.data).as_posix(): read(path, args) for path in paths}
+
+
+def as_logs(tables, args):
+    logs = {file: cut(file, table, args) for file, table in tables.items()}
     first, sensors = next((file, log.sensors) for file, log in logs.items())
     if odd := [file for file, log in logs.items() if set(log.sensors) != set(sensors)]:
         raise ValueError(f"{odd[0]} has the sensors {logs[odd[0]].sensors}, but {first} has {sensors}; see --ignore")
@@ -68,7 +75,10 @@ def read(path, args):
         name: getattr(args, name) for name in ("time_format", "dayfirst", "first_year", "decimal", "skip", "totals")
     }
     table = fu.data.read_table(path, time=args.time, text=args.ignore, **style).reset_index(drop=True)
-    table = table.rename(columns=lambda name: args.label if name.lower() == args.label.lower() else name)
+    return table.rename(columns=lambda name: args.label if name.lower() == args.label.lower() else name)
+
+
+def cut(file, table, args):
     sensors = [name for name in table if name not in (args.time, args.label, "changepoint", *args.ignore)]
     whole, start = table[np.isfinite(table[sensors]).all(axis=1)], args.train_rows
     rows, labels = torch.tensor(whole.index), table[args.label][start:] if args.label in table else None
@@ -79,9 +89,8 @@ def read(path, args):
             raise ValueError(f"{args.label!r} must be 0 or 1, but is {wrong.iloc[0]} in row {wrong.index[0]}")
         fu.data.segments(table[args.time])  # for an error that has the file's own row number
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{file}: {error}") from None
     segments = fu.data.segments(whole[args.time]) + (rows >= start)
     labels = None if labels is None else labels.to_numpy() == 1
-    return Log(
-        sensors, start, table[args.time][start:], labels, rows, torch.tensor(whole[sensors].to_numpy()), segments
-    )
+    x = torch.tensor(whole[sensors].to_numpy())
+    return Log(table, sensors, start, table[args.time][start:], labels, rows, x, segments)

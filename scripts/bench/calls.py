@@ -192,6 +192,10 @@ def rbm_params(fitted):
     return models.rbm.Params(*map(torch.tensor, leaves))
 
 
+def log(d):
+    return pandas.DataFrame(fu.data.arrays.to_numpy(d.x)).assign(t=range(len(d.x)))
+
+
 def first_feature(x):
     return (x[:, 0] > 0).long()
 
@@ -291,6 +295,9 @@ CASES = [
     Case("data.read_table", "tall", lambda d: fu.data.read_table(d.csv), lambda d: pandas.read_csv(d.csv)),
     Case("anomaly.residuals.fit", "tall", lambda d: fu.anomaly.residuals.fit(d.x)),
     transform("anomaly.residuals", "tall", peer=False),
+    Case("anomaly.monitor.fit", "tall", lambda d: fu.anomaly.monitor.fit(KEY, log(d), time="t", trust_history=True)),
+    Case("anomaly.monitor.check", "tall", lambda d, p: fu.anomaly.monitor.check(p, log(d)),
+         after="anomaly.monitor.fit"),
     Case("anomaly.calibration.fit", "tall", lambda d: fu.anomaly.calibration.fit(d.x[:, 0], d.labels == 0),
          lambda d: IsotonicRegression().fit(d.x[:, 0], d.labels == 0)),
 

@@ -40,6 +40,30 @@ def test_machines_have_their_own_clocks():
     assert findings(audit(both, time="t")) == {("data", "repeated times", "t"): (3, 1)}
 
 
+def test_a_frozen_sensor_is_found_each_time_it_freezes_and_across_missing_readings():
+    x = normal(0, 1000).numpy()
+    x[100:160], x[700:750], x[720] = 1.5, x[700], np.nan
+    found = audit(table(range(1000), x, b=range(1000)), time="t")
+    assert findings(found) == {("data", "missing values", "a"): (1, 720), ("data", "frozen sensor", "a"): (109, 100)}
+    assert "stuck at 1.5" in found.detail.tolist()
+
+
+def test_coarse_sensors_labels_and_settings_are_not_frozen_until_they_stand_out():
+    rows, noise = np.arange(3000), normal(0, 3000).numpy()
+    log = table(rows, noise, coarse=(noise / 3).round(), label=rows // 100 == 7, setting=rows // 900, slow=rows // 40)
+    assert audit(log, time="t").empty
+    log.loc[2000:2999, "coarse"] = 5
+    assert findings(audit(log, time="t")) == {("data", "frozen sensor", "coarse"): (1000, 2000)}
+    log.loc[:49, "a"] = 0
+    assert findings(audit(log)) == {("data", "frozen sensor", "a"): (50, 0)}  # without times, only a fine column
+
+
+def test_a_sensor_freezes_within_its_machine():
+    log = table(np.arange(400) // 2, normal(0, 400).numpy(), b=range(400), machine=list("xy") * 200)
+    log.loc[301::2, "a"] = 0
+    assert findings(audit(log, time="t", group="machine")) == {("data", "frozen sensor", "a"): (50, 301)}
+
+
 def test_empty_text_is_missing():
     assert findings(audit(table([0, 1, 2], range(3), machine=["x", "", "y"]))) == {
         ("data", "missing values", "machine"): (1, 1)

@@ -29,13 +29,17 @@ def test_the_t_squared_row_of_skab(real_data):
 def test_quick_mode_follows_the_protocol(real_data, tmp_path):
     metrics = run_script("pump.py", tmp_path, "--quick", "--data", real_data / "skab")
     assert [metrics[f"T², leaderboard/{name}"] for name in ("tp", "fp", "fn", "tn")] == [7331, 2119, 5440, 8911]
-    predictions = pd.read_csv(tmp_path / "predictions.csv")
-    assert list(predictions) == ["file", "row", "seed", "alarm"] and len(predictions) == 2 * 23_801
-    hits = sum(
-        own.alarm.to_numpy() @ pd.read_csv(real_data / "skab" / file, sep=";").anomaly[own.row].to_numpy()
-        for file, own in predictions.groupby("file")
-    )
-    assert hits / 2 == metrics["autoencoder/tp"]
+    for method, name in {"monitor": "predictions", "autoencoder": "autoencoder_predictions"}.items():
+        predictions = pd.read_csv(tmp_path / f"{name}.csv")
+        assert list(predictions) == ["file", "row", "seed", "alarm"] and len(predictions) == 2 * 23_801
+        hits = sum(
+            own.alarm.to_numpy() @ pd.read_csv(real_data / "skab" / file, sep=";").anomaly[own.row].to_numpy()
+            for file, own in predictions.groupby("file")
+        )
+        assert hits / 2 == metrics[f"{method}/tp"]
+    assert metrics["monitor/f1"] >= 0.81 and metrics["monitor/false_alarm_rate"] <= 0.135
+    assert metrics["monitor, defaults/f1"] >= 0.75
+    assert pd.read_csv(tmp_path / "alarms.csv").sensor.notna().all()
     assert metrics["stale/anomaly-free/anomaly-free.csv"] == 1
 
 
@@ -68,7 +72,7 @@ def run_on(folder, files):
 def test_a_file_is_judged_without_its_labels_or_a_clock(tmp_path):
     a, others = own_file(0), {"b.tsv": own_file(1), "c.csv": own_file(2).iloc[:, ::-1]}
     metrics, alarms = run_on(tmp_path / "first", {"a.csv": a, **others})
-    assert metrics["autoencoder/f1"] > 0.8 and len(alarms) > 100
+    assert min(metrics["autoencoder/f1"], metrics["monitor/f1"]) > 0.8 and len(alarms) > 100
     longer = pd.concat([a[:300], own_file(3)[:150], a[300:]])
     _, shifted = run_on(tmp_path / "second", {"a.csv": longer.assign(broken=1 - longer.broken), **others})
     np.testing.assert_array_equal(shifted, alarms + np.array([0, 150]))
@@ -80,6 +84,18 @@ def test_a_single_file_with_missing_readings(tmp_path):
     metrics, _ = run_on(tmp_path, {"a.csv": table})
     assert metrics["unscored_rows"] == 2 + 3 and metrics["autoencoder/recall"] == 1
     assert (tmp_path / "out" / "timelines" / "a.png").exists()
+
+
+def test_one_unlabelled_file_gives_timestamped_alarms_whose_text_stays_text(tmp_path):
+    table = pd.DataFrame(normal(0, 1400, 2).numpy(), columns=["=1+1", "q"])
+    table.loc[1200:1249, "=1+1"] += 20
+    table["datetime"] = pd.date_range("2024-05-13", periods=1400, freq="min")
+    table.to_csv(tmp_path / "=log.csv", index=False)
+    metrics = run_script("pump.py", tmp_path / "out", "--data", tmp_path / "=log.csv")
+    alarms = pd.read_csv(tmp_path / "out" / "alarms.csv", parse_dates=["time"], index_col="row")
+    assert metrics == {"alarm_rate/=log.csv": pytest.approx(len(alarms) / 700)} and len(alarms) < 90
+    assert alarms.time.tolist() == table.datetime[alarms.index].tolist()
+    assert alarms.loc[1200:1249, ["file", "sensor"]].values.tolist() == [["'=log.csv", "'=1+1"]] * 50
 
 
 def test_files_in_another_style_and_a_threshold_gone_stale(tmp_path):
