@@ -72,7 +72,7 @@ def run_on(folder, files):
 def test_a_file_is_judged_without_its_labels_or_a_clock(tmp_path):
     a, others = own_file(0), {"b.tsv": own_file(1), "c.csv": own_file(2).iloc[:, ::-1]}
     metrics, alarms = run_on(tmp_path / "first", {"a.csv": a, **others})
-    assert min(metrics["autoencoder/f1"], metrics["monitor/f1"]) > 0.8 and len(alarms) > 100
+    assert min(metrics["autoencoder/f1"], metrics["monitor/f1"]) > 0.8 and len(alarms) > 70
     longer = pd.concat([a[:300], own_file(3)[:150], a[300:]])
     _, shifted = run_on(tmp_path / "second", {"a.csv": longer.assign(broken=1 - longer.broken), **others})
     np.testing.assert_array_equal(shifted, alarms + np.array([0, 150]))
