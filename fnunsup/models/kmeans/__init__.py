@@ -268,18 +268,20 @@ def fit(
     data.checked(k)
     stages = 3 if search or (search is None and init is None) else 1
     with contextlib.closing(Progress(1, Options(steps=stages * steps, progress="delayed"))) as bar:
+        effort = _BRISK if search is None and data.is_large_and_sparse() else _THOROUGH
         lloyd = functools.partial(_lloyd, steps=steps, tol=tol, bar=bar, spherical=spherical)
-        race = init is None and stages > 1  # it can cost a slow starter its win, which the search tends to make up for
+        # A race can cost a slow starter its win, which the search tends to make up for.
+        horizon = effort.horizon if init is None and stages > 1 else None
         best, costs = None, []
         for starts in _seeds(key, data, k, restarts) if given is None else data.inward(given).split(data.together(k)):
             starts = _sphere.as_centers(starts) if spherical else starts.double()
-            best, costs = lloyd(data.tally(len(starts), k), starts, race=race, best=best, ended=costs)
+            best, costs = lloyd(data.tally(len(starts), k), starts, horizon=horizon, best=best, ended=costs)
         if best is None:
             raise ValueError("J is not finite, because the squares of `x` overflow; scale it down")
         agreed = sum(j <= (1 + SEARCH_STOP.tol) * best.cost for j in costs) >= _AGREEMENT
         if stages > 1 and k > 1 and best.cost > 0 and (search or not agreed):
-            found = _searched(random.fold_in(key, 0).to(x.device), best, steps, bar, spherical)
-            best = best if found is None else lloyd(best.tally, found[None], race=False)[0] or best
+            found = _searched(random.fold_in(key, 0).to(x.device), best, min(steps, effort.proposals), bar, spherical)
+            best = best if found is None else lloyd(best.tally, found[None], horizon=None)[0] or best
         bar.complete()
     if not best.converged:
         warn_caller(f"not converged after {steps} steps; raise `steps`")
@@ -373,9 +375,15 @@ def _starting(key: Key, x: Tensor, k: int, params: Any, metric: str) -> Params |
 # The stages of `fit`. They take the steps of `algorithm` and `split_merge` in a loop of their own, because a `Tally`
 # changes in place, and as a carry it would cost more to copy than it saves.
 
-_HORIZON = 10  # times the steps so far, in which a restart must be able to catch the best one at its present pace
+
+class _Effort(NamedTuple):
+    horizon: float  # times the steps so far, in which a restart must be able to catch the best one at its present pace
+    proposals: int  # at most; with more clusters each one is larger, so they need no more
+
+
+# On texts, the order of the restarts is clear after a few steps, and the search never runs out of tiny gains.
+_THOROUGH, _BRISK = _Effort(10, 24), _Effort(0.5, 10)
 _AGREEMENT = 3  # restarts that end at the best J, after which the search has not been seen to gain
-_PROPOSALS = 24  # at most; with more clusters each one is larger, so they need no more
 _ROUNDING = 1e-12  # relative differences below this must not decide anything
 
 
@@ -409,13 +417,13 @@ def _lloyd(
     tol: float,
     bar: Progress,
     spherical: bool,
-    race: bool,
+    horizon: float | None,
     best: _Result | None = None,
     ended: Sequence[float] = (),
 ) -> tuple[_Result | None, list[float]]:
     """The best of the runs from `centers`, [runs, k, features], and the J at which each of them ended.
 
-    In a `race`, a run also ends when it has no hope of catching the best one. `best` and `ended` are of earlier runs.
+    With a `horizon`, a run also ends when it has no hope of catching the best one. `best` and `ended` are of earlier runs.
     """
     ended = list(ended)
     last = [(math.inf, math.inf)] * len(centers)  # each run's J before and after its centres last moved
@@ -433,7 +441,8 @@ def _lloyd(
             # Centres that stay put would repeat J at the next step.
             at_rest = step + 1 < steps and (gain := gains[run]) is not None and gain <= _ROUNDING**2 * j
             converged = at_rest or (step < steps and j + tol * j >= last_j)
-            hopeless = race and step > 0 and _is_hopeless(after, max(0, last_after - after), lowest, step)
+            pace = max(0, last_after - after)
+            hopeless = horizon is not None and step > 0 and _is_hopeless(after, pace, lowest, horizon * step)
             if not (converged or hopeless or step == steps):
                 going.append(run)
                 continue
@@ -450,10 +459,10 @@ def _lloyd(
     return best, ended
 
 
-def _is_hopeless(j: float, pace: float, lowest: float, step: int) -> bool:
+def _is_hopeless(j: float, pace: float, lowest: float, steps: float) -> bool:
     """Whether a run is too slow to catch the best one, or is creeping into the same minimum behind it."""
     gap, close = j - lowest, SEARCH_STOP.tol * lowest
-    return gap > _HORIZON * step * pace or (0 < gap < close and pace < close / 10)
+    return gap > steps * pace or (0 < gap < close and pace < close / 10)
 
 
 def _stepped(centers: Tensor, own: Statistics, tally: Tally, spherical: bool) -> tuple[Tensor, list[float | None]]:
@@ -466,7 +475,7 @@ def _stepped(centers: Tensor, own: Statistics, tally: Tally, spherical: bool) ->
         new, lengths = _sphere.directions(new, centers)
         gains = (own.counts * lengths * torch.linalg.vector_norm(new - centers, dim=2).square_()).sum(1)
     else:
-        gains = (new - centers).mul_(own.residuals).sum((1, 2))
+        gains = tally.gains(centers, new, own)
     return new, [None if run in emptied else gain for run, gain in enumerate(gains.tolist())]
 
 
@@ -493,7 +502,7 @@ def _searched(key: Key, start: _Result, steps: int, bar: Progress, spherical: bo
 
     centers, j, failures, k = start.centers, start.cost, 0, len(start.centers)
     fewest, count = _splits(k), max(k // 6, min(k, 3 * math.isqrt(k)))
-    for own_key in random.split(key, min(steps, _PROPOSALS)):
+    for own_key in random.split(key, steps):
         drawn = draw_from(own_key, start.tally.nearest(centers), max(fewest, count), start.tally.weights)
         new = proposal(centers, start.tally.x, drawn, tally, spherical)
         after = float(tally(new).cost)

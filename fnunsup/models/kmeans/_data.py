@@ -14,6 +14,7 @@ from fnunsup.models.kmeans._tally import DenseTally, SparseTally, Tally
 
 # Up to these sizes, rows with whole weights are repeated, so that even the random draws are those of repeated rows.
 _REPEATED_ROWS, _REPEATED_VALUES = 1 << 14, 1 << 21
+_SMALL = 1 << 21  # places in a sparse matrix, up to which it is fitted just as its dense form would be
 _CENTER_VALUES = 1 << 21  # of the sparse runs that train together, which should stay in the cache
 
 
@@ -30,6 +31,9 @@ class Data(NamedTuple):
                 f'nor do rows of zeros with metric="cosine"'
             )
         return _checks.count_up_to("k", k, len(self.rows))
+
+    def is_large_and_sparse(self) -> bool:
+        return self.view is not None and len(self.rows) * self.rows.shape[1] > _SMALL
 
     def together(self, k: int) -> int:
         """How many runs train at once."""

@@ -12,7 +12,7 @@ from fnunsup._numerics import row_blocks, sum_by
 from fnunsup._operators import per_run
 from fnunsup.models.kmeans import _sphere
 from fnunsup.models.kmeans._passes import Nearest, Statistics, moved, nearest
-from fnunsup.models.kmeans._sparse import Rows
+from fnunsup.models.kmeans._sparse import Rows, SparseRows
 from fnunsup.random import Key
 
 _NEIGHBOURS = 3  # that a centre may merge with
@@ -31,7 +31,7 @@ def proposal(
     shares = torch.where(torch.arange(len(rows), device=x.device) % 2 == 0, 1, _NUDGE).to(centers.dtype)
     new = torch.lerp(centers[labels], x[rows].double(), shares[:, None])
     more, counts = _settled(torch.cat([centers, new]), tally, _STEPS_SPLIT, spherical)
-    return _settled(_merged(more, counts, len(centers)), tally, _STEPS_MERGED, spherical)[0]
+    return _settled(_merged(more, counts, len(centers), isinstance(x, SparseRows)), tally, _STEPS_MERGED, spherical)[0]
 
 
 def _settled(
@@ -84,11 +84,20 @@ def _draw_shapes(x: Tensor, centers: Tensor, key: Key, places: Tensor) -> list[T
 _draw_op = per_run("kmeans_splits", _draw, _draw_shapes, what="the choice of clusters to split")
 
 
-def _merged(centers: Tensor, counts: Tensor, k: int) -> Tensor:
+def _merged(centers: Tensor, counts: Tensor, k: int, wide: bool = False) -> Tensor:
     """Down to `k` centres, each the mean of those that it stands for."""
-    groups, kept = _ward_op(centers.detach(), counts.detach(), counts.detach()[:k])
+    groups, kept = _ward_op(_in_their_span(centers) if wide else centers.detach(), counts.detach(), counts.detach()[:k])
     residuals = sum_by(groups, counts[:, None] * (centers - centers[kept][groups]), k)
     return moved(centers[kept], residuals, sum_by(groups, counts, k))
+
+
+def _in_their_span(centers: Tensor) -> Tensor:
+    """Points at the same distances from each other, with no more coordinates than there are points."""
+    if centers.shape[1] < 4 * len(centers):
+        return centers
+    gaps = centers - centers[0]
+    values, vectors = torch.linalg.eigh(gaps @ gaps.T)
+    return vectors * values.clamp_(min=0).sqrt_()
 
 
 def _ward(centers: Tensor, counts: Tensor, places: Tensor) -> list[Tensor]:

@@ -25,7 +25,8 @@ class SparseRows:
         self.norms = self.row_sums(self.values.square())
         # Products in float32 are taken in these units, so that they neither overflow nor vanish.
         self.scale = 2.0 ** math.frexp(float(self.norms.max().sqrt()))[1]
-        self._narrow = (self.values / self.scale).float()
+        self._narrow, self._error = (self.values / self.scale).float(), self._errors(torch.float32).float()
+        self._margins = self._error * (self.norms / self.scale / self.scale).float() + 1e-30
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -78,16 +79,17 @@ class SparseRows:
         """
         runs, k, _ = centers.shape
         sizes = torch.linalg.vector_norm(centers, dim=2).square_() if sizes is None else sizes
-        table = (centers if 2**-32 < self.scale < 2**32 else centers / self.scale).flatten(0, 1).float().T.contiguous()
-        factor = -2 / self.scale if 2**-32 < self.scale < 2**32 else -2
+        units = 1 if 2**-32 < self.scale < 2**32 else self.scale  # of the table, which takes a pass to change
+        table = centers.new_empty(self.shape[1], runs * k, dtype=torch.float32)
+        table.copy_((centers if units == 1 else centers / units).flatten(0, 1).T)
         biases = (sizes / self.scale / self.scale).float()[..., None]
-        margins = (self._errors(torch.float32) * (self.norms / self.scale / self.scale)).float().add_(1e-30)
         codes = torch.arange(k, 2 * k, dtype=torch.float32, device=self.device)[:, None]
-        error, labels = float(self._errors(torch.float32).max()), biases.new_empty(runs, len(self))
+        labels = biases.new_empty(runs, len(self))
         for own in row_slices(len(self), max(256, _SCORES * _distances.device_scale(centers) // (runs * k))):
-            scores = self.products(table, own).T.contiguous().view(runs, k, -1)
-            lowest = torch.add(biases, scores, alpha=factor, out=scores).amin(1, keepdim=True)
-            limits = lowest.add_(lowest.abs(), alpha=error).add_(margins[own])
+            products = self.products(table, own).T.unflatten(0, (runs, k))
+            scores = torch.add(biases, products, alpha=-2 * units / self.scale, out=table.new_empty(products.shape))
+            lowest = scores.amin(1, keepdim=True)
+            limits = lowest.addcmul_(lowest.abs(), self._error[own]).add_(self._margins[own])
             labels[:, own] = scores.le_(limits).mul_(codes).sum(1)  # `argmin` is not vectorised
         labels -= k
         tied = _distances.where("not_equal", labels, labels.clamp(0, k - 1))

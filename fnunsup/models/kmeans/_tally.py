@@ -50,6 +50,10 @@ class Tally(abc.ABC):
     def nearest(self, centers: Tensor) -> Nearest:
         """For the centres of one run."""
 
+    def gains(self, centers: Tensor, means: Tensor, own: Statistics) -> Tensor:
+        """What each run takes off J by moving its `centers` to the `means` of their rows."""
+        return (means - centers).mul_(own.residuals).sum((1, 2))
+
     def cleaned(self, centers: Tensor, before: Tensor) -> Tensor:
         """The final `centers` of a run, whose last step started from `before`."""
         return centers
@@ -220,6 +224,9 @@ class SparseTally(Tally):
     def nearest(self, centers: Tensor) -> Nearest:
         return [self.x.nearest(centers)]
 
+    def gains(self, centers: Tensor, means: Tensor, own: Statistics) -> Tensor:
+        return (torch.linalg.vector_norm(own.residuals, dim=2).square_() / own.counts).sum(1)
+
     def cleaned(self, centers: Tensor, before: Tensor) -> Tensor:
         """Exact zeros in the columns that only rows which have left a cluster had."""
         labels = self.x.labels(before[None])[0]
@@ -230,22 +237,24 @@ class SparseTally(Tally):
         return float(values.sum() if self.weights is None else values @ self.weights)
 
     def _move_to(self, labels: Tensor) -> None:
-        before = self._labels[0] if self._labels else torch.full_like(labels, -1)
-        changed, (_, k, width) = _distances.where("not_equal", labels, before), self._sums.shape
-        sums, each = self._sums.view(-1), 1 + len(self.x.values) // len(self.x)
-        for own in changed.split(max(1, (1 << 17) * _distances.device_scale(sums) // each)):
-            rows, firsts = own % len(self.x), own // len(self.x) * k
-            places, owners = self.x.places(rows)
-            columns, values = self.x.columns.index_select(0, places), self.x.values.index_select(0, places)
-            weights = values.new_ones(len(rows)) if self.weights is None else self.weights[rows]
-            if self.weights is not None:
-                values *= weights.index_select(0, owners)
-            for clusters in (labels, before) if self._labels else (labels,):
-                starts = (clusters.take(own) + firsts) * width
-                _add(sums, starts.index_select(0, owners).add_(columns), values)
-                _add(sums, starts + (width - 1), weights)
-                values, weights = values.neg_(), -weights
+        for run, (sums, own) in enumerate(zip(self._sums, labels, strict=True)):
+            changed = _distances.where("not_equal", own, self._labels[0][run]) if self._labels else own
+            if 4 * len(changed) > len(own):  # adding up all rows is then less work
+                self._add_rows(sums.zero_(), slice(None), slice(None), [own])
+            elif len(changed):
+                self._add_rows(sums, changed, self.x.places(changed)[0], [own, self._labels[0][run]])
         self._labels = [labels]
+
+    def _add_rows(self, sums: Tensor, rows: Tensor | slice, places: Tensor | slice, labels: list[Tensor]) -> None:
+        """Add these `rows` to the clusters of the first `labels`, and take them from those of any second."""
+        lengths, columns, values = self.x.lengths[rows], self.x.columns[places], self.x.values[places]
+        weights = values.new_ones(len(lengths)) if self.weights is None else self.weights[rows]
+        if self.weights is not None:
+            values = values * weights.repeat_interleave(lengths)
+        for leaving, own in enumerate(labels):
+            firsts = own[rows] * sums.shape[1]
+            _add(sums.view(-1), firsts.repeat_interleave(lengths).add_(columns), -values if leaving else values)
+            _add(sums.view(-1), firsts + self.x.shape[1], -weights if leaving else weights)
 
 
 def _add(sums: Tensor, labels: Tensor, values: Tensor) -> None:
