@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import harness
 import numpy as np
 from scipy import sparse
-from sklearn import decomposition
+from sklearn import cluster, decomposition
 from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
 
 import fnunsup as fu
-from fnunsup.models import pca
+from fnunsup.models import kmeans, pca
 
 
 class Method(NamedTuple):
@@ -62,6 +62,21 @@ def squares(x, components):
     return np.square(x @ components.T).sum()
 
 
+def inertia(x, centers):
+    return x.multiply(x).sum() + (np.square(centers).sum(1) - 2 * (x @ centers.T)).min(1).sum()
+
+
+def clustering(n_init, sizes):
+    """The default fit, which has 10 restarts, beside scikit-learn's with `n_init` of them. Its own default is 1."""
+    return Method(
+        lambda x, k: arrays(kmeans.fit(fu.random.key(0), x, k).centers)[0],
+        lambda x, k: cluster.KMeans(k, n_init=n_init, random_state=0).fit(x).cluster_centers_,
+        inertia,
+        "J ↓",
+        sizes,
+    )
+
+
 def arrays(*tensors):
     return [own.numpy(force=True) for own in tensors]
 
@@ -82,6 +97,8 @@ METHODS = {
         "squares ↑",
         EVERY_SIZE,
     ),
+    "kmeans": clustering(10, {"shakespeare": [10, 30, 100], "zipf": [10]}),  # beyond that, the peer takes minutes
+    "kmeans-once": clustering(1, {"shakespeare": [10, 100], "zipf": [10, 100]}),
 }
 
 

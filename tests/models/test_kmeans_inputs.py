@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse
 import torch
 from sklearn.cluster import KMeans
+from sklearn.metrics import adjusted_rand_score
 from torch.func import vmap
 from torch.nn.functional import normalize
 
@@ -138,6 +139,15 @@ def test_a_matrix_that_would_take_80_gb_if_it_were_dense():
     params = kmeans.fit(KEY, x, 2, restarts=3)
     assert len(set((kmeans.assign(params, x).numpy() ^ group).tolist())) == 1
     assert float(kmeans.cost(params, x)) == pytest.approx(10_000 - 2)
+
+
+@metrics
+def test_the_default_fit_of_a_large_sparse_matrix_finds_every_topic(metric):
+    rng, topics = np.random.default_rng(0), np.arange(1000) % 20
+    words = np.c_[10 * topics[:, None] + rng.integers(10, size=(1000, 10)), rng.integers(200, 2400, (1000, 30))]
+    x = scipy.sparse.csr_array((np.ones(words.size), (np.arange(1000).repeat(40), words.ravel())))
+    labels = kmeans.assign(kmeans.fit(KEY, x, 20, metric=metric), x)
+    assert adjusted_rand_score(topics, labels) > 0.99
 
 
 @pytest.mark.parametrize("gaps", [False, True])

@@ -248,7 +248,7 @@ def fit(
         steps: The most steps of each of the three stages.
         tol: Lloyd's algorithm has converged when a step lowers J by no more than this share.
         search: Whether to go on after the first stage. By default it does, unless `init` is given or three restarts
-            end within 0.01% of the best J.
+            end within 0.01% of the best J. On a large sparse matrix, True also gives the restarts and the search longer.
 
     >>> x = torch.tensor([[0.0], [1.0], [10.0], [11.0]])
     >>> sorted(fit(random.key(0), x, 2).centers.flatten().tolist())
@@ -382,7 +382,7 @@ class _Effort(NamedTuple):
 
 
 # On texts, the order of the restarts is clear after a few steps, and the search never runs out of tiny gains.
-_THOROUGH, _BRISK = _Effort(10, 24), _Effort(0.5, 10)
+_THOROUGH, _BRISK = _Effort(10, 24), _Effort(1, 10)
 _AGREEMENT = 3  # restarts that end at the best J, after which the search has not been seen to gain
 _ROUNDING = 1e-12  # relative differences below this must not decide anything
 
