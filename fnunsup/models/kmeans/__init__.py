@@ -248,7 +248,7 @@ def fit(
         steps: The most steps of each of the three stages.
         tol: Lloyd's algorithm has converged when a step lowers J by no more than this share.
         search: Whether to go on after the first stage. By default it does, unless `init` is given or three restarts
-            end within 0.01% of the best J. On a large sparse matrix, True also gives the restarts and the search longer.
+            end within 0.01% of the best J. On a large sparse matrix, True also makes the fit more thorough.
 
     >>> x = torch.tensor([[0.0], [1.0], [10.0], [11.0]])
     >>> sorted(fit(random.key(0), x, 2).centers.flatten().tolist())
@@ -423,7 +423,8 @@ def _lloyd(
 ) -> tuple[_Result | None, list[float]]:
     """The best of the runs from `centers`, [runs, k, features], and the J at which each of them ended.
 
-    With a `horizon`, a run also ends when it has no hope of catching the best one. `best` and `ended` are of earlier runs.
+    With a `horizon`, a run also ends when it has no hope of catching the best one.
+    `best` and `ended` are the results of any earlier runs.
     """
     ended = list(ended)
     last = [(math.inf, math.inf)] * len(centers)  # each run's J before and after its centres last moved

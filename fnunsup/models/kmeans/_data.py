@@ -14,7 +14,7 @@ from fnunsup.models.kmeans._tally import DenseTally, SparseTally, Tally
 
 # Up to these sizes, rows with whole weights are repeated, so that even the random draws are those of repeated rows.
 _REPEATED_ROWS, _REPEATED_VALUES = 1 << 14, 1 << 21
-_SMALL = 1 << 21  # places in a sparse matrix, up to which it is fitted just as its dense form would be
+_SMALL = 1 << 19  # places in a sparse matrix, up to which it is fitted just as its dense form would be
 _CENTER_VALUES = 1 << 21  # of the sparse runs that train together, which should stay in the cache
 
 
