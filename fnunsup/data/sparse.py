@@ -58,16 +58,16 @@ class Sparse:
     def __matmul__(self, dense: Tensor) -> Tensor:
         if self.dtype == torch.float32 and dense.is_cpu:  # its kernel is several times faster than that of CSR
             options = {"mode": "sum", "per_sample_weights": self.values, "include_last_offset": True}
-            return torch.nn.functional.embedding_bag(self.columns, dense.contiguous(), self.starts, **options)
+            return torch.nn.functional.embedding_bag(self.columns, packed(dense), self.starts, **options)
         strips = dense.split(_STRIP, 1) if dense.is_cpu else [dense]
-        return concatenated((self.csr @ strip.contiguous() for strip in strips), dense.shape[1], 1)
+        return concatenated((self.csr @ packed(strip) for strip in strips), dense.shape[1], 1)
 
     def __rmatmul__(self, dense: Tensor) -> Tensor:
         return (self.T @ dense.T).T
 
     def sampled(self, left: Tensor, right: Tensor) -> Tensor:
         """left·rightᵀ, only in the places of `values`."""
-        return torch.sparse.sampled_addmm(self.csr, left.contiguous(), right.contiguous().T, beta=0).values()
+        return torch.sparse.sampled_addmm(self.csr, packed(left), packed(right).T, beta=0).values()
 
     def gram(self) -> Tensor:
         """xᵀ·x, which is dense."""
@@ -80,8 +80,8 @@ class Sparse:
     def mean(self, axis: int | None = None) -> Tensor:
         return self.values.sum() / self.shape.numel() if axis is None else self.sum(axis) / self.shape[axis]
 
-    def norm(self) -> Tensor:
-        return self.values.norm()
+    def norm(self, dim: int | None = None) -> Tensor:
+        return self.values.norm() if dim is None else self.map(torch.square).sum(dim).sqrt()
 
     def _scipy(self) -> Any:
         from scipy.sparse import csr_array
@@ -129,6 +129,16 @@ def as_rows(x: Any, name: str = "x", *, features: int | None = None) -> Tensor |
     matrix = Sparse(as_csr(x, name, features=features))
     index = torch.int32 if max(len(matrix.values), *matrix.shape) < 2**31 else torch.int64  # MKL's own
     return Sparse(csr(matrix.starts.to(index), matrix.columns.to(index), matrix.values, matrix.shape))
+
+
+def stored(x: Tensor | Sparse) -> Tensor:
+    """The values that `x` stores. Any others are zero."""
+    return x.values if isinstance(x, Sparse) else x
+
+
+def packed(matrix: Tensor) -> Tensor:
+    """`matrix.contiguous()`, by torch's general copy, which is several times faster than the one for a transpose."""
+    return matrix[None].contiguous()[0]
 
 
 def take_rows(x: Tensor | Sparse, mask: Tensor) -> Tensor | Sparse:

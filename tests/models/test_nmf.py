@@ -2,10 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from scipy.optimize import minimize, nnls
 from scipy.special import kl_div
 from sklearn.datasets import load_iris
-from sklearn.decomposition import non_negative_factorization
+from sklearn.decomposition import NMF, non_negative_factorization
 
 import fnunsup as fu
 from fnunsup.models import ConvergenceWarning, nmf
@@ -219,3 +220,70 @@ def test_fit_is_as_good_as_a_sweep_of_the_algorithm_that_drops_no_run(loss, shap
     x = (normal(0, shape[0], 4).relu() @ normal(1, 4, shape[1]).relu() + 0.5 * normal(2, *shape)).relu()
     runs = fu.sweep(lambda: nmf.algorithm(3, loss=loss), x, seeds=3, steps=60, progress=False)
     assert nmf.cost(nmf.fit(KEY, x, 3, loss=loss), x) < (1 + 1e-5) * min(nmf.cost(run.params, x) for run in runs)
+
+
+def test_transform_is_exact_when_one_column_dwarfs_the_others():
+    units = torch.tensor([1e9] + [1] * 7, dtype=torch.float64)
+    h, codes = (PARTS.double() + 0.1) * units, normal(3, 30, 3).relu().double()
+    assert_close(nmf.transform(nmf.Params(codes, h), codes @ h), codes, atol=1e-5)
+
+
+def counts(rows, words, topics, length):
+    """Of words in rows that each have one topic, with an empty row and an empty column."""
+    rng = np.random.default_rng(0)
+    odds = rng.dirichlet(np.full(words, 0.05), topics)[rng.integers(topics, size=rows)]
+    x = rng.poisson(length * odds)
+    x[0], x[:, 0] = 0, 0
+    return x
+
+
+@every_loss
+@pytest.mark.parametrize("shape", [(60, 25), (25, 60), (500, 600)], ids=["tall", "wide", "thin"])
+def test_sparse_rows_get_the_dense_answer(loss, shape):
+    x = counts(*shape, 3, 30)
+    stored, wanted = sparse.csr_array(x), nmf.fit(KEY, x, 3, loss=loss)
+    params = nmf.fit(KEY, stored, 3, loss=loss)
+    assert_close(params.components, wanted.components, atol=2e-3)
+    assert_close(nmf.cost(params, stored), nmf.cost(params, x))
+    assert_close(nmf.cost(params, x), nmf.cost(wanted, x), rtol=1e-4)
+    assert_close(nmf.transform(params, stored[:20]), nmf.transform(params, x[:20]), atol=1e-3)
+    start = params._replace(codes=params.codes + 1)
+    assert_close(*(nmf.fit(KEY, own, 3, loss=loss, init=start, tol=1e-3) for own in (stored, x)), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("loss", "k", "peer"), [("frobenius", 6, {}), ("frobenius", 36, {}), ("kl", 6, {"solver": "mu", "beta_loss": 1})]
+)
+def test_thin_data_is_fitted_as_well_as_by_scikit_learn(loss, k, peer):
+    x = sparse.csr_array(counts(600, 800, k, 40))
+    theirs = NMF(k, random_state=0, **peer).fit(x.astype(float)).reconstruction_err_ ** 2 / 2
+    assert nmf.cost(nmf.fit(KEY, x, k, loss=loss), x) < 1.002 * theirs
+
+
+@every_loss
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize(
+    "x",
+    [torch.zeros(4, 3), torch.ones(1, 1), torch.eye(3).bool(), torch.block_diag(X[:2], torch.zeros(600, 600))],
+    ids=["zeros", "one entry", "boolean", "thin and of rank two"],
+)
+def test_degenerate_sparse_data_is_reconstructed(loss, x):
+    params = fit(x.to_sparse(), loss=loss)
+    assert_close(nmf.inverse_transform(params, nmf.transform(params, x.to_sparse_csr())), x.float(), atol=1e-3)
+
+
+@every_loss
+def test_a_matrix_of_twenty_gigabytes_if_dense(loss):
+    x = sparse.block_diag([CLEAN.numpy(), sparse.csr_array((50_000, 50_000))], format="csr")
+    params = nmf.fit(KEY, x, 1, loss=loss)
+    assert_close(params.components[:, :8], fit(CLEAN, 1, loss=loss).components, atol=1e-3)
+    assert_close(nmf.transform(params, x), params.codes, atol=1e-3)
+
+
+def test_bad_sparse_input():
+    x = sparse.csr_array(X.numpy())
+    with pytest.raises(ValueError, match="`x` has negative values"):
+        fit(-x)
+    with pytest.raises(ValueError, match="`x` is sparse, and its codes cannot be found under vmap"):
+        torch.func.vmap(lambda h: nmf.transform(nmf.Params(X[:, :3], h), x))(PARTS[None])

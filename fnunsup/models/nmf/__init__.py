@@ -20,19 +20,18 @@ from fnunsup import _checks, _columns, _describe, random
 from fnunsup._numerics import float_dtype
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
+from fnunsup.data.sparse import Sparse, as_rows, stored
 from fnunsup.models._shared.axes import restore
-from fnunsup.models._shared.restarts import best_restart, in_one_order, refuse_transforms
-from fnunsup.models.nmf._codes import first_codes, in_span, least_squares
-from fnunsup.models.nmf._restarts import best_factors
+from fnunsup.models._shared.restarts import in_one_order, refuse_transforms, warn_unless_converged
+from fnunsup.models.nmf._codes import first_codes, least_squares
+from fnunsup.models.nmf._restarts import TOL, best_factors, race
 from fnunsup.models.nmf._starts import random_start
 from fnunsup.models.nmf._updates import LOSSES
 from fnunsup.random import Key
-from fnunsup.train.engine.step import on_device_of, unroll
+from fnunsup.train.engine.step import unroll
 from fnunsup.train.protocol import Algorithm, Info, State
-from fnunsup.train.stopping import plateau
 from fnunsup.tree import summarized
 
-_PATIENCE = 10  # steps without progress before a run stops, since a rejected step makes none
 _HELD_OUT_UPDATES = 50
 
 
@@ -57,9 +56,9 @@ def cost(params: Params | KLParams, x: Any) -> Tensor:
     """The loss of the params, summed over the rows.
 
     Args:
-        x: The rows that `params.codes` belong to.
+        x: The rows that `params.codes` belong to, dense or sparse.
     """
-    x = _non_negative(x, "x", params.components.shape[1])
+    x = _non_negative(x, "x", params.components.shape[1], sparse=True)
     if len(x) != len(params.codes):
         raise ValueError(f"`x` has {len(x)} rows, but there are {len(params.codes)} codes; `transform` finds new ones")
     return LOSSES[_loss_of(params)].per_row(x.double(), params.codes.double().T, params.components.double()).sum()
@@ -70,25 +69,23 @@ def transform(params: Params | KLParams, x: Any, *, steps: int = 1000) -> Tensor
     """The best codes of new rows, for fixed components.
 
     Args:
-        x: Non-negative rows, [rows, features].
+        x: Non-negative rows, [rows, features], dense or sparse.
         steps: The most updates of the codes. Under `vmap` or `grad`, all of them are taken.
     """
-    x = _non_negative(x, "x", params.components.shape[1])
+    x = _non_negative(x, "x", params.components.shape[1], sparse=True)
     h, steps = _non_negative(params.components, "params").to(x.device).double(), _checks.count("steps", steps)
-    direct = _loss_of(params) == "frobenius" and _checks.untransformed(x, h)
-    if direct and (codes := least_squares(x, h, steps)) is not None:
-        return codes
-    rows, key = x.double(), random.key(0)
-    method, start = _algorithm(len(h), _loss_of(params), learn=False), Params(first_codes(rows, h).T, h)
-    if _checks.untransformed(rows, h):
-        stop = plateau("loss", "min", tol=1e-10, patience=_PATIENCE, relative=True)
-        if direct and h.shape[1] > 2 * len(h):
-            rows, h = in_span(rows, h)
-        start = start._replace(components=h)
-        found = best_restart(key, method, rows, restarts=1, steps=steps, stop=stop, score="loss", params=start)
-    else:
-        found = unroll(key, method, rows, steps=steps, params=start)[0].params
-    return found.codes.to(float_dtype(x))
+    loss, direct = _loss_of(params), _checks.untransformed(stored(x), h)
+    if isinstance(x, Sparse) and not direct:
+        raise ValueError("`x` is sparse, and its codes cannot be found under vmap or grad; pass dense rows")
+    if direct and loss == "frobenius":
+        return least_squares(x, h, steps)
+    rows, key = x.double(), random.key(0, device=x.device)
+    if direct:
+        run = race(key, rows, len(h), loss, [(first_codes(rows, h), h)], steps=steps, tol=1e-10, learn=False)
+        warn_unless_converged(run)
+        return run.params[0].T.to(float_dtype(x))
+    method, start = _algorithm(len(h), loss, learn=False), Params(first_codes(rows, h).T, h)
+    return unroll(key, method, rows, steps=steps, params=start)[0].params.codes.to(float_dtype(x))
 
 
 def inverse_transform(params: Params | KLParams, z: Any) -> Tensor:
@@ -124,43 +121,49 @@ def fit(
     k: int,
     *,
     loss: str = "frobenius",
-    restarts: int = 4,
+    restarts: int | None = None,
     init: Params | KLParams | list[Params | KLParams] | None = None,
     steps: int = 2000,
-    tol: float = 1e-6,
+    tol: float | None = None,
 ) -> Params | KLParams:
     """The best of all restarts, with components of unit length, ordered by the length of their codes.
 
     A restart is dropped if it is too slow to catch up, or follows a better one. Starts from `init` never are.
+    Data is called thin below if it is large and at least nine tenths zeros, as text is, however it is stored.
 
     Args:
-        x: Non-negative rows, [rows, features].
+        x: Non-negative rows, [rows, features], dense or sparse.
         k: The number of components.
         loss: "frobenius", or "kl" for counts. It need not be the loss that `init` was fitted with.
         restarts: The number of random starts, beside one from a truncated SVD. They are skipped if that SVD has a
-            rotation with no negative entry, or with few and its k components stand out from the rest.
+            rotation with no negative entry, or with few and its k components stand out from the rest, or if
+            its run fits as well as the SVD. The default is 4. Thin data gets none, but a start with spare components.
         init: Where to start, in place of the restarts: `Params` with a code for each row of `x`, or a list of them.
         steps: The most steps of a run.
         tol: A run has converged when ten steps in a row lower the loss by no more than this share. Two are
-            enough from a start that fits as well as the SVD.
+            enough from a start that fits as well as the SVD. The default is 1e-6, or 1e-4 for "kl" on thin data.
 
     >>> fit(random.key(0), torch.tensor([[3.0, 4.0], [6.0, 8.0]]), 1).components
     tensor([[0.6000, 0.8000]], dtype=torch.float64)
     """
     x, given, names = in_one_order(x, init)
-    x, method = _non_negative(x, "x").detach().double(), algorithm(k, loss=loss)
-    stop = plateau("loss", "min", tol=tol, patience=_PATIENCE, relative=True)
-    restarts, steps = _checks.count("restarts", restarts), _checks.count("steps", steps)
+    x = _non_negative(x, "x", sparse=True).double()
+    x = x if isinstance(x, Sparse) else x.detach()
+    refuse_transforms((key, stored(x)))
+    _checks.choice("loss", loss, LOSSES)
+    key, k, steps = random.checked(key).to(x.device), _checks.count("k", k), _checks.count("steps", steps)
+    restarts = None if restarts is None else _checks.count("restarts", restarts)
+    _check_room(x, k)
     if init is not None:
         starts = [_given_start(own, x, k) for own in (given if isinstance(given, list) and given else [given])]
-        best = best_restart(
-            key, method, x, restarts=restarts, starts=starts, steps=steps, stop=stop, score=lambda own: cost(own, x)
-        )
+        tol = TOL if tol is None else tol
+        runs = [race(key, x, k, loss, [(codes.T, h)], steps=steps, tol=tol) for codes, h in starts]
+        run = min(runs, key=lambda run: float(LOSSES[loss].per_row(x, *run.params).sum()))
+        warn_unless_converged(run)
+        w, h = run.params
     else:
-        refuse_transforms((key, x))
-        _check_room(x, k)
-        w, h = best_factors(on_device_of(key, x), x, k, loss, restarts, steps, tol, _PATIENCE)
-        best = (KLParams if loss == "kl" else Params)(w.T, h)
+        w, h = best_factors(key, x, k, loss, restarts, steps, tol)
+    best = (KLParams if loss == "kl" else Params)(w.T, h)
     lengths = best.components.norm(dim=1)
     codes, components = best.codes * lengths, best.components / torch.where(lengths > 0, lengths, 1)[:, None]
     order = codes.norm(dim=0).argsort(descending=True, stable=True)
@@ -216,11 +219,11 @@ def _algorithm(k: int, loss: str, *, learn: bool) -> Algorithm:
     return Algorithm(init, step, evaluate, _describe.call("nmf", k, loss=loss))
 
 
-def _check_room(x: Tensor, k: int) -> None:
+def _check_room(x: Tensor | Sparse, k: int) -> None:
     check_room(3 * k**2 + 6 * k * sum(x.shape), x.device, f"NMF with {k:,} components", "lower `k`")
 
 
-def _checked_start(params: Any, x: Tensor, k: int, name: str) -> Params:
+def _checked_start(params: Any, x: Tensor | Sparse, k: int, name: str) -> Params:
     codes, h = (_non_negative(factor, name).to(x.device, torch.float64) for factor in params)
     if (codes.shape, h.shape) != ((len(x), k), (k, x.shape[1])):
         other_rows = f"; for other rows, pass {name}._replace(codes=nmf.transform({name}, x))"
@@ -231,11 +234,11 @@ def _checked_start(params: Any, x: Tensor, k: int, name: str) -> Params:
     return Params(codes, h)
 
 
-def _given_start(init: Any, x: Tensor, k: int) -> Params:
+def _given_start(init: Any, x: Tensor | Sparse, k: int) -> Params:
     if not isinstance(init, KLParams):
         _checks.params_of("nmf", init, Params, "init")
     start = _checked_start(init, x, k, "init")
-    if x.any() and not (start.codes.any() or start.components.any()):
+    if x.norm() and not (start.codes.any() or start.components.any()):
         raise ValueError("`init` is all zero, and no update can leave that; pass positive factors, or leave it out")
     return start
 
@@ -244,8 +247,9 @@ def _loss_of(params: Params | KLParams) -> str:
     return "kl" if isinstance(params, KLParams) else "frobenius"
 
 
-def _non_negative(x: Any, name: str, features: int | None = None) -> Tensor:
-    x = as_matrix(x, name, features=features)
-    if x.dtype.is_signed and _checks.readable() and (lowest := _checks.plain(x).min()) < 0:
+def _non_negative(x: Any, name: str, features: int | None = None, *, sparse: bool = False) -> Any:
+    x = (as_rows if sparse else as_matrix)(x, name, features=features)
+    values = stored(x)
+    if x.dtype.is_signed and len(values) and _checks.readable() and (lowest := _checks.plain(values).min()) < 0:
         raise ValueError(f"`{name}` has negative values, down to {lowest:g}; shift or clip them, or use PCA")
     return x

@@ -2,21 +2,24 @@
 
 import math
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _distances
 from fnunsup._numerics import concatenated, float_dtype, row_blocks
+from fnunsup.data.sparse import Sparse
 
 _CHECK_EVERY = 8  # updates
 
 
-def least_squares(x: Tensor, h: Tensor, steps: int) -> Float[Tensor, "rows k"] | None:
-    """The non-negative codes of least squared error, or None if the components are too much alike for `steps` updates.
+def least_squares(x: Tensor | Sparse, h: Tensor, steps: int) -> Float[Tensor, "rows k"]:
+    """The non-negative codes of least squared error.
 
     This is the modulus method (Bai, 2010). With G = h·hᵀ, the codes are |t| + t and the slopes of the error are
     ρ·(|t| − t), where (ρ + G)·t = (ρ − G)·|t| + h·x. Iterating that takes one small product a step, at a known rate.
+    Where the components are too much alike for `steps` of them, an exact method takes its place.
     """
     unit, lengths = _unit_rows(h)
     values, vectors = torch.linalg.eigh(unit @ unit.T)
@@ -24,13 +27,12 @@ def least_squares(x: Tensor, h: Tensor, steps: int) -> Float[Tensor, "rows k"] |
     dtype = float_dtype(x) if _distances.exact_products(x.device) else torch.float64
     accuracy = 1e-6 if dtype == torch.float32 else 1e-10
     if not 2 * low * steps > -math.log(accuracy) * high:  # the error shrinks by (high − low) / (high + low)
-        return None
+        return (_by_active_sets(x, unit) / lengths).T.to(float_dtype(x)).contiguous()
     balance, needed = low * high, math.ceil(-math.log(accuracy) * high / (2 * low))
     feedback = (vectors * (balance - values) / (balance + values) @ vectors.T).to(dtype)
     inverse = vectors / (balance + values) @ vectors.T
 
-    def solve(rows: Tensor) -> Tensor:
-        products = concatenated((unit @ block.double().T for block in row_blocks(rows, 1 << 18)), len(rows), 1)
+    def solve(products: Tensor) -> Tensor:
         sizes = products.amax(0).clamp_min(1e-300)  # so that every row counts alike, in any units
         t = offsets = (inverse @ products.div_(sizes)).to(dtype)
         for step in range(1, needed + 1):
@@ -39,10 +41,14 @@ def least_squares(x: Tensor, h: Tensor, steps: int) -> Float[Tensor, "rows k"] |
                 break
         return (t.relu_() * (2 * sizes)).div_(lengths).T.to(float_dtype(x))
 
-    return concatenated(map(solve, x.split(max(256, (1 << 16) // len(h)))), len(x))
+    size = max(256, (1 << 16) // len(h))
+    blocks = (
+        _products(unit, x).split(size, 1) if isinstance(x, Sparse) else (_products(unit, own) for own in x.split(size))
+    )
+    return concatenated(map(solve, blocks), len(x))
 
 
-def first_codes(x: Tensor, h: Tensor) -> Float[Tensor, "k rows"]:
+def first_codes(x: Tensor | Sparse, h: Tensor) -> Float[Tensor, "k rows"]:
     """Least-squares codes, kept above zero. They are already the answer where that constraint does not bind."""
     unit, lengths = _unit_rows(h)
     ridge = 1e-12 * torch.eye(len(h), dtype=h.dtype, device=h.device)
@@ -51,12 +57,21 @@ def first_codes(x: Tensor, h: Tensor) -> Float[Tensor, "k rows"]:
     return torch.where(w > 0, torch.minimum(w, size), 0.01 * size / len(h)) / lengths
 
 
-def in_span(x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in k coordinates that span the components, and one for all the rest. Every code keeps its squared error."""
-    basis, triangle = torch.linalg.qr(h.T)
-    inside = x @ basis
-    outside = (x.norm(dim=1).square() - inside.square().sum(1)).clamp(min=0).sqrt()
-    return torch.column_stack([inside, outside]), torch.nn.functional.pad(triangle.T, (0, 1))
+def _by_active_sets(x: Tensor | Sparse, unit: Tensor) -> Float[Tensor, "k rows"]:
+    """The method of Lawson and Hanson (1974), row by row. It needs no h·hᵀ, which squares the condition number."""
+    from scipy.optimize import nnls
+
+    basis, triangle = torch.linalg.qr(unit.T)
+    inside, matrix = _products(basis.T, x).T, triangle.contiguous().cpu().numpy()
+    sizes = inside.abs().amax(1, keepdim=True).clamp_min(1e-300)
+    codes = np.stack([nnls(matrix, row, maxiter=100 * len(unit))[0] for row in (inside / sizes).cpu().numpy()])
+    return (torch.from_numpy(codes).to(x.device) * sizes).T
+
+
+def _products(h: Tensor, x: Tensor | Sparse) -> Float[Tensor, "k rows"]:
+    if isinstance(x, Sparse):
+        return (x.double() @ h.T).T
+    return concatenated((h @ block.double().T for block in row_blocks(x, 1 << 18)), len(x), 1)
 
 
 def _unit_rows(h: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fnunsup.data.sparse import Sparse
+
 TINY = 1e-150  # its square is still a normal number
 _SWEEP_BLOCK = 8  # components that coordinate descent updates between two matrix products
 
@@ -16,11 +18,13 @@ _SWEEP_BLOCK = 8  # components that coordinate descent updates between two matri
 class _Loss(NamedTuple):
     codes: Callable[[Tensor, Tensor, Tensor], Tensor]  # (x, w, h) -> a better w
     components: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # -> a better h, and the total loss then
-    per_row: Callable[[Tensor, Tensor, Tensor], Tensor]
+    per_row: Callable[[Tensor | Sparse, Tensor, Tensor], Tensor]
     ahead: Callable[[Tensor, Tensor, Tensor], Tensor]  # (before, now, momentum) -> where the next update starts
 
 
-def _frobenius(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+def _frobenius(x: Tensor | Sparse, w: Tensor, h: Tensor) -> Tensor:
+    if isinstance(x, Sparse):
+        return (0.5 * x.norm(dim=1).square() + (w * (0.5 * h @ h.T @ w - h @ x.T)).sum(0)).clamp(min=0)
     return 0.5 * (x - w.T @ h).square().sum(1)
 
 
@@ -64,8 +68,11 @@ def _divisors(gram: Tensor) -> Tensor:
     return torch.where(diagonal == 0, 1, diagonal)
 
 
-def _kl(x: Tensor, w: Tensor, h: Tensor) -> Tensor:
+def _kl(x: Tensor | Sparse, w: Tensor, h: Tensor) -> Tensor:
     w, h = _positive(w), _positive(h)
+    if isinstance(x, Sparse):
+        terms = x.values * (x.values.clamp(min=TINY).log() - 1 - x.sampled(w.T, h.T).log())
+        return (x.with_values(terms).sum(1) + h.sum(1) @ w).clamp(min=0)
     fixed = (x * (x.clamp(min=TINY).log() - 1)).sum(1)
     return (fixed - (x * (w.T @ h).log()).sum(1) + h.sum(1) @ w).clamp(min=0)
 
