@@ -20,7 +20,7 @@ from sklearn import cluster, decomposition
 from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
 
 import fnunsup as fu
-from fnunsup.models import kmeans, pca
+from fnunsup.models import kmeans, nmf, pca
 
 
 class Method(NamedTuple):
@@ -77,6 +77,26 @@ def clustering(n_init, sizes):
     )
 
 
+def squared_error(x, factors):
+    w, h = factors
+    return 0.5 * (x.multiply(x).sum() + ((w.T @ w) * (h @ h.T)).sum()) - (w * (x @ h.T)).sum()
+
+
+def divergence(x, factors):
+    """The model gets scikit-learn's floor, since the peer sets small entries to zero."""
+    (w, h), x = factors, x.tocoo()
+    model = sum(codes[x.row] * component[x.col] for codes, component in zip(w.T, h, strict=True))
+    return x.data @ (np.log(x.data / model.clip(np.finfo(np.float32).eps)) - 1) + w.sum(0) @ h.sum(1)
+
+
+def factorization(loss, quality, sizes, **peer):
+    def theirs(x, k):
+        model = decomposition.NMF(k, random_state=0, **peer)
+        return model.fit_transform(x), model.components_
+
+    return Method(lambda x, k: arrays(*nmf.fit(fu.random.key(0), x, k, loss=loss)), theirs, quality, "loss ↓", sizes)
+
+
 def arrays(*tensors):
     return [own.numpy(force=True) for own in tensors]
 
@@ -97,6 +117,8 @@ METHODS = {
         "squares ↑",
         EVERY_SIZE,
     ),
+    "nmf": factorization("frobenius", squared_error, {"shakespeare": [10, 30, 100], "zipf": [10, 30]}),
+    "nmf-kl": factorization("kl", divergence, {"shakespeare": [10, 30], "zipf": [10]}, solver="mu", beta_loss=1),
     "kmeans": clustering(10, {"shakespeare": [10, 30, 100], "zipf": [10]}),  # beyond that, the peer takes minutes
     "kmeans-once": clustering(1, {"shakespeare": [10, 100], "zipf": [10, 100]}),
 }

@@ -34,7 +34,7 @@ _LARGE_PRODUCT = 1 << 23  # multiplications, from which oneDNN repays its set-up
 _BLOCK = 1 << 18  # numbers in a temporary
 _THIN, _THIN_FROM = 0.1, 1 << 18  # data is thin if at most this share of at least so many entries are not zero
 _THIN_KL_TOL = 1e-4  # on thin data the KL loss creeps on for many hundreds of steps
-_WARM_UP = 8  # steps that prepare a start for thin data
+_WARM_UP = 7  # steps that prepare a start for thin data
 _LEVEL = 3e-3  # the share by which a loss may exceed that of the SVD, and leave random starts too little to gain
 _HORIZON = {"frobenius": 1000, "kl": 100}  # steps; long, since a run often stalls and then overtakes
 
@@ -103,12 +103,10 @@ def _warmed_up(key: Key, x: Tensor | Sparse, starts: list[Factors], k: int, loss
 
     Its local minima are choices of topics. Fitting too many and dropping the least useful chooses better than chance.
     """
-
-    def advanced(*starts: Factors) -> Factors:
-        return race(key, x, len(starts[0][0]), "frobenius", list(starts), steps=_WARM_UP).params
-
     start, *spare = starts
-    start = advanced(start, pruned(*advanced(*spare), k)) if spare else start
+    if spare:
+        wider = race(key, x, len(spare[0][0]), "frobenius", spare, steps=_WARM_UP).params
+        start = race(key, x, k, "frobenius", [start, pruned(*wider, k)], steps=2 * _WARM_UP).params
     return filled(*start) if loss == "kl" else start
 
 
