@@ -1,7 +1,9 @@
 """Passes over the rows of a checked matrix, in float64."""
 
+import hashlib
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,3 +72,12 @@ def unit_rows(x: Tensor, name: str) -> Tensor:
     if len(zero := (sizes == 0).nonzero()):
         raise ValueError(f"row {zero[0, 0].item()} of `{name}` is all zeros, so it has no direction; drop that row")
     return torch.nn.functional.normalize(x / sizes, dim=1)
+
+
+def distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The first of each set of equal rows, and each row's set. Hashes spare a sorted copy of the data."""
+    numbers: dict[bytes, int] = {}
+    blocks = ((block + 0).cpu().contiguous().view(torch.uint8).numpy() for block in row_blocks(x))  # −0 + 0 is 0
+    nodes = np.array([numbers.setdefault(hashlib.sha256(row).digest(), len(numbers)) for own in blocks for row in own])
+    rows = np.unique(nodes, return_index=True)[1]
+    return torch.as_tensor(rows, device=x.device), torch.as_tensor(nodes, device=x.device)

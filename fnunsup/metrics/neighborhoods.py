@@ -22,6 +22,7 @@ from fnunsup.metrics.distances import squared_rows
 
 _ROW_BITS = 24
 _THREADED_ROWS = 4096
+GROUP = 16  # columns that `smallest` takes together
 
 
 @_columns.matched("x", "queries")
@@ -165,11 +166,31 @@ def ranked_blocks(x: Tensor, queries: Tensor | None = None, *, features: int = 0
         raise ValueError(f"`x` has {len(x):,} rows, above the limit of {1 << _ROW_BITS:,}; pass a sample")
     columns, start = torch.arange(len(x), device=x.device), 0
     for squares in squared_rows(x if queries is None else queries, x, features=features):
-        # The bits of positive floats sort as they do. The lowest are rounded off, to make room for the column.
-        keys = squares.detach().view(torch.int64) + (1 << _ROW_BITS - 1)
-        keys &= -1 << _ROW_BITS
-        keys |= columns
+        keys = ranking_keys(squares, columns)
         if queries is None:
             keys.diagonal(start).fill_(torch.iinfo(torch.int64).max)
         start += len(keys)
         yield squares, keys
+
+
+def ranking_keys(squares: Tensor, columns: Tensor) -> Tensor:
+    """Integers in the order of the float64 `squares`, and where those are tied, of their `columns`."""
+    # The bits of positive floats sort as they do. The lowest are rounded off, to make room for the column.
+    keys = squares.detach().view(torch.int64) + (1 << _ROW_BITS - 1)
+    keys &= -1 << _ROW_BITS
+    keys |= columns
+    return keys
+
+
+def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` is not vectorised. So it sees only the least of each group of columns, and then the best groups."""
+    groups, rest = divmod(scores.shape[1], GROUP)
+    if groups < 2 * count:
+        return scores.topk(count, largest=False)
+    least = scores[:, : groups * GROUP].unflatten(1, (GROUP, groups)).amin(1)
+    best = least.topk(count, largest=False, sorted=False).indices
+    steps = torch.arange(GROUP, device=scores.device)
+    columns = (best[:, :, None] + groups * steps).flatten(1)
+    columns = torch.cat([columns, (groups * GROUP + steps[:rest]).expand(len(scores), -1)], 1)
+    values, places = scores.gather(1, columns).topk(count, largest=False)
+    return values, columns.gather(1, places)

@@ -5,7 +5,6 @@ and σᵢ makes them add up to log₂(neighbors + 1). An edge weighs vᵢⱼ + v
 the copies of a row would be each other's only neighbours.
 """
 
-import hashlib
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,9 +14,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fnunsup import _checks, random
-from fnunsup._numerics import cached_rows, map_rows, row_blocks
+from fnunsup._numerics import cached_rows, map_rows
 from fnunsup._sizes import check_room
-from fnunsup.data.rows import unit_rows
+from fnunsup.data.rows import distinct_rows, unit_rows
 from fnunsup.models._shared import neighbor_search
 from fnunsup.models._shared.manifolds import neighbor_graph
 
@@ -50,7 +49,7 @@ def build(points: Tensor, neighbors: int, metric: str) -> Graph:
     """The graph of what `points_of` gave. With too few distinct rows, each is a neighbour of all others."""
     from scipy.sparse import csr_array
 
-    rows, nodes = _distinct(points)
+    rows, nodes = distinct_rows(points)
     if not (neighbors := min(_checks.count("neighbors", neighbors), len(rows) - 1)):
         return Graph(csr_array(np.ones((1, 1))), rows, nodes)
     what = f"a graph with {neighbors:,} neighbours for each of {len(rows):,} rows"
@@ -113,12 +112,3 @@ def _bandwidth(weights: "csr_array") -> float:
     places = reverse_cuthill_mckee(weights, symmetric_mode=True).argsort()
     reaches = (places - np.minimum.reduceat(places[weights.indices], weights.indptr[:-1])).clip(min=0)
     return math.sqrt(np.mean(reaches.astype(float) ** 2))
-
-
-def _distinct(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The first of each set of equal rows, and each row's set. Hashes spare a sorted copy of the data."""
-    numbers: dict[bytes, int] = {}
-    blocks = ((block + 0).cpu().contiguous().view(torch.uint8).numpy() for block in row_blocks(x))  # −0 + 0 is 0
-    nodes = np.array([numbers.setdefault(hashlib.sha256(row).digest(), len(numbers)) for own in blocks for row in own])
-    rows = np.unique(nodes, return_index=True)[1]
-    return torch.as_tensor(rows, device=x.device), torch.as_tensor(nodes, device=x.device)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fnunsup import _distances, random
 from fnunsup._numerics import lower_median, map_rows, sum_by, value_range
-from fnunsup.metrics.neighborhoods import nearest_neighbors, tree_search
+from fnunsup.metrics.neighborhoods import GROUP, nearest_neighbors, smallest, tree_search
 from fnunsup.train.backends.cpu import fast_products
 
 EXACT_ROWS = 4096
@@ -24,7 +24,6 @@ _FEWEST, _MOST = 6, 128  # candidates for a cell, in cells of average size
 _CANCELLED = 2.0**-13  # a squared distance below this share of the squared norm has too few digits in float32
 _UNDERFLOW = 1e-25
 _BLOCK, _CACHED = 1 << 22, 1 << 17  # numbers held at once, for a product and for plain passes
-_GROUP = 16  # columns
 
 
 def search(x: Tensor, rows: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
@@ -61,7 +60,7 @@ def search_for(x: Tensor, queries: Tensor, neighbors: int) -> tuple[Tensor, Tens
 
     def nearest(block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         moved = move(block)
-        scores, indices = _smallest(_scores(moved.float(), z, norms), 2 * neighbors)
+        scores, indices = smallest(_scores(moved.float(), z, norms), 2 * neighbors)
         indices, own = indices.sort().values, _norms(moved)  # of tied rows the earlier is nearer
         squares, order = map_rows(measured, (moved, indices), _CACHED // (neighbors * x.shape[1])).sort(stable=True)
         last = squares[:, neighbors - 1]
@@ -130,7 +129,7 @@ def _by_cells(z: Tensor, norms: Tensor, centers: Tensor, sample: Tensor, truth: 
     indices, squares = labels.new_empty(len(z), neighbors), z.new_empty(len(z), neighbors)
     for cell, margin in margins(labels.unique()):
         own = members[cell]
-        count = min(len(z), -(-(len(own) + extra) // _GROUP) * _GROUP)
+        count = min(len(z), -(-(len(own) + extra) // GROUP) * GROUP)
         others = margin.topk(count, largest=False, sorted=False).indices.sort().values
         near = z.index_select(0, others).sub_(centers[cell])
         found, squares[own] = _nearest_others(near, _norms(near), torch.searchsorted(others, own), neighbors)
@@ -143,24 +142,10 @@ def _nearest_others(z: Tensor, norms: Tensor, queries: Tensor, neighbors: int) -
 
     def nearest(own: Tensor) -> tuple[Tensor, Tensor]:
         scores = _scores(z[own], z, norms).scatter_(1, own[:, None], math.inf)
-        values, indices = _smallest(scores, neighbors)
+        values, indices = smallest(scores, neighbors)
         return indices, values + norms[own, None]
 
     return map_rows(nearest, queries, max(128, _BLOCK // len(z)))
-
-
-def _smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` is not vectorised. So it sees only the least of each group of columns, and then the best groups."""
-    groups, rest = divmod(scores.shape[1], _GROUP)
-    if groups < 2 * count:
-        return scores.topk(count, largest=False)
-    least = scores[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amin(1)
-    best = least.topk(count, largest=False, sorted=False).indices
-    steps = torch.arange(_GROUP, device=scores.device)
-    columns = (best[:, :, None] + groups * steps).flatten(1)
-    columns = torch.cat([columns, (groups * _GROUP + steps[:rest]).expand(len(scores), -1)], 1)
-    values, places = scores.gather(1, columns).topk(count, largest=False)
-    return values, columns.gather(1, places)
 
 
 def _scores(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
