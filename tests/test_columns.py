@@ -240,6 +240,7 @@ CALLS = {
     "anomaly.q_residual": lambda x: anomaly.q_residual(fitted("pca"), x),
     "anomaly.mixture": lambda x: anomaly.mixture(fitted("gmm"), x),
     "anomaly.residuals.transform": lambda x: anomaly.residuals.transform(anomaly.residuals.fit(A), x)[1:],
+    "anomaly.outliers.score": lambda x: anomaly.outliers.score(anomaly.outliers.fit(KEY, A), x),
     "plot.scree": lambda x: drawn(plot.scree(fitted("pca"), x)),
     "plot.biplot": lambda x: drawn(plot.biplot(fitted("pca"), x)),
     "plot.u_matrix": lambda x: drawn(plot.u_matrix(fitted("som"), x)),

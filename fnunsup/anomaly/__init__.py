@@ -1,6 +1,6 @@
 """Anomaly detection on sensors: scores, thresholds, alarms and events, their review, and measures of them."""
 
-from fnunsup.anomaly import calibration, monitor, residuals, review, thresholds
+from fnunsup.anomaly import calibration, monitor, outliers, residuals, review, thresholds
 from fnunsup.anomaly.alarming import alarms, events, sustained
 from fnunsup.anomaly.measures import eventwise, pointwise
 from fnunsup.anomaly.scoring import Scores, at_rows, mixture, q_residual, reconstruction, t_squared
@@ -21,6 +21,7 @@ __all__ = [
     "eventwise",
     "mixture",
     "monitor",
+    "outliers",
     "pointwise",
     "q_residual",
     "reconstruction",

@@ -14,7 +14,13 @@ from fnunsup.objectives.clustering import (
     student_assignments,
 )
 from fnunsup.objectives.contrastive import clip, info_nce, nt_xent, siglip
-from fnunsup.objectives.denoising import convert_prediction, flow_matching, min_snr_weight, noise_prediction
+from fnunsup.objectives.denoising import (
+    convert_prediction,
+    diffusion_time,
+    flow_matching,
+    min_snr_weight,
+    noise_prediction,
+)
 from fnunsup.objectives.dictionary import top_k_errors
 from fnunsup.objectives.discrepancy import mmd
 from fnunsup.objectives.invariance import barlow_twins, byol, vicreg, vicreg_terms
@@ -38,6 +44,7 @@ __all__ = [
     "contraction",
     "convert_prediction",
     "critic_loss",
+    "diffusion_time",
     "elbo",
     "em_bound",
     "flow_matching",

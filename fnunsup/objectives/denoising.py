@@ -9,6 +9,7 @@ from torch import Tensor
 from fnunsup import _checks
 from fnunsup._numerics import Scalar, cast, row_sums, safe_sqrt, widen
 from fnunsup.objectives import _arguments
+from fnunsup.objectives.classification import class_cross_entropy
 
 TARGETS = ("eps", "x0", "v")
 
@@ -34,16 +35,7 @@ def noise_prediction(
         noise: Standard normal, shaped like `x0`.
     """
     _checks.choice("target", target, TARGETS)
-    _arguments.matching(x0=x0, noise=noise)
-    _arguments.tensors(t=t, alpha_bar=alpha_bar)
-    if alpha_bar.ndim != 1:
-        raise ValueError(f"`alpha_bar` must hold one number for each time step, not {tuple(alpha_bar.shape)}")
-    _arguments.shares("alpha_bar", alpha_bar)
-    if t.shape != x0.shape[:1] or t.is_floating_point():
-        raise ValueError(f"`t` must hold one integer for each of {len(x0)} rows, not {t.dtype} {tuple(t.shape)}")
-    # A negative index would count from the noisiest end without a word.
-    if (times := _checks.bounds(t)) and not 0 <= times[0] <= times[1] < len(alpha_bar):
-        raise ValueError(f"`t` must index `alpha_bar`, from 0 to {len(alpha_bar) - 1}, but spans {times}")
+    _check_noising(x0, t, alpha_bar, noise)
     given_dtype = x0.dtype if x0.is_floating_point() else noise.dtype
     x0, noise = widen(x0), widen(noise)
     signal, spread = _amplitudes(widen(alpha_bar)[t.long()], x0)
@@ -51,6 +43,33 @@ def noise_prediction(
     _arguments.matching(prediction=prediction, x0=x0)
     wanted = noise if target == "eps" else x0 if target == "x0" else signal * noise - spread * x0
     return row_sums((prediction - wanted).square())
+
+
+def diffusion_time(
+    classify: Callable[[Tensor], Tensor],
+    x0: Float[Tensor, "rows *features"],
+    t: Int[Tensor, " rows"],
+    alpha_bar: Float[Tensor, " times"],
+    noise: Float[Tensor, "rows *features"],
+) -> Tensor:
+    """The cross-entropy of `classify(x_t)` against the bin of t, to be minimised (Livernoche et al., 2024).
+
+    x_t = x0 + √(1 − alpha_bar[t])·noise, which does not shrink x0. The bin is ⌊t·bins / times⌋.
+
+    Args:
+        classify: Gives the logits of each row, [rows, bins].
+        x0, t, alpha_bar, noise: As in `noise_prediction`.
+
+    >>> x = torch.zeros(1, 2)
+    >>> diffusion_time(lambda noisy: noisy, x, torch.tensor([1]), torch.tensor([0.9, 0.5]), x)
+    tensor([0.6931])
+    """
+    _check_noising(x0, t, alpha_bar, noise)
+    given_dtype = x0.dtype if x0.is_floating_point() else noise.dtype
+    x0, t = widen(x0), t.long()
+    logits = classify((x0 + _amplitudes(widen(alpha_bar)[t], x0)[1] * widen(noise)).to(given_dtype))
+    _arguments.per_row("classify", logits, len(x0))
+    return class_cross_entropy(logits, t * logits.shape[-1] // len(alpha_bar))
 
 
 def flow_matching(
@@ -133,6 +152,19 @@ def min_snr_weight(snr: Tensor, gamma: Scalar = 5.0, *, target: str = "eps") -> 
     if target == "eps":
         return torch.where(snr == 0, 1, capped / torch.where(snr == 0, 1, snr))
     return capped if target == "x0" else capped / (snr + 1)
+
+
+def _check_noising(x0: Tensor, t: Tensor, alpha_bar: Tensor, noise: Tensor) -> None:
+    _arguments.matching(x0=x0, noise=noise)
+    _arguments.tensors(t=t, alpha_bar=alpha_bar)
+    if alpha_bar.ndim != 1:
+        raise ValueError(f"`alpha_bar` must hold one number for each time step, not {tuple(alpha_bar.shape)}")
+    _arguments.shares("alpha_bar", alpha_bar)
+    if t.shape != x0.shape[:1] or t.is_floating_point():
+        raise ValueError(f"`t` must hold one integer for each of {len(x0)} rows, not {t.dtype} {tuple(t.shape)}")
+    # A negative index would count from the noisiest end without a word.
+    if (times := _checks.bounds(t)) and not 0 <= times[0] <= times[1] < len(alpha_bar):
+        raise ValueError(f"`t` must index `alpha_bar`, from 0 to {len(alpha_bar) - 1}, but spans {times}")
 
 
 def _amplitudes(alpha_bar: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:

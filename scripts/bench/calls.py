@@ -298,6 +298,8 @@ CASES = [
     Case("anomaly.monitor.fit", "tall", lambda d: fu.anomaly.monitor.fit(KEY, log(d), time="t", trust_history=True)),
     Case("anomaly.monitor.check", "tall", lambda d, p: fu.anomaly.monitor.check(p, log(d)),
          after="anomaly.monitor.fit"),
+    Case("anomaly.outliers.fit", "medium wide square", lambda d: fu.anomaly.outliers.fit(KEY, d.x, method="lof"),
+         lambda d: make_pipeline(StandardScaler(), neighbors.LocalOutlierFactor(novelty=True)).fit(d.x)),
     Case("anomaly.calibration.fit", "tall", lambda d: fu.anomaly.calibration.fit(d.x[:, 0], d.labels == 0),
          lambda d: IsotonicRegression().fit(d.x[:, 0], d.labels == 0)),
 

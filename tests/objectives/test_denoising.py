@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import tensor
 
-from fnunsup.objectives import convert_prediction, flow_matching, min_snr_weight, noise_prediction
+from fnunsup.objectives import convert_prediction, diffusion_time, flow_matching, min_snr_weight, noise_prediction
 from fnunsup.testing import check_objective
 from tests.helpers import assert_close, normal
 
@@ -17,6 +17,22 @@ SHARES, TARGETS = normal(2, 6).sigmoid(), ["eps", "x0", "v"]
 
 def network(x, t):
     return (x + t.view(-1, 1, 1)).tanh()
+
+
+def test_diffusion_time():
+    def classify(x):
+        return x.sum(1).tanh()
+
+    def naive(classify, x0, t, alpha_bar, noise):
+        logits = classify(x0 + (1 - alpha_bar[t]).sqrt().view(-1, 1, 1) * noise)
+        return torch.nn.functional.cross_entropy(logits, tensor([0, 0, 1, 1, 2, 2]), reduction="none")
+
+    t, alpha_bar = tensor([0, 2, 3, 4, 5, 6]), torch.linspace(0.9, 0.1, 7)
+    check_objective(diffusion_time, classify, X, t, alpha_bar, NOISE, reference=naive)
+    with pytest.raises(ValueError, match="`t` must index `alpha_bar`"):
+        diffusion_time(classify, X, t + 1, alpha_bar, NOISE)
+    with pytest.raises(ValueError, match="`classify` must give a result for each of 6 rows"):
+        diffusion_time(lambda x: classify(x).mean(0), X, t, alpha_bar, NOISE)
 
 
 def test_flow_matching():
