@@ -53,15 +53,15 @@ def as_vector(x: Any, name: str, rows: int | None = None) -> Tensor:
     return as_array(vector, name).double()
 
 
-def as_weights(weights: Any, rows: int, device: torch.device) -> Tensor | None:
+def as_weights(weights: Any, rows: int, device: torch.device, name: str = "weights") -> Tensor | None:
     """How many times each row counts, in float64, or None if none are given. They need not be whole."""
     if weights is None:
         return None
-    weights = as_vector(np.asarray(weights) if isinstance(weights, list | tuple) else weights, "weights", rows)
+    weights = as_vector(np.asarray(weights) if isinstance(weights, list | tuple) else weights, name, rows)
     if _checks.anywhere(weights < 0):
-        raise ValueError("`weights` has negative values; a weight is the number of times that its row counts")
+        raise ValueError(f"`{name}` has negative values; a weight is the number of times that its row counts")
     if _checks.anywhere(weights.sum() == 0):
-        raise ValueError("`weights` are all zero, so no row counts; give at least one row a positive weight")
+        raise ValueError(f"`{name}` are all zero, so no row counts; give at least one row a positive weight")
     return weights.to(device)
 
 
@@ -105,6 +105,15 @@ def is_sparse(x: Any) -> bool:
     return x.layout != torch.strided if isinstance(x, Tensor) else hasattr(x, "tocsr")
 
 
+def refuse_sparse(x: Any, name: object) -> None:
+    if is_sparse(x):
+        dense = "to_dense" if isinstance(x, Tensor) else "toarray"
+        raise TypeError(
+            f"`{name}` is sparse, but must be dense here; convert it with `.{dense}()`, or reduce it first with "
+            "`pca.fit` and `pca.transform`, which take sparse rows, as do `nmf.fit` and `kmeans.fit`"
+        )
+
+
 def column_order(own: Names | None, wanted: Names | None, argument: str, source: str) -> Any:
     """The index that puts values for the columns `own`, those of `argument`, in the order of `source`'s."""
     if own is None or wanted is None or own == wanted:
@@ -136,12 +145,7 @@ def rows_as_columns(table: Any) -> Any:
 
 def to_tensor(x: Any, name: str) -> Tensor:
     """One array as a tensor, with its values unchecked."""
-    if is_sparse(x):
-        dense = "to_dense" if isinstance(x, Tensor) else "toarray"
-        raise TypeError(
-            f"`{name}` is sparse, but must be dense here; convert it with `.{dense}()`, or reduce it first with "
-            "`pca.fit` and `pca.transform`, which take sparse rows, as do `nmf.fit` and `kmeans.fit`"
-        )
+    refuse_sparse(x, name)
     if isinstance(x, Tensor):
         return x
     if hasattr(x, "iloc"):
@@ -194,7 +198,7 @@ def _from_pandas(table: Any, name: str) -> np.ndarray:
     nullable = any(not isinstance(dtype, np.dtype) for _, dtype in dtypes)
     if table.size == 0 or (nullable and table.isna().to_numpy().any()):
         return table.to_numpy(np.float64, na_value=np.nan)
-    common = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for _, dtype in dtypes))
+    common = np.result_type(*(getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for _, dtype in dtypes))
     return np.ascontiguousarray(table.to_numpy(common))
 
 

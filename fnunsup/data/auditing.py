@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from fnunsup.data import _repeats
-from fnunsup.data.arrays import to_numpy
+from fnunsup.data.arrays import refuse_sparse, to_numpy
 from fnunsup.data.columns import changes
 from fnunsup.data.times import Span, longest_step_in_hindsight, ticks
 
@@ -75,6 +75,7 @@ def _frame(x: Any, name: Hashable) -> "DataFrame":
 
     if isinstance(x, tuple | str | PathLike):
         raise TypeError(f"`{name}` must be one table or array, not a {type(x).__name__}; see read_table, or pass its x")
+    refuse_sparse(x, name)
     if not len(x):
         raise ValueError(f"`{name}` has no rows")
     if not isinstance(x, pandas.DataFrame):

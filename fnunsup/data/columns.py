@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fnunsup.data.arrays import check_one_per_row, to_numpy
+from fnunsup.data.arrays import check_one_per_row, refuse_sparse, to_numpy
 
 if TYPE_CHECKING:
     from pandas import Series
@@ -23,6 +23,7 @@ def column(values: Any, name: str, rows: int | None = None) -> "Series":
 
     if isinstance(values, list | tuple) and any(isinstance(value, Tensor) for value in values):
         raise TypeError(f"`{name}` is a list of tensors; join them with torch.stack")  # equal ones would not group
+    refuse_sparse(values, name)
     values = to_numpy(values) if isinstance(values, Tensor) else values
     check_one_per_row(np.shape(values), name, rows)
     series = pandas.Series(values).reset_index(drop=True).infer_objects()

@@ -48,7 +48,7 @@ def stress(params: Any, distances: Any, *, metric: bool = True) -> Tensor:
         distances: The square table of dissimilarities.
         metric: Compare the values of the dissimilarities, or if False only their order.
     """
-    table, y = _symmetric(_checked_table(distances, len(distances))), _points(params, "params")
+    table, y = _symmetric(_checked_table(distances)), _points(params, "params")
     y = manifolds.checked_embedding(y, len(table), y.shape[1], "params")
     if isinstance(params, Params):
         y = y[column_order(_columns.names_of(params), _labels(distances), "params", "distances")]
@@ -90,7 +90,7 @@ def transform(coordinates: Any, distances: Any, new: Any) -> Float[Tensor, "new 
         new: The distances from each new point to the old ones, [new, old].
     """
     y = _points(coordinates, "coordinates")
-    table = _checked_table(distances, len(distances))
+    table = _checked_table(distances)
     new = as_matrix(_columns.aligned(new, _labels(distances), "new", "distances"), "new")
     if not len(y) == len(table) == new.shape[1] or _checks.anywhere(widen(new) < 0):
         raise ValueError(f"`distances` and `new` need a column of distances ≥ 0 for each of the {len(y)} `coordinates`")
@@ -288,7 +288,7 @@ def _labels(distances: Any) -> _columns.Names | None:
     return _columns.names_of(rows_as_columns(distances))
 
 
-def _checked_table(distances: Any, max_rows: int) -> Tensor:
+def _checked_table(distances: Any, max_rows: int | None = None) -> Tensor:
     if getattr(distances, "ndim", None) == 1:
         raise ValueError("`distances` must be square; expand a result of pdist with scipy.spatial.distance.squareform")
     table = as_matrix(rows_as_columns(distances), "distances")
@@ -296,7 +296,8 @@ def _checked_table(distances: Any, max_rows: int) -> Tensor:
         raise ValueError(
             f"`distances` must be square, not {tuple(table.shape)}; for rows x, pass fu.metrics.pairwise_distances(x)"
         )
-    _checks.row_limit("distances", len(table), max_rows)
+    if max_rows is not None:
+        _checks.row_limit("distances", len(table), max_rows)
     table = widen(table)
     slack = _SLACK * table.max()
     skew = map_rows(lambda pair: (pair[0] - pair[1]).abs().amax(1), (table, table.T), (1 << 20) // len(table))

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from fnunsup import _checks, random
 from fnunsup._numerics import Scalar, cast, safe_sqrt, widen
+from fnunsup.data.arrays import refuse_sparse
 from fnunsup.models import noise_schedules
 from fnunsup.objectives import _arguments
 from fnunsup.objectives.denoising import TARGETS, convert_prediction
@@ -247,6 +248,7 @@ def _started(key: Key, start: Start, clip: Clip) -> Tensor:
             raise TypeError(f"`clip` must be the pair (low, high) or None, not {clip!r}")
         if _checks.anywhere(torch.as_tensor(clip[0] > clip[1])):
             raise ValueError("`clip` must be (low, high), but its low is above its high")
+    refuse_sparse(start, "start")
     if isinstance(start, Tensor) and start.ndim:
         return widen(start)
     if not isinstance(start, Sequence) or not start:

@@ -67,3 +67,8 @@ def test_digits():
     x, y = fu.data.digits()
     assert (x.shape, x.dtype, x.min(), x.max()) == ((1797, 64), torch.float32, 0, 1)
     assert y.unique().tolist() == list(range(10))
+
+
+def test_a_frame_with_sparse_columns_is_read_as_a_dense_one():
+    table = pd.get_dummies(pd.Series(list("aba")), sparse=True, dtype=np.float32)
+    assert as_matrix(table).tolist() == [[1, 0], [0, 1], [1, 0]]

@@ -15,7 +15,7 @@ from torch import Tensor
 from fnunsup import _checks, nn
 from fnunsup._numerics import widen
 from fnunsup.data import as_tensors
-from fnunsup.data.arrays import to_tensor
+from fnunsup.data.arrays import is_sparse, to_tensor
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -38,11 +38,11 @@ def width(classes: int, condition_size: int) -> int:
 
 
 def check(model: Conditioned, data: Tree, name: str = "data") -> Tensor:
-    """The `x` of data that suits the model. This reads the classes, so it is for `init` and `evaluate`."""
+    """The `x` of data that suits the model. This reads the values, so it is for `init` and `evaluate`."""
     x, condition = _parts(model, data, name)
     if condition is not None:
         _check_classes(model, condition, f"the condition in `{name}`")
-    return x
+    return as_tensors(x, name)
 
 
 def split(model: Conditioned, data: Tree, name: str = "data") -> tuple[Tensor, Tensor | None]:
@@ -84,7 +84,7 @@ def forward(net: nn.Net, params: Tree, x: Tensor, vector: Tensor | None, key: Ke
 
 def _parts(model: Conditioned, data: Tree, name: str) -> tuple[Tensor, Tensor | None]:
     parts = data if isinstance(data, tuple | list) else [data]
-    if any(hasattr(part, "__array__") and not isinstance(part, Tensor) for part in parts):
+    if any(is_sparse(part) or (hasattr(part, "__array__") and not isinstance(part, Tensor)) for part in parts):
         data = as_tensors(data, name)  # `fit` has done this, but a direct call of `evaluate` or `loss` has not
     if not width(model.classes, model.condition_size):
         if not isinstance(data, Tensor):

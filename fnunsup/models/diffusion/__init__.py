@@ -26,8 +26,8 @@ from torch import Tensor
 
 from fnunsup import _checks, _columns, nn, objectives, optim, random, tree
 from fnunsup._numerics import Scalar, float_dtype
-from fnunsup.data import as_tensors
 from fnunsup.data._features import feature_names, in_fitted_order
+from fnunsup.data.arrays import as_tensors, to_tensor
 from fnunsup.models import noise_schedules, samplers
 from fnunsup.models._shared import conditioning, convnets
 from fnunsup.models._shared.inputs import blockwise, rows_at_once, with_check
@@ -373,7 +373,7 @@ def restore(params: Params, z: Tensor) -> Tensor:
     Args:
         z: Examples in standard units.
     """
-    return standard_units.restored(params.buffers.units, z).to(_dtype(params))
+    return standard_units.restored(params.buffers.units, to_tensor(z, "z")).to(_dtype(params))
 
 
 def algorithm(
