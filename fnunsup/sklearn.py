@@ -1,31 +1,55 @@
 """The classical methods as scikit-learn estimators. `import fnunsup` does not load this module.
 
 Options have the names and defaults of each method's `fit`, but for scikit-learn's `n_clusters` or
-`n_components` in place of `k`, and `random_state` in place of the key.
+`n_components` in place of `k`, `random_state` in place of the key, and `sample_weight` in place of `weights`.
 
 >>> KMeans(2, restarts=1, random_state=0).fit([[0.0], [1.0], [10.0], [11.0]]).inertia_
 1.0
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from scipy.spatial.distance import cdist
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, DensityMixin, TransformerMixin
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    ClusterMixin,
+    DensityMixin,
+    OneToOneFeatureMixin,
+    TransformerMixin,
+)
+from sklearn.metrics import pairwise_distances
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from fnunsup import _checks, _columns, random
-from fnunsup.models import factor_analysis, gmm, ica, kmeans, pca
+from fnunsup.data import standardize
+from fnunsup.data.arrays import as_weights, check_no_empty_column, is_sparse, to_tensor
+from fnunsup.data.rows import counted, row_mean
+from fnunsup.models import factor_analysis, gmm, ica, kmeans, nmf, pca, spectral_clustering, umap
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
-__all__ = ["ICA", "PCA", "Adapter", "FactorAnalysis", "GaussianMixture", "KMeans"]
+__all__ = [
+    "ICA",
+    "NMF",
+    "PCA",
+    "UMAP",
+    "Adapter",
+    "FactorAnalysis",
+    "GaussianMixture",
+    "KMeans",
+    "SpectralClustering",
+    "StandardScaler",
+]
 
 _FLOATS = [np.float64, np.float32]
 
@@ -34,21 +58,40 @@ class Adapter(BaseEstimator):
     """An estimator from a `module` with `fit(key, x, k, **options) -> params`, which are kept as `params_`.
 
     A subclass declares its options as dataclass fields, and gives `attributes` and methods that use `call`.
+    Its `fit` takes `sample_weight` if the module's takes `weights`. `allow_nan` and `allow_sparse` let those through.
     """
 
     module: ModuleType
     least_rows: ClassVar[int] = 2
     least_features: ClassVar[int] = 1
     allow_nan: ClassVar[bool] = False
+    allow_sparse: ClassVar[bool] = False
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def __init_subclass__(cls, **options: Any) -> None:
+        # scikit-learn learns from the signature of `fit` whether it may pass `sample_weight`.
+        if cls.fit is Adapter.fit and hasattr(cls, "module") and _takes(cls.module.fit, "weights"):
+            cls.fit = _Weighted.fit  # type: ignore[method-assign, assignment]
+        super().__init_subclass__(**options)
+
+    def fit(self, X: Any, y: Any = None, **refused: Any) -> Self:
+        if refused.pop("sample_weight", None) is not None:
+            raise TypeError(f"{type(self).__name__} takes no `sample_weight`; repeat or resample the rows of `X`")
+        if refused:
+            raise TypeError(f"`fit` of {type(self).__name__} takes no {list(refused)}; options go in the constructor")
+        return self._fitted(X, None)
+
+    def _fitted(self, X: Any, sample_weight: Any) -> Self:
         x = self._checked(X, ensure_min_samples=self.least_rows, ensure_min_features=self.least_features)
+        weights = _weights(sample_weight, x)
         names, options = _columns.names_of(X), self.get_params(deep=False)
+        if self.allow_nan and not self.allow_sparse:  # here the columns still have their names
+            check_no_empty_column(counted(to_tensor(x, "X"), weights.get("weights"))[0], names, "X")
         options = {name: _columns.aligned(value, names, name, "X") for name, value in options.items()}
         if names and isinstance(init := options.get("init"), tuple) and _columns.names_of(init) not in (None, names):
             raise ValueError("`init` was fitted on other columns than those of `X`, or in another order; reorder `X`")
-        self.params_ = _columns.named(self._fit(x, **options), names)
-        for name, value in self.attributes(self.params_, x).items():
+        self.params_ = _columns.named(self._fit(x, **options, **weights), names)
+        weights = weights if _takes(self.attributes, "weights") else {}
+        for name, value in self.attributes(self.params_, x, **weights).items():
             setattr(self, name, value.numpy() if isinstance(value, Tensor) else value)
         return self
 
@@ -56,10 +99,10 @@ class Adapter(BaseEstimator):
         """The fitted attributes by name. By default they are the fields of the params, such as `mean_`."""
         return {f"{name}_": value for name, value in params._asdict().items()}
 
-    def call(self, fn: Callable[..., Tensor], X: Any, **options: Any) -> np.ndarray:
-        """`fn(params_, X, **options)`, for rows with the columns that were fitted."""
+    def call(self, fn: Callable[..., Tensor], X: Any, sample_weight: Any = None, **options: Any) -> np.ndarray:
+        """`fn(params_, X, **options)`, for rows with the fitted columns, and with any `sample_weight` as `weights`."""
         x = self._new_rows(X)
-        return fn(self.params_, x, **options).numpy()
+        return fn(self.params_, x, **options, **_weights(sample_weight, x)).numpy()
 
     def _fit(self, x: np.ndarray, **options: Any) -> Tree:
         size = "n_clusters" if "n_clusters" in options else "n_components"
@@ -74,14 +117,27 @@ class Adapter(BaseEstimator):
 
     def _checked(self, X: Any, **options: Any) -> np.ndarray:
         finite = "allow-nan" if self.allow_nan else True
-        return validate_data(self, X, dtype=_FLOATS, ensure_all_finite=finite, **options)
+        sparse = self.allow_sparse and "csr"
+        return validate_data(self, X, dtype=_FLOATS, ensure_all_finite=finite, accept_sparse=sparse, **options)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = self.allow_nan
+        tags.input_tags.allow_nan, tags.input_tags.sparse = self.allow_nan, self.allow_sparse
         if tags.transformer_tags:
             tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+class _Weighted:
+    """The `fit` of an `Adapter` whose module takes `weights`."""
+
+    def fit(self: Any, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """`sample_weight` is how many times each row counts."""
+        return self._fitted(X, sample_weight)
+
+
+def _takes(fn: Callable[..., Any], argument: str) -> bool:
+    return argument in inspect.signature(fn).parameters
 
 
 class _Projection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Adapter):
@@ -105,9 +161,10 @@ class _Likelihood(Adapter):
         """log p(x) for each row."""
         return self.call(self.module.log_prob, X)
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log-likelihood of the rows."""
-        return float(self.score_samples(X).mean(dtype=np.float64))
+        scores = torch.from_numpy(self.score_samples(X))
+        return float(row_mean(Tensor.double, *counted(scores, _weights(sample_weight, scores).get("weights"))))
 
 
 @dataclass(eq=False, repr=False)
@@ -116,6 +173,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ad
 
     n_clusters: int = 8
     _: KW_ONLY
+    metric: str = "euclidean"
     restarts: int = 10
     init: Any = None
     steps: int = 300
@@ -125,22 +183,26 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ad
 
     module = kmeans
     least_rows = 1
+    allow_sparse = True
 
-    def attributes(self, params: kmeans.Params, x: np.ndarray) -> dict[str, Any]:
-        labels, cost = kmeans.assign(params, x), float(kmeans.cost(params, x))
+    def attributes(self, params: kmeans.Params, x: np.ndarray, weights: Any = None) -> dict[str, Any]:
+        labels, cost = kmeans.assign(params, x), float(kmeans.cost(params, x, weights=weights))
         return {"cluster_centers_": params.centers, "labels_": labels, "inertia_": cost}
 
     def predict(self, X: Any) -> np.ndarray:
         return self.call(kmeans.assign, X)
 
     def transform(self, X: Any) -> np.ndarray:
-        """Each row's distance from each centre."""
+        """Each row's distance from each centre. In the cosine form that is 1 − cos."""
         x = self._new_rows(X)
-        return cdist(x, self.cluster_centers_).astype(x.dtype, copy=False)
+        metric = "cosine" if isinstance(self.params_, kmeans.CosineParams) else "euclidean"
+        # SciPy's loses no digits to an offset, but takes neither sparse rows nor, for the cosine, rows of zeros.
+        distances = pairwise_distances if is_sparse(x) or metric == "cosine" else cdist
+        return distances(x, self.cluster_centers_, metric=metric).astype(x.dtype, copy=False)
 
-    def score(self, X: Any, y: Any = None) -> float:
-        """Minus the sum of squared distances from the nearest centres."""
-        return -float(self.call(kmeans.cost, X))
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the sum of squared distances from the nearest centres, or of 1 − cos."""
+        return -float(self.call(kmeans.cost, X, sample_weight))
 
     @property
     def _n_features_out(self) -> int:
@@ -149,7 +211,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ad
 
 @dataclass(eq=False, repr=False)
 class GaussianMixture(DensityMixin, _Likelihood):
-    """`models.gmm`, with `weights_`, `means_` and `covariances_` in scikit-learn's shapes."""
+    """`models.gmm`, with `weights_`, `means_` and `covariances_` in scikit-learn's shapes. NaN is a missing value."""
 
     n_components: int = 1
     _: KW_ONLY
@@ -164,6 +226,7 @@ class GaussianMixture(DensityMixin, _Likelihood):
     random_state: Any = None
 
     module = gmm
+    allow_nan = True
     score = _Likelihood.score  # DensityMixin's gives None
 
     def attributes(self, params: gmm.Params, x: np.ndarray) -> dict[str, Any]:
@@ -173,17 +236,17 @@ class GaussianMixture(DensityMixin, _Likelihood):
     def predict(self, X: Any) -> np.ndarray:
         return self.call(gmm.assign, X)
 
-    def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
-        return self.fit(X).predict(X)
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        return self.fit(X, sample_weight=sample_weight).predict(X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         return self.call(gmm.responsibilities, X)
 
-    def bic(self, X: Any) -> float:
-        return float(self.call(gmm.bic, X))
+    def bic(self, X: Any, sample_weight: Any = None) -> float:
+        return float(self.call(gmm.bic, X, sample_weight))
 
-    def aic(self, X: Any) -> float:
-        return float(self.call(gmm.aic, X))
+    def aic(self, X: Any, sample_weight: Any = None) -> float:
+        return float(self.call(gmm.aic, X, sample_weight))
 
 
 @dataclass(eq=False, repr=False)
@@ -195,19 +258,22 @@ class PCA(_Projection):
 
     n_components: int | float | None = None
     _: KW_ONLY
+    center: bool = True
     whiten: bool = False
 
     module = pca
+    allow_sparse = True
 
-    def attributes(self, params: pca.Params, x: np.ndarray) -> dict[str, Any]:
-        shares = {"explained_variance_": params.variances, "explained_variance_ratio_": pca.explained(params, x)}
+    def attributes(self, params: pca.Params, x: np.ndarray, weights: Any = None) -> dict[str, Any]:
+        ratios = pca.explained(params, x, weights=weights)
+        shares = {"explained_variance_": params.variances, "explained_variance_ratio_": ratios}
         return {"mean_": params.mean, "components_": params.components, "n_components_": len(params.variances)} | shares
 
     def _fit(self, x: np.ndarray, **options: Any) -> pca.Params:
-        k = self.n_components
+        k, shared = self.n_components, {"center": self.center, "weights": options.get("weights")}
         if isinstance(k, float) and 0 < k < 1:
-            return pca.fit(x, share=k)
-        return pca.fit(x, k if k is None else _checks.count("n_components", k))
+            return pca.fit(x, share=k, **shared)
+        return pca.fit(x, k if k is None else _checks.count("n_components", k), **shared)
 
     def _scaling(self) -> dict[str, Any]:
         return {"whiten": self.whiten}
@@ -248,6 +314,113 @@ class FactorAnalysis(_Likelihood, _Projection):
 
     def attributes(self, params: factor_analysis.Params, x: np.ndarray) -> dict[str, Any]:
         return {"mean_": params.mean, "components_": params.loadings.T, "noise_variance_": params.noise_variances}
+
+
+@dataclass(eq=False, repr=False)
+class NMF(_Projection):
+    """`models.nmf`, with `components_`."""
+
+    n_components: int = 2
+    _: KW_ONLY
+    loss: str = "frobenius"
+    restarts: int = 4
+    init: Any = None
+    steps: int = 2000
+    tol: float = 1e-6
+    random_state: Any = None
+
+    module = nmf
+    allow_sparse = True
+
+    def attributes(self, params: nmf.Params, x: np.ndarray) -> dict[str, Any]:
+        return {"components_": params.components}
+
+    def _checked(self, X: Any, **options: Any) -> np.ndarray:
+        return super()._checked(X, ensure_non_negative=True, **options)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = True
+        return tags
+
+
+@dataclass(eq=False, repr=False)
+class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Adapter):
+    """`models.umap`, with `embedding_`."""
+
+    n_components: int = 2
+    _: KW_ONLY
+    neighbors: int = 15
+    min_dist: float = 0.1
+    metric: str = "euclidean"
+    steps: int = 200
+    random_state: Any = None
+
+    module = umap
+
+    def attributes(self, params: umap.Params, x: np.ndarray) -> dict[str, Any]:
+        return {"embedding_": params.embedding, "_n_features_out": params.embedding.shape[1]}
+
+    def fit_transform(self, X: Any, y: Any = None, **options: Any) -> np.ndarray:
+        return self.fit(X, **options).embedding_.copy()
+
+    def transform(self, X: Any) -> np.ndarray:
+        return self.call(umap.transform, X)
+
+
+@dataclass(eq=False, repr=False)
+class SpectralClustering(ClusterMixin, Adapter):
+    """`models.spectral_clustering`, with `labels_`."""
+
+    n_clusters: int = 8
+    _: KW_ONLY
+    neighbors: int = 15
+    metric: str = "euclidean"
+    restarts: int = 10
+    random_state: Any = None
+
+    module = spectral_clustering
+
+    def attributes(self, params: Tensor, x: np.ndarray) -> dict[str, Any]:
+        return {"labels_": params}
+
+
+@dataclass(eq=False, repr=False)
+class StandardScaler(OneToOneFeatureMixin, TransformerMixin, Adapter):
+    """`data.standardize`, with `mean_` and `scale_`. NaN passes through.
+
+    Without `with_mean` the mean counts as 0, and without `with_std` the scale as 1.
+    """
+
+    _: KW_ONLY
+    with_mean: bool = True
+    with_std: bool = True
+
+    module = standardize
+    least_rows = 1
+    allow_nan = True
+
+    def transform(self, X: Any) -> np.ndarray:
+        return self.call(standardize.transform, X)
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "params_")
+        z = _columns.aligned(X, _columns.names_of(self.params_), "X", "params_")
+        return standardize.inverse(self.params_, check_array(z, dtype=_FLOATS, ensure_all_finite="allow-nan")).numpy()
+
+    def _fit(self, x: np.ndarray, **options: Any) -> standardize.Params:
+        mean, scale = standardize.fit(x, weights=options.get("weights"))
+        return standardize.Params(mean if self.with_mean else 0 * mean, scale if self.with_std else scale**0)
+
+
+def _weights(sample_weight: Any, x: Any) -> dict[str, Tensor]:
+    """The keyword for a function of the module, if there are weights. One number is that of every row."""
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(x.shape[0], sample_weight)
+    elif sample_weight is not None:
+        sample_weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    weights = as_weights(sample_weight, x.shape[0], torch.device("cpu"), "sample_weight")
+    return {} if weights is None else {"weights": weights}
 
 
 def _key(state: Any) -> Key:

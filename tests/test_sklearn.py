@@ -7,15 +7,27 @@ import pytest
 import sklearn.cluster
 import sklearn.decomposition
 import sklearn.mixture
+import sklearn.preprocessing
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from sklearn.utils import estimator_checks
+from sklearn.utils import estimator_checks, get_tags
+from sklearn.utils.validation import has_fit_parameter
 
 import fnunsup as fu
-from fnunsup.sklearn import ICA, PCA, FactorAnalysis, GaussianMixture, KMeans
+from fnunsup.sklearn import (
+    ICA,
+    NMF,
+    PCA,
+    UMAP,
+    FactorAnalysis,
+    GaussianMixture,
+    KMeans,
+    SpectralClustering,
+    StandardScaler,
+)
 from tests.helpers import assert_equal, blobs, normal
 
 CHEAP = [
@@ -25,20 +37,37 @@ CHEAP = [
     ICA(restarts=1, steps=3, random_state=0),
     FactorAnalysis(restarts=1, steps=5, random_state=0),
 ]
+OTHERS = [
+    NMF(restarts=1, steps=20, random_state=0),
+    UMAP(steps=2, random_state=0),
+    SpectralClustering(3, restarts=1, random_state=0),
+    StandardScaler(),
+]
+WEIGHTED = KMeans, GaussianMixture, PCA, FactorAnalysis, StandardScaler
+WEIGHTS = np.arange(90) % 4
 X, LABELS = (values.numpy() for values in blobs(90, 5, spread=8.0))
 X = X.astype(np.float64)
 
-each = pytest.mark.parametrize("estimator", CHEAP, ids=lambda estimator: type(estimator).__name__)
+each, every = (
+    pytest.mark.parametrize("estimator", own, ids=lambda estimator: type(estimator).__name__)
+    for own in (CHEAP, CHEAP + OTHERS)
+)
 # So few steps do not converge, and the checks' data has no factors.
 pytestmark = pytest.mark.filterwarnings("ignore:.*(not converged|cannot determine|Heywood|collapsed)")
 
 
 @pytest.mark.slow
-@each
+@every
 def test_scikit_learns_own_checks(estimator):
-    results = estimator_checks.check_estimator(estimator, on_skip=None)
+    results = estimator_checks.check_estimator(estimator, on_skip=None, on_fail=None)
     assert len(results) > 30
-    assert {result["check_name"] for result in results if result["status"] != "passed"} <= {"check_array_api_input"}
+    failed = {result["check_name"]: result["exception"] for result in results if result["status"] != "passed"}
+    # The check of weights shuffles the rows, which moves a random start, and PCA() has as many components as rows.
+    one_answer = {KMeans: KMeans(1), GaussianMixture: GaussianMixture(covariance="diag"), PCA: PCA(3)}
+    for name in {name for name in failed if "sample_weight_equivalence" in name and type(estimator) in one_answer}:
+        getattr(estimator_checks, name)(type(estimator).__name__, one_answer[type(estimator)])
+        del failed[name]
+    assert {name: error for name, error in failed.items() if name != "check_array_api_input"} == {}
 
 
 def test_a_pipeline_finds_the_clusters_and_survives_pickling():
@@ -64,10 +93,11 @@ def _rebuilt(fitted, x):
     return fitted.inverse_transform(fitted.transform(x))
 
 
-@pytest.mark.parametrize("kind", [KMeans, GaussianMixture, ICA, FactorAnalysis])
+@pytest.mark.parametrize("kind", [KMeans, GaussianMixture, ICA, FactorAnalysis, NMF, SpectralClustering])
 def test_the_options_and_defaults_are_those_of_fit(kind):
     own = inspect.signature(kind.module.fit).parameters.values()
     defaults = {option.name: option.default for option in own if option.kind is option.KEYWORD_ONLY}
+    defaults.pop("weights", None)
     assert defaults.items() <= kind().get_params().items()
 
 
@@ -120,3 +150,77 @@ def test_a_bad_size_is_refused_by_its_own_name():
         KMeans(0).fit(X)
     with pytest.raises(TypeError, match="`n_components` must be a Python int"):
         PCA("mle").fit(X)
+
+
+@every
+def test_sample_weight_counts_as_repeats_or_is_refused(estimator):
+    estimator, x = clone(estimator), abs(X)
+    assert has_fit_parameter(estimator, "sample_weight") == isinstance(estimator, WEIGHTED)
+    if not isinstance(estimator, WEIGHTED):
+        for name in {"fit", "fit_transform", "fit_predict"} & set(dir(estimator)):
+            with pytest.raises(TypeError, match=f"{type(estimator).__name__} takes no `sample_weight`"):
+                getattr(estimator, name)(x, sample_weight=WEIGHTS)
+        return
+    if isinstance(estimator, KMeans):
+        estimator.set_params(init=x[:3])
+    repeated = x.repeat(WEIGHTS, 0)
+    wanted = clone(estimator).fit(repeated)
+    for name in {"transform", "predict"} & set(dir(estimator)):
+        found = getattr(estimator, f"fit_{name}")(x, sample_weight=WEIGHTS.tolist())
+        assert_allclose(found, getattr(wanted, name)(x), atol=1e-6)
+    for name in {name for name in vars(wanted) if name.endswith("_")} - {"params_", "labels_"}:
+        assert_allclose(getattr(estimator, name), getattr(wanted, name), atol=1e-6)
+    for name in {"score", "bic", "aic"} & set(dir(estimator)):
+        assert getattr(estimator, name)(x, sample_weight=WEIGHTS) == pytest.approx(getattr(wanted, name)(repeated))
+    with pytest.raises(ValueError, match="`sample_weight` has negative values"):
+        estimator.fit(x, sample_weight=-WEIGHTS)
+
+
+def test_sample_weight_goes_through_a_pipeline_by_name_or_by_routing():
+    pipeline, repeated = make_pipeline(StandardScaler(), PCA(2), clone(CHEAP[1])), X.repeat(WEIGHTS, 0)
+    wanted = clone(pipeline).fit(repeated).score(repeated)
+    pipeline.fit(X, **{f"{name}__sample_weight": WEIGHTS for name in pipeline.named_steps})
+    assert pipeline.score(X, sample_weight=WEIGHTS) == pytest.approx(wanted)
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(*(clone(step).set_fit_request(sample_weight=True) for step in pipeline))
+        pipeline[-1].set_score_request(sample_weight=True)
+        labels = pipeline.fit_predict(X, sample_weight=WEIGHTS)
+        assert pipeline.score(X, sample_weight=WEIGHTS) == pytest.approx(wanted)
+        assert_array_equal(pipeline.predict(X), labels)
+        assert not hasattr(ICA(), "set_fit_request")
+
+
+@every
+def test_the_tags_say_what_takes_sparse_rows_and_nan(estimator):
+    estimator, tags, x = clone(estimator), get_tags(estimator).input_tags, X.clip(min=0)
+    assert tags.sparse == isinstance(estimator, KMeans | PCA | NMF)
+    assert tags.allow_nan == isinstance(estimator, GaussianMixture | FactorAnalysis | StandardScaler)
+    if tags.sparse:
+        assert_allclose(estimator.fit_transform(sparse.coo_array(x)), estimator.transform(x), atol=1e-4)
+    else:
+        with pytest.raises(TypeError, match="Sparse data was passed for X"):
+            estimator.fit(sparse.csr_array(x))
+    x[0, 0] = np.nan
+    if tags.allow_nan:
+        assert all(leaf.isfinite().all() for leaf in estimator.fit(x).params_)
+    table = pandas.DataFrame(x, columns=list("abcde")).assign(c=np.nan)
+    with pytest.raises(ValueError, match=r"columns \['c'\] of `X`" if tags.allow_nan else "X contains NaN"):
+        estimator.fit(table)
+
+
+@pytest.mark.parametrize("options", [{}, {"with_mean": False}, {"with_std": False}])
+def test_the_scaler_equals_scikit_learns(options):
+    x = np.where(X > 9, np.nan, X)
+    both = StandardScaler, sklearn.preprocessing.StandardScaler
+    ours, theirs = (kind(**options).fit(x, sample_weight=WEIGHTS) for kind in both)
+    assert_allclose(ours.transform(x), theirs.transform(x))
+    assert_allclose(_rebuilt(ours, x), x)
+
+
+def test_latent_semantic_analysis_and_cosine_clusters_of_sparse_rows():
+    x = sparse.csr_array(X.clip(min=0))
+    peer = sklearn.decomposition.TruncatedSVD(2, algorithm="arpack", random_state=0)
+    assert_allclose(PCA(2, center=False).fit_transform(x), peer.fit_transform(x), atol=1e-5)
+    model = KMeans(3, metric="cosine", restarts=1, random_state=0).fit(x)
+    distances = 1 - sklearn.preprocessing.normalize(x) @ model.cluster_centers_.T
+    assert_allclose(model.transform(x), distances, atol=1e-12)
