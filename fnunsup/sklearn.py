@@ -323,10 +323,10 @@ class NMF(_Projection):
     n_components: int = 2
     _: KW_ONLY
     loss: str = "frobenius"
-    restarts: int = 4
+    restarts: int | None = None
     init: Any = None
     steps: int = 2000
-    tol: float = 1e-6
+    tol: float | None = None
     random_state: Any = None
 
     module = nmf

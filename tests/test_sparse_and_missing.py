@@ -69,6 +69,7 @@ PARAMS = {
 
 NOT_ROWS = {
     "it runs within a step, on tensors that the loop has checked": ["models.*.loss *", "models.projection_pursuit.* y"],
+    "it applies a net to tensors that `score` has checked": ["anomaly.outliers.dte.expected_bin z"],
     "it is a number or a text": ["models.noise_schedules.*", "evaluate.model_card *"],
 }
 TAKE_SPARSE = [
@@ -147,8 +148,8 @@ def usual(name, also=None):
     if name == "metrics.membership_auc" or name == "anomaly.drift":
         values |= dict.fromkeys(["train", "held_out", "reference", "recent"], X[:, 0])
     named = [own for own in parameters.values() if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL)]
-    wanted = [own.name for own in named if own.default is own.empty or own.name in (also, "seeds", "steps")]
-    wanted += ["steps"] * (name == "sweep")
+    wanted = [own.name for own in named if own.default is own.empty or own.name in (also, "seeds")]
+    wanted += ["steps"] * (name == "sweep" or getattr(parameters.get("steps"), "default", None) is not None)
     fitted = {"params": name, "found": name, "pretrained": "models.autoencoder.fit"}
     return {own: params_of(fitted[own]) if own in fitted else values[own] for own in wanted}
 
