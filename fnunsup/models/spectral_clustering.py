@@ -1,8 +1,9 @@
 """Spectral clustering (Shi and Malik, 2000): clusters of any shape, between which few neighbours are cut.
 
-With the weights W of UMAP's graph of nearest neighbours and their row sums D, the k solutions of (D − W)·u = λ·D·u
-with the least λ are nearly constant on each cluster. k-means on them gives the labels. It is a direct method, so it
-has no `algorithm`.
+W has the edges of UMAP's graph of nearest neighbours, and D its row sums. The k solutions of (D − W)·u = λ·D·u with
+the least λ are nearly constant on each cluster, and k-means on them gives the labels. All of a row's neighbours weigh
+the same, since UMAP's weights, which favour the nearest few, more often cut a long cluster across. It is a direct
+method, so it has no `algorithm`.
 """
 
 from typing import Any
@@ -22,7 +23,7 @@ from fnunsup.random import Key
 _SAMPLE = 4096  # rows, among which the gaps between pieces are measured
 
 
-def fit(key: Key, x: Any, k: int, *, neighbors: int = 15, metric: str = "euclidean", restarts: int = 10) -> Tensor:
+def fit(key: Key, x: Any, k: int, *, neighbors: int = 10, metric: str = "euclidean", restarts: int = 10) -> Tensor:
     """Each row's cluster, numbered in order of first row. Equal rows count as one.
 
     If the graph is in `k` pieces or more, no piece is cut, and small or close ones are merged until `k` are left.
@@ -43,7 +44,7 @@ def fit(key: Key, x: Any, k: int, *, neighbors: int = 15, metric: str = "euclide
     _checks.count_up_to("k", k, len(x))
     _checks.count("restarts", restarts)
     points = fuzzy_graph.points_of(x.detach(), metric)
-    weights, rows, nodes = fuzzy_graph.build(points, neighbors, metric)
+    weights, rows, nodes = fuzzy_graph.build(points, neighbors, metric, fuzzy=False)
     _checks.count_up_to("k", k, len(rows), "distinct rows")
     count, labels = fuzzy_graph.pieces(weights)
     members = np.split(labels.argsort(stable=True), np.bincount(labels).cumsum()[:-1])

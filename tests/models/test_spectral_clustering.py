@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
+from scipy.sparse import csr_array
 from sklearn.cluster import KMeans
 from sklearn.datasets import make_circles
+from sklearn.neighbors import kneighbors_graph
 
 import fnunsup as fu
 from fnunsup.metrics import adjusted_rand
@@ -18,7 +20,7 @@ RINGS, SIDES = map(torch.tensor, make_circles(400, factor=0.4, noise=0.07, rando
 
 
 def dense_solution(x, k):
-    weights = fuzzy_graph.build(x, 15, "euclidean").weights
+    weights = csr_array((directed := kneighbors_graph(x.double(), 10)) + directed.T)
     degrees = np.diag(weights.sum(1))
     return weights, *scipy.linalg.eigh(degrees - weights.toarray(), degrees, subset_by_index=(0, k - 1))
 
@@ -32,9 +34,8 @@ def test_each_solver_gives_the_dense_eigenvectors(shape):
 
 
 def test_fewer_pieces_than_k_give_k_means_on_the_dense_eigenvectors_though_each_eigenvalue_is_repeated():
-    piece = (64 * torch.cat([normal(0, 150, 2), normal(1, 150, 2) + torch.tensor([5, 0])])).round()
-    piece = piece.unique(dim=0)
-    x = torch.cat([piece, piece + 4096, piece - 4096])
+    piece = (4096 * torch.cat([normal(0, 150, 2), normal(1, 150, 2) + torch.tensor([5, 0])])).round()
+    x = torch.cat([piece, piece + 2**20, piece - 2**20])
     weights, _, vectors = dense_solution(x, 6)
     assert fuzzy_graph.pieces(weights)[0] == 3
     assert (
@@ -43,7 +44,7 @@ def test_fewer_pieces_than_k_give_k_means_on_the_dense_eigenvectors_though_each_
 
 
 def test_rings_at_any_offset_and_units_numbered_by_first_row():
-    wanted = (SIDES != SIDES[0]).long()
+    wanted = SIDES.ne(SIDES[0]).long()
     for x in RINGS, RINGS.float() + 1000, RINGS * 1e-200, RINGS.numpy() * 1e200:
         assert_equal(spectral_clustering.fit(KEY, x, 2), wanted)
 

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fnunsup import _checks, random
+from fnunsup import _checks
 from fnunsup._numerics import cached_rows, map_rows
 from fnunsup._sizes import check_room
 from fnunsup.data.rows import distinct_rows, unit_rows
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 METRICS = ("euclidean", "cosine")
-_DENSE_NODES = 200
+_DENSE_NODES = 100
 _NARROW = 8  # times √nodes: the bandwidth of a graph like a curve or a sheet, whose factors stay sparse
 _SHIFT = 1e-10
-_TOLERANCE = 1e-8
+_TOLERANCE = 1e-7
 
 
 class Graph(NamedTuple):
@@ -45,8 +45,11 @@ def points_of(x: Tensor, metric: str, name: str = "x") -> Tensor:
     return map_rows(lambda block: unit_rows(block, name), x, cached_rows(x))
 
 
-def build(points: Tensor, neighbors: int, metric: str) -> Graph:
-    """The graph of what `points_of` gave. With too few distinct rows, each is a neighbour of all others."""
+def build(points: Tensor, neighbors: int, metric: str, *, fuzzy: bool = True) -> Graph:
+    """The graph of what `points_of` gave. With too few distinct rows, each is a neighbour of all others.
+
+    Unless it is `fuzzy`, an edge weighs 1 for each of its ends that has the other as a neighbour.
+    """
     from scipy.sparse import csr_array
 
     rows, nodes = distinct_rows(points)
@@ -55,8 +58,9 @@ def build(points: Tensor, neighbors: int, metric: str) -> Graph:
     what = f"a graph with {neighbors:,} neighbours for each of {len(rows):,} rows"
     check_room(16 * len(rows) * neighbors, points.device, what, "lower `neighbors`")
     indices, squares = neighbor_search.search(points, rows, neighbors)
-    directed = neighbor_graph(indices, memberships(squares, metric))
-    return Graph((directed + directed.T - directed * directed.T).tocsr(), rows, nodes)
+    directed = neighbor_graph(indices, memberships(squares, metric) if fuzzy else torch.ones_like(squares))
+    weights = directed + directed.T
+    return Graph((weights - directed * directed.T if fuzzy else weights).tocsr(), rows, nodes)
 
 
 def memberships(squares: Tensor, metric: str) -> Tensor:
@@ -84,18 +88,18 @@ def eigenmap(weights: "csr_array", count: int) -> tuple[np.ndarray, np.ndarray]:
 
     W is the `weights` of a connected graph, and D has its degrees. The first vector is constant.
     """
-    from scipy.sparse import diags_array, eye_array
+    from scipy.sparse import eye_array
     from scipy.sparse.linalg import LinearOperator, eigsh, splu
 
     size, roots = weights.shape[0], weights.sum(1) ** -0.5
-    walk = (diags_array(roots) @ weights @ diags_array(roots)).tocsr()
-    start = random.normal(random.key(0, device="cpu"), size, dtype=torch.float64).numpy()
-    options: dict[str, Any] = {"which": "LA", "v0": start, "rng": 0, "tol": _TOLERANCE}
+    walk = weights.copy()
+    walk.data *= roots.repeat(np.diff(walk.indptr)) * roots[walk.indices]
+    options: dict[str, Any] = {"which": "LA", "rng": 0, "tol": _TOLERANCE}
     if size <= max(_DENSE_NODES, 4 * count):
         values, vectors = np.linalg.eigh(walk.toarray())
     elif _bandwidth(weights) <= _NARROW * math.sqrt(size):
         # The eigenvalues of such a graph lie too close for Lanczos' method, and inverting sets them apart.
-        shifted = ((1 + _SHIFT) * eye_array(size) - walk).tocsc()
+        shifted = ((1 + _SHIFT) * eye_array(size) - walk).T  # by columns, as it is symmetric
         factors = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
         inverses, vectors = eigsh(LinearOperator(walk.shape, factors.solve, dtype=float), count, **options)
         values = 1 + _SHIFT - 1 / inverses
