@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from sklearn.cluster import HDBSCAN
 from sklearn.metrics import adjusted_rand_score
 
 import fnunsup as fu
@@ -58,6 +59,33 @@ def test_resamples_differ_hold_no_row_twice_and_get_noise_in_each_columns_units(
 def test_dbscan_as_a_function():
     result = evaluate.stability(KEY, X, method=lambda key, x: dbscan.fit(x, 3, 3), resamples=3)
     assert result.adjusted_rand.tolist() == [1] * 3
+
+
+def test_scikit_learns_hdbscan_as_a_function():
+    def hdbscan(key, x):
+        return HDBSCAN(min_cluster_size=15, copy=True).fit_predict(x.numpy())
+
+    strays = 500 * torch.cat([torch.eye(2), -torch.eye(2)])
+    result = evaluate.stability(KEY, torch.cat([X, strays]), method=hdbscan, resamples=3)
+    assert result.labels[120:].tolist() == [-1] * 4 and adjusted_rand_score(result.labels[:120], TRUTH) == 1
+    assert result.adjusted_rand.tolist() == [1] * 3 and result.jaccard.tolist() == [1] * 4
+
+
+def test_a_cluster_that_dissolves_into_noise_has_not_come_back():
+    found = torch.where(TRUTH == 2, -1, TRUTH)
+    options = {"method": lambda key, x: found, "resamples": 1, "fraction": 1}
+    result = evaluate.stability(KEY, X, labels=TRUTH, **options)
+    assert result.jaccard.tolist() == [1, 1, 0]
+    apart = torch.where(TRUTH == 2, 3 + torch.arange(120), TRUTH)
+    assert result.adjusted_rand.item() == pytest.approx(adjusted_rand_score(TRUTH, apart))
+
+
+def test_choose_k_takes_noise_for_noise_too():
+    def with_noise(key, x, k):
+        return torch.where(x[:, 0] > X[:, 0].median(), -1, (x[:, 1] > X[:, 1].median()).long())
+
+    table = evaluate.choose_k(KEY, X, [2], method=with_noise, criteria=["stability"], resamples=2).table
+    assert table["stability"].tolist() == [1]
 
 
 def test_a_column_that_varies_only_by_rounding_gets_no_noise():

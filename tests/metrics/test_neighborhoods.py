@@ -1,9 +1,11 @@
+import itertools
+
 import pytest
 import torch
 from sklearn import manifold
 
 from fnunsup.metrics import distances
-from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, trustworthiness
+from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, neighbor_agreement, trustworthiness
 from tests.helpers import assert_close, assert_equal, normal
 from tests.memory import largest_tensor
 
@@ -49,3 +51,24 @@ def test_bad_input_is_named():
         continuity(x, x[1:])
     with pytest.raises(ValueError, match="at most 199"):
         nearest_neighbors(x, 200)
+
+
+def test_agreement_is_the_mean_overlap_over_pairs_of_embeddings():
+    maps = [x[:, :2] + 0.1 * normal(seed, 200, 2) for seed in range(3)] + [x[:, :3]]
+    lists = [[set(row) for row in torch.cdist(y, y).argsort()[:, 1:8].tolist()] for y in maps]
+    shares = [[len(p & q) / 7 for p, q in zip(a, b, strict=True)] for a, b in itertools.combinations(lists, 2)]
+    assert_close(neighbor_agreement(maps, 7), torch.tensor(shares).double().mean(0))
+
+
+def test_turned_and_scaled_embeddings_agree_fully_even_where_many_rows_coincide():
+    y = torch.cat([x[:, :2], x[:1, :2].repeat(40, 1)])
+    assert neighbor_agreement(torch.stack([y, -4 * y.flip(1)]), 5).tolist() == [1] * 240
+
+
+@pytest.mark.parametrize(
+    ("embeddings", "message"),
+    [([x], "two or more"), (x, "two or more"), ([x, x[:99]], "different numbers of rows"), ([x[:51]] * 2, "lower it")],
+)
+def test_agreement_refuses(embeddings, message):
+    with pytest.raises(ValueError, match=message):
+        neighbor_agreement(embeddings)

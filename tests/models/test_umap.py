@@ -132,7 +132,7 @@ def test_tiny_and_odd_inputs(x, init):
     assert_equal(umap.transform(params, x), params.embedding)
 
 
-@pytest.mark.parametrize("rows", [100, 4200])
+@pytest.mark.parametrize("rows", [100, pytest.param(4200, marks=pytest.mark.slow)])
 def test_offsets_units_and_dtypes_leave_the_map_as_it_is(rows):
     x = (normal(0, rows, 10) * 64).round()
     wanted = umap.fit(KEY, x.double(), steps=1).embedding
@@ -156,6 +156,7 @@ def test_a_sweep_builds_one_graph_and_no_run_holds_it(searches):
     assert searches == [300]
     assert sum(leaf.numel() for leaf in fu.tree.leaves(runs[0].state)) < 300 * 2 + 20
     assert_equal(runs[3].params.embedding, umap.fit(fu.random.key(3), x, steps=3).embedding)
+    assert_equal(*(fu.metrics.neighbor_agreement(own) for own in (runs, runs.map(lambda run: run.params.embedding))))
     assert not runs[0].params.embedding.equal(runs[1].params.embedding)
 
 
@@ -178,12 +179,14 @@ def test_rows_that_are_changed_in_place_get_a_new_graph(searches):
     assert searches == [30, 30] and not params.points.equal(x)
 
 
-def test_a_checkpoint_resumes(tmp_path):
+@pytest.mark.slow
+def test_a_checkpoint_resumes_and_the_traced_step_is_the_eager_one(tmp_path, uncompiled):
     def train(steps, **options):
         return fu.fit(KEY, umap.algorithm(epochs=6), X, steps=steps, progress=False, **options).params
 
     train(3, checkpoint=tmp_path)
     assert_equal(train(6, checkpoint=tmp_path), train(6))
+    assert_equal(train(6, compile=True), train(6))
 
 
 # New rows

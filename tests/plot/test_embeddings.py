@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from fnunsup import metrics
 from fnunsup.models import tsne
-from fnunsup.plot.embeddings import embedding
+from fnunsup.plot.embeddings import embedding, neighbor_agreement
 from tests.helpers import blobs
 
 x, labels = blobs(30)
@@ -26,3 +27,12 @@ def test_values_get_a_colour_bar():
 def test_bad_input_is_named(wrong):
     with pytest.raises(ValueError, match=f"`{next(iter(wrong))}`"):
         embedding(x, **wrong)
+
+
+def test_agreement_colours_the_first_map_on_a_fixed_scale_with_the_lowest_on_top():
+    maps = [tsne.Params(x[:, :2]), tsne.Params(x[:, 1:])]
+    dots, shares = neighbor_agreement(maps, 4).collections[0], metrics.neighbor_agreement(maps, 4)
+    order = np.argsort(-shares.numpy(), stable=True)
+    np.testing.assert_allclose(dots.get_offsets(), x[order, :2])
+    np.testing.assert_allclose(dots.get_array(), shares[order])
+    assert dots.get_clim() == (0, 1)
