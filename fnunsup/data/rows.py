@@ -77,7 +77,8 @@ def unit_rows(x: Tensor, name: str) -> Tensor:
 def distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """The first of each set of equal rows, and each row's set. Hashes spare a sorted copy of the data."""
     numbers: dict[bytes, int] = {}
-    blocks = ((block + 0).cpu().contiguous().view(torch.uint8).numpy() for block in row_blocks(x))  # −0 + 0 is 0
+    # −0 + 0 is 0. Flattened, a single column has the stride that a view as bytes needs.
+    blocks = ((own + 0).cpu().flatten().view(torch.uint8).view(len(own), -1).numpy() for own in row_blocks(x))
     nodes = np.array([numbers.setdefault(hashlib.sha256(row).digest(), len(numbers)) for own in blocks for row in own])
     rows = np.unique(nodes, return_index=True)[1]
     return torch.as_tensor(rows, device=x.device), torch.as_tensor(nodes, device=x.device)

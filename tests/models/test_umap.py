@@ -125,7 +125,7 @@ def test_copies_of_a_row_share_its_place_and_change_nothing(fitted):
 
 
 @pytest.mark.parametrize("init", ["pca", "spectral"])
-@pytest.mark.parametrize("x", [X[:1], X[:2], X[:3], X[:5, :1], torch.ones(9, 3), X[:20] > 0, X[:20].abs().byte()])
+@pytest.mark.parametrize("x", [X[:1], X[:2], X[:3], X[:1].T, torch.ones(9, 3), X[:20] > 0, X[:20].abs().byte()])
 def test_tiny_and_odd_inputs(x, init):
     params = umap.fit(KEY, x, 3, init=init, steps=3)
     assert params.embedding.isfinite().all() and len(params.embedding.unique(dim=0)) == len(x.unique(dim=0))
