@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -46,6 +46,9 @@ class Sparse:
 
     def to(self, dtype: torch.dtype) -> "Sparse":
         return self.map(lambda values: values.to(dtype))
+
+    def __truediv__(self, divisor: Tensor) -> "Sparse":
+        return self.map(lambda values: values / divisor)
 
     def double(self) -> "Sparse":
         return self.to(torch.float64)
@@ -111,8 +114,8 @@ class Centered(NamedTuple):
     def to(self, dtype: torch.dtype) -> "Centered":
         return Centered(*(own.to(dtype) for own in self))
 
-    def divided(self, divisor: Tensor) -> "Centered":
-        return Centered(self.x.map(lambda values: values / divisor), self.left, self.right / divisor)
+    def __truediv__(self, divisor: Tensor) -> "Centered":
+        return Centered(self.x / divisor, self.left, self.right / divisor)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         return (self.x @ dense).addmm_(self.left[:, None], self.right[None] @ dense, alpha=-1)
@@ -120,6 +123,9 @@ class Centered(NamedTuple):
     def gram(self) -> Tensor:
         cross = (self.left[None] @ self.x)[0] - self.left.square().sum() / 2 * self.right
         return self.x.gram().addr_(cross, self.right, alpha=-1).addr_(self.right, cross, alpha=-1)
+
+
+Matrix: TypeAlias = Tensor | Sparse | Centered
 
 
 def as_rows(x: Any, name: str = "x", *, features: int | None = None) -> Tensor | Sparse:
@@ -147,7 +153,7 @@ def take_rows(x: Tensor | Sparse, mask: Tensor) -> Tensor | Sparse:
     return _from_scipy(x.double()._scipy()[mask.cpu().numpy()], x.device).to(x.dtype)
 
 
-def centered(x: Sparse, shares: Tensor, center: bool) -> tuple[Centered, Tensor, Tensor]:
+def centered(x: Sparse, shares: Tensor, center: bool) -> tuple[Sparse | Centered, Tensor, Tensor]:
     """√shares·(x − mean) for float64 `x`, the mean, and each column's variance. Without `center` the mean is zero.
 
     Products would lose the digits by which a column's mean exceeds its spread. Such a column has hardly any zeros,
@@ -157,7 +163,8 @@ def centered(x: Sparse, shares: Tensor, center: bool) -> tuple[Centered, Tensor,
 
     def moments(x: Sparse) -> tuple[Sparse, Tensor, Tensor]:
         root = x.scaled(roots)
-        mean, columns = (roots[None] @ root)[0] * center, root.T
+        columns = root.T
+        mean = (columns @ roots[:, None])[:, 0] if center else roots.new_zeros(len(columns))
         return root, mean, columns.with_values(columns.values.square()).sum(1) - mean.square()
 
     root, mean, squares = moments(x)
@@ -170,7 +177,7 @@ def centered(x: Sparse, shares: Tensor, center: bool) -> tuple[Centered, Tensor,
         origin = torch.where((first - mean).abs() < 1e-9 * mean.abs(), first, mean) * far
         offsets = csr_array(np.ones((len(x), 1))) @ csr_array(origin[None].cpu().numpy())
         root, mean, squares = moments(_from_scipy(x._scipy() - offsets, x.device))
-    return Centered(root, roots, mean), origin + mean, squares.clamp(min=0)
+    return Centered(root, roots, mean) if center else root, origin + mean, squares.clamp(min=0)
 
 
 def as_csr(x: Any, name: str = "x", *, features: int | None = None) -> Tensor:

@@ -19,12 +19,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks, _columns, _describe, _distances, random, tree
-from fnunsup._numerics import centered_blocks, epsilon, float_dtype, lower_median, row_blocks, running_sum, safe_sqrt
+from fnunsup._numerics import (
+    cached_rows,
+    centered_blocks,
+    epsilon,
+    float_dtype,
+    lower_median,
+    map_rows,
+    row_blocks,
+    running_sum,
+    safe_sqrt,
+)
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.data.arrays import as_weights, column_order, is_sparse
-from fnunsup.data.rows import column_means, column_moments
-from fnunsup.data.sparse import Centered, Sparse, as_rows, centered, take_rows
+from fnunsup.data.rows import column_means, column_moments, row_mean
+from fnunsup.data.sparse import Matrix, Sparse, as_rows, centered, take_rows
 from fnunsup.models._shared import spectra
 from fnunsup.models._shared.axes import fix_signs, project, restore
 from fnunsup.optim.schedules import Rate, value_at
@@ -301,7 +311,7 @@ def _within(basis: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
 # Sparse, weighted or uncentred rows, as a matrix whose singular vectors are the components.
 
 
-def _root(x: Tensor | Sparse, weights: Tensor | None, center: bool) -> tuple[Tensor | Centered, Columns]:
+def _root(x: Tensor | Sparse, weights: Tensor | None, center: bool) -> tuple[Matrix, Columns]:
     """A matrix for which rootᵀ·root is the covariance over the total variance, and the columns."""
     weights = torch.ones(len(x), dtype=torch.float64, device=x.device) if weights is None else weights
     total = weights.sum()
@@ -309,17 +319,20 @@ def _root(x: Tensor | Sparse, weights: Tensor | None, center: bool) -> tuple[Ten
     correction = 1 - torch.where(total < _TWO_ROWS, shares.square().sum(), 1 / total)
     if isinstance(x, Sparse):
         root, mean, squares = centered(x.double(), shares, center)
-        root = root.divided(torch.where(squares.any(), squares.sum(), 1).sqrt())
-    else:
-        check_room(2 * x.numel(), x.device, "PCA of a float64 copy of `x`", "fit fewer rows")
-        mean = column_means(x, shares) if center else shares.new_zeros(x.shape[1])
-        root = (x.double() - mean) * safe_sqrt(shares)[:, None]
-        squares = running_sum(block.square().sum(0) for block in row_blocks(root))
-        root = root / torch.where(squares.any(), squares.sum(), 1).sqrt()
-    return root, _with_rounding(mean, squares / correction, epsilon(x))
+        return root / _norm(squares), _with_rounding(mean, squares / correction, epsilon(x))
+    check_room(1.5 * x.numel(), x.device, "PCA of a float64 copy of `x`", "fit fewer rows")
+    mean = column_means(x, shares) if center else shares.new_zeros(x.shape[1])
+    squares = row_mean(lambda block: (block.double() - mean).square(), x, shares)
+    scales = safe_sqrt(shares)[:, None] / _norm(squares)
+    rows = map_rows(lambda block: (block[0].double() - mean) * block[1], (x, scales), cached_rows(x))
+    return rows, _with_rounding(mean, squares / correction, epsilon(x))
 
 
-def _from_root(root: Tensor | Centered, own: Columns, k: int | None, share: Any, tol: float) -> Params:
+def _norm(squares: Tensor) -> Tensor:
+    return torch.where(squares.any(), squares.sum(), 1).sqrt()
+
+
+def _from_root(root: Matrix, own: Columns, k: int | None, share: Any, tol: float) -> Params:
     (rows, features), size, total = root.shape, min(root.shape), own.variances.sum()
     if isinstance(root, Tensor) and not _dtypes_to_try(root, k):
         shares, components = _principal_axes(root, 2)

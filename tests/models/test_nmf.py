@@ -281,6 +281,14 @@ def test_a_matrix_of_twenty_gigabytes_if_dense(loss):
     assert_close(nmf.transform(params, x), params.codes, atol=1e-3)
 
 
+@every_loss
+def test_autocast_does_not_round_the_products_of_sparse_rows(loss):
+    x = sparse.csr_array(counts(500, 600, 5, 30))
+    with torch.autocast("cpu"):
+        params = nmf.fit(KEY, x, 3, loss=loss)
+    assert_close(nmf.cost(params, x), nmf.cost(nmf.fit(KEY, x, 3, loss=loss), x), rtol=1e-3)
+
+
 def test_bad_sparse_input():
     x = sparse.csr_array(X.numpy())
     with pytest.raises(ValueError, match="`x` has negative values"):

@@ -137,6 +137,12 @@ def test_every_function_takes_every_format(form):
         pca.transform(params, form(x[:, 1:]))
 
 
+def test_sparse_rows_are_refused_under_vmap():
+    params, x = pca.fit(words(9, 4, 1), 2), sparse.csr_array(words(9, 4, 1))
+    with pytest.raises(ValueError, match="`x` is sparse"):
+        vmap(lambda own: pca.transform(params._replace(components=own), x))(params.components[None])
+
+
 def test_a_matrix_of_eighty_gigabytes_if_dense():
     x = sparse.diags_array(np.r_[[5.0, 4, 3], np.ones(100_000) / 10], format="csr")
     params = pca.fit(x, 2)

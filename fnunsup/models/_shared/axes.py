@@ -17,6 +17,8 @@ def project(x: Any, mean: Tensor, components: Tensor) -> Tensor:
     """(x − mean)·componentsᵀ, computed in float64 and given in the dtype of `x`."""
     x, weights = as_rows(x, features=len(mean)), components.double().T
     if isinstance(x, Sparse):
+        if _checks.plain(weights) is not weights:
+            raise ValueError("`x` is sparse, and cannot be transformed under vmap or grad; pass dense rows")
         return (x.double() @ weights - mean.double() @ weights).to(float_dtype(x))
     if x.numel() * min(x.shape) < 1 << 20 or not _checks.untransformed(x, mean, weights):
         return concatenated(((block @ weights).to(float_dtype(x)) for block in centered_blocks(x, mean)), len(x))

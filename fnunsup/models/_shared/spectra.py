@@ -3,8 +3,8 @@
 Vectors are rows here, and a `product` maps rows v to v·M for a symmetric M with no negative eigenvalue.
 """
 
-import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from fnunsup import random
 from fnunsup._numerics import cholesky
-from fnunsup.data.sparse import Centered, Sparse
+from fnunsup.data.sparse import Matrix, Sparse
 from fnunsup.random import Key
 from fnunsup.train.backends import cpu
 
 Product: TypeAlias = Callable[[Tensor], Tensor]
 
 _STRONG = 1e-4  # the share of the largest eigenvalue, down to which the others keep enough digits
+_FILTERS = 30  # after which the eigenvalues lie too close for subspace iteration
 _NULL = 1e-28  # an eigenvalue that is only rounding, where all add up to about 1
 
 
@@ -67,15 +68,17 @@ def block_lanczos(product: Product, k: int, size: int, tol: float, noise: float)
     return None
 
 
-def gram_eigenpairs(x: Tensor | Centered, k: int, tol: float) -> tuple[Tensor, Tensor]:
+def gram_eigenpairs(x: Matrix, k: int, tol: float) -> tuple[Tensor, Tensor]:
     """At least `k` of the largest eigenvalues of xᵀ·x, falling, and their vectors, for float64 `x` of about norm 1.
 
     The vectors are right to about `tol`. Since xᵀ·x drowns weak directions in the rounding of strong ones, each round
     keeps only the strong ones, and the next works on what is orthogonal to them.
     """
     size, product = x.shape[1], gram_product(x)
-    if size > 4 * k + (1000 if isinstance(x, Tensor) else 400) and (found := _in_float32(x, k, tol)):
-        return found
+    if size > 4 * k + (1000 if isinstance(x, Tensor) else 400):
+        with cpu.fast_products(), torch.autocast(x.device.type, enabled=False):
+            if pairs := _in_float32(x, k, tol):
+                return pairs
     small, values = size <= 12 * k + 1000, torch.zeros(0, dtype=torch.float64, device=x.device)
     vectors = weak = values.new_zeros(0, size)
     while len(values) < k:
@@ -91,10 +94,10 @@ def gram_eigenpairs(x: Tensor | Centered, k: int, tol: float) -> tuple[Tensor, T
     return values.clamp(min=0), vectors
 
 
-def gram_product(x: Tensor | Centered) -> Product:
+def gram_product(x: Matrix) -> Product:
     """The product with xᵀ·x."""
     transposed = x.T
-    width = max(16, (1 << 22) // x.shape[0])  # so that a tall `x` gives no large temporary
+    width = max(32, (1 << 23) // x.shape[0])  # so that a tall `x` gives no large temporary
 
     def product(v: Tensor) -> Tensor:
         return torch.cat([product(part) for part in v.split(width)]) if len(v) > width else (transposed @ (x @ v.T)).T
@@ -102,29 +105,56 @@ def gram_product(x: Tensor | Centered) -> Product:
     return product
 
 
-def _in_float32(x: Tensor | Centered, k: int, tol: float) -> tuple[Tensor, Tensor] | None:
-    """Lanczos in float32, which is several times faster, or None if it is not accurate enough."""
-    size, block = x.shape[1], 8 * (1 + k // 128)
-    count, most, first = k + block // 2, 2 * k + max(7 * block, k), _first_block(block, size, x.device).float()
-    with cpu.fast_products() if k >= 64 or isinstance(x, Tensor) else contextlib.nullcontext():
-        for values, errors, vectors in _lanczos(gram_product(x.to(torch.float32)), first, count, most, size):
-            gaps = values[:k] - values[count - k :]  # as in `block_lanczos`
-            if gaps.min() <= 1e-6 * values[0]:
-                return None
-            if (errors[:k] < torch.maximum(tol * gaps, 2e-7 * values[:k])).all():
-                return _corrected(vectors().double(), gram_product(x), k, tol)
+def _in_float32(x: Matrix, k: int, tol: float) -> tuple[Tensor, Tensor] | None:
+    """Subspace iteration with Chebyshev filters (Zhou and others, 2006), or None if float32 is not accurate enough.
+
+    A sparse product in float32 costs little more for many vectors than for few, and less than a step of Lanczos.
+    """
+    width, rough = 16 * math.ceil((1.5 * k + 10) / 16), gram_product(x.to(torch.float32))
+    start = random.uniform(random.key(0, device=x.device), (x.shape[1], width), dtype=torch.float32)
+    basis = rough(start.sub_(0.5).T).T  # vectors are columns here, as the products have them
+    worst, enough = math.inf, False
+    for _ in range(_FILTERS):
+        image = rough(basis.T).T
+        if not (found := _ritz(basis.T, image.T)) or found[0][-1] <= 1e-6 * found[0][0]:
+            return None
+        values, turn = found[0], found[1].T.float()
+        basis, image = basis @ turn, image @ turn
+        errors = torch.addcmul(image, basis, values.float(), value=-1).square_().sum(0).sqrt() / values
+        stalled, worst = errors[:k].max() > 0.8 * worst, float(errors[:k].max())
+        if worst < (100 * tol if stalled else 10 * tol if enough else tol / 2):  # rounding may hide the last gains
+            return _corrected(basis[:, : k + 6].double().T, gram_product(x), k, tol)
+        # A degree more raises each direction by e to its rate. Too much of a strong one would swamp the weak ones.
+        rates = (2 * values / values[-1] - 1).acosh().clamp(min=1e-3)
+        needed = ((errors[:k] * 4 / tol).log() / rates[:k]).max()
+        safe = ((100 / errors.clamp(1e-7, 1)).log() / (2 * values * (1 + errors) / values[-1] - 1).acosh()).min()
+        degree, scale = max(1, int(min(needed + 1, safe, 16))), 2 / float(values[-1])
+        before, basis, enough = basis, image.mul_(scale).sub_(basis), bool(degree >= needed)
+        for _ in range(degree - 1):
+            before, basis = basis, rough(basis.T).T.mul_(2 * scale).sub_(basis, alpha=2).sub_(before)
     return None
 
 
 def _corrected(basis: Tensor, product: Product, k: int, tol: float) -> tuple[Tensor, Tensor] | None:
-    """The first `k` eigenpairs within a nearly orthonormal `basis`, which a few more products may improve, or None."""
+    """The first `k` eigenpairs within `basis`, which a few more products may improve, or None if they do not."""
     for _ in range(4):
-        image = product(basis := _orthonormal(basis, quick=True))
-        values, turn = _falling((basis @ image.T).nan_to_num())
+        if not (found := _ritz(basis, image := product(basis))):
+            return None
+        values, turn = found
         vectors, basis = turn[:k] @ basis, turn / values[:, None] @ image
         if ((basis[:k] - vectors).norm(dim=1) < 2 * tol).all():
             return values[:k], vectors
     return None
+
+
+def _ritz(basis: Tensor, image: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The eigenvalues within the span of `basis`, and the matrix that turns it into their vectors. None if singular."""
+    identity = torch.eye(len(basis), dtype=torch.float64, device=basis.device)
+    whitening = torch.linalg.solve_triangular(cholesky((basis @ basis.T).double()), identity, upper=False)
+    if not (small := whitening @ (basis @ image.T).double() @ whitening.T).isfinite().all():
+        return None
+    values, turn = _falling(small)
+    return values, turn @ whitening
 
 
 def _orthogonal_to(known: Tensor, product: Product, k: int) -> tuple[Tensor, Tensor]:
@@ -151,45 +181,36 @@ def _lanczos(
 ) -> Iterator[tuple[Tensor, Tensor, Callable[[], Tensor]]]:
     """Ever better estimates of `count` eigenvalues, the lengths of their residuals, and a function for their vectors.
 
-    It starts from the orthonormal block `new`, and holds at most `most` vectors of its dtype. It ends at an overflow.
+    It starts from the orthonormal block `new`, and holds at most `most` vectors. It ends at an overflow.
     """
-    (block, size), rough = new.shape, new.dtype == torch.float32
-    basis, small = new.new_empty(most, size), new.new_zeros(most, most, dtype=torch.float64)
-    held = coupled = 0
+    (block, size), held = new.shape, 0
+    basis, small = new.new_empty(most, size), new.new_zeros(most, most)
     for step in range(steps):
         last, held = slice(held, held + block), held + block
         basis[last] = new
-        # But for rounding, the image is orthogonal to all blocks before the last two.
-        image, near = product(new).to(basis.dtype).contiguous(), slice(coupled if rough else 0, held)
-        small[last, near] = overlaps = image @ basis[near].T
-        rest, coupled = torch.addmm(image, overlaps, basis[near], alpha=-1), last.start
+        image = product(new).double()
+        small[last, :held] = image @ basis[:held].T
+        rest = torch.addmm(image, small[last, :held], basis[:held], alpha=-1)
         if not rest.sum().isfinite():
             return
         # Singular vectors keep the strong directions apart, so that their rounding errors stay out of the weak ones.
-        new = rest if rough else torch.linalg.svd(rest.T, full_matrices=False).U.T
-        new = _orthonormal(torch.addmm(new, new @ basis[:held].T, basis[:held], alpha=-1), quick=rough)
+        new = torch.linalg.svd(rest.T, full_matrices=False).U.T
+        coupling = rest @ new.T
+        new = torch.linalg.qr(torch.addmm(new, new @ basis[:held].T, basis[:held], alpha=-1).T).Q.T
         full = held + block > most
-        if held < count + block or (step % (2 + count // 8 if rough else 2) and not full):
+        if held < count + block or (step % 2 and not full):
             continue
         values, turn = _falling(small[:held, :held])
-        errors, turn = (turn[:count, last] @ (rest @ new.T).double()).norm(dim=1), turn.to(basis.dtype)
+        errors = (turn[:count, last] @ coupling).norm(dim=1)
         yield values[:count], errors, functools.partial(torch.mm, turn[:count], basis[:held])
         if full:
             kept = count + (most - count) // 3
             basis[:kept] = turn[:kept] @ basis[:held]
-            small.zero_().diagonal()[:kept], held, coupled = values[:kept], kept, 0
+            small[:kept, :kept], held = values[:kept].diag(), kept
 
 
 def _first_block(rows: int, size: int, device: torch.device | str, seed: int = 0) -> Tensor:
     return subspace_iteration(random.key(seed, device=device), lambda v: v, rows, size, passes=1)
-
-
-def _orthonormal(rows: Tensor, *, quick: bool = False) -> Tensor:
-    """By QR, or if `quick` by Cholesky's factor, which needs rows that are far from dependent."""
-    if not quick:
-        return torch.linalg.qr(rows.T).Q.T
-    identity = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
-    return torch.linalg.solve_triangular(cholesky(rows @ rows.T), identity, upper=False) @ rows
 
 
 def _falling(matrix: Tensor) -> tuple[Tensor, Tensor]:
