@@ -100,13 +100,14 @@ def gram_product(x: Matrix) -> Product:
     width = max(32, (1 << 23) // x.shape[0])  # so that a tall `x` gives no large temporary
 
     def product(v: Tensor) -> Tensor:
-        return torch.cat([product(part) for part in v.split(width)]) if len(v) > width else (transposed @ (x @ v.T)).T
+        parts = [transposed @ (x @ part.T) for part in v.split(width)]
+        return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).T
 
     return product
 
 
 def _in_float32(x: Matrix, k: int, tol: float) -> tuple[Tensor, Tensor] | None:
-    """Subspace iteration with Chebyshev filters (Zhou and others, 2006), or None if float32 is not accurate enough.
+    """Subspace iteration with Chebyshev filters, or None if float32 is not accurate enough.
 
     A sparse product in float32 costs little more for many vectors than for few, and less than a step of Lanczos.
     """
