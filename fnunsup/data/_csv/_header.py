@@ -7,6 +7,9 @@ from fnunsup.data._csv import _cells
 from fnunsup.data._csv._cells import HEAD, VALUE, WORDS, Layout, Rows, plain
 from fnunsup.data._csv._row_names import are_names, are_row_numbers
 
+# At the start of a short header, these name the first column, so it is some other name that is lacking.
+_LABELS = {"day", "epoch", "id", "index", "iteration", "name", "row", "sample", "step", "time", "trial"}
+
 
 def find(rows: Rows, layout: Layout, content: bytes = b"") -> tuple[Rows, Layout]:
     """The rows with "" for the corner that a short header lacks, and the layout with its line."""
@@ -40,6 +43,11 @@ def _full_header(top: Rows, layout: Layout) -> int:
         if values == filled[line] or filled[line] > 2:  # more than a note such as "Exported: 2024-01-31"
             break
     first = next(line for line in top if filled[line] >= usual)
+    if (above := first - 1) in cornered and filled[above] > 1:
+        raise ValueError(
+            f"found no header, since line {above} has no names above its first columns and line {first} has numbers "
+            f"or dates; pass header={above} if line {above} holds the column names, with `names` if it lacks several"
+        )
     raise ValueError(
         f"found no header, since line {first} has numbers or dates; pass header={first} if those are the column "
         "names, `names` if the file has none, or separator=';' for one column with decimal commas"
@@ -70,7 +78,8 @@ def _short_header(top: Rows, layout: Layout, content: bytes) -> int | None:
         and not are_row_numbers(labels)
         and all(VALUE.fullmatch(row[1]) for row in below)
     )
-    are_labels = labels_quoted or are_row_numbers(labels) or (width > 2 and are_names(labels))
+    look_like_labels = are_row_numbers(labels) or (width > 2 and are_names(labels))
+    are_labels = labels_quoted or (look_like_labels and plain(names[0]) not in _LABELS)
     if are_labels and len(set(labels)) == len(labels) and not (is_last_unnamed or is_first_name_theirs):
         return line
     raise ValueError(

@@ -111,3 +111,25 @@ def test_published_tables_open_with_no_option(real_data, name):
     path = real_data / "tables" / f"{name}.csv"
     expected = pd.read_csv(path, index_col=0).astype(float)
     pd.testing.assert_frame_equal(fu.data.read_table(path), expected, rtol=1e-15)
+
+
+@pytest.mark.parametrize("text", ["epoch,loss\n1,0.9,7\n2,0.5,8\n", "Name,loss\nada,0.9,7\nbob,0.5,8\n"])
+def test_a_short_header_that_names_its_first_column_is_not_shifted(tmp_path, text):
+    (path := tmp_path / "log.csv").write_text(text)
+    with pytest.raises(ValueError, match="one name fewer"):
+        fu.data.read_table(path)
+    assert fu.data.read_table(path, index="")["loss"].tolist() == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ('"","2019","2020"\n"3",1.5,2\n"8",3,5\n', {}),
+        (",,a,b\nx,1,1.5,2\nx,2,3,5\n", {"names": ["group", "run", "a", "b"], "index": ["group", "run"]}),
+    ],
+)
+def test_the_advice_for_a_header_with_a_corner_loses_no_row(tmp_path, text, options):
+    (path := tmp_path / "table.csv").write_text(text)
+    with pytest.raises(ValueError, match="pass header=1"):
+        fu.data.read_table(path)
+    assert fu.data.read_table(path, header=1, **options).to_numpy().tolist() == [[1.5, 2], [3, 5]]
