@@ -71,10 +71,25 @@ def aligned(x: Any, names: Names | None, argument: str = "x", source: str = "par
     )
 
 
+def check_row_order(x: Any, weights: Any, name: str = "weights") -> None:
+    """Refuse a Series that has the row labels of the DataFrame `x` in another order.
+
+    The labels are right if one of the two was sorted later, and the positions if the Series was made from an array.
+    """
+    if not (_is_frame(x) and hasattr(weights, "iloc")) or (own := weights.index).equals(x.index):
+        return
+    if len(own) == len(x) and set(own) == set(x.index):
+        raise ValueError(
+            f"`{name}` has the row labels of the table in another order; pass {name}.reindex(table.index) to match "
+            f"them by label, or {name}.to_numpy() to match them by position"
+        )
+
+
 def matched(*arguments: str) -> Callable[[F], F]:
     """Decorate a function of params or tables. The first of `arguments` that has names orders the later ones.
 
     One called "condition" is put in the order of the condition that the first, params, were fitted with.
+    Any `weights` go through `check_row_order`.
     """
 
     def decorate(fn: F) -> F:
@@ -87,6 +102,7 @@ def matched(*arguments: str) -> Callable[[F], F]:
             for argument, place in places.items():
                 if (at := place if place in given else argument) not in given:
                     continue
+                check_row_order(given[at], kwargs.get("weights"))
                 if argument == "condition":
                     params = given.get(places[arguments[0]], given.get(arguments[0]))
                     given[at] = aligned(given[at], condition_of(params), argument, "the condition in training")
@@ -102,7 +118,10 @@ def matched(*arguments: str) -> Callable[[F], F]:
 
 
 def fitted_on(argument: str) -> Callable[[F], F]:
-    """Decorate a function that gives params. They get the names of `argument`, or else of params that it was given."""
+    """Decorate a function that gives params. They get the names of `argument`, or else of params that it was given.
+
+    Any `weights` go through `check_row_order`.
+    """
 
     def decorate(fn: F) -> F:
         (place,) = _places(fn, [argument]).values()
@@ -111,6 +130,7 @@ def fitted_on(argument: str) -> Callable[[F], F]:
         def call(*args: Any, **kwargs: Any) -> Any:
             given: dict[Any, Any] = dict(enumerate(args)) | kwargs
             sources = [given.get(place, given.get(argument)), *(x for x in given.values() if not _is_frame(x))]
+            check_row_order(sources[0], kwargs.get("weights"))
             names, params = next(filter(None, map(names_of, sources)), None), fn(*args, **kwargs)
             return named(params, names) if names else params
 

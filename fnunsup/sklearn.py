@@ -25,7 +25,7 @@ from sklearn.base import (
     OneToOneFeatureMixin,
     TransformerMixin,
 )
-from sklearn.metrics import pairwise_distances
+from sklearn.metrics.pairwise import cosine_distances
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -34,7 +34,9 @@ from fnunsup import _checks, _columns, random
 from fnunsup.data import standardize
 from fnunsup.data.arrays import as_weights, check_no_empty_column, is_sparse, to_tensor
 from fnunsup.data.rows import counted, row_mean
+from fnunsup.data.sparse import as_csr
 from fnunsup.models import factor_analysis, gmm, ica, kmeans, nmf, pca, spectral_clustering, umap
+from fnunsup.models.kmeans._sparse import View
 from fnunsup.random import Key
 from fnunsup.tree import Tree
 
@@ -82,7 +84,7 @@ class Adapter(BaseEstimator):
 
     def _fitted(self, X: Any, sample_weight: Any) -> Self:
         x = self._checked(X, ensure_min_samples=self.least_rows, ensure_min_features=self.least_features)
-        weights = _weights(sample_weight, x)
+        weights = _weights(sample_weight, X, x)
         names, options = _columns.names_of(X), self.get_params(deep=False)
         if self.allow_nan and not self.allow_sparse:  # here the columns still have their names
             check_no_empty_column(counted(to_tensor(x, "X"), weights.get("weights"))[0], names, "X")
@@ -102,7 +104,7 @@ class Adapter(BaseEstimator):
     def call(self, fn: Callable[..., Tensor], X: Any, sample_weight: Any = None, **options: Any) -> np.ndarray:
         """`fn(params_, X, **options)`, for rows with the fitted columns, and with any `sample_weight` as `weights`."""
         x = self._new_rows(X)
-        return fn(self.params_, x, **options, **_weights(sample_weight, x)).numpy()
+        return fn(self.params_, x, **options, **_weights(sample_weight, X, x)).numpy()
 
     def _fit(self, x: np.ndarray, **options: Any) -> Tree:
         size = "n_clusters" if "n_clusters" in options else "n_components"
@@ -164,7 +166,7 @@ class _Likelihood(Adapter):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log-likelihood of the rows."""
         scores = torch.from_numpy(self.score_samples(X))
-        return float(row_mean(Tensor.double, *counted(scores, _weights(sample_weight, scores).get("weights"))))
+        return float(row_mean(Tensor.double, *counted(scores, _weights(sample_weight, X, scores).get("weights"))))
 
 
 @dataclass(eq=False, repr=False)
@@ -194,11 +196,14 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ad
 
     def transform(self, X: Any) -> np.ndarray:
         """Each row's distance from each centre. In the cosine form that is 1 − cos."""
-        x = self._new_rows(X)
-        metric = "cosine" if isinstance(self.params_, kmeans.CosineParams) else "euclidean"
-        # SciPy's loses no digits to an offset, but takes neither sparse rows nor, for the cosine, rows of zeros.
-        distances = pairwise_distances if is_sparse(x) or metric == "cosine" else cdist
-        return distances(x, self.cluster_centers_, metric=metric).astype(x.dtype, copy=False)
+        x, cosine = self._new_rows(X), isinstance(self.params_, kmeans.CosineParams)
+        if is_sparse(x):  # scikit-learn's distances lose digits to an offset, and miscount a place that is stored twice
+            view = View(as_csr(x), centers := self.params_.centers.double(), cosine)
+            squares, is_zero = view.rows.squared_distances(view.inward(centers)), view.rows.norms[:, None] == 0
+            distances = (torch.where(is_zero, 1, squares / 2) if cosine else squares.sqrt()).numpy()
+        else:
+            distances = (cosine_distances if cosine else cdist)(x, self.cluster_centers_)
+        return distances.astype(x.dtype, copy=False)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the sum of squared distances from the nearest centres, or of 1 − cos."""
@@ -374,7 +379,7 @@ class SpectralClustering(ClusterMixin, Adapter):
 
     n_clusters: int = 8
     _: KW_ONLY
-    neighbors: int = 15
+    neighbors: int = 10
     metric: str = "euclidean"
     restarts: int = 10
     random_state: Any = None
@@ -413,8 +418,9 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, Adapter):
         return standardize.Params(mean if self.with_mean else 0 * mean, scale if self.with_std else scale**0)
 
 
-def _weights(sample_weight: Any, x: Any) -> dict[str, Tensor]:
-    """The keyword for a function of the module, if there are weights. One number is that of every row."""
+def _weights(sample_weight: Any, X: Any, x: Any) -> dict[str, Tensor]:
+    """The keyword for any weights of the table `X`, whose checked rows are `x`. One number is that of every row."""
+    _columns.check_row_order(X, sample_weight, "sample_weight")
     if isinstance(sample_weight, Real):
         sample_weight = np.full(x.shape[0], sample_weight)
     elif sample_weight is not None:

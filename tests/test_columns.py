@@ -313,7 +313,7 @@ def public_functions(module, path):
             yield f"{path}.{name}", value
 
 
-ONE_FOR_EACH_ROW = {"labels", "scores", "time", "groups", "segments", "rows", "names", "values", "options"}
+ONE_FOR_EACH_ROW = {"labels", "scores", "time", "groups", "segments", "rows", "names", "values", "options", "weights"}
 
 
 def could_confuse_columns(fn):
@@ -334,6 +334,35 @@ def test_every_function_of_params_and_a_table_or_of_two_tables_is_covered_or_exc
     assert [name for name in left if not any(fnmatch(name, own) for own in excuses)] == []
     assert [own for own in excuses if not any(fnmatch(name, own) for name in left)] == []
     assert all(callable(attrgetter(name)(fu)) for name in covered)
+
+
+WEIGHTED = {
+    "data.standardize.fit": standardize.fit,
+    "models.factor_analysis.bootstrap": lambda x, **own: factor_analysis.bootstrap(
+        KEY, fitted("factor_analysis"), x, resamples=2, steps=2, **own
+    ),
+    "models.factor_analysis.fit": lambda x, **own: factor_analysis.fit(KEY, x, 1, **BRIEF, **own),
+    "models.gmm.aic": lambda x, **own: models.gmm.aic(fitted("gmm"), x, **own),
+    "models.gmm.bic": lambda x, **own: models.gmm.bic(fitted("gmm"), x, **own),
+    "models.gmm.fit": lambda x, **own: models.gmm.fit(KEY, x, 2, **BRIEF, **own),
+    "models.kmeans.cost": lambda x, **own: kmeans.cost(fitted("kmeans"), x, **own),
+    "models.kmeans.fit": lambda x, **own: kmeans.fit(KEY, x, 2, **BRIEF, **own),
+    "models.kmeans.plus_plus": lambda x, **own: kmeans.plus_plus(KEY, x, 2, **own),
+    "models.pca.explained": lambda x, **own: pca.explained(fitted("pca"), x, **own),
+    "models.pca.fit": pca.fit,
+    "an estimator's fit": lambda x, weights: PCA(2).fit(x, sample_weight=weights).params_,
+    "an estimator's score": lambda x, weights: KMeans(2, random_state=0).fit(A).score(x, sample_weight=weights),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_weights_go_by_position_and_are_refused_if_their_labels_say_otherwise(name):
+    call, weights = WEIGHTED[name], pd.Series(1 + np.arange(len(A)) % 5, A.index)
+    with pytest.raises(ValueError, match=r"weights?` has the row labels of the table in another order"):
+        call(A, weights=weights[::-1])
+    expected = call(A, weights=weights.to_numpy(copy=True))
+    assert_close(call(A, weights=weights), expected)
+    assert_close(call(A.set_axis(A.index[::-1] + 1), weights=weights), expected)
 
 
 @given(st.permutations(NAMES))

@@ -224,3 +224,15 @@ def test_latent_semantic_analysis_and_cosine_clusters_of_sparse_rows():
     model = KMeans(3, metric="cosine", restarts=1, random_state=0).fit(x)
     distances = 1 - sklearn.preprocessing.normalize(x) @ model.cluster_centers_.T
     assert_allclose(model.transform(x), distances, atol=1e-12)
+
+
+@pytest.mark.parametrize(("metric", "offset"), [("euclidean", 0), ("euclidean", 1e8), ("cosine", 0)])
+def test_distances_of_sparse_rows_survive_an_offset_and_places_stored_twice(metric, offset):
+    x = np.random.default_rng(0).poisson(1.0, (30, 4)) * (np.arange(30) > 0)[:, None] + np.array([offset, 0, 0, 0.0])
+    once = sparse.csr_array(x)
+    twice = sparse.csr_array((once.data.repeat(2) / 2, once.indices.repeat(2), 2 * once.indptr), x.shape)
+    model = KMeans(3, metric=metric, restarts=1, random_state=0).fit(x)
+    centers, lengths = model.cluster_centers_, np.linalg.norm(x, axis=1, keepdims=True).clip(1)
+    expected = 1 - x / lengths @ centers.T if metric == "cosine" else np.linalg.norm(x[:, None] - centers, axis=2)
+    np.testing.assert_allclose(model.transform(twice), expected, atol=1e-7)
+    assert twice.nnz == 2 * once.nnz

@@ -57,11 +57,17 @@ def as_weights(weights: Any, rows: int, device: torch.device, name: str = "weigh
     """How many times each row counts, in float64, or None if none are given. They need not be whole."""
     if weights is None:
         return None
-    weights = as_vector(np.asarray(weights) if isinstance(weights, list | tuple) else weights, name, rows)
+    weights = to_tensor(np.asarray(weights) if isinstance(weights, list | tuple | range) else weights, name)
+    check_one_per_row(weights.shape, name, rows)
+    if _checks.anywhere(~weights.isfinite()):
+        raise ValueError(f"`{name}` has NaN or infinite values; give each row a weight, which is 0 to leave it out")
+    weights = as_vector(weights, name)
     if _checks.anywhere(weights < 0):
         raise ValueError(f"`{name}` has negative values; a weight is the number of times that its row counts")
-    if _checks.anywhere(weights.sum() == 0):
+    if _checks.anywhere((total := weights.sum()) == 0):
         raise ValueError(f"`{name}` are all zero, so no row counts; give at least one row a positive weight")
+    if _checks.anywhere(total.log10().abs() > 280):  # their products with the data would overflow or vanish
+        raise ValueError(f"`{name}` must add up to between 1e-280 and 1e280; divide them by the largest one")
     return weights.to(device)
 
 

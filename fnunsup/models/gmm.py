@@ -331,6 +331,7 @@ def fit(
     >>> assign(fit(random.key(0), x, 2), x).bincount().sort().values.tolist()
     [2, 3]
     """
+    _columns.check_row_order(x, weights)
     x, init, names = in_one_order(x, init)
     rows = _rows_to_fit(x, weights, names, any_scale=prior is None and not variational)
     x, data, kind = rows.x, _packed(rows), gaussians.kind_of(covariance)
@@ -396,22 +397,24 @@ def _valid(params: Params) -> tuple[Tensor, Gaussian]:
 
 
 def _as_rows(x: Any, weights: Any) -> Rows:
+    """Without the rows that say nothing, having no weight or no values, unless all are such."""
     x = as_matrix(x, missing=True)
     x, weights = counted(x, as_weights(weights, len(x), x.device))
+    if has_missing(x) and _checks.untransformed(empty := x.isnan().all(1)) and 0 < empty.sum() < len(x):
+        x, weights = x[~empty], None if weights is None else weights[~empty]
     return Rows(x, weights, has_missing(x))
 
 
 def _rows_to_fit(x: Any, weights: Any, names: _columns.Names | None, *, any_scale: bool) -> Rows:
-    """Without the rows that say nothing. With `any_scale` the weights get one at which none of their sums vanishes."""
+    """With `any_scale` the weights get one at which none of their sums vanishes."""
     rows = _as_rows(x, weights)
     x, weights = rows.x.detach(), None if rows.weights is None else rows.weights.detach()
     refuse_transforms((x, weights))
     if rows.incomplete:
         check_no_empty_column(x, names)
-        if not (kept := ~x.isnan().all(1)).all():
-            x, weights = x[kept], None if weights is None else weights[kept]
-    rows = Rows(x, weights, rows.incomplete and has_missing(x))
-    return Rows(x, weights * (rows.count / rows.total), rows.incomplete) if any_scale and weights is not None else rows
+    if any_scale and weights is not None:
+        weights = weights * (rows.count / rows.total)
+    return Rows(x, weights, rows.incomplete)
 
 
 def _packed(rows: Rows) -> Tree:

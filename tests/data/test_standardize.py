@@ -98,3 +98,16 @@ def test_an_empty_column_and_infinities_are_refused():
     for fn in standardize.fit, lambda x: standardize.transform(params, x), lambda z: standardize.inverse(params, z):
         with pytest.raises(ValueError, match="has infinite values, first in row 2"):
             fn(table.replace(3.0, np.inf))
+
+
+@pytest.mark.parametrize("scale", [1e308, 1e-320])
+def test_weights_whose_sum_overflows_or_vanishes_are_refused(scale):
+    x = torch.tensor([[1.0], [4.0], [7.0]])
+    with pytest.raises(ValueError, match="divide them by the largest"):
+        standardize.fit(x, weights=[scale, scale, 0])
+    assert standardize.fit(x, weights=[scale**0.8, scale**0.8, 0]).mean.item() == 2.5
+
+
+def test_a_missing_weight_is_not_sent_to_be_imputed():
+    with pytest.raises(ValueError, match="give each row a weight"):
+        standardize.fit(torch.ones(2, 1), weights=[1, float("nan")])

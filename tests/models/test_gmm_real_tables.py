@@ -122,7 +122,7 @@ def test_rows_are_scored_and_imputed_by_their_known_values(kind, d):
     log_joint, means, _ = by_hand(params, x)
     log_p, q = log_joint.logsumexp(0), log_joint.softmax(0)
     wanted = log_p, q.T, q.argmax(0), (q[:, :, None] * means).sum(0)
-    wanted += (-2 * log_p.sum() + gmm.free_parameters(params) * math.log(len(x)),)
+    wanted += (-2 * log_p.sum() + gmm.free_parameters(params) * math.log((~x.isnan()).any(1).sum()),)
     found = tuple(fn(params, x) for fn in (gmm.log_prob, gmm.responsibilities, gmm.assign, gmm.impute, gmm.bic))
     assert_close(found, wanted, rtol=1e-9, atol=1e-11)
     assert_equal(found[3][~x.isnan()], x[~x.isnan()])
@@ -271,3 +271,11 @@ def test_memory_does_not_follow_the_patterns():
 def test_the_training_loop_points_to_the_one_line_fit():
     with pytest.raises(ValueError, match=r"`data` has NaN.*`gmm\.fit`"):
         fu.fit(KEY, gmm.algorithm(2), GAPPY, steps=1)
+
+
+def test_rows_with_no_values_are_not_counted_by_bic():
+    params = gmm.Params(torch.ones(1), torch.zeros(1, 1), torch.ones(1, 1, 1))
+    x = torch.tensor([[-1.0], [torch.nan], [0.0], [torch.nan], [2.0]])
+    expected = 3 * np.log(2 * np.pi) + 5 + 2 * np.log(3)
+    assert gmm.bic(params, x).item() == pytest.approx(expected)
+    assert gmm.bic(params, x, weights=[1, 7, 1, 9, 1]).item() == pytest.approx(expected)

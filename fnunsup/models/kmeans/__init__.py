@@ -254,6 +254,7 @@ def fit(
     >>> sorted(fit(random.key(0), x, 2).centers.flatten().tolist())
     [0.5, 10.5]
     """
+    _columns.check_row_order(x, weights)
     x, init, names = in_one_order(x, init)
     spherical, x = _is_cosine(metric), _matrix(x).detach()
     weights = as_weights(weights, len(x), x.device)

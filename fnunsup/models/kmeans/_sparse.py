@@ -115,6 +115,11 @@ class SparseRows:
                 within[rows] = self[rows].sub_(centers[labels[rows]]).square_().sum(1)
         return within + beyond, labels
 
+    def squared_distances(self, centers: Tensor) -> Tensor:
+        """From each of the float64 `centers`, [rows, k]."""
+        products = self.products(centers.T.contiguous())
+        return products.mul_(-2).add_(self.norms[:, None]).add_(centers.square().sum(1)).clamp_(min=0)
+
     def spots(self, labels: Tensor) -> Tensor:
         """For each stored value, its place in the flattened centres, given its row's label."""
         return (
