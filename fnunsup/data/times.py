@@ -24,9 +24,12 @@ _LENGTH = re.compile(
 
 def ticks(time: Any, rows: int | None = None) -> tuple[np.ndarray, float]:
     """The times as numbers, and how many of those make a second, or a unit of numeric time."""
+    import pandas
+
     series, per_second = column(time, "time", rows), 1.0
     if series.dtype.kind in "mM":
-        values, per_second = series.array.as_unit("ns").astype("int64"), 1e9
+        index = pandas.DatetimeIndex if series.dtype.kind == "M" else pandas.TimedeltaIndex  # which take Arrow's too
+        values, per_second = index(series).as_unit("ns").asi8, 1e9
     elif series.dtype.kind in "iuf":
         values = series.array
     else:
