@@ -9,7 +9,7 @@ import numpy as np
 from fnunsup.data.times import ticks
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 RESULTS = "score", "alarm", "sensor"
 
@@ -30,6 +30,8 @@ def sensors_of(log: "DataFrame", time: Any, sensors: Any, ignore: Any) -> tuple[
     """The columns to watch: those in `sensors`, or else all that look like readings."""
     sensors, ignore = ([own] if isinstance(own, str) else own for own in (sensors, ignore))
     check_columns(log, [time, *(() if sensors is None else sensors), *ignore])
+    if not len(log):
+        raise ValueError("`log` has no rows; pass the machine's healthy history")
     if time in RESULTS:
         raise ValueError(f"`time` is {time!r}, which is a column of the results; rename it")
     chosen = [name for name in log.columns.tolist() if name != time and name not in list(ignore)]
@@ -55,7 +57,7 @@ def readings(log: "DataFrame", sensors: Sequence[Any]) -> np.ndarray:
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"the sensor {name!r} of `log` must hold numbers ({error}); "
-                "make the rest missing with pandas.to_numeric(column, errors='coerce')"
+                "read it with read_table, or make the rest missing with pandas.to_numeric(column, errors='coerce')"
             ) from None
     x[np.isinf(x)] = np.nan
     return x
@@ -63,24 +65,48 @@ def readings(log: "DataFrame", sensors: Sequence[Any]) -> np.ndarray:
 
 def times(log: "DataFrame", time: Any) -> tuple[np.ndarray, str]:
     """The times as numbers, and their kind. Only times of one kind can be compared."""
+    import pandas
+
     column = log[time].infer_objects()
+    if column.dtype.kind not in "iufmM":
+        column = _parsed(column, time)
     clock = ticks(column)[0].astype(np.float64)
     if (wrong := np.flatnonzero(np.diff(clock) < 0)).size:
         raise ValueError(
             f"{time!r} runs backwards at row {wrong[0] + 1} of `log`; sort the rows by time, give each machine its "
             "own detector, and use UTC or a time zone if the clocks go back in autumn"
         )
-    zone = "with" if getattr(column.dtype, "tz", None) else "without"
-    return clock, {"M": f"dates {zone} a time zone", "m": "durations"}.get(column.dtype.kind, "numbers")
+    if column.dtype.kind == "M":
+        return clock, f"dates {'with' if pandas.DatetimeIndex(column[:1]).tz else 'without'} a time zone"
+    return clock, "durations" if column.dtype.kind == "m" else "numbers"
 
 
-def _holds_numbers(column: Any) -> bool:
-    """Text that is mostly numbers is a sensor too, so that a stray "Bad" does not silently drop it."""
+def _parsed(column: "Series", time: Any) -> "Series":
+    """Dates from text that starts with the year. Any other order of day and month would be a guess."""
+    import pandas
+
+    text = column.astype(str)
+    known = text[column.notna().to_numpy()]
+    zoned = known.str.contains(r":\d\d(?:\.\d+)? ?(?:Z|[-+]\d\d(?::?\d\d)?)$")
+    if zoned.any() and not zoned.all():
+        raise ValueError(f"{time!r} of `log` has times both with and without a time zone; convert them to one kind")
+    dates = pandas.to_datetime(text, format="ISO8601", utc=bool(zoned.any()), errors="coerce")
+    wrong = column.notna() & (dates.isna() | ~text.str.match(r"\d{4}-\d\d-\d\d", na=False))
+    if wrong.any():
+        raise TypeError(
+            f"{time!r} of `log` must hold dates, numbers or text such as '2024-05-31 14:00', but has "
+            f"{column.iloc[wrong.argmax()]!r}; convert it with pandas.to_datetime(column, format=...)"
+        )
+    return dates
+
+
+def _holds_numbers(column: "Series") -> bool:
+    """Text that is mostly numbers is a sensor too, so that a stray "Bad" or a decimal comma does not drop it."""
     import pandas
 
     if column.dtype.kind != "O" or isinstance(column.dtype, pandas.CategoricalDtype):
         return column.dtype.kind in "biuf"
-    distinct = column.dropna().astype(str).drop_duplicates()[:1000]
+    distinct = column.dropna().astype(str).drop_duplicates().head(1000).str.replace(",", ".")
     return len(distinct) > 2 and bool(pandas.to_numeric(distinct, errors="coerce").notna().mean() > 0.5)
 
 

@@ -12,6 +12,7 @@ Each is divided by a limit from the history. A row's score is the largest ratio,
 """
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,7 +23,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fnunsup import _checks
-from fnunsup.anomaly import _lags, _logs, _trends, residuals, thresholds
+from fnunsup.anomaly import _history, _lags, _logs, residuals, thresholds
 from fnunsup.data import _repeats
 from fnunsup.random import Key
 from fnunsup.tree import summarized
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 # A sensor whose mean differs between parts of the history will wander further than the history shows.
 # So the limits of its level and change are widened by these multiples of the spread of those means.
 _PARTS, _WANDER = 8, np.array([[6.0], [1.0]])
+_GAP, _SILENCE = 1.5, 100  # usual steps in time that make a gap, and gaps that make a sensor silent
 _BLOCK = 1 << 16  # readings at a time, which stay in the cache
 
 
@@ -56,7 +58,7 @@ class Detector(NamedTuple):
     sensors: tuple[str | int, ...]
     mean: Float[Tensor, " sensors"]
     weights: Float[Tensor, "1 sensors"]
-    max_gap: Float[Tensor, " sensors"]  # after a longer step in time, a reading is not predicted from the last
+    max_gap: Float[Tensor, " sensors"]  # after a longer step in time, the last reading predicts the next less well
     limits: Float[Tensor, "3 sensors"]  # of the level, the change and the jump
     longest_run: Float[Tensor, " sensors"]
     tolerance: Float[Tensor, " sensors"]
@@ -79,14 +81,15 @@ def fit(
 
     Args:
         log: Healthy history, in order of time. Readings may be missing.
-        time: The column of dates or numbers. It serves only to order the rows and find gaps.
+        time: The column of dates, numbers or ISO 8601 text. It serves only to order the rows and find gaps.
         rate: The share of healthy rows that may alarm.
         tolerance: The smallest deviation that matters, by sensor and in its units. A sensor that is within this of
-            its mean in the history alarms only if it freezes.
+            its mean in the history alarms only if it freezes, and a sudden move alarms only if it is larger.
         sensors: The columns to watch. By default they are all that hold numbers other than 0 and 1.
         ignore: Columns not to watch, such as labels.
         length: The readings to average. More find smaller shifts, but later.
-        trust_history: Accept a history that is too short or still trending. Then `rate` will not hold.
+        trust_history: Accept a history that is too short or still trending, for which `rate` will not hold, and do
+            not warn of frozen or wild readings in it.
 
     >>> import pandas
     >>> from fnunsup import random
@@ -100,26 +103,29 @@ def fit(
     rate, length = float(rate), _checks.count("length", length)
     names = _logs.sensors_of(log, time, sensors, ignore)
     x, (times, clock) = _logs.readings(log, names), _logs.times(log, time)
-    series = [(own[~np.isnan(own)], times[~np.isnan(own)]) for own in x.T]
-    smallest = _tolerances(tolerance, names)
-    _check_history(dict(zip(names, (own for own, _ in series), strict=True)), smallest, rate, length, trust_history)
+    known, smallest = ~np.isnan(x), _tolerances(tolerance, names)
+    series = {name: x[known[:, i], i] for i, name in enumerate(names)}
+    _history.check_length(series, rate, length, trust_history)
+    if not trust_history:
+        _history.check_trends(series, smallest)
+        _history.warn_of_faults(series)
 
-    described = np.array([_describe(*own) for own in series]).T.copy()
+    described = np.array([_describe(series[name], times[known[:, i]]) for i, name in enumerate(names)]).T.copy()
     (mean, weight, max_gap, longest), (wander, spread) = torch.from_numpy(described[:4]), described[4:]
     unset, start = mean.new_ones(3, len(names)), _fresh(length, len(names))
     detector = Detector(
         time, clock, names, mean, weight[None], max_gap, unset, longest, torch.from_numpy(smallest), start
     )
     signals, context = _signals(detector, start, x, times)
-    limits = _limits(signals[:3], wander, spread, rate)
-    return detector._replace(limits=torch.from_numpy(limits), context=context._replace(advanced=False))
+    return detector._replace(limits=torch.from_numpy(_limits(signals[:3], wander, spread, rate)), context=context)
 
 
 def check(detector: Detector, log: "DataFrame") -> "DataFrame":
     """A row for each of the log's, with its index: the time, the `score`, `alarm`, and the `sensor` that alarms.
 
     `sensor` is empty without an alarm, and `score` is NaN in a row that has no reading at all. The log continues the
-    history, or the last log given to `advance`. One that starts before the history's end is scored on its own.
+    history, or the last log given to `advance`, so call that after each file or piece of a stream. A log that starts
+    before the history's end is scored on its own.
 
     Args:
         detector: From `fit` or `advance`.
@@ -127,7 +133,9 @@ def check(detector: Detector, log: "DataFrame") -> "DataFrame":
     """
     import pandas
 
-    score, leader, _ = _scores(detector, log)
+    score, leader, context = _scores(detector, log)
+    if len(log):
+        _warn_of_silence(detector, context, _logs.times(log.iloc[:1], detector.time)[0][0])
     alarm = score > 1
     sensor = pandas.Index([*detector.sensors, ""]).array.take(np.where(alarm, leader, len(detector.sensors)))
     results = dict(zip(_logs.RESULTS, (score, alarm, sensor), strict=True))
@@ -141,9 +149,10 @@ def advance(detector: Detector, log: "DataFrame") -> Detector:
 
     Args:
         detector: The one that checked `log`.
-        log: The rows to move past.
+        log: The rows to move past. Passing none says that nothing was logged between the history and the next log.
     """
-    return detector._replace(context=_scores(detector, log)[2])
+    context = _scores(detector, log)[2]
+    return detector._replace(context=context._replace(advanced=True))
 
 
 def _scores(detector: Detector, log: "DataFrame") -> tuple[np.ndarray, np.ndarray, Context]:
@@ -171,6 +180,21 @@ def _scores(detector: Detector, log: "DataFrame") -> tuple[np.ndarray, np.ndarra
     return np.where(score < 0, np.nan, score), leader, context
 
 
+def _warn_of_silence(detector: Detector, after: Context, start: float) -> None:
+    """Rows that the detector never saw, and sensors that no longer report, would otherwise pass for good health."""
+    before, max_gap = detector.context, detector.max_gap.numpy()
+    if not before.advanced and start - before.end > 2 * max_gap.min():
+        warnings.warn(
+            "`log` starts some time after the history ends, so its first rows are averaged with the history's last, "
+            "and a fault in them can be missed; pass the rows in between to `detector = monitor.advance(detector, "
+            "rows)`, or log[:0] if there were none",
+            stacklevel=3,
+        )
+    quiet_for = after.end - np.nan_to_num(after.times[-1].numpy(), nan=start)
+    if silent := [detector.sensors[i] for i in np.flatnonzero(quiet_for > _SILENCE * max_gap)]:
+        warnings.warn(f"{silent} have stopped reporting, and a missing reading raises no alarm", stacklevel=3)
+
+
 def _signals(detector: Detector, context: Context, x: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, Context]:
     """[5, rows, sensors]: each reading's level, change, jump, |u| and run, or NaN. Then the context after them."""
     length, missing = len(context.readings), np.isnan(x)
@@ -179,16 +203,17 @@ def _signals(detector: Detector, context: Context, x: np.ndarray, times: np.ndar
     own, at = np.concatenate([context.readings.numpy(), own]), np.concatenate([context.times.numpy(), at])
 
     u = (torch.from_numpy(own) - detector.mean).nan_to_num(0)
-    follows = np.diff(at, axis=0, prepend=np.nan) <= detector.max_gap.numpy()
-    r = _lags.prediction_errors(detector.weights, u, torch.from_numpy(follows).long())
-    level, change = (
-        _lags.trailing_sums(v, length, torch.arange(len(u), device=u.device)[:, None]) / length for v in (u, r)
-    )
+    age = torch.arange(len(u), device=u.device)[:, None]
+    steps, r = torch.from_numpy(np.diff(at, axis=0, prepend=np.nan)), _lags.prediction_errors(detector.weights, u, age)
+    follows = steps <= detector.max_gap
+    level, change = (_lags.trailing_sums(v, length, age) / length for v in (u, r.where(follows, 0)))
+    # Over a gap of k steps, errors add up to at most k times their size, and to 1 / (1 − |w|) times over any gap.
+    jump = r.where(follows, r * torch.fmax(detector.max_gap / _GAP / steps, 1 - detector.weights.abs()))
     row = np.arange(len(own) - length + 1.0)[:, None]
     starts = np.where(own[length:] != own[length - 1 : -1], row[:-1], -np.inf)
     runs = row - np.maximum.accumulate(np.concatenate([-context.runs.numpy()[None], starts]))
 
-    signals = np.abs([*(v[length:].numpy() for v in (level, change, r, u)), runs[1:]])
+    signals = np.abs([*(v[length:].numpy() for v in (level, change, jump, u)), runs[1:]])
     if order is not None:
         np.put_along_axis(signals, order[None], signals.copy(), 1)
         signals[:, missing] = np.nan
@@ -196,16 +221,17 @@ def _signals(detector: Detector, context: Context, x: np.ndarray, times: np.ndar
     readings, stamps, run = (
         torch.from_numpy(v) for v in (_take(own, latest), _take(at, latest), _take(runs, latest[:1]))
     )
-    return signals, Context(readings, stamps, run[0], float(times[-1]), True)
+    return signals, Context(readings, stamps, run[0], float(times[-1]), context.advanced)
 
 
 def _ratios(detector: Detector, signals: np.ndarray) -> np.ndarray:
     """Each reading's largest signal, in units of its limit, but no more than its deviation is of the tolerance."""
     with np.errstate(all="ignore"):  # a tolerance may be 0, and so are the limits of a constant sensor
-        level, change, jump = signals[:3] / detector.limits.numpy()[:, None]
-        lasting, single = signals[[0, 3]] / detector.tolerance.numpy()
-        ratios = np.fmax(np.fmin(np.fmax(level, change), lasting), np.fmin(jump, single))
-        frozen = signals[4] / detector.longest_run.numpy()
+        level, change, jump, distance, run = signals
+        move = change * len(detector.context.readings)
+        deviations = np.array([level, np.fmin(move, level), np.fmin(jump, distance)]) / detector.tolerance.numpy()
+        ratios = np.fmax.reduce(np.fmin(signals[:3] / detector.limits.numpy()[:, None], deviations))
+        frozen = run / detector.longest_run.numpy()
     return np.maximum(np.nan_to_num(ratios, nan=0, posinf=2), np.where(frozen > 1, frozen, 0))
 
 
@@ -225,30 +251,11 @@ def _limits(signals: np.ndarray, wander: np.ndarray, spread: np.ndarray, rate: f
 def _describe(x: np.ndarray, times: np.ndarray) -> tuple[float, ...]:
     """One sensor's mean, weight, longest usual step, longest allowed run, wander and standard deviation."""
     steps = np.diff(times)
-    max_gap = 1.5 * float(np.quantile(steps[steps > 0], 0.9, method="higher")) if steps.any() else math.inf
+    max_gap = _GAP * float(np.quantile(steps[steps > 0], 0.9, method="higher")) if steps.any() else math.inf
     model = residuals.fit(x[:, None], segments=np.r_[0, np.cumsum(steps > max_gap)])
     mean, longest = float(model.mean), _repeats.longest_allowed(_repeats.run_lengths(x))
-    return mean, float(model.weights), max_gap, longest, _trends.block_means(x - mean, _PARTS).std(), (x - mean).std()
-
-
-def _check_history(series: dict[Any, np.ndarray], smallest: np.ndarray, rate: float, length: int, trust: bool) -> None:
-    needed = max(2 * length, 2 * _PARTS) if trust else max(math.ceil(5 / rate), 50 * length, 100)
-    if short := {name: len(x) for name, x in series.items() if len(x) < needed}:
-        remedy = "" if trust else ", raise `rate`, or accept more false alarms with trust_history=True"
-        raise ValueError(
-            f"the history is too short to set a threshold: at `rate`={rate:g} and `length`={length} a sensor needs "
-            f"{needed} readings, but these have fewer: {short}; pass more rows, put those sensors in `ignore`{remedy}"
-        )
-    if trust:
-        return
-    if moving := [
-        name for name, own in zip(series, smallest, strict=True) if _trends.still_trending(series[name], own)
-    ]:
-        raise ValueError(
-            f"{moving} are still trending at the end of the history, so a threshold set now would not hold; pass "
-            "history that goes on until they level off or covers two of their cycles, give them a `tolerance` above "
-            "their drift, put them in `ignore`, or accept more false alarms with trust_history=True"
-        )
+    wander = _history.block_means(x - mean, _PARTS).std()
+    return mean, float(model.weights), max_gap, longest, wander, (x - mean).std()
 
 
 def _tolerances(tolerance: Any, sensors: Sequence[Any]) -> np.ndarray:

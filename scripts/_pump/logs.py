@@ -74,7 +74,10 @@ def read(path, args):
     style = {
         name: getattr(args, name) for name in ("time_format", "dayfirst", "first_year", "decimal", "skip", "totals")
     }
-    table = fu.data.read_table(path, time=args.time, text=args.ignore, **style).reset_index(drop=True)
+    try:
+        table = fu.data.read_table(path, time=args.time, text=args.ignore, **style).reset_index(drop=True)
+    except ValueError as error:
+        raise ValueError(f"{error}\nName the column of times in --time, and columns of text in --ignore.") from None
     return table.rename(columns=lambda name: args.label if name.lower() == args.label.lower() else name)
 
 

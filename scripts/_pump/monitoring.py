@@ -93,7 +93,7 @@ def _candidates(log, time):
     detector = monitor.fit(KEY, log.table[: log.start], time=time, sensors=log.sensors, trust_history=True)
     found = {}
     for share in SHARES:
-        result = monitor.check(detector._replace(tolerance=share * detector.mean.abs()), log.table[log.start :])
+        result = monitor.check(detector._replace(tolerance=share * detector.mean.abs()), log.table).iloc[log.start :]
         sensor = result.sensor.where(result.alarm).ffill().fillna("")  # a held alarm keeps its name
         for hold in HOLDS:
             found[share, hold] = result.assign(score=anomaly.sustained(result.score, 1, hold).numpy(), sensor=sensor)

@@ -9,6 +9,7 @@ from fnunsup import anomaly
 from fnunsup.anomaly import monitor
 from tests.helpers import assert_equal
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # a healthy log gets no warning
 KEY = fu.random.key(0)
 N = 2000  # rows of history
 SENSORS = ["white", "slow", "daily", "coarse"]
@@ -140,9 +141,55 @@ def test_scores_do_not_depend_on_the_clock_or_the_row_number():
     for times in zoned, log.t + pd.Timedelta("1000D 7h"), (log.t - log.t[0]).dt.total_seconds():
         np.testing.assert_array_equal(watch(log.assign(t=times)).score, expected)
     later = log[N:].assign(t=log.t + pd.Timedelta("99D")).reset_index(drop=True)
-    np.testing.assert_array_equal(monitor.check(detector, later).score[60:], expected[60:])
+    with pytest.warns(UserWarning, match="after the history ends"):
+        np.testing.assert_array_equal(monitor.check(detector, later).score[60:], expected[60:])
     moved = log.assign(t=zoned.dt.tz_convert("Asia/Tokyo"))[N:]
     np.testing.assert_array_equal(monitor.check(fit(log.assign(t=zoned)), moved).score, expected)
+
+
+def test_times_may_be_text_or_arrow_and_a_detector_takes_either():
+    pytest.importorskip("pyarrow")
+    log = eventful()
+    zoned = log.t.dt.tz_localize("UTC").dt.tz_convert("Europe/Berlin")  # its text has two offsets
+    expected = watch(log).score
+    for dates in log.t, zoned:
+        for times in dates.astype(str), dates.convert_dtypes(dtype_backend="pyarrow"):
+            other = log.assign(t=times)
+            assert watch(other).score.equals(expected)
+            assert monitor.check(fit(log.assign(t=dates)), other[N:]).score.equals(expected)
+    assert fu.data.audit(other, time="t").equals(fu.data.audit(log, time="t"))
+
+
+def test_checking_a_later_piece_without_advance_warns():
+    log = healthy()
+    log.loc[2500:, "white"] += 4
+    detector, row = fit(log), log[2600:2601]
+    with pytest.warns(UserWarning, match=r"monitor\.advance"):
+        assert not monitor.check(detector, row).alarm.item()
+    assert monitor.check(monitor.advance(detector, log[N:2550]), row).alarm.item()
+    assert not monitor.check(monitor.advance(detector, log[:0]), row).alarm.item()  # a true gap, so no warning
+
+
+def test_a_sensor_that_stops_reporting_is_named_in_a_file_and_in_a_stream():
+    log = healthy()
+    log.loc[2500:, "slow"] = np.nan
+    detector = fit(log)
+    monitor.check(detector, log[N:2650])
+    for own, rows in (detector, log[N:2651]), (monitor.advance(detector, log[N:2650]), log[2650:2651]):
+        with pytest.warns(UserWarning, match=r"^\['slow'\] have stopped reporting"):
+            monitor.check(own, rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "value", "message"),
+    [(slice(500, 700), 50, r"^\['white'\] look frozen"), (500, -9999, r"wild readings, such as \{'white': -9999.0\}")],
+)
+def test_a_fault_in_the_history_that_would_blind_a_sensor_is_named(rows, value, message):
+    log = healthy()
+    log.loc[rows, "white"] = value
+    with pytest.warns(UserWarning, match=message):
+        fit(log)
+    assert fit(log, trust_history=True).sensors == tuple(SENSORS)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +197,10 @@ def test_scores_do_not_depend_on_the_clock_or_the_row_number():
     [
         (lambda log: log[::-1], ValueError, "runs backwards at row 1"),
         (lambda log: log.assign(t=log.t.mask(log.index == 5)), ValueError, "`time` is missing in row 5"),
-        (lambda log: log.assign(t=log.t.astype(str)), TypeError, "dates or numbers"),
+        (lambda log: log.assign(t=log.t.dt.strftime("%d/%m/%Y %H:%M")), TypeError, "has '20/03/2024 00:00'.*format="),
+        (lambda log: log.assign(t=log.t.astype(str).mask(log.index == 5)), ValueError, "`time` is missing in row 5"),
+        (lambda log: log.assign(t=log.t.astype(str) + np.where(log.index == 5, "Z", "")), ValueError, "and without"),
+        (lambda log: log.assign(slow=log.slow.astype(str).str.replace(".", ",")), TypeError, "'slow'.*read_table"),
         (lambda log: log.set_index("t"), ValueError, "reset_index"),
         (lambda log: log.assign(slow=log.slow.astype(object).mask(log.index == 5, "Bad")), TypeError, "'slow'.*Bad"),
         (lambda log: pd.concat([log, log.slow], axis=1), ValueError, "'slow' more than once"),
@@ -188,6 +238,18 @@ def test_a_missing_reading_costs_only_that_reading(missing):
     dropped = holed[np.isfinite(holed.white)]
     alone = monitor.check(monitor.fit(KEY, dropped.loc[: N - 1], time="t", sensors="white"), dropped.loc[N:])
     assert_same(watch(holed, sensors="white").dropna(), alone)
+
+
+@pytest.mark.parametrize(("sensor", "size"), [("white", 12), ("slow", 5), ("daily", 1.5)])
+def test_a_spike_right_after_a_missing_reading_alarms(sensor, size):
+    log = healthy()
+    log.loc[2500, sensor] += size
+    log.loc[2499, sensor] = np.nan
+    detector = fit(log, sensors=sensor)
+    (mean,), (weight,), limit = detector.mean.tolist(), detector.weights[0].tolist(), detector.limits[2].item()
+    error = log[sensor][2500] - mean - weight * (log[sensor][2498] - mean)
+    found = monitor.check(detector, log[N:]).loc[2500]
+    assert found.alarm and found.score == pytest.approx(abs(error) * max(1 / 2, 1 - abs(weight)) / limit)
 
 
 def test_gaps_and_outages_raise_no_alarm_in_a_sensor_that_moved_on():
@@ -228,6 +290,12 @@ def test_a_deviation_alarms_only_beyond_the_tolerance(unit):
     assert not found.loc[:2699].any() and found.loc[2710:].all()
 
 
+def test_a_spike_below_the_tolerance_is_quiet_in_a_sensor_that_swings_beyond_it():
+    log = healthy()
+    log.loc[2484, "daily"] += 0.5  # at the top of its cycle
+    assert [watch(log, tolerance={"daily": own}).sensor[2484] for own in (0.3, 0.7)] == ["daily", ""]
+
+
 def test_results_depend_on_neither_the_units_nor_the_zero_of_a_sensor():
     log = eventful()
     other = log.assign(white=(log.white - 50) * 1e-9, slow=1e6 - 1.8 * log.slow, coarse=log.coarse + 273.15)
@@ -252,6 +320,8 @@ def test_a_short_history_is_refused_by_sensor_unless_trusted():
     log = healthy()
     with pytest.raises(ValueError, match=r"too short.*needs 500.*'white': 400.*trust_history"):
         fit(log[:400])
+    with pytest.raises(ValueError, match="`log` has no rows"):
+        fit(log[:0])
     with pytest.raises(ValueError, match="needs 5000"):
         fit(log, rate=0.001)
     with pytest.raises(ValueError, match=r"fewer: \{'slow': 100\}"):
@@ -292,9 +362,9 @@ def test_a_detector_for_each_load_finds_the_faults_of_the_simulated_fleet():
     fleet = fu.data.fleet(KEY, days=40)
     old = fleet.time < fleet.time[2880]
     found = pd.concat(
-        monitor.check(monitor.fit(KEY, own[old[own.index]], time="time", ignore="fault"), own[~old[own.index]])
+        monitor.check(monitor.fit(KEY, own[old[own.index]], time="time", ignore="fault"), own)
         for _, own in fleet.groupby(["machine", "regime"])
-    ).sort_index()
+    ).sort_index()[~old]
     new = fleet[~old]
     assert anomaly.eventwise(found.alarm, new.fault, new.time, machine=new.machine).detected.item() == 12
     assert anomaly.pointwise(found.alarm, new.fault).false_alarm_rate.item() < 0.03
