@@ -189,9 +189,7 @@ def as_csr(x: Any, name: str = "x", *, features: int | None = None) -> Tensor:
     if 0 in x.shape:
         raise ValueError(f"`{name}` is empty or has no rows (shape {tuple(x.shape)}); pass [rows, ...] values")
     if isinstance(x, Tensor):
-        x = x.detach() if x.layout == torch.sparse_csr else x.detach().to_sparse_coo().coalesce()
-        starts = x.crow_indices() if x.layout == torch.sparse_csr else _row_starts(x.indices()[0], len(x))
-        columns, values = x.col_indices() if x.layout == torch.sparse_csr else x.indices()[1], x.values()
+        starts, columns, values = _sorted_parts(x.detach(), name)
     else:
         if not (x := x.tocsr()).has_canonical_format:
             x = x.tocsc().tocsr()  # a sorted copy, sooner than by sorting
@@ -199,8 +197,8 @@ def as_csr(x: Any, name: str = "x", *, features: int | None = None) -> Tensor:
         index = np.promote_types(x.indptr.dtype, x.indices.dtype)
         starts, columns = (to_tensor(own.astype(index, copy=False), name) for own in (x.indptr, x.indices))
         values = to_tensor(x.data, name)
-    if values.is_complex() or values.ndim != 1:
-        raise TypeError(f"`{name}` must hold one real number in each place, not {values.dtype} of {values.ndim} axes")
+    if values.is_complex():
+        raise TypeError(f"`{name}` must hold one real number in each place, not {values.dtype}")
     if not (finite := values.isfinite()).all():
         row = torch.searchsorted(starts.long(), (~finite).nonzero()[0], right=True).item() - 1
         raise ValueError(f"`{name}` has NaN or infinite values, first in row {row}; {IMPUTE}")
@@ -217,8 +215,18 @@ def _from_scipy(x: Any, device: torch.device) -> Sparse:
     return Sparse(csr(*(torch.from_numpy(own).to(device) for own in (x.indptr, x.indices, x.data)), x.shape))
 
 
-def _row_starts(rows: Tensor, count: int) -> Tensor:
-    return torch.searchsorted(rows, torch.arange(count + 1, device=rows.device))
+def _sorted_parts(x: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The row starts, columns and values. torch takes it on trust that a CSR tensor gives each place once."""
+    if x.dense_dim():
+        raise TypeError(f"`{name}` must hold one real number in each place, not whole rows; pass {name}.to_dense()")
+    if x.layout == torch.sparse_csr:
+        starts, columns = x.crow_indices(), x.col_indices()
+        if torch.isin((columns.diff() <= 0).nonzero() + 1, starts).all():  # the columns fall only between rows
+            return starts, columns, x.values()
+    if x.layout != torch.sparse_coo:
+        x = x.to_sparse_coo()._coalesced_(False)
+    rows, columns = (x := x.coalesce()).indices()
+    return torch.searchsorted(rows, torch.arange(len(x) + 1, device=x.device)), columns, x.values()
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from torch.func import vmap
 from torch.nn.functional import normalize
 
 import fnunsup as fu
+from fnunsup.data import sparse as sparse_rows
 from fnunsup.data.sparse import as_csr
 from fnunsup.models import kmeans
 from fnunsup.models.kmeans import _data, _seeding, _sparse, _sphere, _tally
@@ -123,6 +124,17 @@ def test_every_kind_of_sparse_matrix_and_of_start():
         for init in wanted, csr(x)[:3], [x[:3].to_sparse(), x[:3]]:
             assert_close(kmeans.fit(KEY, own, 3, init=init), wanted, atol=1e-12)
         assert_equal(kmeans.assign(wanted, own), kmeans.assign(wanted, x))
+
+
+def test_a_csr_tensor_may_give_a_place_twice_and_in_any_order():
+    parts = torch.tensor([0, 3, 3, 5]), torch.tensor([1, 0, 1, 0, 0]), torch.tensor([1.0, 4, 2, 5, 7])
+    x, origin = sparse_rows.csr(*parts, (3, 2)), kmeans.Params(torch.zeros(1, 2))
+    assert kmeans.cost(origin, x) == 4**2 + 3**2 + 12**2
+    assert x.col_indices().tolist() == [1, 0, 1, 0, 0] and x.values().tolist() == [1, 4, 2, 5, 7]
+    tidy = as_csr(x)
+    assert as_csr(tidy).values().data_ptr() == tidy.values().data_ptr()
+    with pytest.raises(TypeError, match="not whole rows"):
+        kmeans.cost(origin, torch.eye(2).to_sparse(1))
 
 
 def test_centres_are_zero_where_all_their_rows_are():
