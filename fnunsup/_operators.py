@@ -3,8 +3,10 @@
 To `vmap`, tracing and compilation each is a single node.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, TypeAlias
 
 import torch
@@ -12,13 +14,23 @@ from torch import Tensor
 
 Kernel: TypeAlias = Callable[..., list[Tensor]]
 
+per_run_seconds = 0.0  # spent so far inside the operators of `per_run`, which no compiler can shorten
+
 
 def per_run(name: str, kernel: Kernel, shapes: Kernel, *, what: str) -> Kernel:
     """`kernel` as an operator in which the runs take turns, for work whose shapes depend on the values.
 
     `shapes` gives empty results, and `what` names the work in errors.
     """
-    operator = defined(name, kernel, shapes)
+
+    @functools.wraps(kernel)
+    def timed(*args: Tensor) -> list[Tensor]:
+        global per_run_seconds
+        start, results = monotonic(), kernel(*args)
+        per_run_seconds += monotonic() - start
+        return results
+
+    operator = defined(name, timed, shapes)
 
     def call(*args: Tensor) -> list[Tensor]:
         if torch.is_grad_enabled() and any(x.requires_grad for x in args):

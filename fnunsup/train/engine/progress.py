@@ -7,6 +7,7 @@ from time import monotonic
 
 from tqdm import tqdm
 
+from fnunsup import _operators
 from fnunsup.train.backends import compilation, hints, turns
 from fnunsup.train.engine.options import Options
 
@@ -23,7 +24,7 @@ class Progress:
         self._done = self._skipped = 0
         delayed = options.progress == "delayed"  # as in a classical `fit`, which has no `compile` to hint at
         self._may_hint = shown and not (options.compile or options.shares_batches or delayed)
-        self._start = monotonic()
+        self._start, self._opaque = monotonic(), 0.0
         self._watched: tuple[float, int] | None = None  # since when, and the steps that had been taken
         label = f"{runs} runs" if runs > 1 else None
         pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every refresh
@@ -49,7 +50,7 @@ class Progress:
         self._done += run_steps
         with turns.exclusive():
             self._bar.update(self._first + (self._last - self._first) * self._done // self._work - self._bar.n)
-        if self._may_hint and self._is_long():
+        if self._may_hint and self._would_pay():
             self._may_hint = False
             if compilation.has_compiler():
                 hints.say_once("this is a long run; `compile=True` would probably make it faster")
@@ -66,12 +67,16 @@ class Progress:
                 self._bar.unpause()
                 self._bar.set_postfix_str("")
 
-    def _is_long(self) -> bool:
+    def _would_pay(self) -> bool:
+        """Whether the run is long, and spends most of its time in code that a compiler can see."""
         now, taken = monotonic(), self._done - self._skipped
         if self._watched is None:
             self._watched = (now, taken) if now - self._start > _WATCH else None
+            self._opaque = _operators.per_run_seconds
             return False
         seconds, steps = now - self._watched[0], taken - self._watched[1]
+        if _operators.per_run_seconds - self._opaque > seconds / 2:
+            return False
         if not self._may_project:
             return seconds > _WORTH_COMPILING
         return seconds > _WATCH and seconds * (self._work - self._done) > _WORTH_COMPILING * steps > 0

@@ -16,6 +16,8 @@ import torch
 import tqdm
 
 import fnunsup as fu
+from fnunsup import _operators
+from fnunsup.models import umap
 from fnunsup.train.backends import compilation, cpu, hints, inductor, rewrites, tracing
 from fnunsup.train.engine import progress
 from tests.helpers import ROOT, assert_close, mean_finder, normal
@@ -216,6 +218,16 @@ def test_a_long_eager_run_says_once_that_compiling_would_pay(seconds_per_step, c
         sweep(compile=compile, steps=8)
         sweep(compile=compile, steps=8)
     assert sum("`compile=True`" in str(warning.message) for warning in caught) == count
+
+
+def test_no_hint_to_compile_a_step_that_spends_its_time_inside_an_operator(monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(_operators, "monotonic", lambda: 60 * next(ticks))
+    monkeypatch.setattr(progress, "monotonic", lambda: 1.1 * _operators.per_run_seconds)
+    monkeypatch.setattr(hints, "say_once", pytest.fail)
+    before = _operators.per_run_seconds
+    sweep(umap.algorithm, steps=8)
+    assert _operators.per_run_seconds - before > 2 * 8 * 60
 
 
 def test_slow_first_steps_do_not_make_a_run_seem_long(monkeypatch):
