@@ -5,7 +5,7 @@ square. Distances that agree to eight digits are tied, and of tied rows the earl
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from itertools import starmap
 from typing import Any
 
@@ -97,7 +97,9 @@ def neighbor_agreement(embeddings: Sequence[Any], neighbors: int = 50) -> Tensor
         )
     what = f"a list of {neighbors:,} for {len(distinct):,} rows in {len(maps)} embeddings"
     check_room((len(maps) + 4) * len(distinct) * neighbors, distinct.device, what, "lower `neighbors`")
-    lists = [tree_search(y, neighbors)[0].int() for y in distinct.split([y.shape[1] for y in maps], 1)]
+    maps = list(distinct.split([y.shape[1] for y in maps], 1))
+    # In units of a power of two, so that no square overflows or vanishes, and ties stay ties.
+    lists = [tree_search(y / 2.0 ** (math.frexp(y.abs().max())[1] - 1), neighbors)[0].int() for y in maps]
 
     def shared(block: list[Tensor]) -> Tensor:
         """A neighbour that c embeddings name is shared by c·(c − 1) / 2 pairs. Sorted, its copies are side by side."""
@@ -110,7 +112,8 @@ def neighbor_agreement(embeddings: Sequence[Any], neighbors: int = 50) -> Tensor
 
 def as_embeddings(embeddings: Sequence[Any]) -> list[Tensor]:
     """The argument of `neighbor_agreement`, as checked matrices in float64."""
-    if hasattr(embeddings, "_fields") or getattr(embeddings, "ndim", 3) != 3 or len(embeddings) < 2:
+    is_one = hasattr(embeddings, "_fields") or getattr(embeddings, "ndim", 3) != 3
+    if is_one or not isinstance(embeddings, Sized) or len(embeddings) < 2:
         raise ValueError("`embeddings` must list two or more embeddings of the same rows, such as one for each seed")
     maps = []
     for i, given in enumerate(embeddings):

@@ -58,6 +58,8 @@ def test_agreement_is_the_mean_overlap_over_pairs_of_embeddings():
     lists = [[set(row) for row in torch.cdist(y, y).argsort()[:, 1:8].tolist()] for y in maps]
     shares = [[len(p & q) / 7 for p, q in zip(a, b, strict=True)] for a, b in itertools.combinations(lists, 2)]
     assert_close(neighbor_agreement(maps, 7), torch.tensor(shares).double().mean(0))
+    for unit in 1e-200, 1e200:
+        assert_equal(neighbor_agreement([unit * y.double() for y in maps], 7), neighbor_agreement(maps, 7))
 
 
 def test_turned_and_scaled_embeddings_agree_fully_even_where_many_rows_coincide():
