@@ -1,5 +1,6 @@
 """UMAP: its graph and its search against brute force, its maps by what they keep, and the sharing of the graph."""
 
+import gc
 import math
 
 import numpy as np
@@ -13,6 +14,7 @@ from sklearn.manifold import trustworthiness
 import fnunsup as fu
 from fnunsup.models import umap
 from fnunsup.models._shared import fuzzy_graph, neighbor_search
+from fnunsup.models.umap import _edges
 from tests.helpers import assert_close, assert_equal, blobs, normal
 
 KEY = fu.random.key(0)
@@ -154,7 +156,7 @@ def test_a_sweep_builds_one_graph_and_no_run_holds_it(searches):
     x = normal(11, 300, 20)
     runs = fu.sweep(lambda: umap.algorithm(epochs=3), x, seeds=4, chunk=2, steps=3, progress=False)
     assert searches == [300]
-    assert sum(leaf.numel() for leaf in fu.tree.leaves(runs[0].state)) < 300 * 2 + 20
+    assert sum(leaf.numel() for leaf in fu.tree.leaves(runs[0].state)) < 300 * 3 + 20
     assert_equal(runs[3].params.embedding, umap.fit(fu.random.key(3), x, steps=3).embedding)
     assert_equal(*(fu.metrics.neighbor_agreement(own) for own in (runs, runs.map(lambda run: run.params.embedding))))
     assert not runs[0].params.embedding.equal(runs[1].params.embedding)
@@ -165,10 +167,20 @@ def test_runs_on_their_own_data_have_their_own_graphs_however_few_are_kept(chunk
     def data(config):
         return normal(config["seed"] + 100 * chunk, 30, 4)
 
-    monkeypatch.setattr("fnunsup.models.umap._edges._KEPT_BYTES", 0)
+    monkeypatch.setattr(_edges, "_KEPT_BYTES", 0)
     runs = fu.sweep(lambda: umap.algorithm(epochs=6), data, seeds=4, chunk=chunk, steps=6, progress=False)
     assert len(searches) <= 3 * 4
     assert_equal(runs[1].params.embedding, umap.fit(fu.random.key(1), data({"seed": 1}), steps=6).embedding)
+
+
+def test_a_large_graph_is_built_once_and_freed_with_its_rows(searches, monkeypatch):
+    monkeypatch.setattr(_edges, "_KEPT_BYTES", 0)
+    x = normal(13, 30, 4)
+    runs = fu.sweep(umap.algorithm, x, seeds=4, chunk=2, steps=30, progress=False)
+    assert searches == [30] and len(_edges._kept) == 1
+    del x
+    gc.collect()
+    assert not _edges._kept and len(runs) == 4
 
 
 def test_rows_that_are_changed_in_place_get_a_new_graph(searches):
@@ -206,12 +218,26 @@ def test_a_row_between_two_clusters_joins_one_of_them(fitted):
     assert torch.cdist(umap.transform(fitted, between), fitted.embedding).min() < 0.5
 
 
-def test_a_run_places_new_rows_once_it_is_given_its_training_rows():
-    table = pd.DataFrame(X.numpy(), columns=list("abcdefghijkl"))
-    params = fu.fit(KEY, umap.algorithm(epochs=2), table, steps=2, progress=False).params
-    with pytest.raises(ValueError, match=r"pass params._replace\(points=x\)"):
+def test_copies_of_a_training_row_count_once_for_a_new_row():
+    new = X[:3] + 0.7 * normal(5, 3, 12)
+    plain, copied = (umap.fit(KEY, x, steps=1) for x in (X, torch.cat([X, X[:3].repeat(70, 1)])))
+    copied = copied._replace(embedding=torch.cat([plain.embedding, plain.embedding[:3].repeat(70, 1)]))
+    assert_equal(umap.transform(copied, new), umap.transform(plain, new))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_run_places_new_rows_as_fit_does_once_it_is_given_its_training_rows(metric):
+    table = pd.DataFrame(torch.cat([X, X[:9]]).numpy(), columns=list("abcdefghijkl"))
+    params = fu.sweep(lambda: umap.algorithm(metric=metric, epochs=2), table, seeds=2, steps=2, progress=False)[
+        0
+    ].params
+    wanted, turned = umap.transform(umap.fit(KEY, table, metric=metric, steps=2), table + 1), table.iloc[:, ::-1]
+    assert_equal(umap.transform(params, turned + 1, training=turned), wanted)
+    assert_equal(umap.transform(params, table, training=table.to_numpy()), params.embedding)
+    with pytest.raises(ValueError, match="pass those as `training`"):
         umap.transform(params, table)
-    assert_equal(umap.transform(params._replace(points=table.iloc[:, ::-1]), table), params.embedding)
+    with pytest.raises(ValueError, match="`training` is not the 159 rows"):
+        umap.transform(params, table, training=table[::-1])
 
 
 @pytest.mark.parametrize(

@@ -50,37 +50,42 @@ class Params(NamedTuple):
 
     embedding: Float[Tensor, "rows k"]
     points: Float[Tensor, "rows features"]  # the training rows
+    distinct: Bool[Tensor, " rows"]  # the first of each set of equal rows
+    checksum: Int[Tensor, "4"]  # of the training rows
     neighbors: Int[Tensor, ""]
     cosine: Bool[Tensor, ""]
 
 
-@_columns.matched("params", "x")
-def transform(params: Params, x: Any) -> Tensor:
+@_columns.matched("params", "training", "x")
+def transform(params: Params, x: Any, *, training: Any = None) -> Tensor:
     """The places of new rows, each where the pulls of its nearest training rows balance. The map stays as it is.
 
     A row that equals a training row gets that row's place.
 
     Args:
         x: Rows, [rows, features].
+        training: The rows that a run of `algorithm` trained on, since it holds no copy of them. `fit` keeps one.
+
+    >>> x = random.normal(random.key(0), (30, 5))
+    >>> params = api.fit(random.key(1), algorithm(epochs=10), x, steps=10, progress=False).params
+    >>> transform(params, x[:4], training=x).equal(params.embedding[:4])
+    True
     """
     _checks.params_of("umap", params, Params)
-    if len(params.points) != len(params.embedding):
-        raise ValueError(
-            f"`params` holds {len(params.points)} of its {len(params.embedding)} training rows, as the runs of "
-            "`algorithm` keep no copy of them; pass params._replace(points=x), with the rows that they trained on"
-        )
-    points = as_matrix(_columns.aligned(params.points, _columns.names_of(params), "points"), "params.points").detach()
+    points, embedding = _training_rows(params, training), params.embedding
+    if not params.distinct.all():  # or the copies of one row could be all of a new row's neighbours
+        points, embedding = points[params.distinct], embedding[params.distinct]
     metric = "cosine" if params.cosine else "euclidean"
     x = as_matrix(x, features=points.shape[1]).detach()
     points, queries = (fuzzy_graph.points_of(own, metric) for own in (points, x))
     indices, squares = neighbor_search.search_for(points, queries, min(int(params.neighbors), len(points)))
 
     def placed(block: tuple[Tensor, Tensor]) -> Tensor:
-        near, squares = params.embedding[block[0]].double(), block[1]
+        near, squares = embedding[block[0]].double(), block[1]
         y = _balanced(near, fuzzy_graph.memberships(squares, metric))
         return torch.where(squares[:, :1] == 0, near[:, 0], y)
 
-    size = (1 << 20) // (indices.shape[1] ** 2 * params.embedding.shape[1])
+    size = (1 << 20) // (indices.shape[1] ** 2 * embedding.shape[1])
     return map_rows(placed, (indices, squares), size).to(float_dtype(x))
 
 
@@ -123,7 +128,7 @@ def algorithm(
     def start(key: Key, x: Tensor, params: Params | None = None) -> State:
         x = as_matrix(x, "data").detach()
         settings = torch.tensor([neighbors, fuzzy_graph.METRICS.index(metric)], device=x.device)
-        (graph,) = _named_graph(x, settings)
+        graph, distinct = _named_graph(x, settings)
         if params is not None:
             y = manifolds.checked_embedding(params.embedding, len(x), k, "params").float()
         elif init == "random":
@@ -131,7 +136,7 @@ def algorithm(
         else:  # the noise fills directions that the data lacks
             (y,) = _first_points(x, graph, settings.new_full((k,), init == "spectral"))
             y = y + 1e-3 * random.normal(key, y.shape, dtype=torch.float32)
-        params = Params(y, x.new_empty(0, x.shape[1]), settings[0], settings[1].bool())
+        params = Params(y, x.new_empty(0, x.shape[1]), distinct, graph[2:].clone(), settings[0], settings[1].bool())
         return State(params, _Carry(graph, settings.new_zeros(())))
 
     def step(key: Key, state: State, x: Tensor) -> tuple[State, Info]:
@@ -169,6 +174,22 @@ def fit(key: Key, x: Any, k: int = 2, *, steps: int = 200, **options: Any) -> Pa
 class _Carry(NamedTuple):
     graph: Tensor  # its name in `_edges`
     steps: Tensor
+
+
+def _training_rows(params: Params, training: Any) -> Tensor:
+    if training is None:
+        if not len(params.points):
+            raise ValueError(
+                "the `params` of a run hold no copy of the rows that it trained on; pass those as `training`"
+            )
+        return params.points
+    points = as_matrix(training, "training").detach()
+    if not _edges.checksum(points).equal(params.checksum.to(points.device)):
+        raise ValueError(
+            f"`training` is not the {len(params.embedding):,} rows that `params` trained on; pass the same values, in "
+            "the same order and dtype"
+        )
+    return points
 
 
 def _take_epoch(
@@ -227,8 +248,10 @@ def _balanced(near: Tensor, weights: Tensor) -> Tensor:
 
 
 def _name_graph(x: Tensor, settings: Tensor) -> list[Tensor]:
-    _edges.edges_of(x, name := _edges.name_of(x, settings), tidy=True)
-    return [name]
+    """The name of the graph, which is built now, and which rows are its nodes."""
+    name = torch.cat([settings, _edges.checksum(x)])
+    rows = _edges.edges_of(x, name, tidy=True).rows
+    return [name, x.new_zeros(len(x), dtype=torch.bool).index_fill_(0, rows, True)]
 
 
 def _lay_first_points(x: Tensor, name: Tensor, spectral: Tensor) -> list[Tensor]:
@@ -254,7 +277,12 @@ def _lay_first_points(x: Tensor, name: Tensor, spectral: Tensor) -> list[Tensor]
 
 
 _epoch = per_run("umap_epoch", _take_epoch, lambda y, *_: [y.new_empty(y.shape), y.new_empty(())], what="UMAP")
-_named_graph = per_run("umap_graph", _name_graph, lambda x, settings: [settings.new_empty(6)], what="UMAP")
+_named_graph = per_run(
+    "umap_graph",
+    _name_graph,
+    lambda x, settings: [settings.new_empty(6), x.new_empty(len(x), dtype=torch.bool)],
+    what="UMAP",
+)
 _first_points = per_run(
     "umap_start",
     _lay_first_points,

@@ -2,9 +2,10 @@
 
 A sweep copies the state for each run, and calls `init` again for each chunk and to estimate its memory. So the carry
 holds only a name for the graph: its settings and a hash of the data. The graph is a pure function of those, and the
-latest ones are kept here.
+latest ones are kept here. One that is too large to keep goes when its data is freed.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,27 +32,34 @@ class Edges(NamedTuple):
     rows: Int[Tensor, " nodes"]  # the first row of each node
     nodes: Int[Tensor, " rows"]  # the node of each row
 
+    @property
+    def nbytes(self) -> int:
+        return self.ends.nbytes + 2 * self.graph.weights.data.nbytes
 
-def name_of(x: Tensor, settings: Tensor) -> Tensor:
-    """`settings` are the number of neighbours, and the place of the metric in `METRICS`."""
-    words = np.frombuffer(bytes.fromhex(fingerprint(x)), np.int64)
-    return torch.cat([settings, settings.new_tensor(words.tolist())])
+
+def checksum(x: Tensor) -> Int[Tensor, "4"]:
+    return torch.tensor(np.frombuffer(bytes.fromhex(fingerprint(x)), np.int64).tolist(), device=x.device)
 
 
 def edges_of(x: Tensor, name: Tensor, *, tidy: bool = False) -> Edges:
-    """Only a start may `tidy` older graphs away. Runs on several data sets would rebuild theirs at each step."""
+    """`name` has the number of neighbours, the place of the metric in `METRICS`, and the `checksum` of `x`.
+
+    Only a start may `tidy` older graphs away, or else runs on several data sets would rebuild theirs at each step.
+    """
     neighbors, place, *_ = entry = (*name.tolist(), x.device)
     if (edges := _kept.get(entry)) is None:
-        if not tidy and not name.equal(name_of(x, name[:2])):
+        if not tidy and not name[2:].equal(checksum(x)):
             raise ValueError("a step got other rows than `init`; to place new rows, use `umap.transform`")
         metric = fuzzy_graph.METRICS[place]
         edges = _laid_out(fuzzy_graph.build(fuzzy_graph.points_of(x, metric), neighbors, metric), neighbors)
         _kept[entry] = edges
-    total = 0
-    for other, own in reversed(_kept.copy().items()) if tidy else ():
-        total += own.ends.nbytes + 2 * own.graph.weights.data.nbytes
-        if total > _KEPT_BYTES and other != entry:
-            _kept.pop(other, None)
+    if tidy:
+        total = edges.nbytes
+        if total > _KEPT_BYTES:
+            weakref.finalize(x.untyped_storage(), _kept.pop, entry, None)
+        for other, own in reversed(_kept.copy().items()):
+            if other != entry and (total := total + own.nbytes) > _KEPT_BYTES:
+                _kept.pop(other, None)
     return edges
 
 
