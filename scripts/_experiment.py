@@ -14,8 +14,8 @@ import fnunsup as fu
 DATA = Path(os.environ.get("FNUNSUP_DATA", "data"))  # the published data sets that docs/results.md lists
 
 
-def make_parser(description, *, quick, fashion_mnist=False):
-    """A parser with `--out`, `--device`, `--quick`, whose help is `quick`, and for Fashion-MNIST `--data`."""
+def make_parser(description, *, quick, fashion_mnist=False, search=False):
+    """A parser with `--out`, `--device` and `--quick`, whose help is `quick`, and if asked `--data` and `--search`."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help=f"a trial run: {quick}")
     out = f"out/{Path(sys.argv[0]).stem}"
@@ -23,6 +23,8 @@ def make_parser(description, *, quick, fashion_mnist=False):
     parser.add_argument("--device", type=usable_device, default="cpu", help="where to train, such as cuda")
     if fashion_mnist:
         parser.add_argument("--data", type=Path, help="folder of the IDX files (default: Debian's, or a download)")
+    if search:
+        parser.add_argument("--search", action="store_true", help="only repeat the search that chose the settings")
     return parser
 
 
@@ -65,3 +67,24 @@ def print_metrics(metrics):
     width = max(map(len, metrics))
     for name, value in metrics.items():
         print(f"{name:{width}}  {value:.5g}")
+
+
+def with_intervals(scores):
+    """Print each list of scores, one for each seed, as its mean and 95% interval, and give those as flat metrics."""
+    metrics, width = {}, max(map(len, scores))
+    for name, own in scores.items():
+        if isinstance(own, list):
+            mean, low, high = fu.stats.mean([float(score) for score in own])
+            metrics |= {name: mean, f"{name}_low": low, f"{name}_high": high}
+            print(f"{name:{width}}  {mean:.5g}  ({low:.5g} to {high:.5g} over {len(own)} seeds)")
+        else:
+            metrics[name] = float(own)
+            print(f"{name:{width}}  {metrics[name]:.5g}")
+    return metrics
+
+
+def end_search(out, runs, metric, mode):
+    """Print the runs of a search from best to worst, write the best setting, and end the script."""
+    print(runs.summary(metric).sort_values("mean", ascending=mode == "min").dropna(axis=1, how="all").to_string())
+    write_metrics(out, runs.best_settings(metric, mode, 1)[0])
+    sys.exit()

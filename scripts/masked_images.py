@@ -2,25 +2,26 @@
 
 import matplotlib.pyplot as plt
 import torch
-from _experiment import make_parser, print_metrics, training_on, write_metrics
+from _experiment import end_search, make_parser, training_on, with_intervals, write_metrics
 
 import fnunsup as fu
 from fnunsup.models import mae
 
-args = make_parser(__doc__, quick="a few images and steps", fashion_mnist=True).parse_args()
+args = make_parser(__doc__, quick="a few images and steps", fashion_mnist=True, search=True).parse_args()
 _, sweep = training_on(args.device)
 RATE, RATES = 0.75, [0.5, 0.75, 0.9]
-steps, rows = (10, 100) if args.quick else (1000, 500)
+steps, rows = (10, 100) if args.quick else (500 if args.search else 2000, 2000)
 
 train, test = (part.x for part in fu.data.fashion_mnist(args.data))
 train, validation = train[rows:], train[:rows]
 if args.quick:
     train, test = train[:5000], test[:300]
-model = mae.vit((1, 28, 28), 4, width=64, depth=2, heads=4, decoder_width=32, hidden=128)
+model = mae.vit((1, 28, 28), 4, width=64, depth=2, heads=4, hidden=128)
 
 
-def experiment(rate):
-    optimizer = fu.optim.adamw(fu.optim.warmup_cosine(5e-3, steps // 10, steps), b2=0.95)
+def experiment(rate=RATE, lr=0.013, weight_decay=0.08):
+    schedule = fu.optim.warmup_cosine(lr, steps // 10, steps)
+    optimizer = fu.optim.muon(schedule, momentum=0.9, weight_decay=weight_decay, adjust_lr="match_rms_adamw")
     return mae.algorithm(model, optimizer, rate=rate, held_out_rate=RATE)
 
 
@@ -34,17 +35,30 @@ def linear_guesses(x, hidden):
     return torch.stack(guesses).view_as(x)
 
 
-options = {"steps": steps, "every": steps // 5, "batch_size": 32, "held_out": validation}
-runs = sweep(experiment, train, seeds=1, static={"rate": RATES}, **options)
+options = {"steps": steps, "every": steps if args.search else steps // 10, "batch_size": 64, "held_out": validation}
+if args.search:
+    ranges = {"lr": fu.search.log_uniform(3e-3, 5e-2), "weight_decay": fu.search.log_uniform(3e-3, 0.3)}
+    settings = fu.search.sample(fu.random.key(0), 4, **ranges)
+    end_search(args.out, sweep(experiment, train, seeds=[100], grid=settings, **options), "val/loss", "min")
+runs = sweep(experiment, train, seeds=3, static={"rate": RATES}, **options)
 
 visible = mae.choose_visible(model, fu.random.key(1), len(test), RATE)
 hidden = mae.hidden_pixels(model, visible)
-guesses = {f"rate={run.config['rate']}/masked": mae.reconstruct(model, run.params, test, visible) for run in runs}
-guesses["masked"] = guesses[f"rate={RATE}/masked"]
-guesses["linear"] = linear_guesses(test, hidden)
+
+
+def error(guesses):
+    return fu.objectives.masked_mse(guesses, test, hidden).mean()
+
+
+def filled(run):
+    return mae.reconstruct(model, run.params, test, visible)
+
+
+guesses = {"masked": filled(runs.select(rate=RATE)[0]), "linear": linear_guesses(test, hidden)}
 guesses["mean_image"] = train.mean(0).expand_as(test)
-metrics = {f"{name}_mse": fu.objectives.masked_mse(x, test, hidden).mean().item() for name, x in guesses.items()}
-print_metrics(metrics)
+errors = {f"rate={rate}/masked_mse": [error(filled(run)) for run in runs.select(rate=rate)] for rate in RATES}
+errors["masked_mse"] = errors[f"rate={RATE}/masked_mse"]
+metrics = with_intervals(errors | {f"{name}_mse": error(guesses[name]) for name in ("linear", "mean_image")})
 write_metrics(args.out, metrics)
 
 shown = {
