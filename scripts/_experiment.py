@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 import fnunsup as fu
@@ -83,8 +84,10 @@ def with_intervals(scores):
     return metrics
 
 
-def end_search(out, runs, metric, mode):
-    """Print the runs of a search from best to worst, write the best setting, and end the script."""
-    print(runs.summary(metric).sort_values("mean", ascending=mode == "min").dropna(axis=1, how="all").to_string())
-    write_metrics(out, runs.best_settings(metric, mode, 1)[0])
+def end_search(out, runs, score):
+    """Print a search's settings from the highest `score(run)` down, write the best one, and end the script."""
+    table = pd.DataFrame([run.config | {"score": float(score(run))} for run in runs]).drop(columns="seed")
+    table = table.sort_values("score", ascending=False)
+    print(table.to_string(index=False))
+    write_metrics(out, table.iloc[0].to_dict())
     sys.exit()

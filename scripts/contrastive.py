@@ -3,75 +3,81 @@
 import functools
 
 import matplotlib.pyplot as plt
+import pandas as pd
 import torch
-from _experiment import make_parser, print_metrics, training_on, write_metrics
+from _experiment import end_search, make_parser, training_on, with_intervals, write_metrics
+from _pretraining import METHODS, encode, model_of, pretraining, views
 
 import fnunsup as fu
-from fnunsup import nn
-from fnunsup.data import augment
 
-parser = make_parser(__doc__, quick="a few steps and images", fashion_mnist=True)
-parser.add_argument("--method", default="simclr", choices=["simclr", "moco", "byol", "vicreg", "barlow_twins"])
-parser.add_argument("--steps", type=int, default=2000, help="training steps, of 128 images each")
-parser.add_argument("--seed", type=int, default=0)
+parser = make_parser(__doc__, quick="a few steps and images", fashion_mnist=True, search=True)
+parser.add_argument("--method", default="simclr", choices=METHODS)
+parser.add_argument("--steps", type=int, default=3000, help="training steps, of 128 images each")
+parser.add_argument("--seed", type=int, default=0, help="the first of three seeds")
 args = parser.parse_args()
-fit_once, _ = training_on(args.device)
+_, sweep = training_on(args.device)
 
 train, test = fu.data.fashion_mnist(args.data)
-steps, counts, repeats = args.steps, [60, 600, 6000, 60000], 3
+steps, counts = 500 if args.search else args.steps, [60, 600, 6000, 60000]
+seeds, key = range(args.seed, args.seed + 3), fu.random.key(0)
 if args.quick:
     train, test = fu.tree.take((train, test), slice(600))
-    steps, counts, repeats = 10, [600], 1
-init_key, train_key, probe_key, view_key = fu.random.split(fu.random.key(args.seed), 4)
+    steps, counts, seeds = 10, [600], seeds[:2]
+experiment = functools.partial(pretraining, args.method, steps)
 
+if args.search:
+    cut = 5 * len(train.x) // 6
+    train, validation = fu.tree.take(train, slice(cut)), fu.tree.take(train, slice(cut, None))
 
-def block(inputs, outputs, kernel, padding):
-    convolution = nn.conv2d(inputs, outputs, kernel, stride=2, padding=padding, bias=False)
-    return nn.sequential(convolution, nn.batch_norm(outputs), nn.relu)
+    def accuracy(run):
+        return fu.evaluate.linear_probe(key, *((encode(run.params, x), y) for x, y in (train, validation))).accuracy
 
+    settings = fu.search.sample(key, 4, lr=fu.search.log_uniform(5e-3, 4e-2), crop=fu.search.uniform(0.2, 0.7))
+    end_search(args.out, sweep(experiment, train.x, seeds=[100], grid=settings, steps=steps, batch_size=128), accuracy)
 
-# 64 channels at 3 × 3 places: fewer features than there are pixels, with some of the layout kept.
-encoder = nn.sequential(block(1, 16, 5, 2), block(16, 48, 3, 1), block(48, 64, 3, 0), nn.flatten)
-view = augment.compose(augment.crop_resize(0.4), augment.flip(), augment.color_jitter())
-method = getattr(fu.models, args.method)
-model = method.with_head(encoder, 576, width=64)
-start = method.init(model, init_key)
-
-fit = functools.partial(fit_once, train_key, data=train.x, params=start, batch_size=128)
-optimizer = fu.optim.adam(fu.optim.warmup_cosine(4e-3, steps // 25, steps))
-run = fit(method.algorithm(model, optimizer, view), steps=steps)
+method, model = getattr(fu.models, args.method), model_of(args.method)
+starts = {seed: method.init(model, fu.random.key(seed)) for seed in seeds}
+options = {"data": train.x, "seeds": seeds, "params": lambda config: starts[config["seed"]], "batch_size": 128}
+runs = sweep(experiment, steps=steps, **options)
 # At a rate of 0 the weights stay as they began, while batch norm gets the statistics of the images.
-calibrated = fit(method.algorithm(model, fu.optim.sgd(0), augment.compose()), steps=min(steps, 60), progress=False)
+still = method.algorithm(model, fu.optim.sgd(0), fu.data.augment.compose())
+calibrated = sweep(lambda: still, steps=min(steps, 60), progress=False, **options)
 
 
-def label_curve(features, **options):
+def accuracies(seed, features, **options):
+    """One for each count of labels. Each seed has its own draw of the labels, which all features share."""
     probe = functools.partial(fu.evaluate.linear_probe, **options)
     pairs = [(features(x), y) for x, y in (train, test)]
-    return fu.evaluate.label_curve(probe_key, *pairs, counts, repeats=repeats, probe=probe)
+    return fu.evaluate.label_curve(fu.random.key(seed), *pairs, counts, repeats=1, probe=probe).accuracy.tolist()
 
 
-curves = {
-    "probe": label_curve(lambda x: method.encode(model, run.params, x)),
-    "untrained": label_curve(lambda x: method.encode(model, calibrated.params, x)),
-    "uncalibrated": label_curve(lambda x: method.encode(model, start, x)),
-    "pixel": label_curve(lambda x: x, standardize=False),  # pixels share a unit, and the corners barely vary
+def of_encoders(each):
+    return [accuracies(seed, functools.partial(encode, params)) for seed, params in zip(seeds, each, strict=True)]
+
+
+by_seed = {
+    "probe": of_encoders(run.params for run in runs),
+    "untrained": of_encoders(run.params for run in calibrated),
+    "uncalibrated": of_encoders(starts.values()),
+    # Pixels share a unit, and the corners barely vary.
+    "pixel": [accuracies(seed, lambda x: x, standardize=False) for seed in seeds],
 }
-metrics = {}
-for name, curve in curves.items():
-    metrics[f"{name}_accuracy"] = curve.accuracy.iloc[-1]  # with all the labels
-    metrics |= {f"{name}_accuracy_{row.labels}": row.accuracy for row in curve.itertuples()}
-print_metrics(metrics)
-write_metrics(args.out, metrics)
+scores = {}
+for name, own in by_seed.items():
+    scores |= {f"{name}_accuracy_{count}": [seed[i] for seed in own] for i, count in enumerate(counts)}
+    scores[f"{name}_accuracy"] = [seed[-1] for seed in own]  # with all the labels
+write_metrics(args.out, with_intervals(scores))
 
 names = [f"CNN after {args.method}", "untrained CNN", "untrained CNN, batch norm not calibrated", "pixels"]
+estimates = [fu.stats.mean(torch.tensor(own)) for own in by_seed.values()]
+curves = [pd.DataFrame({"labels": counts, "accuracy": mean, "low": low, "high": high}) for mean, low, high in estimates]
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.4), layout="constrained")
-fu.plot.label_curves(dict(zip(names, curves.values(), strict=True)), ax=left)
-left.set(title="Linear probes, with 95% intervals over draws of labels", ylabel="test accuracy")
-right.plot(run.history["loss"], color=left.lines[0].get_color(), linewidth=0.6)
-right.set(title="Pretraining", xlabel="step", ylabel="training loss")
+fu.plot.label_curves(dict(zip(names, curves, strict=True)), ax=left)
+left.set(title="Linear probes, with 95% intervals over seeds", ylabel="test accuracy")
+fu.plot.curves(runs, "loss", ax=right).set(title="Pretraining", ylabel="training loss")
 figure.savefig(args.out / "accuracy.png", dpi=110)
 
 images = train.x[:10]
-ax = fu.plot.images(torch.cat([images, *(view(key, images) for key in fu.random.split(view_key, 3))]))
+ax = fu.plot.images(torch.cat([images, *(views()(own, images) for own in fu.random.split(key, 3))]))
 ax.set_title("Training images (top row), and three views of each")
 ax.figure.savefig(args.out / "views.png", dpi=110, bbox_inches="tight")

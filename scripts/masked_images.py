@@ -19,7 +19,7 @@ if args.quick:
 model = mae.vit((1, 28, 28), 4, width=64, depth=2, heads=4, hidden=128)
 
 
-def experiment(rate=RATE, lr=0.013, weight_decay=0.08):
+def experiment(rate=RATE, lr=0.013, weight_decay=0.08):  # the winners of --search
     schedule = fu.optim.warmup_cosine(lr, steps // 10, steps)
     optimizer = fu.optim.muon(schedule, momentum=0.9, weight_decay=weight_decay, adjust_lr="match_rms_adamw")
     return mae.algorithm(model, optimizer, rate=rate, held_out_rate=RATE)
@@ -39,7 +39,8 @@ options = {"steps": steps, "every": steps if args.search else steps // 10, "batc
 if args.search:
     ranges = {"lr": fu.search.log_uniform(3e-3, 5e-2), "weight_decay": fu.search.log_uniform(3e-3, 0.3)}
     settings = fu.search.sample(fu.random.key(0), 4, **ranges)
-    end_search(args.out, sweep(experiment, train, seeds=[100], grid=settings, **options), "val/loss", "min")
+    runs = sweep(experiment, train, seeds=[100], grid=settings, **options)
+    end_search(args.out, runs, lambda run: -run.final("val/loss"))
 runs = sweep(experiment, train, seeds=3, static={"rate": RATES}, **options)
 
 visible = mae.choose_visible(model, fu.random.key(1), len(test), RATE)

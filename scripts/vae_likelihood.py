@@ -1,21 +1,25 @@
-"""The test log-likelihood of an MLP VAE on dynamically binarised Fashion-MNIST, by importance sampling."""
+"""The test log-likelihood of a VAE on dynamically binarised Fashion-MNIST, by importance sampling, over seeds."""
 
 import matplotlib.pyplot as plt
-from _experiment import make_parser, print_metrics, training_on, write_metrics
+import torch
+from _experiment import end_search, make_parser, training_on, with_intervals, write_metrics
 
 import fnunsup as fu
+from fnunsup import nn
 from fnunsup.models import vae
 from fnunsup.plot import COLORS
 
-parser = make_parser(__doc__, quick="a few steps, and 100 test images", fashion_mnist=True)
-parser.add_argument("--steps", type=int, default=7500, help="training steps, of 200 images each")
-parser.add_argument("--samples", type=int, default=200, help="importance samples for each test image")
+parser = make_parser(__doc__, quick="a few steps, and 100 test images", fashion_mnist=True, search=True)
+parser.add_argument("--steps", type=int, default=9000, help="training steps, of 400 images each")
+parser.add_argument("--samples", type=int, default=500, help="importance samples for each test image")
 args = parser.parse_args()
-fit, _ = training_on(args.device)
-steps, samples, test_rows = (40, 20, 100) if args.quick else (args.steps, args.samples, None)
+_, sweep = training_on(args.device)
+steps, samples = 800 if args.search else args.steps, args.samples
+steps, samples, seeds, test_rows = (40, 20, 2, 100) if args.quick else (steps, samples, 3, None)
+LATENT, WIDTH = 24, 192
 
-train_key, validation_key, test_key, weight_key, picture_key = fu.random.split(fu.random.key(0), 5)
-everything, test = (part.x.flatten(1) for part in fu.data.fashion_mnist(args.data))
+search_key, validation_key, test_key, weight_key, picture_key = fu.random.split(fu.random.key(0), 5)
+everything, test = (part.x for part in fu.data.fashion_mnist(args.data))
 train = everything[:-1000]
 validation = fu.random.bernoulli(validation_key, everything[-1000:]).float()
 test = fu.random.bernoulli(test_key, test[:test_rows]).float()
@@ -26,48 +30,60 @@ logits = mean.logit()
 
 
 def about(mean, logits):
-    plain = vae.mlp(784, [300, 300], 32, activation=fu.nn.silu)
-    return plain._replace(
-        encoder=fu.nn.sequential(lambda x: x - mean, plain.encoder),
-        decoder=fu.nn.sequential(plain.decoder, lambda output: output + logits),
-    )
+    block = nn.residual(nn.sequential(nn.layer_norm(WIDTH), nn.mlp([WIDTH] * 3, activation=nn.silu)))
+
+    def dense(inputs, outputs):
+        return nn.sequential(nn.linear(inputs, WIDTH), block, block, nn.silu, nn.linear(WIDTH, outputs))
+
+    # Convolutions work at 7 × 7, where they are cheap, and each place then gives its 4 × 4 pixels.
+    paint = nn.unflatten(16, 7, 7), nn.conv2d(16, 48, 3), nn.silu, nn.conv2d(48, 16, 1)
+    encoder = nn.sequential(lambda x: x - mean, nn.flatten, dense(784, 2 * LATENT))
+    decoder = nn.sequential(dense(LATENT, 16 * 7 * 7), nn.silu, *paint, lambda y: torch.pixel_shuffle(y, 4) + logits)
+    return vae.Model(encoder, decoder, LATENT)
 
 
 model, trained = about(mean, logits), about(mean.to(args.device), logits.to(args.device))
-optimizer = fu.optim.adam(fu.optim.warmup_cosine(3e-3, steps // 30, steps), b2=0.99)
-algorithm = vae.algorithm(trained, optimizer, anneal=steps // 10, augment=fu.random.bernoulli, active_units=True)
-run = fit(train_key, algorithm, train, held_out=validation, steps=steps, batch_size=200, every=max(1, steps // 20))
 
-log_probs = vae.log_prob(model, run.params, weight_key, test, samples=samples)
-usage = vae.usage(model, run.params, test)
-metrics = {
-    "test_log_likelihood": log_probs.mean(),
-    "test_standard_error": log_probs.std() / len(test) ** 0.5,
-    "test_elbo": vae.evaluate(model, run.params, weight_key, test)["elbo"].mean(),
-    "validation_elbo": run.final("val/elbo"),
+
+def experiment(lr=0.012, annealed=0.58):  # of the two best in --search, the one with the lower rate
+    schedule = fu.optim.warmup_cosine(lr, steps // 20, steps)
+    optimizer = fu.optim.muon(schedule, momentum=0.9, weight_decay=0.04, ns_steps=3, adjust_lr="match_rms_adamw")
+    return vae.algorithm(trained, optimizer, anneal=annealed * steps, augment=fu.random.bernoulli)
+
+
+options = {"held_out": validation, "steps": steps, "batch_size": 400, "every": steps // 20}
+if args.search:
+    ranges = {"lr": fu.search.log_uniform(5e-3, 2e-2), "annealed": fu.search.uniform(0.1, 0.7)}
+    runs = sweep(experiment, train, seeds=[100], grid=fu.search.sample(search_key, 4, **ranges), **options)
+    end_search(args.out, runs, lambda run: vae.log_prob(model, run.params, weight_key, validation, samples=50).mean())
+runs = sweep(experiment, train, seeds=seeds, **options)
+
+log_probs = torch.stack([vae.log_prob(model, run.params, weight_key, test, samples=samples) for run in runs])
+usages = [vae.usage(model, run.params, test) for run in runs]
+scores = {
+    "test_log_likelihood": log_probs.mean(1).tolist(),
+    "test_standard_error": log_probs.mean(0).std() / len(test) ** 0.5,
+    "test_elbo": [vae.evaluate(model, run.params, weight_key, test)["elbo"].mean() for run in runs],
+    "validation_elbo": [run.final("val/elbo") for run in runs],
     "independent_pixels_log_likelihood": fu.objectives.log_likelihood(logits.expand_as(test), test, "bernoulli").mean(),
     "importance_samples": samples,
-    "test_kl": usage.kl.sum(),
-    "active_units": usage.active,
+    "test_kl": [usage.kl.sum() for usage in usages],
+    "active_units": [usage.active for usage in usages],
 }
-metrics = {name: float(x) for name, x in metrics.items()}
-print_metrics(metrics)
-write_metrics(args.out, metrics)
+write_metrics(args.out, with_intervals(scores))
 
+params, usage = runs[0].params, usages[0]
 order = usage.kl.argsort(descending=True)
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-left.plot(*run.curve("val/elbo"), color=COLORS[0], label="validation ELBO")
-left.axhline(log_probs.mean(), color=COLORS[1], linestyle="--", label=f"final test log-likelihood, {samples} samples")
-left.set(xlabel="step", ylabel="nats per image")
-left.legend(loc="lower right")
-right.bar(range(1, model.latent + 1), usage.kl[order], color=COLORS[0])
-right.set(xlabel="latent dimension, by rank", ylabel="test KL (nats)", title=f"{usage.active} active units")
+fu.plot.curves(runs, "val/elbo", ax=left).set(ylabel="validation ELBO (nats per image)")
+right.bar(range(1, LATENT + 1), usage.kl[order], color=COLORS[0])
+right.set(xlabel="latent dimension, by rank", ylabel="test KL (nats)", title=f"Seed 0: {usage.active} active units")
 figure.savefig(args.out / "training.png", dpi=110)
 
 pictures = {
-    "Means of samples from the prior": vae.sample(model, run.params, picture_key, 49),
-    "From one test image to another": vae.interpolate(model, run.params, test[:7], test[7:14], steps=7),
-    "The 7 most used dimensions, from −3 to 3": vae.traverse(model, run.params, test[1:2], dimensions=order[:7]),
+    "Means of samples from the prior": vae.sample(model, params, picture_key, 49),
+    "From one test image to another": vae.interpolate(model, params, test[:7], test[7:14], steps=7),
+    "The 7 most used dimensions, from −3 to 3": vae.traverse(model, params, test[1:2], dimensions=order[:7]),
 }
 figure, axes = plt.subplots(1, 3, figsize=(13.6, 4.7), layout="constrained", gridspec_kw={"wspace": 0.08})
 for ax, (title, images) in zip(axes, pictures.items(), strict=True):

@@ -1,0 +1,36 @@
+"""The encoder, views and optimizer with which several scripts learn features of Fashion-MNIST without labels."""
+
+import fnunsup as fu
+from fnunsup import nn
+from fnunsup.data import augment
+
+METHODS = ["simclr", "moco", "byol", "vicreg", "barlow_twins"]
+LR, CROP = 0.009, 0.62  # the winners of `contrastive.py --search`
+
+
+def block(inputs, outputs, kernel, padding):
+    convolution = nn.conv2d(inputs, outputs, kernel, stride=2, padding=padding, bias=False)
+    return nn.sequential(convolution, nn.batch_norm(outputs), nn.relu)
+
+
+# 128 channels at 3 × 3 places. The garments are centred, so a mean over the places would discard a useful layout.
+ENCODER, FEATURES = nn.sequential(block(1, 32, 5, 2), block(32, 64, 3, 1), block(64, 128, 3, 0), nn.flatten), 1152
+
+
+def model_of(method):
+    return getattr(fu.models, method).with_head(ENCODER, FEATURES, width=64)
+
+
+def views(crop=CROP):
+    return augment.compose(augment.crop_resize(crop), augment.flip(), augment.color_jitter())
+
+
+def pretraining(method, steps, lr=LR, crop=CROP, **options):
+    schedule = fu.optim.warmup_cosine(lr, steps // 20, steps)
+    optimizer = fu.optim.muon(schedule, momentum=0.9, ns_steps=3, adjust_lr="match_rms_adamw")
+    return getattr(fu.models, method).algorithm(model_of(method), optimizer, views(crop), **options)
+
+
+def encode(params, x):
+    """All five methods keep the encoder's params in one place."""
+    return fu.models.simclr.encode(model_of("simclr"), params, x)
