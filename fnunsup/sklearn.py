@@ -275,10 +275,10 @@ class PCA(_Projection):
         return {"mean_": params.mean, "components_": params.components, "n_components_": len(params.variances)} | shares
 
     def _fit(self, x: np.ndarray, **options: Any) -> pca.Params:
-        k, shared = self.n_components, {"center": self.center, "weights": options.get("weights")}
+        k, weights = self.n_components, options.get("weights")
         if isinstance(k, float) and 0 < k < 1:
-            return pca.fit(x, share=k, **shared)
-        return pca.fit(x, k if k is None else _checks.count("n_components", k), **shared)
+            return pca.fit(x, share=k, center=self.center, weights=weights)
+        return pca.fit(x, k if k is None else _checks.count("n_components", k), center=self.center, weights=weights)
 
     def _scaling(self) -> dict[str, Any]:
         return {"whiten": self.whiten}

@@ -138,7 +138,7 @@ def check(detector: Detector, log: "DataFrame") -> "DataFrame":
         _warn_of_silence(detector, context, _logs.times(log.iloc[:1], detector.time)[0][0])
     alarm = score > 1
     sensor = pandas.Index([*detector.sensors, ""]).array.take(np.where(alarm, leader, len(detector.sensors)))
-    results = dict(zip(_logs.RESULTS, (score, alarm, sensor), strict=True))
+    results: dict[str | int, Any] = dict(zip(_logs.RESULTS, (score, alarm, sensor), strict=True))
     return pandas.DataFrame({detector.time: log[detector.time].array, **results}, log.index)
 
 
@@ -241,7 +241,7 @@ def _limits(signals: np.ndarray, wander: np.ndarray, spread: np.ndarray, rate: f
     largest = np.fmax.reduce(signals[:2] / np.where(spread > 0, sizes, 1)[:, None], (0, 2))
     largest = largest[~np.isnan(largest)]
     # High scores come in bursts, so a history may show too few. No multiple is below that of Gaussian noise.
-    multiple = -NormalDist().inv_cdf(rate / 2 / max(np.count_nonzero(spread), 1))
+    multiple = -NormalDist().inv_cdf(rate / 2 / max(int(np.count_nonzero(spread)), 1))
     if len(largest) * rate >= 1:
         multiple = max(multiple, thresholds.by_rate(largest, rate))
     jumps = np.maximum(2 * np.nanmax(signals[2], 0), 1e-6 * spread)

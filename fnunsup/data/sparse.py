@@ -60,8 +60,10 @@ class Sparse:
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         if self.dtype == torch.float32 and dense.is_cpu:  # its kernel is several times faster than that of CSR
-            options = {"mode": "sum", "per_sample_weights": self.values, "include_last_offset": True}
-            return torch.nn.functional.embedding_bag(self.columns, packed(dense), self.starts, **options)
+            bags = self.columns, packed(dense), self.starts
+            return torch.nn.functional.embedding_bag(
+                *bags, mode="sum", per_sample_weights=self.values, include_last_offset=True
+            )
         strips = dense.split(_STRIP, 1) if dense.is_cpu else [dense]
         return concatenated((self.csr @ packed(strip) for strip in strips), dense.shape[1], 1)
 
@@ -112,7 +114,7 @@ class Centered(NamedTuple):
         return Centered(self.x.T, self.right, self.left)
 
     def to(self, dtype: torch.dtype) -> "Centered":
-        return Centered(*(own.to(dtype) for own in self))
+        return Centered(self.x.to(dtype), self.left.to(dtype), self.right.to(dtype))
 
     def __truediv__(self, divisor: Tensor) -> "Centered":
         return Centered(self.x / divisor, self.left, self.right / divisor)
@@ -212,7 +214,8 @@ def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...])
 
 
 def _from_scipy(x: Any, device: torch.device) -> Sparse:
-    return Sparse(csr(*(torch.from_numpy(own).to(device) for own in (x.indptr, x.indices, x.data)), x.shape))
+    starts, columns, values = (torch.from_numpy(own).to(device) for own in (x.indptr, x.indices, x.data))
+    return Sparse(csr(starts, columns, values, x.shape))
 
 
 def _sorted_parts(x: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor]:

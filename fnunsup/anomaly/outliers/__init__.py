@@ -47,13 +47,13 @@ _FAR = 1e100  # in standard units; its square still fits in float64
 
 @summarized
 class KNN(NamedTuple):
-    index: Index
+    training: Index
     neighbors: Int[Tensor, ""]
 
 
 @summarized
 class LOF(NamedTuple):
-    index: Index
+    training: Index
     neighbors: Int[Tensor, ""]
     radii: Float[Tensor, " distinct"]  # to the last neighbour
     densities: Float[Tensor, " distinct"]
@@ -62,7 +62,7 @@ class LOF(NamedTuple):
 
 @summarized
 class Combined(NamedTuple):
-    index: Index
+    training: Index
     neighbors: Int[Tensor, ""]
     rounding: Float[Tensor, ""]  # of the training values, relative to their size
     axes: Float[Tensor, "rank features"]  # a residual r has the squared length ‖r‖² − ‖axes·r‖²
@@ -161,7 +161,7 @@ def normal_scores(params: Params) -> Float[Tensor, " rows"]:
     """
     _checks.params_of("outliers", params, Params)
     if isinstance(own := params.detector, KNN):
-        return leave_one_out(own.index, int(own.neighbors))[1][own.index.places, -1]
+        return leave_one_out(own.training, int(own.neighbors))[1][own.training.places, -1]
     return own.scores
 
 
@@ -172,14 +172,14 @@ def _scorer(own: Combined | KNN | LOF | DTE) -> Callable[[Tensor], Tensor]:
         sizes = [leaf.shape for leaf in tree.leaves(weights) if leaf.ndim == 2]
         net = dte.mlp(sizes[0][0], [size[0] for size in sizes[1:]], sizes[-1][1])
         return lambda z: dte.expected_bin(net, weights, z)
-    search = searcher(own.index, int(own.neighbors))
+    search = searcher(own.training, int(own.neighbors))
     if isinstance(own, KNN):
         return lambda z: search(z)[1][:, -1]
     if isinstance(own, LOF):
         return lambda z: _outlier_factors(own.radii, own.densities, *search(z))
 
     def combined(z: Tensor) -> Tensor:
-        distances, residuals = _departures(own.index.rows, z, *search(z))
+        distances, residuals = _departures(own.training.rows, z, *search(z))
         return torch.maximum(distances / own.medians[0], _squares(own.axes, residuals).sqrt() / own.medians[1])
 
     return combined

@@ -145,7 +145,8 @@ def _parsed(table: _cells.Table, layout: _cells.Layout, style: _dates.Style, *, 
         cells[times[0]] += " " + cells[name]
     labels = {name: _dates.parse(cells[name], style) for name in times[:1]}
 
-    numbers, percentages = table.numbers, []
+    numbers = table.numbers
+    percentages: list[str] = []
     if numeric := [name for name in cells if layout.is_numeric(name) and name not in table.row_names]:
         written = _missing.blanked(cells[numeric], missing)
         more, percentages = _numbers.parse(written, table.decimal or style.decimal, usual=style.usual_decimal)

@@ -82,9 +82,9 @@ def read(content: bytes, path: Path | None, layout: _cells.Layout, decimal: str 
     # NaN, which a short line leaves too, fails the comparisons.
     if not simple_lines or may_underflow or not (values.min() >= -(2**52) and values.max() <= 2**52):
         _check_digits(spans(), plain, values, mark)
-        own, lines_at = missing.nonzero() if (missing := np.isnan(values)).any() else ([], [])
-        data, starts, lengths = spans().at((lines_at, np.array(plain)[own]))
-        empty[own, lines_at] = (lengths == 0) | (data[starts + lengths - 1] == _SPACE)
+        across, down = np.unravel_index(np.flatnonzero(np.isnan(values)), values.shape)
+        data, starts, lengths = spans().at((down, np.array(plain)[across]))
+        empty[across, down] = (lengths == 0) | (data[starts + lengths - 1] == _SPACE)
 
     cells = _cells.with_names(cells, {i: name for i, name in named.items() if i in others or i >= width}, layout)
     order = list(named.values())

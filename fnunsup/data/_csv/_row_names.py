@@ -62,5 +62,5 @@ def check_filled(column: "Series") -> None:
         )
 
 
-def _is_square(cells: Sequence[str], names: Sequence[str]) -> bool:
+def _is_square(cells: Sequence[str] | np.ndarray, names: Sequence[str]) -> bool:
     return len(cells) == len(names) and set(cells) == set(names)

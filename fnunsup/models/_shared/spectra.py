@@ -129,7 +129,7 @@ def _in_float32(x: Matrix, k: int, tol: float) -> tuple[Tensor, Tensor] | None:
         rates = (2 * values / values[-1] - 1).acosh().clamp(min=1e-3)
         needed = ((errors[:k] * 4 / tol).log() / rates[:k]).max()
         safe = ((100 / errors.clamp(1e-7, 1)).log() / (2 * values * (1 + errors) / values[-1] - 1).acosh()).min()
-        degree, scale = max(1, int(min(needed + 1, safe, 16))), 2 / float(values[-1])
+        degree, scale = max(1, int(min(float(needed) + 1, float(safe), 16))), 2 / float(values[-1])
         before, basis, enough = basis, image.mul_(scale).sub_(basis), bool(degree >= needed)
         for _ in range(degree - 1):
             before, basis = basis, rough(basis.T).T.mul_(2 * scale).sub_(basis, alpha=2).sub_(before)

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from jaxtyping import Float
@@ -31,7 +31,7 @@ from fnunsup.models.kmeans._data import Data, are_whole, prepared
 from fnunsup.models.kmeans._passes import Statistics, farthest, farthest_of, moved, statistics
 from fnunsup.models.kmeans._search import draw, draw_from, proposal
 from fnunsup.models.kmeans._seeding import new_centers, sparse_choices
-from fnunsup.models.kmeans._sparse import View
+from fnunsup.models.kmeans._sparse import SparseRows, View
 from fnunsup.models.kmeans._tally import Tally
 from fnunsup.optim.schedules import Rate, Schedule
 from fnunsup.random import Key
@@ -114,7 +114,9 @@ def plus_plus(key: Key, x: Any, k: int, *, weights: Any = None, metric: str = "e
     weights = as_weights(weights, len(x), x.device)
     if is_sparse(x):
         data = prepared(x, weights, None, spherical)
-        chosen = sparse_choices(random.checked(key)[None], data.rows, data.checked(k), data.weights)[0]
+        chosen = sparse_choices(random.checked(key)[None], cast(SparseRows, data.rows), data.checked(k), data.weights)[
+            0
+        ]
         return _params(data.outward(data.rows[chosen]).to(float_dtype(x)), spherical)
     k = _checks.count_up_to("k", k, len(x))
     if not spherical:
@@ -273,7 +275,8 @@ def fit(
         lloyd = functools.partial(_lloyd, steps=steps, tol=tol, bar=bar, spherical=spherical)
         # A race can cost a slow starter its win, which the search tends to make up for.
         horizon = effort.horizon if init is None and stages > 1 else None
-        best, costs = None, []
+        best: _Result | None = None
+        costs: list[float] = []
         for starts in _seeds(key, data, k, restarts) if given is None else data.inward(given).split(data.together(k)):
             starts = _sphere.as_centers(starts) if spherical else starts.double()
             best, costs = lloyd(data.tally(len(starts), k), starts, horizon=horizon, best=best, ended=costs)
@@ -288,7 +291,7 @@ def fit(
         warn_caller(f"not converged after {steps} steps; raise `steps`")
     centers = best.tally.cleaned(best.centers, best.before)
     if best.tally.coarse:  # its sums hold the rounding of every step, so the last one is taken afresh
-        own = statistics(best.before, best.tally.x)
+        own = statistics(best.before, cast(Tensor, best.tally.x))
         centers = _stepped(best.before[None], tree.stack([own]), best.tally, spherical)[0][0]
     centers = data.outward(_sphere.unit(centers) if spherical else centers)
     return _columns.named(_params(centers.to(float_dtype(x), copy=True), spherical), names)

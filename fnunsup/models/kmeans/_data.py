@@ -59,7 +59,7 @@ def prepared(x: Tensor, weights: Tensor | None, starts: Tensor | None, spherical
         return Data(rows, None, view, False)
     weights = torch.ones(len(x), dtype=torch.float64, device=x.device) if weights is None else weights.detach()
     if spherical:
-        weights = weights * (rows.norms > 0 if view else map_rows(lambda own: own.ne(0).any(1), x, 4096))
+        weights = weights * (view.rows.norms > 0 if view else map_rows(lambda own: own.ne(0).any(1), x, 4096))
         if not weights.any():
             raise ValueError("all rows of `x` that have any weight are zero, so they have no direction")
     if not are_whole(weights):

@@ -100,7 +100,7 @@ def _chosen(x: Tensor, keys: Tensor, draws: Tensor, weights: Tensor | None) -> T
         strays = _strays(x[own], seeds[own, run], reach[own, run], max(k, size // 8), weights)
         index = torch.cat([sampled(keys[own, run]), strays])
         total, alone = (rows, reach.new_ones(len(strays))) if weights is None else (weights.sum(), weights[strays])
-        counts = torch.cat([reach.new_full((size,), total / size), alone])
+        counts = torch.cat([reach.new_ones(size) * (total / size), alone])
         again = _by_weight(draws[None, own, run], None if weights is None else counts)
         chosen[own, run] = index[_greedy(x[None, own, index], again, counts)[0][0]]
     return chosen

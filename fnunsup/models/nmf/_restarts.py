@@ -106,7 +106,7 @@ def _warmed_up(key: Key, x: Tensor | Sparse, starts: list[Factors], k: int, loss
     start, *spare = starts
     if spare:
         wider = race(key, x, len(spare[0][0]), "frobenius", spare, steps=_WARM_UP).params
-        start = race(key, x, k, "frobenius", [start, pruned(*wider, k)], steps=2 * _WARM_UP).params
+        start = race(key, x, k, "frobenius", [start, pruned(wider[0], wider[1], k)], steps=2 * _WARM_UP).params
     return filled(*start) if loss == "kl" else start
 
 
@@ -116,7 +116,7 @@ def _rules(x: Tensor | Sparse, k: int, loss: str, learn: bool) -> racing.Rules:
     update: Callable[..., tuple[Tensor, Tensor, Tensor]] = _frobenius_step
     if loss == "kl" and isinstance(x, Sparse):
         update = functools.partial(_sparse_kl_step, learn=learn)
-    elif loss == "kl":  # BLAS is faster where the long side is contiguous
+    elif loss == "kl" and isinstance(x, Tensor):  # BLAS is faster where the long side is contiguous
         update, x = functools.partial(_kl_step, learn=learn), x.T.contiguous().T
     floor = 1e-15 * total + TINY**2  # below which a loss is rounding
 

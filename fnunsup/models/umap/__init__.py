@@ -165,7 +165,8 @@ def fit(key: Key, x: Any, k: int = 2, *, steps: int = 200, **options: Any) -> Pa
     >>> fit(random.key(1), x, 3, neighbors=5, metric="cosine", steps=20).embedding.shape
     torch.Size([30, 3])
     """
-    x, method = as_matrix(x), algorithm(k, **{"epochs": _checks.count("steps", steps)} | options)
+    options.setdefault("epochs", _checks.count("steps", steps))
+    x, method = as_matrix(x), algorithm(k, **options)
     refuse_transforms((key, x))
     params = api.fit(key, method, x, steps=steps, progress="delayed").params
     return params._replace(embedding=params.embedding.to(float_dtype(x)), points=x.detach().clone())

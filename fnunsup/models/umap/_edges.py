@@ -46,7 +46,7 @@ def edges_of(x: Tensor, name: Tensor, *, tidy: bool = False) -> Edges:
 
     Only a start may `tidy` older graphs away, or else runs on several data sets would rebuild theirs at each step.
     """
-    neighbors, place, *_ = entry = (*name.tolist(), x.device)
+    (neighbors, place), entry = name[:2].tolist(), (*name.tolist(), x.device)
     if (edges := _kept.get(entry)) is None:
         if not tidy and not name[2:].equal(checksum(x)):
             raise ValueError("a step got other rows than `init`; to place new rows, use `umap.transform`")
