@@ -43,7 +43,7 @@ def nearest_neighbors(x: Any, neighbors: int, *, queries: Any = None) -> tuple[T
     check_room(2 * rows * neighbors, x.device, f"a list of {neighbors:,} for {rows:,} rows", "lower `neighbors`")
 
     def nearest(squares: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        indices = keys.topk(neighbors, largest=False).indices
+        indices = smallest(keys, neighbors)[1]
         return indices, squares.gather(1, indices)
 
     return concatenated(starmap(nearest, ranked_blocks(x, queries)), rows)

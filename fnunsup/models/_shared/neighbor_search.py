@@ -1,22 +1,28 @@
 """Each row's nearest neighbours among very many rows, by matrix products.
 
-A few steps of k-means cut the rows into √n cells. The rows of a cell are compared only with the rows that lie in it or
-close to its border. A sample, searched in full, shows how many of those it takes to find 95% of the true neighbours.
-Nothing here depends on the caller's key.
+The search for new rows is exact. In that among the rows themselves, a few steps of k-means cut them into √n cells. The
+rows of a cell are compared only with the rows that lie in it or close to its border. A sample, searched in full, shows
+how many of those it takes to find 95% of the true neighbours. Nothing here depends on the caller's key.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from fnunsup import _distances, random
 from fnunsup._numerics import lower_median, map_rows, sum_by, value_range
-from fnunsup.metrics.neighborhoods import GROUP, nearest_neighbors, smallest, tree_search
+from fnunsup.metrics.neighborhoods import GROUP, nearest_neighbors, ranking_keys, smallest, tree_search
 from fnunsup.train.backends.cpu import fast_products
 
+# From rows to the indices of their neighbours, nearest first, and the distances to them.
+Search: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
+
 EXACT_ROWS = 4096
+QUERIES, _TILE = 128, 1 << 15  # rows on the two sides of a product, in the exact search
+_SPARE = 3  # candidates beyond the neighbours, which show that none was missed
 _TREE_FEATURES = 8  # up to here a k-d tree is exact and faster
 _RECALL = 0.95
 _SAMPLE = 256  # rows
@@ -45,33 +51,61 @@ def search(x: Tensor, rows: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
 
 
 def search_for(x: Tensor, queries: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
-    """As `nearest_neighbors` with `queries`, and as exact, but in units of its own.
+    """As `nearest_neighbors` with `queries`, and as exact, but in units of its own."""
+    indices, distances = exact_searcher(x, neighbors, frame(x))(queries)
+    return indices, distances.square()
 
-    Float32 products give twice as many candidates. A query for which rounding could have hidden one is done again.
+
+def exact_searcher(x: Tensor, neighbors: int, move: Callable[[Tensor], Tensor] = Tensor.double) -> Search:
+    """Rows are screened by float32 products, and the best few are measured in float64.
+
+    A query for which rounding could have hidden a neighbour goes to `nearest_neighbors`. `move` gives rows in float64
+    about the origin.
     """
-    move, rows = frame(x), torch.arange(len(x), device=x.device)
-    if len(x) <= max(EXACT_ROWS, 8 * neighbors) or not _distances.exact_products(x.device):
-        return nearest_neighbors(move(x), neighbors, queries=move(queries))
-    z = rescaled(x, rows, torch.float32)
-    norms, error = _norms(z), 8 * (math.sqrt(x.shape[1]) + 4) * torch.finfo(z.dtype).eps
+    dtype = torch.float32 if _distances.exact_products(x.device) else torch.float64
+    count, features = min(neighbors + _SPARE, len(x)), x.shape[1]
+    error = 2 * (math.sqrt(features) + 4) * torch.finfo(dtype).eps  # rounding errors add up like a random walk
 
-    def measured(block: tuple[Tensor, Tensor]) -> Tensor:
-        return move(x[block[1]]).sub_(block[0][:, None]).square_().sum(2)
+    def lifted(block: Tensor) -> Tensor:
+        """So that one product gives ‖y‖² − 2·z·y."""
+        rows = move(block)
+        return torch.cat([rows.to(dtype), _norms(rows).to(dtype)[:, None]], 1)
 
-    def nearest(block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        moved = move(block)
-        scores, indices = smallest(_scores(moved.float(), z, norms), 2 * neighbors)
-        indices, own = indices.sort().values, _norms(moved)  # of tied rows the earlier is nearer
-        squares, order = map_rows(measured, (moved, indices), _CACHED // (neighbors * x.shape[1])).sort(stable=True)
-        last = squares[:, neighbors - 1]
-        is_sure = scores[:, -1] + own > last + error * (own + last) + _UNDERFLOW
-        return indices.gather(1, order[:, :neighbors]), squares[:, :neighbors], is_sure & scores[:, -1].isfinite()
+    tiles = map_rows(lifted, x, max(1, _CACHED // features)).tensor_split(-(-len(x) // max(_TILE, 4 * count)))
 
-    with fast_products():
-        indices, squares, is_sure = map_rows(nearest, queries, max(128, _BLOCK // len(z)))
-    if not is_sure.all():
-        indices[~is_sure], squares[~is_sure] = nearest_neighbors(move(x), neighbors, queries=move(queries[~is_sure]))
-    return indices, squares
+    def screen(queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        z, start, scores, indices = move(queries), 0, [], []
+        left = torch.nn.functional.pad(-2 * z.to(dtype), (0, 1), value=1)
+        for tile in tiles:
+            own, columns = smallest(left @ tile.T, count)
+            scores.append(own)
+            indices.append(columns + start)
+            start += len(tile)
+        best, places = torch.cat(scores, 1).topk(count, largest=False)
+        return torch.cat(indices, 1).gather(1, places), best[:, -1], _norms(z).sqrt()
+
+    def measure(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        queries, indices = pair
+        gaps = move(x.index_select(0, indices.flatten())).view(*indices.shape, -1).sub_(move(queries)[:, None])
+        distances = torch.linalg.vector_norm(gaps, dim=2)
+        order = ranking_keys(distances.square(), indices).argsort(1)[:, :neighbors]
+        return indices.gather(1, order), distances.gather(1, order)
+
+    def search(queries: Tensor) -> tuple[Tensor, Tensor]:
+        size = max(1, 2 * _CACHED // (count * features))
+        with fast_products():
+            candidates, limits, norms = map_rows(screen, queries, max(QUERIES, (1 << 20) // len(x)))
+        indices, distances = map_rows(measure, (queries, candidates), size)
+        # A missed neighbour would lie within `reach` of z, and so within ‖z‖ + `reach` of the origin.
+        reach = distances[:, -1]
+        sure = (limits + norms**2 > reach**2 + error * (2 * norms + reach) ** 2 + _UNDERFLOW) & limits.isfinite()
+        if count < len(x) and not sure.all():
+            again = queries[~sure]
+            found = nearest_neighbors(move(x), neighbors, queries=move(again))[0]
+            indices[~sure], distances[~sure] = map_rows(measure, (again, found), size)
+        return indices, distances
+
+    return search
 
 
 def frame(x: Tensor) -> Callable[[Tensor], Tensor]:
