@@ -13,6 +13,9 @@ import fnunsup as fu
 parser = make_parser(__doc__, quick="a few steps and images", fashion_mnist=True, search=True)
 parser.add_argument("--method", default="simclr", choices=METHODS)
 parser.add_argument("--steps", type=int, default=3000, help="training steps, of 128 images each")
+parser.add_argument(
+    "--channels", type=int, default=256, help="of the last convolution; the features are 9 times as many"
+)
 parser.add_argument("--seed", type=int, default=0, help="the first of three seeds")
 args = parser.parse_args()
 _, sweep = training_on(args.device)
@@ -23,19 +26,22 @@ seeds, key = range(args.seed, args.seed + 3), fu.random.key(0)
 if args.quick:
     train, test = fu.tree.take((train, test), slice(600))
     steps, counts, seeds = 10, [600], seeds[:2]
-experiment = functools.partial(pretraining, args.method, steps)
+experiment = functools.partial(pretraining, args.method, steps, channels=args.channels)
+features_of = functools.partial(encode, channels=args.channels)
 
 if args.search:
     cut = 5 * len(train.x) // 6
     train, validation = fu.tree.take(train, slice(cut)), fu.tree.take(train, slice(cut, None))
 
     def accuracy(run):
-        return fu.evaluate.linear_probe(key, *((encode(run.params, x), y) for x, y in (train, validation))).accuracy
+        return fu.evaluate.linear_probe(
+            key, *((features_of(run.params, x), y) for x, y in (train, validation))
+        ).accuracy
 
     settings = fu.search.sample(key, 4, lr=fu.search.log_uniform(5e-3, 4e-2), crop=fu.search.uniform(0.2, 0.7))
     end_search(args.out, sweep(experiment, train.x, seeds=[100], grid=settings, steps=steps, batch_size=128), accuracy)
 
-method, model = getattr(fu.models, args.method), model_of(args.method)
+method, model = getattr(fu.models, args.method), model_of(args.method, args.channels)
 starts = {seed: method.init(model, fu.random.key(seed)) for seed in seeds}
 options = {"data": train.x, "seeds": seeds, "params": lambda config: starts[config["seed"]], "batch_size": 128}
 runs = sweep(experiment, steps=steps, **options)
@@ -52,7 +58,7 @@ def accuracies(seed, features, **options):
 
 
 def of_encoders(each):
-    return [accuracies(seed, functools.partial(encode, params)) for seed, params in zip(seeds, each, strict=True)]
+    return [accuracies(seed, functools.partial(features_of, params)) for seed, params in zip(seeds, each, strict=True)]
 
 
 by_seed = {
