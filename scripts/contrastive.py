@@ -12,7 +12,7 @@ import fnunsup as fu
 
 parser = make_parser(__doc__, quick="a few steps and images", fashion_mnist=True, search=True)
 parser.add_argument("--method", default="simclr", choices=METHODS)
-parser.add_argument("--steps", type=int, default=3000, help="training steps, of 128 images each")
+parser.add_argument("--steps", type=int, default=2000, help="training steps, of 128 images each")
 parser.add_argument(
     "--channels", type=int, default=256, help="of the last convolution; the features are 9 times as many"
 )
