@@ -32,7 +32,7 @@ figures: .venv/installed
 
 bench: .venv/installed
 	$(INSTALL) ".[bench]" --quiet
-	for name in sweep startup halving streams lora recurrent sparse_autoencoder ranks per_example defaults classical larger_than_memory storage; do $(BIN)/python scripts/bench/$$name.py || exit; done
+	for name in sweep startup halving streams lora recurrent sparse_autoencoder ranks per_example defaults classical sparse missing umap_learn outliers larger_than_memory storage; do $(BIN)/python scripts/bench/$$name.py || exit; done
 
 # It installs nothing, so it takes the Python that has torch with CUDA.
 gpu:

@@ -51,8 +51,8 @@ def stability(
 ) -> Stability:
     """Cluster `resamples` altered copies of `x`, and compare each result with the clustering of `x` itself.
 
-    The label −1 marks noise, as from DBSCAN and HDBSCAN. In the Rand index no two rows of noise are together, and in
-    the Jaccard index noise is compared only with noise.
+    If the method gives the label −1, as DBSCAN and HDBSCAN do, that marks noise. In the Rand index no two rows of noise
+    are together, and in the Jaccard index noise is compared only with noise.
 
     Args:
         method: "kmeans" or "gmm" with `k` clusters, or a `Clusterer`: all resamples and restarts then train
@@ -99,8 +99,11 @@ def stability(
     else:
         found = [encode(stages[0](own, resample(i)), "method(key, x)", size) for i, own in enumerate(fit_keys)]
 
+    # Beside a method that knows no noise, −1 in `labels` is a class like any other.
+    gives_noise = any(own is not None and _is_noise(own).any() for own in found)
+    compared = reference if gives_noise else reference._replace(names=np.arange(len(reference.names)))
     pairs = [
-        (reference._replace(codes=reference.codes[rows(i).cpu().numpy()]), own)
+        (compared._replace(codes=reference.codes[rows(i).cpu().numpy()]), own)
         for i, own in enumerate(found)
         if own is not None
     ]
