@@ -128,7 +128,8 @@ def _in_float32(x: Matrix, k: int, tol: float) -> tuple[Tensor, Tensor] | None:
         # A degree more raises each direction by e to its rate. Too much of a strong one would swamp the weak ones.
         rates = (2 * values / values[-1] - 1).acosh().clamp(min=1e-3)
         needed = ((errors[:k] * 4 / tol).log() / rates[:k]).max()
-        safe = ((100 / errors.clamp(1e-7, 1)).log() / (2 * values * (1 + errors) / values[-1] - 1).acosh()).min()
+        room = min(max(1e4 * worst, 1), 100)  # its rounding errors must stay below what is left to gain
+        safe = ((room / errors.clamp(1e-7, 1)).log() / (2 * values * (1 + errors) / values[-1] - 1).acosh()).min()
         degree, scale = max(1, int(min(float(needed) + 1, float(safe), 16))), 2 / float(values[-1])
         before, basis, enough = basis, image.mul_(scale).sub_(basis), bool(degree >= needed)
         for _ in range(degree - 1):
@@ -138,7 +139,7 @@ def _in_float32(x: Matrix, k: int, tol: float) -> tuple[Tensor, Tensor] | None:
 
 def _corrected(basis: Tensor, product: Product, k: int, tol: float) -> tuple[Tensor, Tensor] | None:
     """The first `k` eigenpairs within `basis`, which a few more products may improve, or None if they do not."""
-    for _ in range(4):
+    for _ in range(10):
         if not (found := _ritz(basis, image := product(basis))):
             return None
         values, turn = found
