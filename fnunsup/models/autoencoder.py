@@ -16,12 +16,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fnunsup import _checks, _columns, nn, objectives, optim, random
 from fnunsup._numerics import Scalar, cast
 from fnunsup.data.arrays import as_array
 from fnunsup.data.augment import Augmentation
+from fnunsup.models._shared import convnets
 from fnunsup.models._shared.inputs import (
     augmented,
     blockwise,
@@ -43,6 +45,7 @@ __all__ = [
     "Model",
     "Params",
     "algorithm",
+    "cnn",
     "decode",
     "encode",
     "error",
@@ -106,6 +109,46 @@ def mlp(
     encoder = nn.sequential(flatten, nn.mlp(sizes, **layers), *([] if code_activation is None else [code_activation]))
     decoder = nn.sequential(nn.mlp(sizes[::-1], **layers), lambda output: output.unflatten(-1, shape))
     return Model(encoder, decoder, loss, divide_by)
+
+
+def cnn(
+    shape: Sequence[int],
+    width: int,
+    channels: int,
+    *,
+    patch: int = 4,
+    loss: str = "mse",
+    divide_by: float = 1,
+    dtype: torch.dtype | None = None,
+) -> Model:
+    """Convolutions that keep a few numbers for each patch of an image, which preserves far more detail than `mlp`.
+
+    The latents of an image are one row: the flattened [channels, height / patch, width / patch].
+
+    Args:
+        shape: That of one image, (channels, height, width).
+        width: The number of channels in the hidden layers.
+        channels: The number of latents for each patch.
+        patch: The side of a patch, which must divide the height and the width.
+        loss, divide_by: As in `Model`.
+        dtype: That of the layers.
+
+    >>> model = cnn((1, 8, 8), 16, 3)
+    >>> encode(model, init(model, random.key(0)), torch.zeros(5, 1, 8, 8)).shape
+    torch.Size([5, 12])
+    """
+    grid = convnets.patch_grid(shape, patch)
+    width, channels = _checks.count("width", width), _checks.count("channels", channels)
+    _checks.choice("loss", loss, LOSSES)
+
+    def block(kernel: int) -> nn.Net:
+        return nn.residual(nn.conv2d(width, width, kernel, dtype=dtype), nn.silu)
+
+    overlap = patch // 2  # each patch's latents also see this many pixels around it
+    first = nn.conv2d(shape[0], width, patch + 2 * overlap, stride=patch, padding=overlap, dtype=dtype)
+    encoder = nn.sequential(first, nn.silu, block(1), nn.conv2d(width, channels, 1, dtype=dtype), nn.flatten)
+    hidden = [nn.unflatten(channels, *grid), nn.conv2d(channels, width, 3, dtype=dtype), nn.silu, block(3)]
+    return Model(encoder, nn.sequential(*hidden, *convnets.to_pixels(width, shape[0], patch, dtype)), loss, divide_by)
 
 
 def init(model: Model, key: Key) -> Params:

@@ -119,6 +119,41 @@ def cnn(
     return _with_nets(model, generator, critic, output, spectral_norm)
 
 
+def dcgan(
+    shape: Sequence[int],
+    channels: Sequence[int],
+    latent: int,
+    *,
+    hidden: int = 64,
+    output: Layer | None = None,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Model:
+    """The pair to try first on images: as `cnn`, but with batch norm in the generator (Radford et al., 2016).
+
+    The critic has a hidden layer after its convolutions, and meets any condition only there.
+
+    Args:
+        shape, channels, latent, output, dtype: As in `cnn`.
+        hidden: The width of the critic's hidden layer.
+        **options: Fields of `Model`.
+
+    >>> model, key = dcgan((1, 8, 8), [4, 8], 2, classes=3, output=nn.sigmoid), random.key(0)
+    >>> sample(model, init(model, key), key, 5, condition=2).shape
+    torch.Size([5, 1, 8, 8])
+    """
+    model, extra = _without_nets(latent, options)
+    layers, width = convnets.halving(convnets.row_shape(shape), channels, _LEAKY, dtype)
+    head = nn.mlp([width + extra, _checks.count("hidden", hidden), 1], activation=_LEAKY, dtype=dtype)
+    generator = convnets.up(latent + extra, channels, shape, nn.relu, dtype, batch_norm=True)
+    generator = generator if output is None else nn.sequential(generator, output)
+    if not extra:
+        return model._replace(generator=generator, critic=nn.sequential(*layers, head))
+    nets = nn.conditional(generator), nn.conditional(head, before=nn.sequential(*layers))
+    generator, critic = (conditioning.amplified(model, net, 3) for net in nets)
+    return model._replace(generator=generator, critic=critic)
+
+
 def init(model: Model, key: Key) -> Params:
     """Fresh params of both networks."""
     generator_key, critic_key = random.split(key)

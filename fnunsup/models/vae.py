@@ -116,6 +116,43 @@ def cnn(
     return _with_nets(model, encoder, convnets.up(latent + extra, channels, [own, *size], activation, dtype))
 
 
+def subpixel(
+    shape: Sequence[int], width: int, latent: int, *, patch: int = 4, dtype: torch.dtype | None = None, **options: Any
+) -> Model:
+    """The pair to try first on small images: residual MLPs, with convolutions at the decoder's end.
+
+    Those work on the grid of patches, where they are cheap, and each place then gives the pixels of its patch.
+
+    Args:
+        shape: That of one image, (channels, height, width).
+        width: That of the MLPs. The convolutions have a quarter as many channels.
+        latent: The number of latent dimensions.
+        patch: The side of a patch, which must divide the height and the width.
+        dtype: That of the layers.
+        **options: Fields of `Model`.
+
+    >>> model, key = subpixel((1, 8, 8), 16, 2, classes=3), random.key(0)
+    >>> sample(model, init(model, key), key, 5, condition=2).shape
+    torch.Size([5, 1, 8, 8])
+    """
+    model, extra = _without_nets(latent, options)
+    grid, width = convnets.patch_grid(shape, patch), _checks.count("width", width, 4)
+    channels = shape[0] * (model.categories or 1)
+    block = nn.residual(nn.layer_norm(width, dtype=dtype), nn.mlp([width] * 3, activation=nn.silu, dtype=dtype))
+
+    def dense(inputs: int, outputs: int) -> nn.Net:
+        first, last = nn.linear(inputs + extra, width, dtype=dtype), nn.linear(width, outputs, dtype=dtype)
+        return nn.sequential(first, block, block, nn.silu, last)
+
+    coarse = [nn.silu, nn.unflatten(16, *grid), nn.conv2d(16, width // 4, 3, dtype=dtype), nn.silu]
+    pixels = convnets.to_pixels(width // 4, channels, patch, dtype)
+    decoder = nn.sequential(dense(latent, 16 * math.prod(grid)), *coarse, *pixels)
+    model = _with_nets(model, dense(channels * math.prod(shape[1:]), 2 * latent), decoder, flatten=True)
+    # A faint class is stored in the latents instead, and then samples ignore their labels.
+    encoder, decoder = (conditioning.amplified(model, net, 8) for net in (model.encoder, model.decoder))
+    return model._replace(encoder=encoder, decoder=decoder)
+
+
 def with_encoder(model: Model, net: nn.Net, params: Tree, width: int) -> Model:
     """`model` with an encoder that starts as a trained net, followed by a new linear layer.
 
@@ -492,13 +529,15 @@ def _without_nets(latent: int, fields: dict[str, Any]) -> tuple[Model, int]:
     return model, conditioning.width(model.classes, model.condition_size)
 
 
-def _with_nets(model: Model, encoder: nn.Net, decoder: nn.Net) -> Model:
+def _with_nets(model: Model, encoder: nn.Net, decoder: nn.Net, *, flatten: bool = False) -> Model:
     """`model` with these nets, wrapped for any condition. Categories enter one-hot and leave as logits, on axis 1."""
 
     def one_hot(x: Tensor) -> Tensor:
         return (x[..., None] == torch.arange(model.categories, device=x.device)).movedim(-1, 2).flatten(1, 2)
 
     before = nn.activation(one_hot) if model.categories else None
+    if flatten:
+        before = nn.sequential(before, nn.flatten) if before else nn.flatten
     if model.categories:
         decoder = nn.sequential(decoder, lambda y: y.unflatten(1, (-1, model.categories)).movedim(2, -1))
     if model.classes or model.condition_size:

@@ -82,6 +82,15 @@ def forward(net: nn.Net, params: Tree, x: Tensor, vector: Tensor | None, key: Ke
         ) from error
 
 
+def amplified(model: Conditioned, net: nn.Net, gain: float) -> nn.Net:
+    """`net`, with one-hot classes multiplied by `gain`, so that they count for as much as its many other inputs."""
+
+    def amplify(pair: Any) -> Any:
+        return (pair[0], gain * pair[1]) if isinstance(pair, tuple) else pair  # `net` refuses anything else
+
+    return nn.sequential(amplify, net) if model.classes else net
+
+
 def _parts(model: Conditioned, data: Tree, name: str) -> tuple[Tensor, Tensor | None]:
     parts = data if isinstance(data, tuple | list) else [data]
     if any(is_sparse(part) or (hasattr(part, "__array__") and not isinstance(part, Tensor)) for part in parts):
