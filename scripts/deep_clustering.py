@@ -71,7 +71,7 @@ methods = {  # by the prefix of their metrics
     "features_kmeans_": ("k-means,\nfeatures", by_kmeans(pairs)),
     "autoencoder_": ("DEC's start,\nfeatures", by_dec(starts)),
     "dec_": ("DEC,\nfeatures", by_dec(refined)),
-    "": ("k-means,\nsmoothed features", by_kmeans([smoothed(*pair) for pair in pairs])),
+    "": ("k-means,\nsmoothed\nfeatures", by_kmeans([smoothed(*pair) for pair in pairs])),
 }
 measures = {"accuracy": fu.metrics.matched_accuracy, "nmi": fu.metrics.normalized_mutual_info}
 scores = pd.DataFrame(

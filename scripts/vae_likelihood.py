@@ -5,7 +5,6 @@ import torch
 from _experiment import end_search, make_parser, training_on, with_intervals, write_metrics
 
 import fnunsup as fu
-from fnunsup import nn
 from fnunsup.models import vae
 from fnunsup.plot import COLORS
 
@@ -30,16 +29,9 @@ logits = mean.logit()
 
 
 def about(mean, logits):
-    block = nn.residual(nn.sequential(nn.layer_norm(WIDTH), nn.mlp([WIDTH] * 3, activation=nn.silu)))
-
-    def dense(inputs, outputs):
-        return nn.sequential(nn.linear(inputs, WIDTH), block, block, nn.silu, nn.linear(WIDTH, outputs))
-
-    # Convolutions work at 7 × 7, where they are cheap, and each place then gives its 4 × 4 pixels.
-    paint = nn.unflatten(16, 7, 7), nn.conv2d(16, 48, 3), nn.silu, nn.conv2d(48, 16, 1)
-    encoder = nn.sequential(lambda x: x - mean, nn.flatten, dense(784, 2 * LATENT))
-    decoder = nn.sequential(dense(LATENT, 16 * 7 * 7), nn.silu, *paint, lambda y: torch.pixel_shuffle(y, 4) + logits)
-    return vae.Model(encoder, decoder, LATENT)
+    plain = vae.subpixel((1, 28, 28), WIDTH, LATENT)
+    encoder = fu.nn.sequential(lambda x: x - mean, plain.encoder)
+    return plain._replace(encoder=encoder, decoder=fu.nn.sequential(plain.decoder, lambda y: y + logits))
 
 
 model, trained = about(mean, logits), about(mean.to(args.device), logits.to(args.device))
