@@ -15,7 +15,7 @@ from fnunsup.models import autoencoder, classifier, diffusion, gan, gmm, latent_
 args = make_parser(__doc__, quick="a few rows and steps", fashion_mnist=True, search=True).parse_args()
 fit, sweep = training_on(args.device)
 SHAPE, STEPS = (1, 28, 28), {"vae": 2500, "gan": 3000, "diffusion": 4500}
-SETTINGS = {"vae": {"beta": 0.5}, "gan": {"lr": 2e-3}, "diffusion": {"guidance": 1.5}}  # the winners of --search
+SETTINGS = {"vae": {"beta": 0.29}, "gan": {"lr": 3e-3}, "diffusion": {"guidance": 1.5}}  # the winners of --search
 
 everything, test = fu.data.fashion_mnist(args.data)
 n = 200 if args.quick else 5000 if args.search else 10_000  # rows in each set that is compared
