@@ -19,7 +19,7 @@ from fnunsup.plot import COLORS
 args = make_parser(__doc__, quick="a few images and steps", fashion_mnist=True).parse_args()
 _, sweep = training_on(args.device)
 K, WIDTH, NEIGHBORS, ROUNDS = 10, 64, 10, 24
-seeds, steps, rows = (2, 20, 1000) if args.quick else (3, 1000, None)
+seeds, steps, rows = (2, 20, 1000) if args.quick else (3, 2000, None)
 train, test = (fu.tree.take(part, slice(rows)) for part in fu.data.fashion_mnist(args.data))
 keys = [fu.random.key(seed) for seed in range(seeds)]
 

@@ -17,7 +17,8 @@ from fnunsup._numerics import concatenated, map_rows
 from fnunsup.data.rows import unit_rows
 from fnunsup.evaluate import _folds, _labelled
 from fnunsup.evaluate._labelled import ClassWeights, Pair
-from fnunsup.metrics.neighborhoods import nearest_neighbors, ranked_blocks
+from fnunsup.metrics._search import ranked_blocks
+from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.random import Key
 from fnunsup.tree import summarized
 

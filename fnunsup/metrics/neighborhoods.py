@@ -5,8 +5,7 @@ square. Distances that agree to eight digits are tied, and of tied rows the earl
 """
 
 import math
-from collections.abc import Iterator, Sequence, Sized
-from itertools import starmap
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,14 @@ import torch
 from torch import Tensor
 
 from fnunsup import _checks, _columns
-from fnunsup._numerics import concatenated, map_rows
+from fnunsup._numerics import concatenated, map_rows, value_range
 from fnunsup._sizes import check_room
 from fnunsup.data import as_matrix
 from fnunsup.metrics._arguments import nan_for_failed_runs
-from fnunsup.metrics.distances import squared_rows
+from fnunsup.metrics._search import GROUP, full_search, ranked_blocks, screened_searcher, tree_search
 
-_ROW_BITS = 24
-_THREADED_ROWS = 4096
-GROUP = 16  # columns that `smallest` takes together
+_SCREENED_QUERIES = 128  # fewer do not repay the copy of `x` in float32
+_SCREENED_SIZE = 1e15  # the squares of larger entries could overflow in float32
 
 
 @_columns.matched("x", "queries")
@@ -41,12 +39,21 @@ def nearest_neighbors(x: Any, neighbors: int, *, queries: Any = None) -> tuple[T
         raise ValueError(f"`neighbors` is {neighbors}, but {len(x)} rows allow at most {most}; lower it")
     rows = len(x if queries is None else queries)
     check_room(2 * rows * neighbors, x.device, f"a list of {neighbors:,} for {rows:,} rows", "lower `neighbors`")
+    given = [x] if queries is None else [x, queries]
+    pays = rows >= _SCREENED_QUERIES and len(x) >= 2 * GROUP * max(neighbors, GROUP)
+    if not (pays and _checks.untransformed(*given) and all(_is_moderate(own) for own in given)):
+        return full_search(x, neighbors, queries)
+    if queries is not None:
+        return screened_searcher(x, neighbors)(queries)
+    indices, squares = screened_searcher(x, neighbors + 1)(x)
+    # A row is among its own nearest, unless too many copies of it come earlier.
+    others = indices != torch.arange(rows, device=x.device)[:, None]
+    others[:, -1] &= ~others.all(1)
+    return indices[others].view(rows, -1), squares[others].view(rows, -1)
 
-    def nearest(squares: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        indices = smallest(keys, neighbors)[1]
-        return indices, squares.gather(1, indices)
 
-    return concatenated(starmap(nearest, ranked_blocks(x, queries)), rows)
+def _is_moderate(x: Tensor) -> bool:
+    return all(abs(end) < _SCREENED_SIZE for end in value_range(x))
 
 
 @nan_for_failed_runs
@@ -126,18 +133,6 @@ def as_embeddings(embeddings: Sequence[Any]) -> list[Tensor]:
     return maps
 
 
-def tree_search(x: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
-    """As `nearest_neighbors`, in time n·log n for a few features, but with no rule for ties. `x` is float64."""
-    from scipy.spatial import KDTree
-
-    points, workers = x.cpu().numpy(), torch.get_num_threads() if len(x) > _THREADED_ROWS else 1
-    found = KDTree(points).query(points, neighbors + 1, workers=workers)
-    distances, indices = (torch.as_tensor(own, device=x.device) for own in found)
-    # A row comes first among its own neighbours, unless another is at distance 0 too.
-    is_self = indices[:, 1:] == torch.arange(len(x), device=x.device)[:, None]
-    return torch.where(is_self, indices[:, :1], indices[:, 1:]), distances[:, 1:].square()
-
-
 def _checked(x: Any, embedding: Any, neighbors: int) -> tuple[Tensor, Tensor]:
     x, embedding = as_matrix(x).detach(), as_matrix(embedding, "embedding").detach()
     if len(x) != len(embedding):
@@ -161,39 +156,3 @@ def _rank_scores(ranked: Tensor, chosen: Tensor, k: int) -> Tensor:
     pairs = zip(ranked_blocks(ranked, features=features), ranked_blocks(chosen, features=features), strict=True)
     totals = concatenated((excess(keys, others) for (_, keys), (_, others) in pairs), len(ranked))
     return 1 - totals.double() * 2 / (k * (2 * len(ranked) - 3 * k - 1))
-
-
-def ranked_blocks(x: Tensor, queries: Tensor | None = None, *, features: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
-    """Squared distances from blocks of rows to all of `x`, and distinct integers in the same order."""
-    if len(x) > 1 << _ROW_BITS:
-        raise ValueError(f"`x` has {len(x):,} rows, above the limit of {1 << _ROW_BITS:,}; pass a sample")
-    columns, start = torch.arange(len(x), device=x.device), 0
-    for squares in squared_rows(x if queries is None else queries, x, features=features):
-        keys = ranking_keys(squares, columns)
-        if queries is None:
-            keys.diagonal(start).fill_(torch.iinfo(torch.int64).max)
-        start += len(keys)
-        yield squares, keys
-
-
-def ranking_keys(squares: Tensor, columns: Tensor) -> Tensor:
-    """Integers in the order of the float64 `squares`, and where those are tied, of their `columns`."""
-    # The bits of positive floats sort as they do. The lowest are rounded off, to make room for the column.
-    keys = squares.detach().view(torch.int64) + (1 << _ROW_BITS - 1)
-    keys &= -1 << _ROW_BITS
-    keys |= columns
-    return keys
-
-
-def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` is not vectorised. So it sees only the least of each group of columns, and then the best groups."""
-    groups, rest = divmod(scores.shape[1], GROUP)
-    if groups < 2 * count:
-        return scores.topk(count, largest=False)
-    least = scores[:, : groups * GROUP].unflatten(1, (GROUP, groups)).amin(1)
-    best = least.topk(count, largest=False, sorted=False).indices
-    steps = torch.arange(GROUP, device=scores.device)
-    columns = (best[:, :, None] + groups * steps).flatten(1)
-    columns = torch.cat([columns, (groups * GROUP + steps[:rest]).expand(len(scores), -1)], 1)
-    values, places = scores.gather(1, columns).topk(count, largest=False)
-    return values, columns.gather(1, places)

@@ -38,6 +38,40 @@ def test_neighbours_survive_offsets_and_unsigned_integers(rows):
     assert nearest_neighbors(rows[:, None], 2, queries=rows[5:6, None])[0].tolist() == [[5, 4]]
 
 
+MANY = normal(2, 900, 12, dtype=torch.float64)
+HARD = {
+    "float32": MANY.float(),
+    "far from the origin": MANY + 1e7,
+    "tight clusters far apart": MANY + 1e6 * (torch.arange(900) % 3)[:, None],
+    "ties": MANY.round(),
+    "bytes": (MANY.abs() * 60).to(torch.uint8),
+    "more copies than neighbours": MANY[torch.arange(900) % 40],
+    "tiny": MANY * 1e-30,
+    "one huge row": torch.cat([MANY[1:], MANY[:1] * 1e37]).float(),
+}
+
+
+@pytest.mark.parametrize("rows", HARD.values(), ids=HARD)
+@pytest.mark.parametrize("of_queries", [False, True])
+def test_neighbours_among_many_rows_are_those_of_brute_force(rows, of_queries):
+    queries = rows[100:300] if of_queries else None
+    squares = ((rows if queries is None else queries).double()[:, None] - rows.double()).square().sum(2)
+    if queries is None:
+        squares.fill_diagonal_(torch.inf)
+    wanted = squares.sort(stable=True)
+    indices, found = nearest_neighbors(rows, 7, queries=queries)
+    assert_equal(indices, wanted.indices[:, :7])
+    torch.testing.assert_close(found, wanted.values[:, :7], rtol=1e-8, atol=0)
+
+
+def test_neighbours_among_many_rows_batch_and_have_gradients():
+    stack = torch.stack([MANY, MANY.flip(0)])
+    indices, _ = nearest_neighbors(MANY, 2)
+    assert_equal(torch.func.vmap(lambda rows: nearest_neighbors(rows, 2)[0])(stack)[0], indices)
+    gradient = torch.func.grad(lambda rows: nearest_neighbors(rows, 2)[1].sum())(MANY)
+    assert_close(gradient, torch.func.grad(lambda rows: (rows[indices] - rows[:, None]).square().sum())(MANY))
+
+
 def test_embeddings_batch():
     stack = normal(1, 3, 200, 2)
     for score in trustworthiness, continuity:

@@ -11,7 +11,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fnunsup.data.rows import distinct_rows
-from fnunsup.models._shared.neighbor_search import QUERIES, Search, exact_searcher
+from fnunsup.metrics._search import QUERIES, Search
+from fnunsup.models._shared.neighbor_search import exact_searcher
 from fnunsup.tree import summarized
 
 _TREE_FEATURES = 15
@@ -34,8 +35,8 @@ def index_of(z: Tensor) -> Index:
 
 
 def searcher(index: Index, neighbors: int) -> Search:
-    """A row that occurred several times is a neighbour that many times."""
-    search = (_by_tree if index.tree else exact_searcher)(index.rows, min(neighbors, len(index.rows)))
+    """It gives distances, not their squares. A row that occurred several times is a neighbour that many times."""
+    search = (_by_tree if index.tree else _by_products)(index.rows, min(neighbors, len(index.rows)))
     if len(index.rows) == len(index.places):
         return search
     copies, ranks = index.places.bincount(), torch.arange(neighbors, device=index.rows.device)
@@ -60,9 +61,19 @@ def _tree_pays(rows: Tensor) -> bool:
         return False
     if rows.shape[1] <= 4:
         return True
-    distances = exact_searcher(rows, 12)(rows[:: len(rows) // 64])[1]
+    distances = _by_products(rows, 12)(rows[:: len(rows) // 64])[1]
     dimensions = 1 / (distances[:, -1:] / distances[:, 1:-1]).log().mean()
     return bool(dimensions + 7 < math.log2(len(rows)))
+
+
+def _by_products(rows: Tensor, neighbors: int) -> Search:
+    exact = exact_searcher(rows, neighbors)
+
+    def search(z: Tensor) -> tuple[Tensor, Tensor]:
+        indices, squares = exact(z)
+        return indices, squares.sqrt_()
+
+    return search
 
 
 def _by_tree(rows: Tensor, neighbors: int) -> Search:

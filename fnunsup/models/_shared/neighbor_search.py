@@ -7,29 +7,32 @@ how many of those it takes to find 95% of the true neighbours. Nothing here depe
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from fnunsup import _distances, random
 from fnunsup._numerics import lower_median, map_rows, sum_by, value_range
-from fnunsup.metrics.neighborhoods import GROUP, nearest_neighbors, ranking_keys, smallest, tree_search
+from fnunsup.metrics._search import (
+    CACHED,
+    GROUP,
+    UNDERFLOW,
+    Search,
+    screened_searcher,
+    smallest,
+    squared_norms,
+    tree_search,
+)
+from fnunsup.metrics.neighborhoods import nearest_neighbors
 from fnunsup.train.backends.cpu import fast_products
 
-# From rows to the indices of their neighbours, nearest first, and the distances to them.
-Search: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
-
 EXACT_ROWS = 4096
-QUERIES, _TILE = 128, 1 << 15  # rows on the two sides of a product, in the exact search
-_SPARE = 3  # candidates beyond the neighbours, which show that none was missed
 _TREE_FEATURES = 8  # up to here a k-d tree is exact and faster
 _RECALL = 0.95
 _SAMPLE = 256  # rows
 _FEWEST, _MOST = 6, 128  # candidates for a cell, in cells of average size
 _CANCELLED = 2.0**-13  # a squared distance below this share of the squared norm has too few digits in float32
-_UNDERFLOW = 1e-25
-_BLOCK, _CACHED = 1 << 22, 1 << 17  # numbers held at once, for a product and for plain passes
+_BLOCK = 1 << 22  # numbers held at once for a product
 
 
 def search(x: Tensor, rows: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
@@ -43,69 +46,21 @@ def search(x: Tensor, rows: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
     with fast_products():
         for dtype in (torch.float32, torch.float64) if is_exact else (torch.float64,):
             z = rescaled(x, rows, dtype)
-            norms = _norms(z)
+            norms = squared_norms(z)
             truth, squares = _nearest_others(z, norms, sample, neighbors)
-            if (squares[:, -1] > _CANCELLED * norms[sample] + _UNDERFLOW).all():
+            if (squares[:, -1] > _CANCELLED * norms[sample] + UNDERFLOW).all():
                 break
         return _by_cells(z, norms, _centers(z, order), sample, truth)
 
 
 def search_for(x: Tensor, queries: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
     """As `nearest_neighbors` with `queries`, and as exact, but in units of its own."""
-    indices, distances = exact_searcher(x, neighbors, frame(x))(queries)
-    return indices, distances.square()
+    return exact_searcher(x, neighbors, frame(x))(queries)
 
 
 def exact_searcher(x: Tensor, neighbors: int, move: Callable[[Tensor], Tensor] = Tensor.double) -> Search:
-    """Rows are screened by float32 products, and the best few are measured in float64.
-
-    A query for which rounding could have hidden a neighbour goes to `nearest_neighbors`. `move` gives rows in float64
-    about the origin.
-    """
-    dtype = torch.float32 if _distances.exact_products(x.device) else torch.float64
-    count, features = min(neighbors + _SPARE, len(x)), x.shape[1]
-    error = 2 * (math.sqrt(features) + 4) * torch.finfo(dtype).eps  # rounding errors add up like a random walk
-
-    def lifted(block: Tensor) -> Tensor:
-        """So that one product gives ‖y‖² − 2·z·y."""
-        rows = move(block)
-        return torch.cat([rows.to(dtype), _norms(rows).to(dtype)[:, None]], 1)
-
-    tiles = map_rows(lifted, x, max(1, _CACHED // features)).tensor_split(-(-len(x) // max(_TILE, 4 * count)))
-
-    def screen(queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        z, start, scores, indices = move(queries), 0, [], []
-        left = torch.nn.functional.pad(-2 * z.to(dtype), (0, 1), value=1)
-        for tile in tiles:
-            own, columns = smallest(left @ tile.T, count)
-            scores.append(own)
-            indices.append(columns + start)
-            start += len(tile)
-        best, places = torch.cat(scores, 1).topk(count, largest=False)
-        return torch.cat(indices, 1).gather(1, places), best[:, -1], _norms(z).sqrt()
-
-    def measure(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        queries, indices = pair
-        gaps = move(x.index_select(0, indices.flatten())).view(*indices.shape, -1).sub_(move(queries)[:, None])
-        distances = torch.linalg.vector_norm(gaps, dim=2)
-        order = ranking_keys(distances.square(), indices).argsort(1)[:, :neighbors]
-        return indices.gather(1, order), distances.gather(1, order)
-
-    def search(queries: Tensor) -> tuple[Tensor, Tensor]:
-        size = max(1, 2 * _CACHED // (count * features))
-        with fast_products():
-            candidates, limits, norms = map_rows(screen, queries, max(QUERIES, (1 << 20) // len(x)))
-        indices, distances = map_rows(measure, (queries, candidates), size)
-        # A missed neighbour would lie within `reach` of z, and so within ‖z‖ + `reach` of the origin.
-        reach = distances[:, -1]
-        sure = (limits + norms**2 > reach**2 + error * (2 * norms + reach) ** 2 + _UNDERFLOW) & limits.isfinite()
-        if count < len(x) and not sure.all():
-            again = queries[~sure]
-            found = nearest_neighbors(move(x), neighbors, queries=move(again))[0]
-            indices[~sure], distances[~sure] = map_rows(measure, (again, found), size)
-        return indices, distances
-
-    return search
+    """`screened_searcher`, with the quickest products."""
+    return fast_products()(screened_searcher(x, neighbors, move))
 
 
 def frame(x: Tensor) -> Callable[[Tensor], Tensor]:
@@ -118,7 +73,7 @@ def frame(x: Tensor) -> Callable[[Tensor], Tensor]:
 def rescaled(x: Tensor, rows: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """`x[rows]` in the `frame` of `x`."""
     move = frame(x)
-    return map_rows(lambda own: move(x.index_select(0, own)).to(dtype), rows, _CACHED // x.shape[1])
+    return map_rows(lambda own: move(x.index_select(0, own)).to(dtype), rows, CACHED // x.shape[1])
 
 
 def _centers(z: Tensor, order: Tensor) -> Tensor:
@@ -135,7 +90,7 @@ def _centers(z: Tensor, order: Tensor) -> Tensor:
 
 def _closest(z: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's lowest score ‖c‖² − 2·z·c, and the centre c that has it."""
-    norms = _norms(centers)
+    norms = squared_norms(centers)
     return map_rows(lambda rows: tuple(_scores(rows, centers, norms).min(1)), z, _BLOCK // 4 // len(centers))
 
 
@@ -148,7 +103,7 @@ def _by_cells(z: Tensor, norms: Tensor, centers: Tensor, sample: Tensor, truth: 
         """For each of the cells, how much farther each row is from its centre than from the closest one."""
         for block in cells.split(max(16, _BLOCK // len(z))):
             own = centers[block]
-            excess = _scores(own, z, -lowest).add_(_norms(own)[:, None])
+            excess = _scores(own, z, -lowest).add_(squared_norms(own)[:, None])
             for cell, row in zip(block.tolist(), excess, strict=True):
                 yield cell, row.index_fill_(0, members[cell], -math.inf)
 
@@ -166,7 +121,7 @@ def _by_cells(z: Tensor, norms: Tensor, centers: Tensor, sample: Tensor, truth: 
         count = min(len(z), -(-(len(own) + extra) // GROUP) * GROUP)
         others = margin.topk(count, largest=False, sorted=False).indices.sort().values
         near = z.index_select(0, others).sub_(centers[cell])
-        found, squares[own] = _nearest_others(near, _norms(near), torch.searchsorted(others, own), neighbors)
+        found, squares[own] = _nearest_others(near, squared_norms(near), torch.searchsorted(others, own), neighbors)
         indices[own] = others[found]
     return indices, squares.double().clamp(min=0)
 
@@ -185,7 +140,3 @@ def _nearest_others(z: Tensor, norms: Tensor, queries: Tensor, neighbors: int) -
 def _scores(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     """offsets − 2·a·b, for all pairs of rows."""
     return ((-2 * a) @ b.T).add_(offsets)
-
-
-def _norms(z: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(z, dim=1).square_()
