@@ -148,17 +148,17 @@ def judged(samples, losses=None):
 
 
 trainers = {name: partial(family, [SETTINGS[name]], STEPS[name]) for name, family in families.items()}
-rows, drawn = {"real": [judged(spare)]}, {}
+rows, drawn, scores = {"real": [judged(spare)]}, {}, {}
 for name, trainer in ({"gaussian": fit_gaussian} | trainers).items():
     (models, training_seconds), rows[name] = timed(trainer), []
+    scores[f"{name}_training_seconds"] = training_seconds / len(models)  # the seeds train together
     for seed, (sample, loss) in enumerate(models):
         x, seconds = timed(sample, fu.random.fold_in(sample_key, seed), n, labels)
-        costs = {"training_seconds": training_seconds / len(models), "ms_per_sample": 1000 * seconds / n}
-        rows[name].append(judged(fu.data.Dataset(x, labels), (loss(train), loss(test))) | costs)
+        cost = {"ms_per_sample": 1000 * seconds / n}
+        rows[name].append(judged(fu.data.Dataset(x, labels), (loss(train), loss(test))) | cost)
         drawn.setdefault(name, (x, labels))
 drawn["real"] = spare
 
-scores = {}
 for name, own in rows.items():
     table = pd.DataFrame(own)
     words[f"{name}_verdict"] = ", ".join(table.pop("verdict").unique())
