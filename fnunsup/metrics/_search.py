@@ -18,6 +18,7 @@ GROUP = 16  # columns that `smallest` takes together
 QUERIES, _TILE = 128, 1 << 15  # rows on the two sides of a product, in the screened search
 UNDERFLOW = 1e-25
 CACHED = 1 << 17  # numbers held at once in plain passes
+_BLOCK = 1 << 20  # scores held at once, unless `QUERIES` rows against a tile are more
 _SPARE = 3  # candidates beyond the neighbours, which show that none was missed
 _ROW_BITS = 24
 _THREADED_ROWS = 4096
@@ -72,7 +73,7 @@ def screened_searcher(x: Tensor, neighbors: int, move: Callable[[Tensor], Tensor
 
     def search(queries: Tensor) -> tuple[Tensor, Tensor]:
         size = max(1, 2 * CACHED // (count * features))
-        candidates, limits, norms = map_rows(screen, queries, max(QUERIES, (1 << 20) // len(x)))
+        candidates, limits, norms = map_rows(screen, queries, max(QUERIES, _BLOCK // len(x)))
         indices, squares = map_rows(measure, (queries, candidates), size)
         # A missed neighbour would lie within `reach` of z, and so within ‖z‖ + `reach` of the origin.
         reach = (TIED * squares[:, -1]).sqrt()

@@ -50,6 +50,8 @@ def test_ties_weights_and_offsets():
 
 def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr("fnunsup.metrics.distances._BLOCK", 50_000)
+    monkeypatch.setattr("fnunsup.metrics._search._BLOCK", 50_000)
+    monkeypatch.setattr("fnunsup.metrics._search.QUERIES", 64)
     rows = normal(0, 600, 2), torch.arange(600) % 3
     assert largest_tensor(lambda: knn_probe(KEY, rows, rows))[1] <= 50_000
 
