@@ -14,8 +14,9 @@ from fnunsup.models import autoencoder, classifier, diffusion, gan, gmm, latent_
 
 args = make_parser(__doc__, quick="a few rows and steps", fashion_mnist=True, search=True).parse_args()
 fit, sweep = training_on(args.device)
-SHAPE, STEPS = (1, 28, 28), {"vae": 2500, "gan": 3000, "diffusion": 4500}
-SETTINGS = {"vae": {"beta": 0.29}, "gan": {"lr": 3e-3}, "diffusion": {"guidance": 1.5}}  # the winners of --search
+SHAPE, STEPS = (1, 28, 28), {"vae": 2500, "gan": 3000, "diffusion": 6000}
+# The winners of --search. Two guidances were nearly tied, and the lower gave the more useful samples.
+SETTINGS = {"vae": {"beta": 0.29}, "gan": {"lr": 3e-3}, "diffusion": {"guidance": 1.23}}
 
 everything, test = fu.data.fashion_mnist(args.data)
 n = 200 if args.quick else 5000 if args.search else 10_000  # rows in each set that is compared
@@ -86,10 +87,10 @@ def fit_gan(settings, steps):
 
 def fit_diffusion(settings, steps):
     """All seeds share one autoencoder. Guidance acts only in sampling, so all settings share their runs."""
-    coder = autoencoder.cnn(SHAPE, 48, 5, loss="cross_entropy")
+    coder = autoencoder.cnn(SHAPE, 48, 3, loss="cross_entropy")
     weights = fit(fit_key, autoencoder.algorithm(coder, muon(0.02, 1500)), train.x, **size(1500, 64)).params
     halves = (partial(half, coder, weights) for half in (autoencoder.encode, autoencoder.decode))
-    model = latent_diffusion.Model(*halves, diffusion.mlp(5 * 7 * 7, [384] * 3, classes=10))
+    model = latent_diffusion.Model(*halves, diffusion.mlp(3 * 7 * 7, [384] * 3, classes=10))
 
     def loss(params, data):
         return latent_diffusion.evaluate(model, params, loss_key, data)["loss"]
