@@ -6,7 +6,7 @@ Seed s of each method has the same first encoder and the same batches, so the di
 import functools
 
 from _experiment import make_parser, training_on, with_intervals, write_metrics
-from _pretraining import METHODS, encode, pretraining
+from _pretraining import METHODS, encode, model_of, pretraining
 
 import fnunsup as fu
 
@@ -26,8 +26,12 @@ def accuracy(run):
     return fu.evaluate.linear_probe(fu.random.key(0), *pairs).accuracy
 
 
+def start(config):
+    return getattr(fu.models, config["method"]).init(model_of(config["method"]), fu.random.key(config["seed"]))
+
+
 experiment = functools.partial(pretraining, steps=steps)
-runs = sweep(experiment, train.x, static={"method": METHODS}, seeds=seeds, steps=steps, batch_size=128)
+runs = sweep(experiment, train.x, static={"method": METHODS}, params=start, seeds=seeds, steps=steps, batch_size=128)
 scores = {method: [accuracy(run) for run in runs.select(method=method)] for method in METHODS}
 metrics = with_intervals({f"{method}_accuracy": own for method, own in scores.items()})
 for method in METHODS[1:]:

@@ -15,7 +15,7 @@ from fnunsup.models import autoencoder, classifier, diffusion, gan, gmm, latent_
 args = make_parser(__doc__, quick="a few rows and steps", fashion_mnist=True, search=True).parse_args()
 fit, sweep = training_on(args.device)
 SHAPE, STEPS = (1, 28, 28), {"vae": 2500, "gan": 3000, "diffusion": 6000}
-# The winners of --search. Two guidances were nearly tied, and the lower gave the more useful samples.
+# The winners of --search, except that the guidance came a close second by distance, and first by utility.
 SETTINGS = {"vae": {"beta": 0.29}, "gan": {"lr": 3e-3}, "diffusion": {"guidance": 1.23}}
 
 everything, test = fu.data.fashion_mnist(args.data)
@@ -106,6 +106,10 @@ def timed(fn, *inputs):
     return fn(*inputs), time.process_time() - start
 
 
+def utility(real, samples):
+    return fu.evaluate.utility(judge_key, real, samples, standardize=False).accuracy
+
+
 def coarse_pixels(x):
     """The space in which copies are sought. The classifier has seen the training images, so it would not be fair."""
     return torch.nn.functional.avg_pool2d(x, 2)
@@ -130,7 +134,10 @@ if args.search:
         steps = STEPS[name] if name == "diffusion" else STEPS[name] // 3
         drawn = [sample(sample_key, n, labels) for sample, _ in family(settings, steps)]
         distances = [fu.metrics.frechet_distance(features(spare.x), features(x)).item() for x in drawn]
-        table = pd.DataFrame(settings).assign(frechet_distance=distances).sort_values("frechet_distance")
+        table = pd.DataFrame(settings).assign(frechet_distance=distances)
+        table = table.assign(utility=[float(utility(spare, (x, labels))) for x in drawn]).sort_values(
+            "frechet_distance"
+        )
         print(f"{name}, on validation images:\n{table.to_string(index=False)}")
         winners |= table.iloc[0].add_prefix(f"{name}_").to_dict()
     write_metrics(args.out, winners)
@@ -142,7 +149,7 @@ def judged(samples, losses=None):
     some = samples.x[: n // 2]
     leaks = fu.evaluate.memorization(judge_key, train.x, test.x, some, losses=losses, features=coarse_pixels)
     return {
-        "utility": fu.evaluate.utility(judge_key, test, samples, standardize=False).accuracy,
+        "utility": utility(test, samples),
         **{measure: value for measure, value in scores._asdict().items() if isinstance(value, float)},
         **{measure: getattr(leaks, measure) for measure in [*leaks.p_values, "verdict"]},
     }

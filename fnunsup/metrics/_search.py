@@ -80,7 +80,9 @@ def screened_searcher(x: Tensor, neighbors: int, move: Callable[[Tensor], Tensor
         sure = (limits + norms**2 > reach**2 + error * (2 * norms + reach) ** 2 + UNDERFLOW) & limits.isfinite()
         if count < len(x) and not sure.all():
             again = queries[~sure]
-            found = full_search(move(x), neighbors, move(again))[0]
+            # The full search widens a tile at a time, which saves a copy of `x`.
+            rows, asked = (x, again) if move is Tensor.double else (move(x), move(again))
+            found = full_search(rows, neighbors, asked)[0]
             indices[~sure], squares[~sure] = map_rows(measure, (again, found), size)
         return indices, squares
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn import manifold
 
-from fnunsup.metrics import distances
+from fnunsup.metrics import _search, distances
 from fnunsup.metrics.neighborhoods import continuity, nearest_neighbors, neighbor_agreement, trustworthiness
 from tests.helpers import assert_close, assert_equal, normal
 from tests.memory import largest_tensor
@@ -62,6 +62,13 @@ def test_neighbours_among_many_rows_are_those_of_brute_force(rows, of_queries):
     indices, found = nearest_neighbors(rows, 7, queries=queries)
     assert_equal(indices, wanted.indices[:, :7])
     torch.testing.assert_close(found, wanted.values[:, :7], rtol=1e-8, atol=0)
+
+
+def test_ties_do_not_cost_a_copy_of_the_rows_in_float64(monkeypatch):
+    seen, search = [], _search.full_search
+    monkeypatch.setattr(_search, "full_search", lambda rows, *others: seen.append(rows.dtype) or search(rows, *others))
+    nearest_neighbors(HARD["more copies than neighbours"].float(), 7)
+    assert seen == [torch.float32]
 
 
 def test_neighbours_among_many_rows_batch_and_have_gradients():
