@@ -26,7 +26,7 @@ MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = MARKDOWN + NOTEBOOKS
 FIGURES = ROOT / "docs/figures"
-FROM_A_SCRIPT = {FIGURES / "beta_vae.png"}  # drawn by scripts/beta_vae.py
+FROM_A_SCRIPT = {FIGURES / "beta_vae.png", FIGURES / "generative.png"}  # drawn by the scripts of those names
 RUN_ELSEWHERE = ["first-jobs.md", "CONTRIBUTING.md"]  # by test_jobs.py, and by a test below
 
 
