@@ -134,10 +134,9 @@ if args.search:
         steps = STEPS[name] if name == "diffusion" else STEPS[name] // 3
         drawn = [sample(sample_key, n, labels) for sample, _ in family(settings, steps)]
         distances = [fu.metrics.frechet_distance(features(spare.x), features(x)).item() for x in drawn]
-        table = pd.DataFrame(settings).assign(frechet_distance=distances)
-        table = table.assign(utility=[float(utility(spare, (x, labels))) for x in drawn]).sort_values(
-            "frechet_distance"
-        )
+        utilities = [float(utility(spare, (x, labels))) for x in drawn]
+        table = pd.DataFrame(settings).assign(frechet_distance=distances, utility=utilities)
+        table = table.sort_values("frechet_distance")
         print(f"{name}, on validation images:\n{table.to_string(index=False)}")
         winners |= table.iloc[0].add_prefix(f"{name}_").to_dict()
     write_metrics(args.out, winners)
